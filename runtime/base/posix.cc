@@ -1,0 +1,103 @@
+#include "runtime/base/posix.h"
+
+#include <dirent.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+
+namespace summaryd {
+namespace {
+
+struct flock ByteLock(int type, int byte) {
+  struct flock lock{};
+  lock.l_type = static_cast<int16_t>(type);
+  lock.l_whence = SEEK_SET;
+  lock.l_start = byte;
+  lock.l_len = 1;
+  return lock;
+}
+
+}  // namespace
+
+Fd::~Fd() {
+  if (valid()) close(fd_);
+}
+
+bool Fd::Unlinked() const {
+  struct stat info{};
+  return fstat(fd_, &info) != 0 || info.st_nlink == 0;
+}
+
+absl::StatusOr<Fd> OpenRegularFile(const std::string& path, int flags, mode_t mode, int directory) {
+  // O_NONBLOCK: opening a planted FIFO must not hang.
+  Fd fd(openat(directory, path.c_str(), flags | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, mode));
+  if (!fd.valid()) return SystemError("open", path);
+  // A process that closed its stderr would otherwise print into this file.
+  if (fd.get() <= STDERR_FILENO) fd = Fd(fcntl(fd.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
+  struct stat info{};
+  if (fstat(fd.get(), &info) != 0) return SystemError("inspect", path);
+  if (!S_ISREG(info.st_mode)) return absl::FailedPreconditionError(path + " is not a regular file");
+  return fd;
+}
+
+absl::StatusOr<std::vector<std::string>> ListDirectory(const std::string& path, int directory) {
+  const int fd = openat(directory, path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  DIR* listing = fd < 0 ? nullptr : fdopendir(fd);
+  if (listing == nullptr) {
+    const Fd unused(fd);
+    return SystemError("list", path);
+  }
+  std::vector<std::string> names;
+  while (const dirent* entry = readdir(listing)) {
+    const std::string_view name = entry->d_name;
+    if (name != "." && name != "..") names.emplace_back(name);
+  }
+  closedir(listing);
+  std::ranges::sort(names);
+  return names;
+}
+
+absl::StatusOr<bool> TryLockByte(const Fd& fd, int byte, LockKind kind) {
+  struct flock lock = ByteLock(kind == LockKind::kShared ? F_RDLCK : F_WRLCK, byte);
+  if (fcntl(fd.get(), F_OFD_SETLK, &lock) == 0) return true;
+  if (errno == EAGAIN || errno == EACCES) return false;
+  return SystemError("lock", "a file");
+}
+
+bool ByteIsLocked(const Fd& fd, int byte) {
+  struct flock lock = ByteLock(F_WRLCK, byte);
+  return fcntl(fd.get(), F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+}
+
+std::optional<std::string> GetEnv(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+std::string HostName() {
+  std::array<char, 256> name{};
+  return gethostname(name.data(), name.size() - 1) == 0 ? RepairUtf8(name.data()) : "unknown";
+}
+
+void RaiseFileLimit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+void Tell(std::string_view message) {
+  const std::string line = absl::StrFormat("summaryd: %s\n", message);
+  // With no stderr, there is nobody to tell of the failure either.
+  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());
+}
+
+}  // namespace summaryd

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <string>
+
+namespace summaryd {
+
+// How many elements of a tensor are not finite.
+struct Counts {
+  uint64_t nan = 0;
+  uint64_t pos_inf = 0;
+  uint64_t neg_inf = 0;
+  uint64_t size = 0;  // All elements.
+
+  uint64_t nonfinite() const { return nan + pos_inf + neg_inf; }
+  uint64_t finite() const { return size - nonfinite(); }
+  bool operator==(const Counts&) const = default;
+};
+
+// "3 NaN, 0 +Inf, 0 -Inf of 4096".
+std::string Describe(const Counts& counts);
+
+inline Counts CountsOf(double value) {
+  constexpr double kInf = std::numeric_limits<double>::infinity();
+  return {.nan = std::isnan(value) ? 1U : 0U,
+          .pos_inf = value == kInf ? 1U : 0U,
+          .neg_inf = value == -kInf ? 1U : 0U,
+          .size = 1};
+}
+
+// What one pass over a tensor learns. All but `counts` covers the finite elements alone; with
+// none, min is +Inf and max is -Inf. The sums of huge doubles may overflow.
+struct Stats {
+  Counts counts;
+  double min = std::numeric_limits<double>::infinity();
+  double max = -std::numeric_limits<double>::infinity();
+  double sum = 0;
+  double sum_squares = 0;
+};
+
+}  // namespace summaryd
