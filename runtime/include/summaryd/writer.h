@@ -1,0 +1,104 @@
+// The C++ API of summaryd. Link summaryd::runtime.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "summaryd/internal/views.h"
+
+namespace summaryd {
+
+class WriterCore;
+
+// Logs summaries to one run, and raises an alert when one of them is not finite.
+//
+// When an Add call returns, its summary outlives this process. A wrong call (a bad tag, shape or
+// option) throws std::invalid_argument. The values themselves, the daemon, the disk and the network
+// never make a call throw or wait. Safe to use from any thread and in forked children.
+//
+// An array is a span or another contiguous range, or an Eigen matrix, array or tensor, expressions
+// included. Its elements are double, float, Eigen::half, Eigen::bfloat16, integers or bool.
+class __attribute__((visibility("default"))) Writer {
+ public:
+  // The initializers let callers name only the fields that they need, without a warning.
+  // NOLINTBEGIN(readability-redundant-member-init)
+  struct Options {
+    // Where the event files go when there is no address. Default: runs/<date>_<host>.
+    std::string log_dir = {};
+    // A `summaryd serve`, as HOST:PORT. Default: SUMMARYD_ADDRESS, else no server.
+    std::string address = {};
+    // The run's name. Default: SUMMARYD_RUN, else log_dir relative to the working directory.
+    std::string run = {};
+    // Rank N above 0 logs to <run>/rank_N. Default: the launcher's.
+    std::optional<int> rank = {};
+    // For a resume: TensorBoard forgets what the run holds at this step and above.
+    std::optional<int64_t> purge_step = {};
+    // Ends the names of the event files.
+    std::string filename_suffix = {};
+  };
+  // NOLINTEND(readability-redundant-member-init)
+
+  struct ImageShape {
+    int64_t height = 0;
+    int64_t width = 0;
+    int64_t channels = 1;
+  };
+
+  explicit Writer(const Options& options);
+  // A writer that was moved from can only be destroyed or assigned to.
+  Writer(Writer&& other) noexcept;
+  Writer& operator=(Writer&& other) noexcept;
+  // Calls Close().
+  ~Writer();
+
+  void AddScalar(std::string_view tag, double value, int64_t step);
+
+  // The distribution of the finite values, in PyTorch's default buckets.
+  template <typename Array>
+  void AddHistogram(std::string_view tag, const Array& values, int64_t step) {
+    internal::WithView(values,
+                       [&](const internal::TensorView& view) { LogHistogram(tag, view, step); });
+  }
+
+  // `format` names the dimensions, in any order; a batch (N) becomes a grid. The default is "HW",
+  // "CHW" or "NCHW", by rank. uint8_t runs from 0 to 255, and every other type from 0 to 1.
+  template <typename Array>
+  void AddImage(std::string_view tag, const Array& pixels, int64_t step,
+                std::string_view format = {}) {
+    internal::WithView(
+        pixels, [&](const internal::TensorView& view) { LogImage(tag, view, step, format); });
+  }
+
+  // For a flat array that holds the pixels row by row, channels interleaved.
+  template <typename Array>
+  void AddImage(std::string_view tag, const Array& pixels, int64_t step, const ImageShape& shape) {
+    internal::WithView(pixels,
+                       [&](const internal::TensorView& view) { LogImage(tag, view, step, shape); });
+  }
+
+  // Markdown.
+  void AddText(std::string_view tag, std::string_view text, int64_t step);
+
+  // Waits until the event files and `summaryd alerts` show all that was logged, by forked children
+  // too. False on a timeout, and at once while the daemon is known to be away.
+  bool Flush(std::chrono::duration<double> timeout = std::chrono::seconds(2));
+
+  // Waits, 10 s at most, until all of that is on stable storage and its alerts have been tried.
+  // Logging again reopens the writer.
+  void Close();
+
+ private:
+  void LogHistogram(std::string_view tag, const internal::TensorView& values, int64_t step);
+  void LogImage(std::string_view tag, const internal::TensorView& pixels, int64_t step,
+                std::string_view format);
+  void LogImage(std::string_view tag, const internal::TensorView& pixels, int64_t step,
+                const ImageShape& shape);
+
+  std::unique_ptr<WriterCore> core_;
+};
+
+}  // namespace summaryd

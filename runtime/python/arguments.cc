@@ -1,0 +1,108 @@
+#include "runtime/python/arguments.h"
+
+#include <bit>
+#include <optional>
+
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+
+namespace summaryd::python {
+namespace {
+
+// The slow paths, which know the frameworks.
+nb::object Convert(const char* function) {
+  return nb::module_::import_("summaryd._arrays").attr(function);
+}
+
+// From a format of the struct module, if it is a number in this machine's byte order.
+std::optional<DataType> DataTypeOf(std::string_view format, size_t item_bytes) {
+  using enum DataType;
+  if (format.size() == 2 && std::string_view("@=<").find(format[0]) != std::string_view::npos) {
+    format.remove_prefix(1);
+  }
+  if (format.size() != 1 || item_bytes > 8 || !std::has_single_bit(item_bytes)) return std::nullopt;
+  const auto width = static_cast<size_t>(std::countr_zero(item_bytes));
+  if (std::string_view("bhilqn").find(format) != std::string_view::npos) {
+    return std::array{kInt8, kInt16, kInt32, kInt64}[width];
+  }
+  if (std::string_view("BHILQN").find(format) != std::string_view::npos) {
+    return std::array{kUint8, kUint16, kUint32, kUint64}[width];
+  }
+  if (format == "d") return kFloat64;
+  if (format == "f") return kFloat32;
+  if (format == "e") return kFloat16;
+  if (format == "?") return kBool;
+  return std::nullopt;
+}
+
+int64_t ToStep(nb::handle tag, nb::handle step) {
+  if (PyLong_CheckExact(step.ptr())) {
+    int overflow = 0;
+    const int64_t value = PyLong_AsLongLongAndOverflow(step.ptr(), &overflow);
+    if (overflow == 0) return value;
+  }
+  return nb::cast<int64_t>(Convert("to_step")(tag, step));
+}
+
+}  // namespace
+
+void RaiseIfError(const absl::Status& status) {
+  if (!status.ok()) throw nb::value_error(RepairUtf8(MessageOf(status)).c_str());
+}
+
+std::string_view ToTag(nb::handle tag) {
+  if (!PyUnicode_Check(tag.ptr()))
+    nb::raise_type_error("tag %s is not a str", nb::repr(tag).c_str());
+  Py_ssize_t size = 0;
+  const char* text = PyUnicode_AsUTF8AndSize(tag.ptr(), &size);
+  if (text == nullptr) {
+    PyErr_Clear();
+    RaiseIfError(Invalid("tag %s is not UTF-8", nb::repr(tag).c_str()));
+  }
+  return {text, static_cast<size_t>(size)};
+}
+
+double ToScalar(nb::handle tag, nb::handle value, const char* what) {
+  if (PyFloat_Check(value.ptr())) return PyFloat_AS_DOUBLE(value.ptr());
+  if (PyLong_Check(value.ptr())) {
+    const double number = PyLong_AsDouble(value.ptr());
+    if (number != -1 || PyErr_Occurred() == nullptr) return number;
+    PyErr_Clear();
+  }
+  return nb::cast<double>(Convert("to_scalar")(tag, value, what));
+}
+
+When ToWhen(nb::handle tag, nb::handle step, nb::handle walltime) {
+  When when;
+  if (!step.is_none()) when.step = ToStep(tag, step);
+  if (!walltime.is_none()) when.wall_time_unix_seconds = ToScalar(tag, walltime, "walltime");
+  return when;
+}
+
+Array::Array(nb::handle tag, nb::handle values) {
+  const auto converted = nb::cast<nb::tuple>(Convert("to_array")(tag, values));
+  if (!Borrow(converted[0], nb::cast<bool>(converted[1]))) {
+    nb::raise_type_error("tag %s: cannot read the memory of a %s", Quoted(ToTag(tag)).c_str(),
+                         nb::inst_name(values).c_str());
+  }
+}
+
+bool Array::Borrow(nb::handle values, bool is_bfloat16) {
+  if (PyObject_GetBuffer(values.ptr(), &buffer_, PyBUF_RECORDS_RO) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  const std::optional<DataType> type = DataTypeOf(buffer_.format, buffer_.itemsize);
+  if (!type) {
+    PyBuffer_Release(&buffer_);
+    return false;
+  }
+  view_.data = buffer_.buf;
+  view_.type = is_bfloat16 ? DataType::kBFloat16 : *type;
+  for (int i = 0; i < buffer_.ndim; ++i) {
+    view_.dimensions.push_back({.size = buffer_.shape[i], .stride_bytes = buffer_.strides[i]});
+  }
+  return true;
+}
+
+}  // namespace summaryd::python

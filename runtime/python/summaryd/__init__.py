@@ -1,0 +1,6 @@
+"""Fast TensorBoard summaries that survive a crash and raise an alert on NaN."""
+
+from summaryd._native import VERSION as __version__
+from summaryd._writer import SummaryWriter
+
+__all__ = ["SummaryWriter", "__version__"]

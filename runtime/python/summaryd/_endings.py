@@ -1,0 +1,58 @@
+"""Tells the runtime how the interpreter ends, and waits for delivery when it does."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+from types import TracebackType
+
+from summaryd import _native
+
+_installed = False
+
+
+def install() -> None:
+    """Called for each new writer, so that merely importing summaryd changes nothing."""
+    global _installed
+    if "ipykernel" in sys.modules and hasattr(sys, "ps1"):
+        _native.excuse_ending()
+    if _installed:
+        return
+    _installed = True
+    previous = sys.excepthook
+
+    # Reports at once: a stuck thread can keep the interpreter from ever reaching its exit handlers.
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        _report(error, trace)
+        previous(kind, error, trace)
+
+    sys.excepthook = hook
+    atexit.register(_at_exit)
+
+
+def _at_exit() -> None:
+    # For when another library replaced the hook.
+    error = getattr(sys, "last_value", None)
+    if error is not None:
+        _report(error, getattr(sys, "last_traceback", None))
+    _native.finish()
+
+
+def _report(error: BaseException, trace: TracebackType | None) -> None:
+    interactive = hasattr(sys, "ps1") or sys.flags.inspect
+    # Test runners and GUI toolkits also pass exceptions that they caught to the hook. Only one that
+    # ends the program has unwound the outermost frame.
+    if interactive or trace is None or trace.tb_frame.f_back is not None:
+        return
+    if isinstance(error, (KeyboardInterrupt, SystemExit)):
+        return
+    while trace.tb_next is not None:
+        trace = trace.tb_next
+    code = trace.tb_frame.f_code
+    source = f"{code.co_filename[-300:]}:{trace.tb_lineno} in {code.co_name}"
+    try:
+        message = str(error)
+    except Exception:
+        message = ""
+    parts = (type(error).__qualname__, message, source)
+    _native.fail(*(part.encode(errors="replace") for part in parts))

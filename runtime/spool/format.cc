@@ -1,0 +1,153 @@
+#include "runtime/spool/format.h"
+
+#include <cstring>
+
+#include "absl/strings/str_format.h"
+#include "runtime/base/checksum.h"
+#include "runtime/base/text.h"
+
+namespace summaryd::spool {
+namespace {
+
+constexpr std::string_view kPreambleMagic = "smrydspl";
+constexpr uint32_t kGapFlag = 1U << 31U;
+
+struct PreambleHeader {
+  std::array<char, 8> magic;
+  uint32_t crc;  // Of the two fields below and the stream header.
+  uint32_t version;
+  uint64_t stream_header_bytes;
+};
+
+struct FrameHeader {
+  uint32_t crc;  // Of the two fields below and the payload.
+  uint32_t length_and_flag;
+  uint64_t sequence;
+};
+static_assert(sizeof(FrameHeader) == kFrameHeaderBytes);
+
+// Seeding with the stream's id keeps a frame inside a logged payload from passing for a real one.
+uint32_t FrameCrc(const char* frame, size_t payload_bytes, uint64_t stream_id) {
+  return Crc32c({frame + 4, kFrameHeaderBytes - 4 + payload_bytes},
+                static_cast<uint32_t>(stream_id));
+}
+
+uint32_t PreambleCrc(std::string_view bytes, size_t stream_header_bytes) {
+  constexpr size_t kFrom = offsetof(PreambleHeader, version);
+  return Crc32c(bytes.substr(kFrom, sizeof(PreambleHeader) - kFrom + stream_header_bytes));
+}
+
+void WriteFrame(char* out, uint64_t stream_id, uint64_t sequence, uint32_t flag,
+                std::string_view payload) {
+  const FrameHeader header = {.crc = 0,
+                              .length_and_flag = static_cast<uint32_t>(payload.size()) | flag,
+                              .sequence = sequence};
+  std::memcpy(out, &header, sizeof header);
+  payload.copy(out + sizeof header, payload.size());
+  const uint32_t crc = FrameCrc(out, payload.size(), stream_id);
+  std::memcpy(out, &crc, sizeof crc);
+}
+
+std::string_view LanePrefix(Lane lane) { return lane == Lane::kData ? "data-" : "urgent-"; }
+
+}  // namespace
+
+void InitializeControl(StreamControl& control, bool death_is_normal) {
+  control.version = kFormatVersion;
+  control.death_is_normal = death_is_normal ? 1 : 0;
+  StreamControl::kMagic.copy(control.magic.data(), control.magic.size());
+}
+
+uint64_t Backlog(const StreamControl& control) {
+  uint64_t backlog = 0;
+  for (const Lane lane : kLanes) {
+    const uint64_t committed = control.committed[lane].Load();
+    backlog += committed - std::min(committed, control.written[lane].Load());
+  }
+  return backlog;
+}
+
+std::string EncodePreamble(std::string_view stream_header) {
+  PreambleHeader header = {.magic = {},
+                           .crc = 0,
+                           .version = kFormatVersion,
+                           .stream_header_bytes = stream_header.size()};
+  kPreambleMagic.copy(header.magic.data(), header.magic.size());
+  std::string bytes(reinterpret_cast<const char*>(&header), sizeof header);
+  bytes += stream_header;
+  header.crc = PreambleCrc(bytes, stream_header.size());
+  std::memcpy(bytes.data(), &header, sizeof header);
+  bytes.resize((bytes.size() + 7) / 8 * 8);
+  return bytes;
+}
+
+std::optional<Preamble> ParsePreamble(std::string_view bytes) {
+  PreambleHeader header{};
+  if (bytes.size() < sizeof header || !bytes.starts_with(kPreambleMagic)) return std::nullopt;
+  std::memcpy(&header, bytes.data(), sizeof header);
+  const uint64_t size = header.stream_header_bytes;
+  if (size > bytes.size() - sizeof header || header.crc != PreambleCrc(bytes, size)) {
+    return std::nullopt;
+  }
+  return Preamble{.version = header.version,
+                  .stream_header = bytes.substr(sizeof header, size),
+                  .end = sizeof header + ((size + 7) / 8 * 8)};
+}
+
+void WriteRecordFrame(char* out, uint64_t stream_id, uint64_t sequence, std::string_view record) {
+  WriteFrame(out, stream_id, sequence, 0, record);
+}
+
+void WriteGapFrame(char* out, uint64_t stream_id, uint64_t first_sequence, uint64_t last_sequence) {
+  WriteFrame(out, stream_id, last_sequence, kGapFlag,
+             {reinterpret_cast<const char*>(&first_sequence), sizeof first_sequence});
+}
+
+std::optional<Frame> ParseFrame(std::string_view segment, size_t offset, uint64_t stream_id) {
+  FrameHeader header{};
+  if (offset + sizeof header > segment.size()) return std::nullopt;
+  std::memcpy(&header, segment.data() + offset, sizeof header);
+  const size_t length = header.length_and_flag & ~kGapFlag;
+  if (header.sequence == 0 || header.sequence >= kMaxSequence ||
+      length > segment.size() - offset - sizeof header ||
+      header.crc != FrameCrc(segment.data() + offset, length, stream_id)) {
+    return std::nullopt;
+  }
+  const std::string_view payload = segment.substr(offset + sizeof header, length);
+  Frame frame = {.first_sequence = header.sequence,
+                 .sequence = header.sequence,
+                 .record = payload,
+                 .begin = offset,
+                 .end = offset + FrameBytes(length)};
+  if ((header.length_and_flag & kGapFlag) != 0) {
+    if (length != sizeof frame.first_sequence) return std::nullopt;
+    std::memcpy(&frame.first_sequence, payload.data(), length);
+    if (frame.first_sequence == 0 || frame.first_sequence > frame.sequence) return std::nullopt;
+    frame.record.reset();
+  }
+  return frame;
+}
+
+std::optional<Frame> FindFrame(std::string_view segment, size_t offset, uint64_t stream_id) {
+  for (; offset < segment.size(); offset += 8) {
+    if (std::optional<Frame> frame = ParseFrame(segment, offset, stream_id)) return frame;
+  }
+  return std::nullopt;
+}
+
+std::string SegmentName::Format(Lane lane) const {
+  return absl::StrFormat("%s%010d-%d", LanePrefix(lane), index, first_sequence);
+}
+
+std::optional<SegmentName> SegmentName::Parse(Lane lane, std::string_view name) {
+  if (!name.starts_with(LanePrefix(lane))) return std::nullopt;
+  const std::string_view numbers = name.substr(LanePrefix(lane).size());
+  const size_t dash = numbers.find('-');
+  const SegmentName parsed = {
+      .index = ParseUnsigned(numbers.substr(0, dash)).value_or(0),
+      .first_sequence = ParseUnsigned(numbers.substr(dash + 1)).value_or(0)};
+  if (parsed.Format(lane) != name) return std::nullopt;
+  return parsed;
+}
+
+}  // namespace summaryd::spool

@@ -1,0 +1,150 @@
+// The spool's bytes, as docs/spool-format.md describes them. Nothing here does I/O.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace summaryd::spool {
+
+static_assert(std::endian::native == std::endian::little, "the formats are little-endian");
+
+inline constexpr uint32_t kFormatVersion = 1;
+
+enum class Lane : uint8_t { kData, kUrgent };
+inline constexpr std::array<Lane, 2> kLanes = {Lane::kUrgent, Lane::kData};
+
+// One T for each lane.
+template <typename T>
+struct PerLane {
+  T& operator[](Lane lane) { return values[static_cast<size_t>(lane)]; }
+  const T& operator[](Lane lane) const { return values[static_cast<size_t>(lane)]; }
+
+  std::array<T, 2> values{};
+};
+
+inline constexpr uint64_t kMaxSequence = (uint64_t{1} << 48U) - 1;
+
+// A sequence number that shares one atomic word with 16 check bits, so that a kill cannot tear it
+// and damage reads as 0.
+class CheckedSequence {
+ public:
+  void Store(uint64_t sequence) { word_.store(Pack(sequence), std::memory_order_release); }
+  uint64_t Load() const {
+    const uint64_t word = word_.load(std::memory_order_acquire);
+    return word == Pack(word & kMaxSequence) ? word & kMaxSequence : 0;
+  }
+
+ private:
+  static uint64_t Pack(uint64_t sequence) {
+    return sequence | ((sequence * 0x9E3779B97F4A7C15U) & ~kMaxSequence);
+  }
+
+  std::atomic<uint64_t> word_;
+};
+
+// Text in shared memory. A read that races with a write may be garbled, but stays in bounds.
+template <size_t kCapacity>
+class SharedText {
+ public:
+  void Store(std::string_view text) {
+    size_.store(text.copy(bytes_.data(), kCapacity), std::memory_order_release);
+  }
+  std::string Load() const {
+    return {bytes_.data(), std::min<uint64_t>(size_.load(std::memory_order_acquire), kCapacity)};
+  }
+
+ private:
+  std::atomic<uint64_t> size_;
+  std::array<char, kCapacity> bytes_;
+};
+
+// A stream's "control" file, mapped by its writer and its Shipper.
+struct StreamControl {
+  static constexpr std::string_view kMagic = "smrydctl";
+
+  std::array<char, 8> magic;
+  uint32_t version;
+
+  // Set by the writer.
+  std::atomic<uint32_t> death_is_normal;  // Vanishing without closing is no cause for an alert.
+  PerLane<CheckedSequence> committed;     // The last frame that is whole.
+  PerLane<CheckedSequence> dropped_through;
+  std::atomic<uint64_t> dropped;  // Records refused for lack of room.
+  std::atomic<int64_t> last_step;
+  std::atomic<uint32_t> closed;           // No record follows, and `exit` is final.
+  std::atomic<uint32_t> flush_requested;  // A counter.
+  SharedText<1024> exit;                  // A summaryd.v1.Exit.
+
+  // Set by both: when the writer was last known to be alive.
+  std::atomic<double> alive_unix_seconds;
+
+  // Set by the Shipper.
+  PerLane<CheckedSequence> written;
+  PerLane<CheckedSequence> synced;
+  std::atomic<uint32_t> flush_done;  // The value of flush_requested that has been met.
+  std::atomic<uint32_t> delivered;   // The daemon has everything, and the files may go.
+  std::atomic<uint32_t> changes;     // A futex, bumped for a writer that waits.
+  uint32_t reserved;
+  std::atomic<double> away_since_unix_seconds;  // 0 while delivery works.
+  SharedText<512> last_error;
+};
+static_assert(sizeof(StreamControl) == 1688, "the layout is part of the format");
+
+// Sets up a zeroed control block.
+void InitializeControl(StreamControl& control, bool death_is_normal);
+
+// Records that the daemon has not yet written.
+uint64_t Backlog(const StreamControl& control);
+
+// The start of a segment, and the whole of a stream's "header" file. Its size is a multiple of 8.
+std::string EncodePreamble(std::string_view stream_header);
+
+struct Preamble {
+  uint32_t version;
+  std::string_view stream_header;
+  size_t end;
+};
+std::optional<Preamble> ParsePreamble(std::string_view bytes);
+
+inline constexpr size_t kFrameHeaderBytes = 16;
+
+inline size_t FrameBytes(size_t payload_bytes) {
+  return kFrameHeaderBytes + ((payload_bytes + 7) / 8 * 8);
+}
+
+inline constexpr size_t kGapFrameBytes = kFrameHeaderBytes + 8;
+
+// Each fills zeroed memory of FrameBytes(record.size()) or kGapFrameBytes.
+void WriteRecordFrame(char* out, uint64_t stream_id, uint64_t sequence, std::string_view record);
+void WriteGapFrame(char* out, uint64_t stream_id, uint64_t first_sequence, uint64_t last_sequence);
+
+// A record, or a gap: sequence numbers that the writer had no room for.
+struct Frame {
+  uint64_t first_sequence;
+  uint64_t sequence;
+  std::optional<std::string_view> record;
+  size_t begin;
+  size_t end;
+};
+
+// The frame at `offset`, if it is whole and its checksum holds.
+std::optional<Frame> ParseFrame(std::string_view segment, size_t offset, uint64_t stream_id);
+
+// The first such frame at or after `offset`.
+std::optional<Frame> FindFrame(std::string_view segment, size_t offset, uint64_t stream_id);
+
+struct SegmentName {
+  uint64_t index;           // Counts a lane's segments, from 1.
+  uint64_t first_sequence;  // The first that the segment accounts for.
+
+  std::string Format(Lane lane) const;
+  static std::optional<SegmentName> Parse(Lane lane, std::string_view name);
+};
+
+}  // namespace summaryd::spool

@@ -1,0 +1,105 @@
+#include "runtime/spool/lane_writer.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "runtime/base/limits.h"
+#include "runtime/base/status.h"
+
+namespace summaryd::spool {
+namespace {
+
+// Segments double in size, so that an idle stream is cheap and a busy one rarely makes a file.
+constexpr size_t kFirstSegmentBytes = 32 * kKiB;
+constexpr size_t kMaxSegmentBytes = 4 * kMiB;
+constexpr size_t kPageBytes = 4 * kKiB;
+
+}  // namespace
+
+bool LaneWriter::AppendSlowly(std::string_view record, Weight weight) {
+  const size_t bytes = FrameBytes(record.size()) + kGapFrameBytes;
+  if (!MakeRoom(bytes, weight)) {
+    stream_->control->dropped_through[lane_].Store(++sequence_);
+    ++stream_->control->dropped;
+    return false;
+  }
+  FlushGap();
+  Commit(record);
+  // The Shipper never deletes a lane's last segment, so that must not be an outsize one.
+  if (bytes > kFirstSegmentBytes && Room() < kPageBytes) Reserve(Weight::kSmall).IgnoreError();
+  return true;
+}
+
+void LaneWriter::FlushGap() {
+  if (sequence_ == accounted_ || !MakeRoom(kGapFrameBytes, Weight::kSmall)) return;
+  WriteGapFrame(segment_.data() + offset_, stream_->id, accounted_ + 1, sequence_);
+  Publish(kGapFrameBytes);
+}
+
+void LaneWriter::Unmap() {
+  segment_ = Mapping();
+  offset_ = 0;
+}
+
+bool LaneWriter::MakeRoom(size_t bytes, Weight weight) {
+  const int64_t used = stream_->job->page().used_bytes;
+  absl::Status status;
+  if (bytes <= Room()) {
+    // What is left of the segment is kept for scalars.
+    if (weight == Weight::kBulky)
+      status = CheckAllowance(0, stream_->job->AllowanceBytes(), weight);
+  } else if (weight == Weight::kSmall && used == used_at_refusal_ && Now() < refuse_until_) {
+    return false;
+  } else {
+    status = StartSegment(bytes, weight);
+  }
+  if (status.ok()) return true;
+  refusal_ = std::move(status);
+  if (weight == Weight::kSmall) {
+    refuse_until_ = Now() + std::chrono::milliseconds(10);
+    used_at_refusal_ = used;
+  }
+  return false;
+}
+
+absl::Status LaneWriter::CheckAllowance(size_t more_bytes, uint64_t allowance,
+                                        Weight weight) const {
+  uint64_t sixteenths = 16;
+  if (weight == Weight::kBulky) sixteenths = 12;
+  if (weight == Weight::kSmall) sixteenths = 15;
+  const JobPage& page = stream_->job->page();
+  const uint64_t used = std::max<int64_t>(page.used_bytes, 0);
+  if (used + more_bytes <= allowance / 16 * sixteenths) return absl::OkStatus();
+  const uint64_t cap = page.cap_bytes;
+  return absl::ResourceExhaustedError(
+      allowance + std::max<int64_t>(page.other_jobs_bytes, 0) < cap
+          ? absl::StrFormat("the disk of the spool %s is nearly full", stream_->job->path())
+          : absl::StrFormat("the spool %s is near its cap of %d MiB (SUMMARYD_SPOOL_CAP_MB)",
+                            stream_->job->path(), cap / kMiB));
+}
+
+absl::Status LaneWriter::StartSegment(size_t bytes, Weight weight) {
+  const uint64_t allowance = stream_->job->AllowanceBytes();
+  const size_t doubled = kFirstSegmentBytes << std::min<uint64_t>(segments_made_, 16);
+  const size_t usual = std::clamp<size_t>(std::min<size_t>(doubled, allowance / 32),
+                                          kFirstSegmentBytes, kMaxSegmentBytes);
+  const size_t needed = std::max(usual, stream_->preamble.size() + bytes);
+  const size_t size = (needed + kPageBytes - 1) / kPageBytes * kPageBytes;
+  SUMMARYD_RETURN_IF_ERROR(CheckAllowance(size, allowance, weight));
+
+  const SegmentName name = {.index = segments_made_ + 1, .first_sequence = accounted_ + 1};
+  const std::string path = stream_->path + "/" + name.Format(lane_);
+  absl::StatusOr<Mapping> segment = Mapping::Reserve(path, O_CREAT | O_EXCL, size);
+  if (!segment.ok()) {
+    unlink(path.c_str());
+    return segment.status();
+  }
+  stream_->job->page().used_bytes += static_cast<int64_t>(size);
+  ++segments_made_;
+  segment_ = *std::move(segment);
+  offset_ = stream_->preamble.copy(segment_.data(), size);
+  return absl::OkStatus();
+}
+
+}  // namespace summaryd::spool

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "runtime/base/clock.h"
+#include "runtime/spool/format.h"
+#include "runtime/spool/job_dir.h"
+#include "runtime/spool/shared_memory.h"
+
+namespace summaryd::spool {
+
+// The order in which a filling spool refuses records.
+enum class Weight : uint8_t {
+  kBulky,   // Histograms, images and text: past 3/4 of the job's allowance.
+  kSmall,   // Scalars: past 15/16.
+  kUrgent,  // Findings: only when all is used.
+};
+
+// Appends records to one lane of a stream. Not thread-safe.
+class LaneWriter {
+ public:
+  // What the lanes of a stream share. It outlives them.
+  struct Stream {
+    JobDir* job = nullptr;
+    StreamControl* control = nullptr;
+    uint64_t id = 0;
+    std::string path;
+    std::string preamble;
+  };
+
+  LaneWriter(const Stream& stream, Lane lane) : stream_(&stream), lane_(lane) {}
+
+  // Makes room now, so that the next records fit even if the disk fills first.
+  absl::Status Reserve(Weight weight) { return StartSegment(0, weight); }
+
+  // On success the record outlives this process. Otherwise it is dropped: its sequence number is
+  // spent and becomes part of a gap, and refusal() says why. Never blocks on the Shipper.
+  bool Append(std::string_view record, Weight weight) {
+    const size_t bytes = FrameBytes(record.size());
+    if (weight == Weight::kBulky || sequence_ != accounted_ || bytes > Room()) [[unlikely]] {
+      return AppendSlowly(record, weight);
+    }
+    Commit(record);
+    return true;
+  }
+
+  // Records the gap of the latest drops now, if there is room, and not with the next record.
+  void FlushGap();
+
+  const absl::Status& refusal() const { return refusal_; }
+
+  // Lets go of the current segment.
+  void Unmap();
+
+ private:
+  size_t Room() const { return segment_.size() - offset_; }
+
+  void Commit(std::string_view record) {
+    WriteRecordFrame(segment_.data() + offset_, stream_->id, ++sequence_, record);
+    Publish(FrameBytes(record.size()));
+  }
+
+  void Publish(size_t frame_bytes) {
+    offset_ += frame_bytes;
+    accounted_ = sequence_;
+    stream_->control->committed[lane_].Store(sequence_);
+  }
+
+  bool AppendSlowly(std::string_view record, Weight weight);
+  bool MakeRoom(size_t bytes, Weight weight);
+  absl::Status CheckAllowance(size_t more_bytes, uint64_t allowance, Weight weight) const;
+  absl::Status StartSegment(size_t bytes, Weight weight);
+
+  const Stream* stream_;
+  Lane lane_;
+  Mapping segment_;
+  size_t offset_ = 0;
+  uint64_t segments_made_ = 0;
+  uint64_t sequence_ = 0;   // The last one spent.
+  uint64_t accounted_ = 0;  // The last one that a frame covers.
+
+  absl::Status refusal_;
+  // A refused small record stands for the next ones until then, or until the spool's use changes.
+  Instant refuse_until_;
+  int64_t used_at_refusal_ = 0;
+};
+
+}  // namespace summaryd::spool

@@ -1,0 +1,151 @@
+#include "runtime/wire/encode.h"
+
+#include <cstring>
+#include <protozero/pbf_writer.hpp>
+
+#include "runtime/base/text.h"
+
+namespace summaryd {
+namespace {
+
+using protozero::pbf_wire_type;
+using protozero::pbf_writer;
+
+// Field numbers of summaryd.v1.Record. Those of the smaller messages stand at their one use.
+constexpr uint32_t kTag = 1;
+constexpr uint32_t kStep = 2;
+constexpr uint32_t kWallTime = 3;
+constexpr uint32_t kScalar = 5;
+constexpr uint32_t kHistogram = 6;
+constexpr uint32_t kImage = 7;
+constexpr uint32_t kText = 8;
+constexpr uint32_t kPurge = 9;
+constexpr uint32_t kFinding = 10;
+
+void AddBytes(pbf_writer& message, uint32_t field, std::string_view bytes) {
+  if (!bytes.empty()) message.add_bytes(field, bytes.data(), bytes.size());
+}
+
+// Writes the common fields; `add_kind` adds the rest.
+template <typename AddKind>
+std::string EncodeRecord(const Point& point, size_t expected_bytes, const AddKind& add_kind) {
+  std::string bytes;
+  bytes.reserve(point.tag.size() + expected_bytes + 128);
+  pbf_writer record(bytes);
+  AddBytes(record, kTag, point.tag);
+  record.add_int64(kStep, point.step);
+  record.add_double(kWallTime, point.wall_time_unix_seconds);
+  add_kind(record);
+  return bytes;
+}
+
+char* PutKey(char* out, uint32_t field, pbf_wire_type type) {
+  *out = static_cast<char>((field << 3U) | static_cast<uint32_t>(type));
+  return out + 1;
+}
+
+char* PutVarint(char* out, uint32_t field, pbf_wire_type type, uint64_t value) {
+  out = PutKey(out, field, type);
+  return out + protozero::add_varint_to_buffer(out, value);
+}
+
+char* PutDouble(char* out, uint32_t field, double value) {
+  out = PutKey(out, field, pbf_wire_type::fixed64);
+  std::memcpy(out, &value, sizeof value);
+  return out + sizeof value;
+}
+
+}  // namespace
+
+// The hot path: no allocation, and no bounds check that the buffer's size does not already settle.
+std::string_view EncodeScalar(const Point& point, double value, ScalarBuffer& buffer) {
+  char* out = PutVarint(buffer.data(), kTag, pbf_wire_type::length_delimited, point.tag.size());
+  out = std::copy(point.tag.begin(), point.tag.end(), out);
+  out = PutVarint(out, kStep, pbf_wire_type::varint, static_cast<uint64_t>(point.step));
+  out = PutDouble(out, kWallTime, point.wall_time_unix_seconds);
+  out = PutDouble(out, kScalar, value);
+  return {buffer.data(), out};
+}
+
+std::string EncodeHistogram(const Point& point, const Histogram& histogram) {
+  return EncodeRecord(point, 16 * histogram.limits.size(), [&](pbf_writer& record) {
+    pbf_writer message(record, kHistogram);
+    message.add_double(1, histogram.stats.min);
+    message.add_double(2, histogram.stats.max);
+    message.add_double(3, static_cast<double>(histogram.stats.counts.finite()));
+    message.add_double(4, histogram.stats.sum);
+    message.add_double(5, histogram.stats.sum_squares);
+    message.add_packed_double(6, histogram.limits.begin(), histogram.limits.end());
+    message.add_packed_double(7, histogram.counts.begin(), histogram.counts.end());
+  });
+}
+
+std::string EncodeImage(const Point& point, const Image& image) {
+  return EncodeRecord(point, image.pixels.size(), [&](pbf_writer& record) {
+    pbf_writer message(record, kImage);
+    message.add_int64(1, image.height);
+    message.add_int64(2, image.width);
+    message.add_int64(3, image.channels);
+    AddBytes(message, 5, image.pixels);
+  });
+}
+
+std::string EncodeText(const Point& point, std::string_view text) {
+  return EncodeRecord(point, text.size(), [&](pbf_writer& record) {
+    record.add_string(kText, text.empty() ? "" : text.data(), text.size());
+  });
+}
+
+std::string EncodePurge(const Point& point) {
+  return EncodeRecord(point, 0, [](pbf_writer& record) { record.add_message(kPurge, "", 0); });
+}
+
+std::string EncodeFinding(const Point& point, const Finding& finding) {
+  return EncodeRecord(point, 0, [&](pbf_writer& record) {
+    pbf_writer message(record, kFinding);
+    if (!finding.recovered) {
+      pbf_writer counts(message, 1);
+      counts.add_uint64(1, finding.counts.nan);
+      counts.add_uint64(2, finding.counts.pos_inf);
+      counts.add_uint64(3, finding.counts.neg_inf);
+      counts.add_uint64(4, finding.counts.size);
+    }
+    message.add_uint64(2, finding.occurrences);
+    message.add_bool(3, finding.inf_from_start);
+    message.add_bool(4, finding.recovered);
+    message.add_uint64(5, finding.finite_since_last_onset);
+  });
+}
+
+std::string EncodeFailure(std::string_view type, std::string_view message,
+                          std::string_view source) {
+  std::string bytes;
+  pbf_writer exit(bytes);
+  exit.add_enum(1, 1);  // KIND_FAILED
+  AddBytes(exit, 2, RepairUtf8(type, 150));
+  AddBytes(exit, 3, RepairUtf8(message, 450));
+  AddBytes(exit, 4, RepairUtf8(source, 380));
+  return bytes;
+}
+
+std::string EncodeStreamHeader(const StreamHeader& header) {
+  std::string bytes;
+  pbf_writer message(bytes);
+  message.add_fixed64(1, header.stream_id);
+  message.add_fixed64(2, header.job_id);
+  message.add_fixed64(3, header.attempt_id);
+  message.add_double(4, header.started_unix_seconds);
+  AddBytes(message, 5, header.run);
+  message.add_bool(6, header.explicit_run);
+  message.add_uint32(7, header.rank);
+  AddBytes(message, 8, header.log_dir);
+  AddBytes(message, 9, header.user);
+  AddBytes(message, 10, header.host);
+  message.add_uint32(11, header.pid);
+  AddBytes(message, 12, header.filename_suffix);
+  AddBytes(message, 13, header.address);
+  AddBytes(message, 14, header.webhook);
+  return bytes;
+}
+
+}  // namespace summaryd

@@ -1,0 +1,109 @@
+#include "runtime/writer/destination.h"
+
+#include <filesystem>
+#include <limits>
+
+#include "absl/strings/ascii.h"
+#include "absl/time/clock.h"
+#include "runtime/base/checksum.h"
+#include "runtime/base/clock.h"
+#include "runtime/base/limits.h"
+#include "runtime/base/names.h"
+#include "runtime/base/posix.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "runtime/spool/root.h"
+#include "runtime/writer/identity.h"
+
+namespace summaryd {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string OrEnv(const std::string& value, const char* name) {
+  return value.empty() ? GetEnv(name).value_or("") : value;
+}
+
+// As PyTorch names it.
+std::string DefaultLogDir(const std::string& comment) {
+  return "runs/" + absl::FormatTime("%b%d_%H-%M-%S", absl::Now(), absl::LocalTimeZone()) + "_" +
+         HostName() + comment;
+}
+
+fs::path WithoutTrailingSlash(const fs::path& path) {
+  return path.has_filename() ? path : path.parent_path();
+}
+
+// Any folder name is a valid log_dir, so the name that derives from it is repaired, not refused.
+std::string AsRunNamePart(const fs::path& part) {
+  std::string name = RepairUtf8(part.string(), kMaxRunNamePartBytes);
+  std::ranges::replace_if(name, absl::ascii_iscntrl, '_');
+  if (name.starts_with(kReservedFilePrefix)) name[0] = '_';
+  return name;
+}
+
+}  // namespace
+
+std::string DeriveRunName(const std::string& log_dir, const std::string& working_dir) {
+  const fs::path path = WithoutTrailingSlash(fs::path(log_dir).lexically_normal());
+  fs::path relative = path.lexically_relative(working_dir);
+  if (relative.empty() || relative == "." || *relative.begin() == ".." ||
+      relative.string().size() > kMaxRunNameBytes / 3) {
+    relative = path.parent_path().filename() / path.filename();
+  }
+  fs::path name;
+  for (const fs::path& part : relative) name /= AsRunNamePart(part);
+  return name.empty() ? "root" : name.string();
+}
+
+absl::StatusOr<Destination> ResolveDestination(const WriterOptions& options) {
+  Destination destination;
+  destination.program = options.program;
+  destination.log_dir = options.log_dir.empty() ? DefaultLogDir(options.comment) : options.log_dir;
+  SUMMARYD_ASSIGN_OR_RETURN(destination.spool_cap_bytes, spool::CapFromEnvironment());
+  if (destination.log_dir.find("://") != std::string::npos ||
+      destination.log_dir.find('\0') != std::string::npos) {
+    return Invalid("log_dir %s is not a path on this machine", Quoted(destination.log_dir));
+  }
+  std::error_code error;
+  const fs::path working_dir = fs::current_path(error);
+  if (error && fs::path(destination.log_dir).is_relative()) {
+    return Invalid("log_dir %s is relative, and the working directory is gone",
+                   Quoted(destination.log_dir));
+  }
+
+  StreamHeader& header = destination.header;
+  const fs::path log_dir = working_dir / destination.log_dir;
+  // Resolved, so that two spellings of one folder are one owner.
+  const fs::path resolved = fs::weakly_canonical(log_dir, error);
+  header.log_dir = WithoutTrailingSlash(error ? log_dir.lexically_normal() : resolved).string();
+  const std::string run = OrEnv(options.run, "SUMMARYD_RUN");
+  header.explicit_run = !run.empty();
+  SUMMARYD_ASSIGN_OR_RETURN(
+      const RunName name, RunName::Parse(run.empty() ? DeriveRunName(log_dir, working_dir) : run));
+  header.run = name.path();
+
+  if (options.rank < 0 && options.rank.has_value()) return Invalid("rank must not be negative");
+  if (options.rank > std::numeric_limits<int32_t>::max()) return Invalid("rank is too large");
+  std::optional<int64_t> rank = options.rank;
+  if (!rank) rank = RankFromEnvironment();
+  destination.is_rank = rank.has_value();
+  header.rank = static_cast<uint32_t>(rank.value_or(0));
+
+  header.address = OrEnv(options.address, "SUMMARYD_ADDRESS");
+  if (header.address.empty()) {
+    header.webhook = RepairUtf8(OrEnv("", "SUMMARYD_WEBHOOK"));
+  } else {
+    SUMMARYD_RETURN_IF_ERROR(CheckAddress(header.address));
+    header.address = AbsoluteAddress(header.address);
+  }
+  SUMMARYD_RETURN_IF_ERROR(CheckFilenameSuffix(options.filename_suffix));
+  header.filename_suffix = options.filename_suffix;
+  header.attempt_id = RandomId();
+  header.started_unix_seconds = UnixSeconds();
+  header.user = UserName();
+  header.host = HostName();
+  return destination;
+}
+
+}  // namespace summaryd

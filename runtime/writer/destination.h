@@ -1,0 +1,39 @@
+// From a writer's options to where its records go.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "runtime/wire/stream_header.h"
+
+namespace summaryd {
+
+// Empty strings are unset.
+struct WriterOptions {
+  std::string log_dir;
+  std::string comment;  // Ends the default log_dir.
+  std::string address;
+  std::string run;
+  std::optional<int64_t> rank;
+  std::optional<int64_t> purge_step;
+  std::string filename_suffix;
+  std::string program;  // The summaryd binary. Unset: found on PATH.
+};
+
+struct Destination {
+  StreamHeader header;  // Lacks the fields of a stream: stream_id, job_id and pid.
+  std::string log_dir;  // As the user gave it, or the default.
+  bool is_rank = false;
+  uint64_t spool_cap_bytes = 0;
+  std::string program;
+};
+
+// Fills in defaults from the environment. Fails on a value that can never work.
+absl::StatusOr<Destination> ResolveDestination(const WriterOptions& options);
+
+// `log_dir` relative to `working_dir`, or its last two parts if it lies outside. Both are absolute.
+std::string DeriveRunName(const std::string& log_dir, const std::string& working_dir);
+
+}  // namespace summaryd

@@ -1,0 +1,152 @@
+#include "runtime/writer/process.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "runtime/base/checksum.h"
+#include "runtime/base/status.h"
+#include "runtime/spool/root.h"
+#include "runtime/wire/encode.h"
+#include "runtime/writer/identity.h"
+
+namespace summaryd {
+
+Process& Process::Get() {
+  // Never destroyed: writers with static storage may outlive any destructor.
+  static auto* const kProcess = new Process();
+  return *kProcess;
+}
+
+Process::Process() : ending_is_excused_(IsForkedChild()) {
+  WritersMutex();
+  pthread_atfork([]() ABSL_NO_THREAD_SAFETY_ANALYSIS { WritersMutex().lock(); },
+                 []() ABSL_NO_THREAD_SAFETY_ANALYSIS { WritersMutex().unlock(); },
+                 []() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+                   Get().AfterForkInChild();
+                   WritersMutex().unlock();
+                 });
+  if (std::atexit([] { Get().Finish(NeverInterrupted); }) != 0) {
+    Tell("warning: cannot register an exit handler, so writers need closing by hand");
+  }
+}
+
+void Process::Add(Member* writer) { writers_.push_back(writer); }
+
+void Process::Remove(Member* writer) { std::erase(writers_, writer); }
+
+absl::StatusOr<std::shared_ptr<OpenStream>> Process::StartStream(const Destination& destination) {
+  absl::Status first_error;
+  for (const std::string& root : spool::CandidateRoots()) {
+    absl::StatusOr<std::shared_ptr<OpenStream>> stream = StartStreamIn(root, destination);
+    if (!stream.ok()) {
+      first_error.Update(stream.status());
+      continue;
+    }
+    if (!first_error.ok() && !std::exchange(told_of_fallback_, true)) {
+      Tell(absl::StrFormat("warning: %s; using the spool %s", first_error.message(), root));
+    }
+    Prune();
+    return stream;
+  }
+  return first_error;
+}
+
+absl::StatusOr<std::shared_ptr<OpenStream>> Process::StartStreamIn(const std::string& root,
+                                                                   const Destination& destination) {
+  auto stream = std::make_shared<OpenStream>();
+  stream->run = destination.header.run;
+  stream->link = link_.lock();
+  if (!stream->link || stream->link->root() != root || stream->link->dir()->Removed()) {
+    SUMMARYD_ASSIGN_OR_RETURN(stream->link, JobLink::Open(root, destination));
+  }
+  StreamHeader header = destination.header;
+  header.stream_id = RandomId();
+  if (header.job_id == 0) header.job_id = stream->link->job_id();
+  header.pid = static_cast<uint32_t>(getpid());
+  SUMMARYD_ASSIGN_OR_RETURN(
+      stream->writer, spool::StreamWriter::Create(stream->link->dir(), header.stream_id,
+                                                  EncodeStreamHeader(header), ending_is_excused_));
+  link_ = stream->link;
+  ReplaceOpenControl(nullptr, &stream->writer->control());
+  stream->link->Follow(header.attempt_id);
+  stream->link->SuperviseHelper();
+  return stream;
+}
+
+void Process::CloseStream(std::shared_ptr<OpenStream> stream, const Destination& destination,
+                          std::string_view exit) {
+  ReplaceOpenControl(&stream->writer->control(), nullptr);
+  stream->writer->Close(exit);
+  last_closed_ = {.destination = destination, .step = stream->writer->control().last_step};
+  closed_.push_back(std::move(stream));
+}
+
+void Process::Prune() {
+  std::erase_if(closed_, [](const std::shared_ptr<OpenStream>& stream) {
+    if (stream->writer->control().delivered == 0) return false;
+    stream->link->PrintNotices();
+    return true;
+  });
+}
+
+void Process::ReplaceOpenControl(spool::StreamControl* from, spool::StreamControl* to) {
+  for (std::atomic<spool::StreamControl*>& slot : open_controls_) {
+    spool::StreamControl* expected = from;
+    if (slot.compare_exchange_strong(expected, to)) return;
+  }
+}
+
+void Process::ExcuseEnding() {
+  const MutexLock lock(WritersMutex());
+  ending_is_excused_ = true;
+  ExcuseFromSignalHandler();
+}
+
+void Process::ExcuseFromSignalHandler() {
+  for (const std::atomic<spool::StreamControl*>& slot : open_controls_) {
+    if (spool::StreamControl* control = slot) control->death_is_normal = 1;
+  }
+}
+
+void Process::Fail(std::string_view type, std::string_view message, std::string_view source) {
+  const MutexLock lock(WritersMutex());
+  if (std::exchange(ending_is_excused_, true)) return;
+  const std::string exit = EncodeFailure(type, message, source);
+  bool reported = false;
+  for (Member* writer : writers_) reported |= writer->EndStream(exit);
+  if (reported || !last_closed_) return;
+  const LastClosed last = *last_closed_;
+  if (const auto stream = StartStream(last.destination); stream.ok()) {
+    (*stream)->writer->control().last_step = last.step;
+    CloseStream(*stream, last.destination, exit);
+  }
+}
+
+void Process::Finish(Interrupted interrupted) {
+  std::vector<std::shared_ptr<OpenStream>> waiting;
+  {
+    const MutexLock lock(WritersMutex());
+    ending_is_excused_ = true;
+    for (Member* writer : writers_) writer->EndStream("");
+    for (const std::shared_ptr<OpenStream>& stream : closed_) {
+      if (!std::exchange(stream->awaited, true)) waiting.push_back(stream);
+    }
+  }
+  const Instant since = Now();
+  for (const std::shared_ptr<OpenStream>& stream : waiting) {
+    AwaitDelivery(*stream, since, interrupted);
+  }
+  const MutexLock lock(WritersMutex());
+  Prune();
+}
+
+void Process::AfterForkInChild() {
+  ending_is_excused_ = true;
+  for (std::atomic<spool::StreamControl*>& slot : open_controls_) slot = nullptr;
+  for (Member* writer : writers_) writer->ForgetStream();
+  closed_.clear();
+}
+
+}  // namespace summaryd

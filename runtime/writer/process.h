@@ -1,0 +1,83 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "runtime/writer/destination.h"
+#include "runtime/writer/open_stream.h"
+
+namespace summaryd {
+
+// What the writers of a process share, and what happens to them when it forks, fails or exits.
+class Process {
+ public:
+  // What Process needs of a writer. Calls come with WritersMutex() held.
+  class Member {
+   public:
+    virtual ~Member() = default;
+    // Ends the writer's stream with `exit`, a summaryd.v1.Exit. False if the writer was closed.
+    virtual bool EndStream(std::string_view exit) = 0;
+    // In a forked child: the stream stays with the parent.
+    virtual void ForgetStream() = 0;
+  };
+
+  // The first call installs the fork and exit handlers.
+  static Process& Get();
+
+  void Add(Member* writer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  void Remove(Member* writer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+
+  // Starts a stream in the first spool that works, and the job's helper if it has none.
+  absl::StatusOr<std::shared_ptr<OpenStream>> StartStream(const Destination& destination)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+
+  // Closes `stream`. The process waits for it at exit, unless somebody has by then.
+  void CloseStream(std::shared_ptr<OpenStream> stream, const Destination& destination,
+                   std::string_view exit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+
+  // Forgets closed streams that were delivered. With the last one the helper is free to exit.
+  void Prune() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+
+  // However this process ends from now on, that is no cause for an alert. For notebook kernels.
+  void ExcuseEnding() ABSL_LOCKS_EXCLUDED(WritersMutex());
+
+  // The same for the streams that are open now. Async-signal-safe.
+  void ExcuseFromSignalHandler();
+
+  // Reports an uncaught exception to the open runs, or else to the one that was closed last.
+  void Fail(std::string_view type, std::string_view message, std::string_view source)
+      ABSL_LOCKS_EXCLUDED(WritersMutex());
+
+  // Closes every writer and waits for delivery, 10 s at most in all. Runs at exit.
+  void Finish(Interrupted interrupted) ABSL_LOCKS_EXCLUDED(WritersMutex());
+
+ private:
+  Process();
+  absl::StatusOr<std::shared_ptr<OpenStream>> StartStreamIn(const std::string& root,
+                                                            const Destination& destination)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  void AfterForkInChild() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  void ReplaceOpenControl(spool::StreamControl* from, spool::StreamControl* to);
+
+  struct LastClosed {
+    Destination destination;
+    int64_t step;
+  };
+
+  std::vector<Member*> writers_ ABSL_GUARDED_BY(WritersMutex());
+  std::weak_ptr<JobLink> link_ ABSL_GUARDED_BY(WritersMutex());
+  std::vector<std::shared_ptr<OpenStream>> closed_ ABSL_GUARDED_BY(WritersMutex());
+  std::optional<LastClosed> last_closed_ ABSL_GUARDED_BY(WritersMutex());
+  bool ending_is_excused_ ABSL_GUARDED_BY(WritersMutex());
+  bool told_of_fallback_ ABSL_GUARDED_BY(WritersMutex()) = false;
+  // The open streams, where a signal handler can reach them without a lock.
+  std::array<std::atomic<spool::StreamControl*>, 1024> open_controls_{};
+};
+
+}  // namespace summaryd

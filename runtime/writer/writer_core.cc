@@ -1,0 +1,273 @@
+#include "runtime/writer/writer_core.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/base/limits.h"
+#include "runtime/base/names.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "runtime/numerics/image.h"
+
+namespace summaryd {
+namespace {
+
+using spool::Weight;
+
+constexpr double kMaintenanceSeconds = 0.05;
+constexpr size_t kMaxWarnings = 20;
+
+absl::Status About(std::string_view tag, const absl::Status& status) {
+  return Invalid("tag %s: %s", Quoted(tag), status.message());
+}
+
+std::string TooLarge(std::string_view tag) {
+  return absl::StrFormat("%s is over the summary size limit of %d MiB", Quoted(tag),
+                         kMaxSummaryBytes / kMiB);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<WriterCore>> WriterCore::Create(const WriterOptions& options) {
+  SUMMARYD_ASSIGN_OR_RETURN(Destination destination, ResolveDestination(options));
+  std::unique_ptr<WriterCore> writer(new WriterCore(std::move(destination)));
+  Process& process = Process::Get();
+  const MutexLock lock(WritersMutex());
+  process.Add(writer.get());
+  writer->pending_purge_step_ = options.purge_step;
+  writer->Maintain(UnixSeconds());
+  return writer;
+}
+
+WriterCore::~WriterCore() {
+  const MutexLock lock(WritersMutex());
+  EndStream("");
+  Process::Get().Remove(this);
+}
+
+absl::StatusOr<WriterCore::Sample> WriterCore::MakeSample(std::string_view tag, const When& when) {
+  if (tag.size() > kMaxTagBytes) return CheckTag(tag);
+  const double now = UnixSeconds();
+  const double wall_time = when.wall_time_unix_seconds.value_or(now);
+  if (!std::isfinite(wall_time)) return About(tag, Invalid("the wall time is %f", wall_time));
+  return Sample{
+      .point = {.tag = tag, .step = when.step.value_or(0), .wall_time_unix_seconds = wall_time},
+      .now_unix_seconds = now,
+      .has_step = when.step.has_value()};
+}
+
+absl::Status WriterCore::AddScalar(std::string_view tag, double value, const When& when) {
+  SUMMARYD_ASSIGN_OR_RETURN(const Sample sample, MakeSample(tag, when));
+  ScalarBuffer buffer;
+  return Log(sample, CountsOf(value), EncodeScalar(sample.point, value, buffer), Weight::kSmall);
+}
+
+absl::Status WriterCore::AddHistogram(std::string_view tag, const TensorView& values,
+                                      const Bins& bins, const When& when) {
+  SUMMARYD_ASSIGN_OR_RETURN(const Sample sample, MakeSample(tag, when));
+  const absl::StatusOr<Histogram> histogram = ComputeHistogram(values, bins);
+  if (!histogram.ok()) return About(tag, histogram.status());
+  return Log(sample, histogram->stats.counts, EncodeHistogram(sample.point, *histogram),
+             Weight::kBulky);
+}
+
+absl::Status WriterCore::AddImage(std::string_view tag, const TensorView& pixels,
+                                  std::string_view format, const When& when) {
+  SUMMARYD_ASSIGN_OR_RETURN(const Sample sample, MakeSample(tag, when));
+  const absl::StatusOr<ImageLayout> layout = ImageLayout::Of(pixels, format);
+  if (!layout.ok()) return About(tag, layout.status());
+  if (layout->bytes() == 0) {
+    return Log(sample, {}, "", Weight::kBulky, "the image " + Quoted(tag) + " has no pixels");
+  }
+  if (layout->bytes() > kMaxSummaryBytes) {
+    return Log(sample, ComputeStats(pixels).counts, "", Weight::kBulky, TooLarge(tag));
+  }
+  Stats stats;
+  const std::string record = EncodeImage(sample.point, layout->Render(stats));
+  return Log(sample, stats.counts, record, Weight::kBulky);
+}
+
+absl::Status WriterCore::AddText(std::string_view tag, std::string_view text, const When& when) {
+  SUMMARYD_ASSIGN_OR_RETURN(const Sample sample, MakeSample(tag, when));
+  std::string repaired;
+  if (!IsUtf8(text)) text = repaired = RepairUtf8(text);
+  if (text.size() > kMaxSummaryBytes) return Log(sample, {}, "", Weight::kBulky, TooLarge(tag));
+  return Log(sample, {}, EncodeText(sample.point, text), Weight::kBulky);
+}
+
+absl::Status WriterCore::Log(const Sample& sample, const Counts& counts, std::string_view record,
+                             Weight weight, std::string_view reason) {
+  const Point& point = sample.point;
+  const MutexLock lock(WritersMutex());
+  const auto known = tags_.find(absl::string_view(point.tag.data(), point.tag.size()));
+  TagState* tag = known == tags_.end() ? nullptr : &known->second;
+  if (tag == nullptr) [[unlikely]] {
+    SUMMARYD_RETURN_IF_ERROR(CheckTag(point.tag));
+    tag = tags_.size() < kMaxTagsPerRun ? &tags_[std::string(point.tag)] : &surplus_tags_;
+  }
+  // The absolute value keeps this going when the clock is set back.
+  if (std::abs(sample.now_unix_seconds - maintained_unix_seconds_) > kMaintenanceSeconds) {
+    Maintain(sample.now_unix_seconds);
+  }
+  if (stream_) stream_->writer->control().last_step.store(point.step, std::memory_order_relaxed);
+
+  if (counts.size > 0) {
+    const bool scalar = weight == Weight::kSmall;
+    if (const auto finding =
+            tracker_.Observe(tag->health, counts, scalar, sample.now_unix_seconds)) {
+      Report(
+          {.tag = point.tag, .step = point.step, .wall_time_unix_seconds = sample.now_unix_seconds},
+          *finding);
+    }
+  }
+  if (tag == &surplus_tags_) {
+    Drop(absl::StrFormat("the run is at its limit of %d tags", kMaxTagsPerRun));
+  } else if (record.empty()) {
+    Drop(reason);
+  } else {
+    Append(record, weight);
+    if (!sample.has_step && std::exchange(tag->logged_without_step, true) &&
+        warnings_.size() < kMaxWarnings) {
+      WarnOnce(absl::StrFormat("%s is logged again with no step, so its points pile up at step 0",
+                               Quoted(point.tag)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+void WriterCore::Report(const Point& point, const Finding& finding) {
+  const bool spooled = Append(EncodeFinding(point, finding), Weight::kUrgent);
+  if (finding.recovered || finding.occurrences > 1) return;
+  if (spooled) {
+    stream_->link->dir()->RingUrgently();
+  } else {
+    // No daemon will hear of it.
+    Tell(absl::StrFormat("ALERT in run %s: %s is not finite at step %d (%s)",
+                         Quoted(destination_.header.run), Quoted(point.tag), point.step,
+                         Describe(finding.counts)));
+  }
+}
+
+bool WriterCore::Append(std::string_view record, Weight weight) {
+  if (!stream_) {
+    Drop(no_stream_cause_);
+    return false;
+  }
+  spool::LaneWriter& lane = stream_->writer->lane(weight);
+  if (lane.Append(record, weight)) return true;
+  Drop({lane.refusal().message().data(), lane.refusal().message().size()});
+  return false;
+}
+
+void WriterCore::Drop(std::string_view cause) {
+  ++dropped_;
+  if (cause == drop_cause_) return;
+  drop_cause_ = cause;
+  WarnOnce("dropping summaries: " + drop_cause_);
+}
+
+void WriterCore::WarnOnce(const std::string& warning) {
+  if (warnings_.size() < 2 * kMaxWarnings && warnings_.insert(warning).second) {
+    Tell("warning: " + warning);
+  }
+}
+
+void WriterCore::Maintain(double now_unix_seconds) {
+  if (stream_ && stream_->writer->Removed()) {
+    WarnOnce("the spool " + stream_->link->dir()->path() + " was deleted; starting a new one");
+    Process::Get().CloseStream(std::move(stream_), destination_, "");
+  }
+  open_ = true;
+  maintained_unix_seconds_ = now_unix_seconds;
+  if (!stream_) {
+    absl::StatusOr<std::shared_ptr<OpenStream>> stream = Process::Get().StartStream(destination_);
+    if (!stream.ok()) {
+      no_stream_cause_ = "no spool can be used: " + MessageOf(stream.status());
+      return;
+    }
+    stream_ = *std::move(stream);
+    // Later streams of this writer belong to the same job, wherever they are spooled.
+    if (destination_.header.job_id == 0) destination_.header.job_id = stream_->link->job_id();
+  }
+  if (const std::optional<int64_t> step = std::exchange(pending_purge_step_, std::nullopt)) {
+    Append(EncodePurge({.tag = "", .step = *step, .wall_time_unix_seconds = now_unix_seconds}),
+           Weight::kSmall);
+  }
+  stream_->writer->control().alive_unix_seconds = now_unix_seconds;
+  stream_->link->PrintNotices();
+  stream_->link->SuperviseHelper();
+}
+
+bool WriterCore::Flush(double timeout_seconds, Interrupted interrupted) {
+  constexpr double kForeverSeconds = 1e9;
+  const std::chrono::duration<double> timeout(std::min(kForeverSeconds, timeout_seconds));
+  const Instant deadline = Now() + std::chrono::duration_cast<Duration>(std::max(timeout, {}));
+  std::shared_ptr<OpenStream> stream;
+  uint32_t request = 0;
+  {
+    const MutexLock lock(WritersMutex());
+    if (open_) Maintain(UnixSeconds());
+    stream = open_ ? stream_ : closed_stream_.lock();
+    if (!stream) return !open_;
+    request = stream->writer->RequestFlush();
+  }
+  if (AwaitFlush(*stream, request, deadline, interrupted)) return true;
+  const spool::StreamControl& control = stream->writer->control();
+  const MutexLock lock(WritersMutex());
+  if (timeout_seconds > 0 && Now() >= deadline && !std::exchange(told_of_timeout_, true)) {
+    Tell(absl::StrFormat("flush timed out with %s still in the spool",
+                         Plural(spool::Backlog(control), "record")));
+  }
+  return false;
+}
+
+void WriterCore::Close(Interrupted interrupted) {
+  std::shared_ptr<OpenStream> stream;
+  {
+    const MutexLock lock(WritersMutex());
+    stream = stream_;
+    EndStream("");
+    if (!stream) return;
+    stream->awaited = true;
+  }
+  AwaitDelivery(*stream, Now(), interrupted);
+  const MutexLock lock(WritersMutex());
+  Process::Get().Prune();
+}
+
+bool WriterCore::EndStream(std::string_view exit) {
+  if (!std::exchange(open_, false)) return false;
+  if (stream_) {
+    const int64_t step = stream_->writer->control().last_step;
+    for (auto& [name, tag] : tags_) {
+      // A job that fails has not recovered, whatever its last values were.
+      if (const auto finding = exit.empty() ? FindingTracker::Settle(tag.health) : std::nullopt) {
+        Report({.tag = name, .step = step, .wall_time_unix_seconds = UnixSeconds()}, *finding);
+      }
+    }
+    closed_stream_ = stream_;
+    Process::Get().CloseStream(std::move(stream_), destination_, exit);
+  }
+  if (dropped_ > 0) {
+    Tell(absl::StrFormat("warning: run %s dropped %s in all; the last because %s",
+                         Quoted(destination_.header.run),
+                         Plural(std::exchange(dropped_, 0), "record"), drop_cause_));
+  }
+  inherited_link_.reset();
+  maintained_unix_seconds_ = 0;
+  return true;
+}
+
+void WriterCore::ForgetStream() {
+  if (stream_) {
+    inherited_link_ = stream_->link;
+    stream_->writer->Disown();
+    stream_.reset();
+  }
+  closed_stream_.reset();
+  pending_purge_step_.reset();
+  maintained_unix_seconds_ = 0;
+  dropped_ = 0;
+}
+
+}  // namespace summaryd

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "runtime/findings/tracker.h"
+#include "runtime/numerics/histogram.h"
+#include "runtime/wire/encode.h"
+#include "runtime/writer/destination.h"
+#include "runtime/writer/process.h"
+
+namespace summaryd {
+
+// When a value was logged. With no step it is logged at 0, and with no time, now.
+struct When {
+  std::optional<int64_t> step;
+  std::optional<double> wall_time_unix_seconds;
+};
+
+// The Writer behind the C++ and Python APIs. Safe to use from any thread and in forked children.
+//
+// An error is always the caller's mistake, and names the tag. Trouble with the values or with the
+// world is reported on stderr and never blocks. When an Add call returns, its record outlives the
+// process. Adding after Close() starts a new stream.
+class WriterCore final : public Process::Member {
+ public:
+  static absl::StatusOr<std::unique_ptr<WriterCore>> Create(const WriterOptions& options);
+
+  // Closes without waiting; the process waits at its exit.
+  ~WriterCore() override;
+
+  absl::Status AddScalar(std::string_view tag, double value, const When& when);
+  absl::Status AddHistogram(std::string_view tag, const TensorView& values, const Bins& bins,
+                            const When& when);
+  absl::Status AddImage(std::string_view tag, const TensorView& pixels, std::string_view format,
+                        const When& when);
+  absl::Status AddText(std::string_view tag, std::string_view text, const When& when);
+
+  // Whether readers can now see all that this writer and its forked copies have logged.
+  bool Flush(double timeout_seconds, Interrupted interrupted = NeverInterrupted);
+
+  // Waits, 10 s at most, until all of that is synced.
+  void Close(Interrupted interrupted = NeverInterrupted);
+
+  const std::string& log_dir() const { return log_dir_; }
+
+ private:
+  struct TagState {
+    TagHealth health;
+    bool logged_without_step = false;
+  };
+
+  // One call's worth of logging.
+  struct Sample {
+    Point point;
+    double now_unix_seconds;
+    bool has_step;
+  };
+
+  explicit WriterCore(Destination destination)
+      : log_dir_(destination.log_dir), destination_(std::move(destination)) {}
+
+  static absl::StatusOr<Sample> MakeSample(std::string_view tag, const When& when);
+
+  // Looks for a finding in `counts` and appends `record`. An empty record is one that cannot be
+  // stored, for `reason`.
+  absl::Status Log(const Sample& sample, const Counts& counts, std::string_view record,
+                   spool::Weight weight, std::string_view reason = "")
+      ABSL_LOCKS_EXCLUDED(WritersMutex());
+  void Report(const Point& point, const Finding& finding)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  bool Append(std::string_view record, spool::Weight weight)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  // Counts a dropped record, and warns if the cause is a new one.
+  void Drop(std::string_view cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  void WarnOnce(const std::string& warning) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  // Makes sure of a stream and a helper, and prints notices. Runs a few times a second at most.
+  void Maintain(double now_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+
+  bool EndStream(std::string_view exit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) override;
+  void ForgetStream() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) override;
+
+  const std::string log_dir_;
+  Destination destination_ ABSL_GUARDED_BY(WritersMutex());
+  bool open_ ABSL_GUARDED_BY(WritersMutex()) = false;
+  // Null while closed, while no spool works, and in a forked child that has not logged.
+  std::shared_ptr<OpenStream> stream_ ABSL_GUARDED_BY(WritersMutex());
+  // The stream that Close() ended, until it is delivered.
+  std::weak_ptr<OpenStream> closed_stream_ ABSL_GUARDED_BY(WritersMutex());
+  // Keeps a forked child in its parent's job.
+  std::shared_ptr<JobLink> inherited_link_ ABSL_GUARDED_BY(WritersMutex());
+  std::string no_stream_cause_ ABSL_GUARDED_BY(WritersMutex());
+  std::optional<int64_t> pending_purge_step_ ABSL_GUARDED_BY(WritersMutex());
+  double maintained_unix_seconds_ ABSL_GUARDED_BY(WritersMutex()) = 0;
+
+  absl::flat_hash_map<std::string, TagState> tags_ ABSL_GUARDED_BY(WritersMutex());
+  // Stands in for all tags beyond the limit, so that they can still raise an alert.
+  TagState surplus_tags_ ABSL_GUARDED_BY(WritersMutex());
+  FindingTracker tracker_ ABSL_GUARDED_BY(WritersMutex());
+
+  uint64_t dropped_ ABSL_GUARDED_BY(WritersMutex()) = 0;
+  std::string drop_cause_ ABSL_GUARDED_BY(WritersMutex());
+  bool told_of_timeout_ ABSL_GUARDED_BY(WritersMutex()) = false;
+  std::set<std::string> warnings_ ABSL_GUARDED_BY(WritersMutex());
+};
+
+}  // namespace summaryd
