@@ -1,0 +1,313 @@
+#include "runtime/shipper/shipment.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/base/checksum.h"
+#include "runtime/base/limits.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "runtime/shipper/counts.h"
+
+namespace summaryd {
+namespace {
+
+using spool::Lane;
+using std::chrono_literals::operator""ms;
+
+// Small enough that a finding never waits long behind one, and a daemon can hold a thousand.
+constexpr size_t kDataBatchBytes = 128 * kKiB;
+constexpr size_t kUrgentBatchBytes = kMiB;
+// How long a trickle of data gathers into a batch.
+constexpr Duration kGatherTime = 20ms;
+constexpr Duration kMinBackoff = 100ms;
+constexpr Duration kMaxBackoff = 5000ms;
+// A daemon that leaves requests unanswered for this long counts as away.
+constexpr Duration kStallTime = 5000ms;
+
+// Whether the daemon itself said no, as opposed to not being reached.
+bool IsRefusal(const absl::Status& status) {
+  return absl::IsFailedPrecondition(status) || absl::IsResourceExhausted(status) ||
+         absl::IsInvalidArgument(status);
+}
+
+uint64_t Of(const v1::Positions& positions, Lane lane) {
+  return std::min(lane == Lane::kData ? positions.data() : positions.urgent(), spool::kMaxSequence);
+}
+
+}  // namespace
+
+Shipment::Shipment(spool::StreamReader stream, v1::StreamHeader header, const Route& route,
+                   NoticeBoard& notices)
+    : stream_(std::move(stream)),
+      header_(std::move(header)),
+      route_(&route),
+      notices_(&notices),
+      writer_ended_(stream_.WriterEnded()) {}
+
+const std::string& Shipment::address() const {
+  return header_.address().empty() || route_->redirect.empty() ? header_.address()
+                                                               : route_->redirect;
+}
+
+bool Shipment::SharesFolderWith(const Shipment& other) const {
+  const bool embedded = address().empty();
+  return address() == other.address() && header_.rank() == other.header_.rank() &&
+         (embedded ? header_.log_dir() == other.header_.log_dir()
+                   : header_.run() == other.header_.run());
+}
+
+bool Shipment::Precedes(const Shipment& later) const {
+  return writer_ended_ && !done_ && header_.attempt_id() != later.header_.attempt_id() &&
+         header_.started_unix_seconds() < later.header_.started_unix_seconds() &&
+         stream_.control().alive_unix_seconds < later.header_.started_unix_seconds() &&
+         SharesFolderWith(later);
+}
+
+void Shipment::RetrySoon() { retry_at_ = std::min(retry_at_, failed_at_ + kMinBackoff); }
+
+void Shipment::Hurry(bool sync) {
+  hurry_ = true;
+  sync_wanted_ |= sync;
+}
+
+void Shipment::CheckWriter() {
+  const double now = UnixSeconds();
+  writer_ended_ = writer_ended_ || stream_.WriterEnded();
+  if (!writer_ended_) stream_.control().alive_unix_seconds = now;
+}
+
+void Shipment::Pump(bool hold_data) {
+  if (done_) return;
+  if (connection_ || Now() >= retry_at_) {
+    absl::Status status = connection_ ? Receive() : Connect();
+    if (done_) return;
+    if (status.ok()) status = Send(hold_data);
+    if (!status.ok()) OnFailure(status);
+  }
+  if (connection_ && connection_->requests_handled < connection_->requests_sent &&
+      Now() > connection_->waiting_since + kStallTime) {
+    SetTrouble(absl::DeadlineExceededError("no answer for 5 s"));
+  }
+  if (!trouble_.ok() && !IsRefusal(trouble_)) TellOfUndeliveredFindings();
+}
+
+absl::Status Shipment::Connect() {
+  std::string target = address();
+  if (target.empty()) {
+    SUMMARYD_ASSIGN_OR_RETURN(target, route_->embedded_address());
+  }
+  connection_ = Connection();
+  connection_->call = route_->transport->StartCall(target, header_.run(), route_->wake);
+  for (const Lane lane : spool::kLanes) connection_->lanes[lane] = stream_.Unsynced(lane);
+  return absl::OkStatus();
+}
+
+absl::Status Shipment::Receive() {
+  const ShipCall::Inbox inbox = connection_->call->Poll();
+  for (const std::string& bytes : inbox.responses) {
+    v1::ShipResponse response;
+    if (!response.ParseFromString(bytes)) return absl::InternalError("the answer is no summaryd's");
+    OnResponse(response);
+  }
+  if (done_) connection_.reset();
+  if (done_ || !inbox.end) return absl::OkStatus();
+  return inbox.end->ok() ? absl::UnavailableError("the daemon ended the call") : *inbox.end;
+}
+
+void Shipment::OnResponse(const v1::ShipResponse& response) {
+  for (const v1::Notice& notice : response.notices()) {
+    notices_->Post(header_.attempt_id(), notice.key(), notice.text());
+  }
+  Connection& connection = *connection_;
+  spool::StreamControl& control = stream_.control();
+  bool advanced = false;
+  for (const Lane lane : spool::kLanes) {
+    // No promise can cover more than was sent.
+    const bool all_sent = lane == Lane::kUrgent && connection.exit_sent;
+    const uint64_t sent = all_sent ? spool::kMaxSequence : connection.lanes[lane]->last();
+    const uint64_t written = std::min(Of(response.written(), lane), sent);
+    if (written > control.written[lane].Load()) {
+      control.written[lane].Store(written);
+      advanced = true;
+    }
+    stream_.Release(lane, std::min(Of(response.synced(), lane), sent));
+  }
+  if (response.requests_handled() > connection.requests_handled) {
+    connection.requests_handled = response.requests_handled();
+    connection.waiting_since = Now();
+  }
+  done_ = response.done() && connection.last_sent;
+  const bool caught_up =
+      connection.requests_handled >= connection.requests_sent && !connection.behind;
+  if (advanced || done_) last_progress_ = Now();
+  if (advanced || caught_up || done_) {
+    accepted_ = was_working_ = true;
+    backoff_ = {};
+    SetTrouble(absl::OkStatus());
+  }
+  spool::Bump(control.changes);
+}
+
+spool::LaneExtent Shipment::ExtentOf(Lane lane) const {
+  return {.committed = stream_.control().committed[lane].Load(),
+          .dropped_through = stream_.control().dropped_through[lane].Load(),
+          .final = writer_ended_};
+}
+
+absl::StatusOr<bool> Shipment::Fill(Lane lane, size_t max_bytes, Batch& batch) {
+  const spool::LaneExtent extent = ExtentOf(lane);
+  // Counts the spool's bytes: pixels take far longer to pass on than their PNG suggests.
+  for (size_t bytes = 0; std::max(bytes, batch.bytes()) < max_bytes;) {
+    SUMMARYD_ASSIGN_OR_RETURN(const std::optional<spool::Entry> entry,
+                              connection_->lanes[lane]->Next(extent));
+    if (!entry) return true;
+    batch.Add(*entry);
+    bytes += entry->record.size();
+    if (entry->kind == spool::Entry::Kind::kDamaged &&
+        entry->sequence > damage_counted_through_[lane]) {
+      damaged_ += entry->sequence - entry->first_sequence + 1;
+      damage_counted_through_[lane] = entry->sequence;
+    }
+  }
+  return false;
+}
+
+absl::Status Shipment::Send(bool hold_data) {
+  Connection& connection = *connection_;
+  if (connection.last_sent || !connection.call->CanSend()) return absl::OkStatus();
+  const bool first = connection.requests_sent == 0;
+  v1::ShipRequest envelope;
+  Batch batch;
+  if (!connection.exit_sent) {
+    SUMMARYD_ASSIGN_OR_RETURN(const bool drained, Fill(Lane::kUrgent, kUrgentBatchBytes, batch));
+    if (drained && writer_ended_) {
+      batch.Add(ExitRecord());
+      connection.exit_sent = true;
+    }
+  }
+  if (!batch.empty()) {
+    envelope.set_lane(v1::LANE_URGENT);
+  } else if (!hold_data && (connection.behind || hurry_ || writer_ended_ ||
+                            Now() >= connection.data_sent + kGatherTime)) {
+    SUMMARYD_ASSIGN_OR_RETURN(const bool drained, Fill(Lane::kData, kDataBatchBytes, batch));
+    connection.behind = !drained;
+    if (!batch.empty()) connection.data_sent = Now();
+    envelope.set_last(drained && connection.exit_sent);
+    envelope.set_sync((drained && std::exchange(sync_wanted_, false)) || SpoolNeedsRoom());
+    hurry_ = false;
+  }
+  if (batch.empty() && !first && !envelope.last() && !envelope.sync()) return absl::OkStatus();
+
+  if (first) {
+    *envelope.mutable_header() = header_;
+    envelope.mutable_header()->clear_address();
+    if (!address().empty()) envelope.mutable_header()->clear_webhook();
+  }
+  if (writer_ended_) envelope.set_writer_ended_unix_seconds(ExitRecord().wall_time_unix_seconds());
+  const uint64_t committed = ExtentOf(Lane::kData).committed;
+  envelope.set_backlog_records(committed -
+                               std::min(committed, connection.lanes[Lane::kData]->last()));
+  if (connection.requests_handled >= connection.requests_sent) connection.waiting_since = Now();
+  ++connection.requests_sent;
+  connection.last_sent = envelope.last();
+  connection.call->Send(std::move(batch).Finish(envelope));
+  return absl::OkStatus();
+}
+
+// A sync frees the segments that were sent, which is worth its cost only in a filling spool.
+bool Shipment::SpoolNeedsRoom() {
+  const uint64_t segment = connection_->lanes[Lane::kData]->segment_index();
+  if (std::exchange(connection_->segment_synced, segment) == segment) return false;
+  const spool::JobDir& job = stream_.job();
+  return job.page().used_bytes > static_cast<int64_t>(job.AllowanceBytes() / 8);
+}
+
+// Comes from the control block and has a fixed position, so every Shipper sends the same one.
+v1::Record Shipment::ExitRecord() const {
+  const spool::StreamControl& control = stream_.control();
+  v1::Record record;
+  record.set_sequence(spool::kMaxSequence);
+  record.set_step(control.last_step);
+  const double alive = control.alive_unix_seconds;
+  const double started = header_.started_unix_seconds();
+  record.set_wall_time_unix_seconds(std::isfinite(alive) ? std::max(alive, started) : started);
+  v1::Exit& exit = *record.mutable_exit();
+  if (control.closed == 1) {
+    if (!exit.ParseFromString(control.exit.Load())) exit.Clear();
+  } else if (control.death_is_normal == 0) {
+    exit.set_kind(v1::Exit::KIND_DIED);
+  }
+  return record;
+}
+
+void Shipment::OnFailure(const absl::Status& status) {
+  connection_.reset();
+  if (IsRefusal(status)) {
+    notices_->Post(header_.attempt_id(),
+                   absl::StrFormat("refused %d %s", status.raw_code(), header_.run()),
+                   absl::StrFormat("warning: run %s is not being stored: %s. Summaries wait in the "
+                                   "spool, and follow when that is possible",
+                                   Quoted(header_.run()), status.message()));
+  }
+  // A call that worked gets one quiet retry, so that a quick restart goes unnoticed.
+  if (!std::exchange(was_working_, false)) SetTrouble(status);
+  backoff_ = std::clamp(2 * backoff_, kMinBackoff, kMaxBackoff);
+  failed_at_ = Now();
+  // Jitter, so that the hosts of a large job do not all return at once.
+  retry_at_ = failed_at_ + backoff_ - (backoff_ * static_cast<int64_t>(RandomId() % 256) / 1024);
+}
+
+void Shipment::SetTrouble(const absl::Status& status) {
+  spool::StreamControl& control = stream_.control();
+  const std::string daemon =
+      address().empty() ? "the embedded daemon" : "the daemon at " + address();
+  const bool changed = status.code() != trouble_.code();
+  trouble_ = status;
+  if (status.ok()) {
+    control.away_since_unix_seconds = 0;
+    if (changed && notices_->Forget("away " + daemon)) {
+      notices_->Forget("finding " + header_.run());
+      notices_->Post(header_.attempt_id(), "back " + daemon, daemon + " is back; catching up");
+    }
+    return;
+  }
+  if (!changed) return;
+  const std::string cause = Printable(MessageOf(status), 400);
+  spdlog::warn("run {}: {}: {}", Quoted(header_.run()), daemon, cause);
+  if (!IsRefusal(status)) {
+    notices_->Forget("back " + daemon);
+    notices_->Post(
+        header_.attempt_id(), "away " + daemon,
+        absl::StrFormat("warning: %s is away (%s). Summaries wait in the spool, and follow "
+                        "when it is back",
+                        daemon, cause));
+  }
+  control.last_error.Store(cause);
+  if (control.away_since_unix_seconds == 0) control.away_since_unix_seconds = UnixSeconds();
+  spool::Bump(control.changes);
+}
+
+// With no daemon to open an incident, the trainer's stderr is the only place to say it.
+void Shipment::TellOfUndeliveredFindings() {
+  if (!undelivered_findings_) undelivered_findings_ = stream_.Unsynced(Lane::kUrgent);
+  const spool::LaneExtent extent = ExtentOf(Lane::kUrgent);
+  v1::Record record;
+  while (const auto entry = undelivered_findings_->Next(extent).value_or(std::nullopt)) {
+    if (entry->sequence <= stream_.control().written[Lane::kUrgent].Load() ||
+        !record.ParseFromString(std::string(entry->record)) || !record.finding().has_counts() ||
+        record.finding().inf_from_start()) {
+      continue;
+    }
+    notices_->Post(
+        header_.attempt_id(), "finding " + header_.run(),
+        absl::StrFormat("ALERT in run %s: %s is not finite at step %d (%s). No daemon has "
+                        "heard of it yet",
+                        Quoted(header_.run()), Quoted(record.tag()), record.step(),
+                        Describe(FromProto(record.finding().counts()))));
+  }
+}
+
+}  // namespace summaryd

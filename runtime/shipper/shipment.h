@@ -1,0 +1,118 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "runtime/base/clock.h"
+#include "runtime/shipper/batch.h"
+#include "runtime/shipper/notice_board.h"
+#include "runtime/shipper/transport.h"
+#include "runtime/spool/stream_reader.h"
+#include "summaryd/v1/ingest.pb.h"
+
+namespace summaryd {
+
+// How shipments reach their daemons.
+struct Route {
+  Transport* transport = nullptr;
+  std::function<void()> wake;
+  // The address of the daemon that embeds in this process. The first call starts it.
+  std::function<absl::StatusOr<std::string>()> embedded_address;
+  // If set, it replaces the address of each stream that has one.
+  std::string redirect;
+};
+
+// Delivers one stream, over as many calls as that takes. Each call starts again from what is not
+// yet synced, and the daemon skips what it has: so there is no state to lose. Not thread-safe.
+class Shipment {
+ public:
+  // `route` and `notices` outlive the shipment.
+  Shipment(spool::StreamReader stream, v1::StreamHeader header, const Route& route,
+           NoticeBoard& notices);
+
+  // Looks whether the writer has ended.
+  void CheckWriter();
+
+  // Does what can be done without waiting. With `hold_data`, only the urgent lane moves.
+  void Pump(bool hold_data);
+
+  // Ends a backoff early.
+  void RetrySoon();
+  // Sends what there is without waiting for more, and with `sync` has the daemon sync it.
+  void Hurry(bool sync);
+
+  // Whether this stream's steps must reach the folder before those of `later`.
+  bool Precedes(const Shipment& later) const;
+  bool SharesFolderWith(const Shipment& other) const;
+
+  spool::StreamReader& stream() { return stream_; }
+  const v1::StreamHeader& header() const { return header_; }
+  bool writer_ended() const { return writer_ended_; }
+  // A daemon has taken the stream on, so its run exists even if nothing was logged.
+  bool accepted() const { return accepted_; }
+  // The daemon has everything, and has synced it.
+  bool done() const { return done_; }
+  // Why delivery is not working, while it is not.
+  const absl::Status& trouble() const { return trouble_; }
+  Instant last_progress() const { return last_progress_; }
+  // Records that damage to the spool has cost.
+  uint64_t damaged() const { return damaged_; }
+
+ private:
+  // The state of one call.
+  struct Connection {
+    std::unique_ptr<ShipCall> call;
+    spool::PerLane<std::optional<spool::LaneReader>> lanes;
+    uint64_t requests_sent = 0;
+    uint64_t requests_handled = 0;
+    uint64_t segment_synced = 0;
+    bool behind = true;  // The last batch did not take all the data that there was.
+    bool exit_sent = false;
+    bool last_sent = false;
+    Instant data_sent;
+    Instant waiting_since;
+  };
+
+  const std::string& address() const;
+  spool::LaneExtent ExtentOf(spool::Lane lane) const;
+  absl::Status Connect();
+  absl::Status Receive();
+  void OnResponse(const v1::ShipResponse& response);
+  absl::Status Send(bool hold_data);
+  // Returns whether the lane is now drained.
+  absl::StatusOr<bool> Fill(spool::Lane lane, size_t max_bytes, Batch& batch);
+  v1::Record ExitRecord() const;
+  bool SpoolNeedsRoom();
+
+  void OnFailure(const absl::Status& status);
+  void SetTrouble(const absl::Status& status);
+  void TellOfUndeliveredFindings();
+
+  spool::StreamReader stream_;
+  v1::StreamHeader header_;
+  const Route* route_;
+  NoticeBoard* notices_;
+
+  std::optional<Connection> connection_;
+  bool writer_ended_ = false;
+  bool accepted_ = false;
+  bool done_ = false;
+  bool hurry_ = false;
+  bool sync_wanted_ = false;
+
+  absl::Status trouble_;
+  bool was_working_ = false;  // The last call delivered something before it broke.
+  Duration backoff_{};
+  Instant failed_at_;
+  Instant retry_at_;
+  Instant last_progress_ = Now();
+  std::optional<spool::LaneReader> undelivered_findings_;
+
+  uint64_t damaged_ = 0;
+  spool::PerLane<uint64_t> damage_counted_through_;
+};
+
+}  // namespace summaryd

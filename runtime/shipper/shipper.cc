@@ -1,0 +1,128 @@
+#include "runtime/shipper/shipper.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <filesystem>
+#include <thread>
+
+#include "runtime/spool/root.h"
+
+namespace summaryd {
+namespace {
+
+using std::chrono_literals::operator""ms;
+using std::chrono_literals::operator""s;
+
+// Writers ring only for findings and flushes, since a system call would cost more than a scalar.
+constexpr Duration kPollTime = 25ms;
+
+// Beats from a thread of its own, so that one huge PNG does not pass for a hang. It stops when the
+// process is frozen, or when the loop has not come round for a minute.
+class Heartbeat {
+ public:
+  explicit Heartbeat(spool::JobPage& page)
+      : thread_([this, &page](const std::stop_token& stop) {
+          std::mutex mutex;
+          std::unique_lock lock(mutex);
+          std::condition_variable_any timer;
+          while (!stop.stop_requested()) {
+            if (Now() < loop_seen_.load() + 60s) ++page.heartbeat;
+            timer.wait_for(lock, stop, 250ms, [] { return false; });
+          }
+        }) {}
+
+  void LoopCameRound() { loop_seen_ = Now(); }
+
+ private:
+  std::atomic<Instant> loop_seen_ = Now();
+  std::jthread thread_;
+};
+
+}  // namespace
+
+Shipper::Shipper(Options options) : options_(std::move(options)) {
+  options_.route.wake = [job = options_.job] { job->Ring(); };
+  jobs_.emplace_back(options_.job, options_.route, report_);
+}
+
+ShippingReport Shipper::Run() {
+  spool::JobPage& page = options_.job->page();
+  Heartbeat heartbeat(page);
+  while (true) {
+    const uint32_t doorbell = page.doorbell;
+    heartbeat.LoopCameRound();
+    if (Now() >= next_survey_) SurveySpools();
+    PumpAll();
+    if (ShouldExit()) break;
+    spool::WaitForBump(page.doorbell, doorbell, kPollTime);
+  }
+  jobs_.pop_front();
+  for (JobShipper& adopted : jobs_) adopted.Retire();
+  jobs_.clear();
+  return report_;
+}
+
+void Shipper::SurveySpools() {
+  next_survey_ = Now() + 2s;
+  const std::string home_root = std::filesystem::path(options_.job->path()).parent_path();
+  int64_t other_jobs_bytes = 0;
+  for (const std::string& root : options_.roots) {
+    for (const std::string& path : spool::ListJobs(root)) {
+      if (path == options_.job->path()) continue;
+      const absl::StatusOr<std::shared_ptr<spool::JobDir>> job = spool::JobDir::Open(path);
+      if (!job.ok()) continue;
+      if (root == home_root) other_jobs_bytes += std::max<int64_t>((*job)->page().used_bytes, 0);
+      if (!(*job)->HasWriters() && (*job)->TryBecomeShipper()) {
+        jobs_.emplace_back(*job, options_.route, report_);
+      }
+    }
+  }
+  options_.job->page().other_jobs_bytes = other_jobs_bytes;
+}
+
+void Shipper::PumpAll() {
+  for (JobShipper& job : jobs_) job.Discover();
+  const auto must_wait = [this](const Shipment& shipment) {
+    return std::ranges::any_of(
+        jobs_, [&](const JobShipper& job) { return job.HasPredecessorOf(shipment); });
+  };
+  for (JobShipper& job : jobs_) job.Pump(must_wait);
+  // An adopted job that has a writer again goes back to it, and gets a helper of its own.
+  for (auto job = std::next(jobs_.begin()); job != jobs_.end();) {
+    const bool let_go = job->job().HasWriters() || (job->shipments().empty() && job->Retire());
+    job = let_go ? jobs_.erase(job) : std::next(job);
+  }
+}
+
+bool Shipper::ShouldExit() {
+  JobShipper& home = jobs_.front();
+  const Instant now = Now();
+  if (options_.stop != nullptr && *options_.stop) {
+    if (!stopping_since_) stopping_since_ = now;
+    // The same signal may be ending the writers, which is worth a moment to see.
+    const bool drained = home.SyncAll() && now > *stopping_since_ + 1s;
+    if (drained || now > *stopping_since_ + 5s) {
+      home.Retire();
+      return true;
+    }
+  }
+  if (home.job().HasWriters()) {
+    writers_seen_ = now;
+    return false;
+  }
+  if (now < writers_seen_ + options_.linger) return false;
+  for (const JobShipper& job : jobs_) {
+    for (const Shipment* shipment : job.shipments()) {
+      // An adopted stream has had its patience, and gets one try.
+      const bool hopeful = &job == &home || shipment->trouble().ok();
+      if (hopeful && now < std::max(writers_seen_, shipment->last_progress()) + options_.patience) {
+        return false;
+      }
+    }
+  }
+  return !home.DiscoverNow() && home.Retire();
+}
+
+}  // namespace summaryd
