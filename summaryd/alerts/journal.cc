@@ -1,0 +1,131 @@
+#include "summaryd/alerts/journal.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/base/checksum.h"
+#include "runtime/base/clock.h"
+#include "runtime/base/limits.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "summaryd/store/framing.h"
+
+namespace summaryd {
+namespace {
+
+constexpr std::string_view kJournalPrefix = ".summaryd-incidents.";
+
+}  // namespace
+
+bool IsJournal(std::string_view file_name) { return file_name.starts_with(kJournalPrefix); }
+
+absl::Status JournalWriter::Append(const std::vector<v1::Incident>& changes) {
+  if (!file_) {
+    SUMMARYD_ASSIGN_OR_RETURN(directory_, disk_->Open(location_, Disk::IfMissing::kCreate));
+    const std::string name =
+        absl::StrFormat("%s%.0f.%s", kJournalPrefix, std::floor(UnixSeconds()), Hex(RandomId()));
+    SUMMARYD_ASSIGN_OR_RETURN(file_, directory_->Open(name, Directory::Mode::kCreate));
+    file_is_empty_ = true;
+  }
+  std::string bytes;
+  v1::JournalEntry entry;
+  if (file_is_empty_) {
+    entry.set_format_version(kJournalFormatVersion);
+    AppendFrame(entry, bytes);
+    entry.Clear();
+  }
+  for (const v1::Incident& change : changes) {
+    *entry.mutable_incident() = change;
+    AppendFrame(entry, bytes);
+  }
+  absl::Status status = file_->Append(bytes);
+  if (status.ok()) status = file_->Sync();
+  if (status.ok() && directory_) status = std::exchange(directory_, nullptr)->Sync();
+  // A file that took no byte can be tried again, or a full disk would get one with every retry.
+  file_is_empty_ = !status.ok() && file_->Size().value_or(1) == 0;
+  if (!status.ok() && !file_is_empty_) file_.reset();
+  return status;
+}
+
+bool JournalWriter::WasDeleted() {
+  if (!file_ || !file_->Deleted()) return false;
+  file_.reset();
+  return true;
+}
+
+void JournalReader::ReadFolder(Disk& disk, const Location& location) {
+  const auto directory = disk.Open(location, Disk::IfMissing::kFail);
+  const auto names = directory.ok() ? (*directory)->List() : directory.status();
+  if (!names.ok()) {
+    if (!absl::IsNotFound(names.status())) problems_.push_back(MessageOf(names.status()));
+    return;
+  }
+  for (const std::string& name : *names) {
+    if (!IsJournal(name)) continue;
+    const absl::StatusOr<std::string> bytes = (*directory)->ReadFile(name, 1024 * kMiB);
+    if (bytes.ok()) {
+      Read(*bytes, location.Below(name).path());
+    } else {
+      problems_.push_back(MessageOf(bytes.status()));
+    }
+  }
+}
+
+void JournalReader::Read(std::string_view bytes, const std::string& name) {
+  uint64_t damaged_bytes = 0;
+  uint64_t damaged_places = 0;
+  bool in_damage = false;
+  while (!bytes.empty()) {
+    const ParsedFrame frame = ParseTfRecord(bytes);
+    v1::JournalEntry entry;
+    const bool whole =
+        frame.state == ParsedFrame::State::kWhole &&
+        entry.ParseFromArray(frame.payload.data(), static_cast<int>(frame.payload.size()));
+    if (!whole) {
+      // A length that has its own checksum can be searched for, a byte at a time.
+      if (!std::exchange(in_damage, true)) ++damaged_places;
+      ++damaged_bytes;
+      bytes.remove_prefix(1);
+      continue;
+    }
+    in_damage = false;
+    bytes.remove_prefix(frame.size);
+    if (entry.format_version() > kJournalFormatVersion) {
+      problems_.push_back(
+          absl::StrFormat("%s has journal format %d, and this release reads up to %d", name,
+                          entry.format_version(), kJournalFormatVersion));
+      return;
+    }
+    if (entry.has_incident()) Merge(std::move(*entry.mutable_incident()));
+  }
+  if (damaged_places > 0) {
+    problems_.push_back(absl::StrFormat("%s is torn or corrupt: skipped %s in %s", name,
+                                        Plural(damaged_bytes, "byte"),
+                                        Plural(damaged_places, "place")));
+  }
+}
+
+void JournalReader::Merge(v1::Incident incident) {
+  if (!std::isfinite(incident.opened_unix_seconds())) incident.clear_opened_unix_seconds();
+  Merged& merged = incidents_[incident.id()];
+  for (v1::Incident::Member& member : *incident.mutable_members()) {
+    auto& [revision, known] = merged.members[member.stream_id()];
+    if (incident.revision() < revision) continue;
+    revision = incident.revision();
+    known = std::move(member);
+  }
+  incident.clear_members();
+  if (incident.revision() >= merged.incident.revision()) merged.incident = std::move(incident);
+}
+
+std::vector<v1::Incident> JournalReader::Incidents() const {
+  std::vector<v1::Incident> incidents;
+  for (const auto& [id, merged] : incidents_) {
+    v1::Incident& incident = incidents.emplace_back(merged.incident);
+    for (const auto& [stream_id, member] : merged.members) *incident.add_members() = member.second;
+  }
+  std::ranges::stable_sort(incidents, {}, &v1::Incident::opened_unix_seconds);
+  return incidents;
+}
+
+}  // namespace summaryd

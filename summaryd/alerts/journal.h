@@ -1,0 +1,65 @@
+// Incident journals, as docs/journal-format.md describes them.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "summaryd/store/disk.h"
+#include "summaryd/v1/storage.pb.h"
+
+namespace summaryd {
+
+inline constexpr uint32_t kJournalFormatVersion = 1;
+
+// Appends to one daemon's journal in a run's folder. Not thread-safe.
+// After an error the file is left alone, and the next Append() starts a new one.
+class JournalWriter {
+ public:
+  JournalWriter(Disk& disk, Location location) : disk_(&disk), location_(std::move(location)) {}
+
+  // On success the entries are on stable storage.
+  absl::Status Append(const std::vector<v1::Incident>& changes);
+
+  // Whether the file was deleted under us. The next Append() then starts a new one.
+  bool WasDeleted();
+
+ private:
+  Disk* disk_;
+  Location location_;
+  std::unique_ptr<Directory> directory_;
+  std::unique_ptr<File> file_;
+  bool file_is_empty_ = true;
+};
+
+// Merges any number of journals, read in any order.
+class JournalReader {
+ public:
+  // Reads the journals in one folder. What cannot be read is added to problems().
+  void ReadFolder(Disk& disk, const Location& location);
+  // Reads one journal, called `name` in problems().
+  void Read(std::string_view bytes, const std::string& name);
+
+  // Each at its latest revision, oldest incident first.
+  std::vector<v1::Incident> Incidents() const;
+  const std::vector<std::string>& problems() const { return problems_; }
+
+ private:
+  struct Merged {
+    v1::Incident incident;                                                  // Without its members.
+    std::map<uint64_t, std::pair<uint64_t, v1::Incident::Member>> members;  // With their revisions.
+  };
+
+  void Merge(v1::Incident incident);
+
+  std::map<std::string, Merged> incidents_;
+  std::vector<std::string> problems_;
+};
+
+bool IsJournal(std::string_view file_name);
+
+}  // namespace summaryd

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "runtime/shipper/shipper.h"
+
+namespace summaryd::cli {
+
+// Runs a Shipper in this process, with an embedded daemon for the streams that have no address,
+// until it is done or SIGTERM has drained it. Afterwards webhooks that failed get `retry_time`.
+// Changes the working directory.
+ShippingReport ShipFromThisProcess(Shipper::Options options, Duration retry_time);
+
+}  // namespace summaryd::cli

@@ -1,0 +1,133 @@
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "runtime/base/names.h"
+#include "runtime/base/text.h"
+#include "runtime/shipper/transport.h"
+#include "runtime/spool/root.h"
+#include "runtime/spool/stream_reader.h"
+#include "summaryd/cli/commands.h"
+#include "summaryd/v1/records.pb.h"
+#include "summaryd/v1/status.pb.h"
+
+namespace summaryd::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Json OrNull(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+absl::StatusOr<Json> AskDaemon(const std::string& address) {
+  SUMMARYD_ASSIGN_OR_RETURN(
+      const std::string bytes,
+      CallUnary(address, "/summaryd.v1.Status/GetStatus", "", std::chrono::seconds(3)));
+  v1::GetStatusResponse response;
+  if (!response.ParseFromString(bytes)) return absl::InternalError("the answer is no summaryd's");
+  Json runs = Json::array();
+  for (const v1::RunStatus& run : response.runs()) {
+    runs.push_back({{"run", run.run()},
+                    {"open_streams", run.open_streams()},
+                    {"written", run.written()},
+                    {"backlog", run.backlog()},
+                    {"dropped", run.dropped()},
+                    {"refused", run.refused()},
+                    {"last_error", OrNull(run.last_error())}});
+  }
+  return Json{{"address", address},
+              {"version", response.version()},
+              {"logdir", response.logdir()},
+              {"runs", std::move(runs)},
+              {"last_error", OrNull(response.last_error())}};
+}
+
+Json DescribeStream(const std::shared_ptr<spool::JobDir>& job, uint64_t id) {
+  const absl::StatusOr<spool::StreamReader> stream = spool::StreamReader::Open(job, id);
+  if (absl::IsNotFound(stream.status())) return {};  // Delivered just now.
+  v1::StreamHeader header;
+  const bool readable = stream.ok() && header.ParseFromString(stream->header());
+  return {{"run", header.run()},
+          {"rank", header.rank()},
+          {"address", OrNull(header.address())},
+          {"running", readable && !stream->WriterEnded()},
+          {"backlog", readable ? spool::Backlog(stream->control()) : 0},
+          {"dropped", readable ? stream->control().dropped.load() : 0},
+          {"last_error",
+           OrNull(readable ? stream->control().last_error.Load() : MessageOf(stream.status()))},
+          {"path", spool::StreamPath(job->path(), id)}};
+}
+
+Json DescribeSpools() {
+  Json streams = Json::array();
+  for (const std::string& root : spool::RootsInUse()) {
+    for (const std::string& path : spool::ListJobs(root)) {
+      const auto job = spool::JobDir::Open(path);
+      for (const uint64_t id : job.ok() ? spool::ListStreams(path) : std::vector<uint64_t>()) {
+        if (Json stream = DescribeStream(*job, id); !stream.is_null())
+          streams.push_back(std::move(stream));
+      }
+    }
+  }
+  return streams;
+}
+
+std::string Cell(const Json& value) {
+  if (value.is_null()) return "-";
+  if (value.is_boolean()) return value.get<bool>() ? "yes" : "no";
+  return value.is_string() ? Printable(value.get<std::string>(), 1100) : value.dump();
+}
+
+void PrintTable(const Json& rows, const std::vector<std::string>& columns) {
+  std::vector<std::string> lines(rows.size() + 1, " ");
+  for (const std::string& column : columns) {
+    size_t width = 0;
+    for (const std::string& line : lines) width = std::max(width, line.size() + 1);
+    for (size_t i = 0; i < lines.size(); ++i) {
+      lines[i].resize(width, ' ');
+      lines[i] +=
+          (i == 0 ? column : Cell(rows[i - 1][column])) + (column == columns.back() ? "" : " ");
+    }
+  }
+  for (const std::string& line : lines) std::cout << line << '\n';
+}
+
+void PrintDaemon(const Json& daemon) {
+  std::cout << "Daemon at " << Cell(daemon["address"]) << " (" << Cell(daemon["version"])
+            << "), writing to " << Cell(daemon["logdir"]) << ": "
+            << Plural(daemon["runs"].size(), "run") << '\n';
+  if (!daemon["runs"].empty()) {
+    PrintTable(daemon["runs"],
+               {"run", "open_streams", "written", "backlog", "dropped", "refused", "last_error"});
+  }
+  std::cout << "Last error: "
+            << (daemon["last_error"].is_null() ? "none" : Cell(daemon["last_error"])) << '\n';
+}
+
+}  // namespace
+
+int Status(const std::string& address, bool json) {
+  const std::string target = address.empty() ? kDefaultAddress : address;
+  if (const absl::Status status = CheckAddress(target); !status.ok()) return Fail(status);
+  const absl::StatusOr<Json> daemon = AskDaemon(target);
+  const Json streams = DescribeSpools();
+  if (json) {
+    const Json all = {{"daemon", daemon.value_or(Json())}, {"spool", streams}};
+    std::cout << all.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
+  } else {
+    if (daemon.ok()) {
+      PrintDaemon(*daemon);
+    } else {
+      std::cout << "No daemon answers at " << target << ".\n";
+    }
+    std::cout << "Spool " << spool::RootsInUse().front() << ": " << Plural(streams.size(), "stream")
+              << '\n';
+    if (!streams.empty())
+      PrintTable(streams,
+                 {"run", "rank", "address", "running", "backlog", "dropped", "last_error"});
+  }
+  // Jobs with no address need no daemon, so its absence is only a fault if the user named one.
+  if (daemon.ok() || address.empty()) return 0;
+  Tell(absl::StrFormat("cannot reach the daemon at %s: %s", target, daemon.status().message()));
+  return 1;
+}
+
+}  // namespace summaryd::cli

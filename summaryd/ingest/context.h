@@ -1,0 +1,44 @@
+#pragma once
+
+#include <atomic>
+#include <string>
+
+#include "summaryd/base/executor.h"
+#include "summaryd/ingest/status_board.h"
+#include "summaryd/notify/outbox.h"
+#include "summaryd/store/disk.h"
+
+namespace summaryd {
+
+struct DaemonOptions {
+  // Absolute. Empty for the embedded daemon, which only its own helper can reach, and which so
+  // takes the folder and the webhook of each stream from its header.
+  std::string logdir;
+  std::string webhook;  // Empty: none.
+
+  Disk* disk = &RealDisk();
+  Outbox::Options notifications;
+  // How long written records may stay unsynced.
+  Duration sync_interval = std::chrono::seconds(1);
+  // How long a stream that broke off may stay away before its host counts as lost.
+  Duration lost_after = std::chrono::minutes(2);
+  // How long a client of Write may be idle before its job counts as ended.
+  Duration write_idle_time = std::chrono::minutes(10);
+
+  bool embedded() const { return logdir.empty(); }
+};
+
+// What the parts of a daemon share.
+struct DaemonContext {
+  explicit DaemonContext(DaemonOptions daemon_options) : options(std::move(daemon_options)) {}
+
+  const DaemonOptions options;
+  StatusBoard board;
+  std::atomic<bool> draining = false;
+  std::atomic<int> write_sessions = 0;
+  // Most of a worker's time is spent waiting for the disk, so there are more of them than cores.
+  Executor workers{8};
+  Executor posters{8};
+};
+
+}  // namespace summaryd

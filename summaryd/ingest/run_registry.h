@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "summaryd/ingest/context.h"
+#include "summaryd/ingest/run.h"
+#include "summaryd/store/run_names.h"
+
+namespace summaryd {
+
+// A daemon without its network: the runs that are in use, and the threads that serve them.
+// A run's files are first read when a client names it, so starting takes no time. Thread-safe.
+class RunRegistry {
+ public:
+  explicit RunRegistry(DaemonOptions options);
+  // Stops the threads. What was not drained is left as a kill would leave it.
+  ~RunRegistry();
+
+  DaemonContext& context() { return context_; }
+
+  // Checks and normalizes `header`, and gives its run. May block on the disk.
+  absl::StatusOr<std::shared_ptr<Run>> Find(v1::StreamHeader& header);
+
+  // Refuses new clients, syncs and ends the present ones, and waits until each pending notification
+  // has been tried or, with `await_retries`, has been delivered. False if `timeout` passed first.
+  bool Drain(Duration timeout, bool await_retries = false);
+
+ private:
+  DaemonContext context_;
+  RunNames names_;
+  Mutex mutex_;
+  std::map<std::string, std::weak_ptr<Run>> runs_ ABSL_GUARDED_BY(mutex_);  // By path.
+  size_t sweep_at_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace summaryd

@@ -1,0 +1,173 @@
+#include "summaryd/ingest/ship_session.h"
+
+#include <algorithm>
+
+#include "runtime/base/checksum.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "summaryd/ingest/requests.h"
+
+namespace summaryd {
+namespace {
+
+absl::Status StoreFailure(const absl::Status& status) {
+  return absl::FailedPreconditionError(status.message());
+}
+
+}  // namespace
+
+void ShipSession::Receive(std::string request) {
+  auto self = shared_from_this();
+  if (run_) {
+    run_->strand().Post([self, request = std::move(request)] { self->Handle(request); });
+  } else {
+    runs_->context().workers.Post(
+        [self, request = std::move(request)]() mutable { self->Start(std::move(request)); });
+  }
+}
+
+void ShipSession::Hangup() {
+  if (!run_) {
+    Finish(absl::CancelledError("the call ended before its header"));
+    return;
+  }
+  run_->strand().Post([self = shared_from_this()] {
+    // After its last request a client may close its side, and still wait for the answer.
+    if (!self->last_seen_)
+      self->Finish(absl::CancelledError("the stream broke off"), /*silent=*/true);
+  });
+}
+
+void ShipSession::Start(std::string request) {
+  absl::StatusOr<v1::ShipRequest> envelope = ParseShipRequest(request);
+  absl::StatusOr<std::shared_ptr<Run>> run =
+      envelope.ok() ? runs_->Find(*envelope->mutable_header()) : envelope.status();
+  if (!run.ok()) {
+    runs_->context().board.NoteError("", "refused a stream: " + MessageOf(run.status()));
+    Finish(run.status());
+    return;
+  }
+  run_ = *std::move(run);
+  run_->strand().Post(
+      [self = shared_from_this(), header = envelope->header(), request = std::move(request)] {
+        self->key_ = Hex(RandomId());
+        self->run_->AddSession(self->key_, self);
+        self->sink_.emplace(self->run_, header);
+        if (!self->run_->context().options.embedded() && self->run_->label() != header.run()) {
+          self->sink_->Notify(
+              "name " + header.run(),
+              absl::StrFormat("warning: the name %s belongs to another user or log_dir, so this "
+                              "run is stored as %s. Pass run= to join or to choose a name",
+                              Quoted(header.run()), Quoted(self->run_->label())));
+        }
+        self->Handle(request);
+      });
+}
+
+void ShipSession::Handle(const std::string& bytes) {
+  if (!outlet_) return;
+  const absl::StatusOr<v1::ShipRequest> request = ParseShipRequest(bytes);
+  if (!request.ok()) {
+    Finish(request.status());
+    return;
+  }
+  if (const absl::Status status = Store(*request, bytes); !status.ok()) {
+    Finish(StoreFailure(status));
+    return;
+  }
+  ++requests_handled_;
+  last_seen_ = request->last();
+  SetBacklog(request->backlog_records());
+  Answer();
+  if (runs_->context().draining) Drain();
+  if (!outlet_ || last_seen_) return;
+  SyncLater();
+  outlet_->ReadNext();
+}
+
+absl::Status ShipSession::Store(const v1::ShipRequest& request, const std::string& bytes) {
+  const bool can_store = sink_->Begin(request.lane(), request.writer_ended_unix_seconds()).ok();
+  const double now = UnixSeconds();
+  RecordCursor records(can_store || request.lane() == v1::LANE_URGENT ? std::string_view(bytes)
+                                                                      : "");
+  v1::Record record;
+  for (std::string_view record_bytes; records.Next(record_bytes);) {
+    absl::Status status = ParseRecord(record_bytes, now, record);
+    if (status.ok() && record.sequence() == 0)
+      status = Invalid("the record has no sequence number");
+    if (status.ok()) {
+      sink_->Add(record).IgnoreError();  // The sink has counted and reported a refusal.
+    } else {
+      sink_->Refuse(record.sequence(), status);
+    }
+  }
+  SUMMARYD_RETURN_IF_ERROR(sink_->Commit());
+  // The folder is free before the writer hears that it is done, so a resume finds it so.
+  if (request.last()) return sink_->LeaveFolder();
+  return request.sync() ? sink_->Sync() : absl::OkStatus();
+}
+
+void ShipSession::SyncLater() {
+  if (std::exchange(sync_scheduled_, true)) return;
+  run_->strand().PostAfter(runs_->context().options.sync_interval, [self = shared_from_this()] {
+    self->sync_scheduled_ = false;
+    if (!self->outlet_ || self->last_seen_) return;
+    if (const absl::Status status = self->sink_->Sync(); status.ok()) {
+      self->Answer();
+    } else {
+      self->Finish(StoreFailure(status));
+    }
+  });
+}
+
+void ShipSession::Answer() {
+  const bool settled = run_->AlertsSettled(sink_->header().job_id());
+  if (settled) urgent_settled_ = sink_->synced().urgent();
+  v1::ShipResponse response;
+  response.set_requests_handled(requests_handled_);
+  *response.mutable_written() = sink_->written();
+  response.mutable_synced()->set_data(sink_->synced().data());
+  response.mutable_synced()->set_urgent(urgent_settled_);
+  for (v1::Notice& notice : sink_->TakeNotices()) *response.add_notices() = std::move(notice);
+  const bool done = last_seen_ && settled;
+  response.set_done(done);
+  outlet_->Reply(std::move(response));
+  if (done) Finish(absl::OkStatus());
+}
+
+void ShipSession::Finish(absl::Status status, bool silent) {
+  const std::shared_ptr<ShipOutlet> outlet = std::exchange(outlet_, nullptr);
+  if (!outlet) return;
+  if (sink_) {
+    // Alerts reach the trainer even when nothing can be stored.
+    v1::ShipResponse response;
+    for (v1::Notice& notice : sink_->TakeNotices()) *response.add_notices() = std::move(notice);
+    if (!response.notices().empty()) outlet->Reply(std::move(response));
+    SetBacklog(0);
+    sink_->Close(silent);
+    run_->RemoveSession(key_);
+  }
+  outlet->Finish(std::move(status));
+}
+
+void ShipSession::SetBacklog(uint64_t records) {
+  const auto backlog = static_cast<int64_t>(std::min<uint64_t>(records, uint64_t{1} << 48U));
+  if (backlog == backlog_) return;
+  runs_->context().board.Count(run_->label(),
+                               {.backlog = backlog - std::exchange(backlog_, backlog)});
+}
+
+void ShipSession::OnAlertProgress(uint64_t job_id, const std::optional<v1::Notice>& notice) {
+  if (!outlet_) return;
+  if (notice && job_id == sink_->header().job_id()) sink_->Notify(notice->key(), notice->text());
+  Answer();
+}
+
+void ShipSession::Drain() {
+  // One that has sent its last request is finished by its alerts, which the daemon waits for.
+  if (!outlet_ || last_seen_) return;
+  if (sink_->Sync().ok()) Answer();
+  Finish(absl::UnavailableError("the daemon is stopping"));
+}
+
+}  // namespace summaryd

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "summaryd/ingest/run.h"
+
+namespace summaryd {
+
+// Takes one stream's records to its folder and to the run's incidents, a batch at a time: Begin(),
+// any number of Add() and Refuse(), then Commit(). Use only on the run's strand.
+//
+// Findings are judged even while the folder cannot be written; Commit() then fails, and the batch
+// must be sent again.
+class StreamSink {
+ public:
+  StreamSink(std::shared_ptr<Run> run, v1::StreamHeader header);
+
+  // `writer_ended_unix_seconds` is 0 while the writer lives. Fails if the folder cannot be written,
+  // or has failed since the last batch, which may have lost what was unsynced.
+  absl::Status Begin(v1::Lane lane, double writer_ended_unix_seconds);
+
+  // Whether the batch's lane is already stored up to `sequence`. Never so for 0.
+  bool Has(uint64_t sequence) const { return sequence != 0 && sequence <= stored_; }
+
+  // Stores a record that passed ParseRecord(), unless Has() it. An error is why it was refused.
+  absl::Status Add(v1::Record& record);
+  // Counts a refused record and, if it has a position, stores a gap in its place.
+  void Refuse(uint64_t sequence, const absl::Status& why);
+
+  absl::Status Commit();
+  absl::Status Sync();
+  // Syncs and lets go of the folder.
+  absl::Status LeaveFolder();
+  // The last call. With `silent`, a stream that has not exited is missed.
+  void Close(bool silent);
+
+  void Notify(const std::string& key, const std::string& text);
+  std::vector<v1::Notice> TakeNotices() { return std::exchange(notices_, {}); }
+
+  Run& run() const { return *run_; }
+  const v1::StreamHeader& header() const { return header_; }
+  // Of the records that this sink was given.
+  const v1::Positions& written() const { return written_; }
+  const v1::Positions& synced() const { return synced_; }
+
+ private:
+  absl::Status Place(bool late);
+  // An error is why the record was refused. Trouble with the disk goes to batch_status_.
+  absl::Status Store(v1::Record& record, const Annotation* annotation);
+  void NoteGap(v1::Record& record);
+  absl::Status Report(absl::Status status);
+
+  std::shared_ptr<Run> run_;
+  v1::StreamHeader header_;
+  Placement placement_;
+  v1::Positions written_;
+  v1::Positions synced_;
+  std::vector<v1::Notice> notices_;
+  int64_t last_step_ = 0;
+  bool exited_ = false;
+
+  // Of the current batch.
+  v1::Lane lane_ = v1::LANE_DATA;
+  absl::Status batch_status_;
+  bool superseded_ = false;  // New data must go to a late folder.
+  uint64_t stored_ = 0;
+  uint64_t highest_ = 0;
+  StatusBoard::Change counts_;
+};
+
+}  // namespace summaryd

@@ -1,0 +1,206 @@
+#include "summaryd/ingest/write_session.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "runtime/base/checksum.h"
+#include "runtime/base/limits.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "runtime/shipper/counts.h"
+#include "runtime/wire/encode.h"
+#include "summaryd/ingest/requests.h"
+
+namespace summaryd {
+namespace {
+
+// Beyond this, a client's calls are each served on their own, which is only slower.
+constexpr int kMaxKeptSessions = 1024;
+constexpr int kMaxListedRefusals = 100;
+constexpr size_t kMaxPendingFacts = 10'000;
+
+v1::StreamHeader HeaderFor(const v1::WriteRequest& request) {
+  v1::StreamHeader header;
+  header.set_run(request.run());
+  header.set_explicit_run(true);
+  header.set_rank(request.rank());
+  header.set_job_id(request.stream_id());
+  header.set_attempt_id(request.stream_id());
+  // A client with an id is one attempt for good. One with none is for as long as its session lasts.
+  header.set_stream_id(request.stream_id() != 0 ? request.stream_id() : RandomId());
+  if (request.stream_id() == 0) header.set_started_unix_seconds(UnixSeconds());
+  return header;
+}
+
+// Of a scalar, histogram or image.
+std::optional<Counts> CountsIn(const v1::Record& record) {
+  if (record.has_scalar()) return CountsOf(record.scalar());
+  if (record.has_histogram()) return FromProto(record.histogram().nonfinite());
+  if (record.has_image()) return FromProto(record.image().nonfinite());
+  return std::nullopt;
+}
+
+}  // namespace
+
+void HandleWrite(RunRegistry& runs, std::string request, std::string run_metadata, OnWritten done) {
+  runs.context().workers.Post([&runs, bytes = std::move(request),
+                               run_metadata = std::move(run_metadata),
+                               done = std::move(done)]() mutable {
+    const absl::StatusOr<v1::WriteRequest> envelope = ParseWriteRequest(bytes, run_metadata);
+    v1::StreamHeader header = envelope.ok() ? HeaderFor(*envelope) : v1::StreamHeader();
+    const absl::StatusOr<std::shared_ptr<Run>> found =
+        envelope.ok() ? runs.Find(header) : envelope.status();
+    if (!found.ok()) {
+      runs.context().board.NoteError("", "refused a Write: " + MessageOf(found.status()));
+      done(found.status());
+      return;
+    }
+    (*found)->strand().Post([run = *found, header, envelope = *envelope, bytes = std::move(bytes),
+                             done] {
+      const std::string key = absl::StrCat("write ", envelope.stream_id(), " ", envelope.rank());
+      auto session = std::static_pointer_cast<WriteSession>(run->FindSession(key));
+      if (!session) {
+        session = std::make_shared<WriteSession>(run, header, key);
+        if (run->context().write_sessions < kMaxKeptSessions && !run->context().draining)
+          session->Keep();
+      }
+      done(session->Write(envelope, bytes));
+    });
+  });
+}
+
+WriteSession::WriteSession(std::shared_ptr<Run> run, const v1::StreamHeader& header,
+                           std::string key)
+    : sink_(std::move(run), header), key_(std::move(key)) {}
+
+void WriteSession::Keep() {
+  kept_ = true;
+  ++sink_.run().context().write_sessions;
+  sink_.run().AddSession(key_, shared_from_this());
+  EndWhenIdle();
+}
+
+absl::StatusOr<v1::WriteResponse> WriteSession::Write(const v1::WriteRequest& request,
+                                                      const std::string& bytes) {
+  last_call_ = Now();
+  // A folder that failed since the last call is no reason to fail this one.
+  if (!sink_.Begin(v1::LANE_DATA, 0).ok()) sink_.Begin(v1::LANE_DATA, 0).IgnoreError();
+  v1::WriteResponse response;
+  const double now = UnixSeconds();
+  RecordCursor records(bytes);
+  v1::Record record;
+  for (std::string_view record_bytes; records.Next(record_bytes);) {
+    absl::Status refusal = ParseRecord(record_bytes, now, record);
+    if (request.stream_id() == 0) record.clear_sequence();
+    if (refusal.ok() && (record.has_finding() || record.has_gap())) {
+      refusal = Invalid("Write takes no findings or gaps; log the values themselves");
+    }
+    if (refusal.ok()) {
+      refusal = Add(record);
+    } else {
+      // No gap is stored, so the client may mend the record and send it under the same number.
+      sink_.Refuse(0, refusal);
+    }
+    if (refusal.ok()) {
+      response.set_stored(response.stored() + 1);
+      continue;
+    }
+    if (response.refusals_size() < kMaxListedRefusals) {
+      v1::Refusal& listed = *response.add_refusals();
+      listed.set_index(response.stored() + response.refused());
+      listed.set_reason(RepairUtf8(MessageOf(refusal)));
+    }
+    response.set_refused(response.refused() + 1);
+  }
+  absl::Status status = sink_.Commit();
+  status.Update(CommitFacts());
+  if (status.ok() && request.sync()) status = sink_.Sync();
+  sink_.TakeNotices();  // They are for a trainer's stderr.
+  if (kept_ && !exited_) {
+    SyncLater();
+  } else {
+    Close();
+  }
+  if (status.ok()) return response;
+  return absl::IsInvalidArgument(status) ? status : absl::UnavailableError(status.message());
+}
+
+absl::Status WriteSession::Add(v1::Record& record) {
+  if (record.has_exit()) {
+    exited_ = true;
+    record.set_wall_time_unix_seconds(UnixSeconds());
+    AddFact(record);
+    return absl::OkStatus();
+  }
+  if (const std::optional<Counts> counts = CountsIn(record);
+      counts && !sink_.Has(record.sequence())) {
+    Observe(record.tag(), record.step(), *counts, record.has_scalar());
+  }
+  return sink_.Add(record);
+}
+
+void WriteSession::Observe(const std::string& tag, int64_t step, const Counts& counts,
+                           bool scalar) {
+  const uint64_t hash = StableHash(tag);
+  TagHealth& health = tags_[tags_.size() < kMaxTagsPerRun || tags_.contains(hash) ? hash : 0];
+  const double now = UnixSeconds();
+  if (const std::optional<Finding> finding = tracker_.Observe(health, counts, scalar, now)) {
+    v1::Record fact;
+    fact.ParseFromString(
+        EncodeFinding({.tag = tag, .step = step, .wall_time_unix_seconds = now}, *finding));
+    AddFact(std::move(fact));
+  }
+}
+
+void WriteSession::AddFact(v1::Record fact) {
+  if (facts_.size() >= kMaxPendingFacts && !fact.has_exit()) return;
+  // Numbered by the clock, so that a client's later sessions continue its earlier ones.
+  fact_sequence_ = std::max(fact_sequence_ + 1, static_cast<uint64_t>(UnixSeconds() * 1e6));
+  fact.set_sequence(fact_sequence_);
+  facts_.push_back(std::move(fact));
+}
+
+absl::Status WriteSession::CommitFacts() {
+  if (facts_.empty()) return absl::OkStatus();
+  sink_.Begin(v1::LANE_URGENT, 0).IgnoreError();  // Commit() repeats the error.
+  for (v1::Record& fact : facts_) sink_.Add(fact).IgnoreError();
+  SUMMARYD_RETURN_IF_ERROR(sink_.Commit());
+  facts_.clear();
+  return absl::OkStatus();
+}
+
+void WriteSession::SyncLater() {
+  if (std::exchange(sync_scheduled_, true)) return;
+  Run& run = sink_.run();
+  run.strand().PostAfter(run.context().options.sync_interval, [self = shared_from_this()] {
+    self->sync_scheduled_ = false;
+    if (!self->closed_) self->sink_.Sync().IgnoreError();  // The sink reports it.
+  });
+}
+
+// The pending timer is what keeps the session alive.
+void WriteSession::EndWhenIdle() {
+  Run& run = sink_.run();
+  const Instant due = last_call_ + run.context().options.write_idle_time;
+  if (closed_) return;
+  if (Now() < due) {
+    run.strand().PostAfter(due - Now(), [self = shared_from_this()] { self->EndWhenIdle(); });
+    return;
+  }
+  v1::Record exit;
+  exit.mutable_exit();
+  Add(exit).IgnoreError();
+  CommitFacts().IgnoreError();
+  Close();
+}
+
+void WriteSession::Close() {
+  if (std::exchange(closed_, true)) return;
+  sink_.Close(/*silent=*/false);
+  tags_ = {};
+  if (!kept_) return;
+  --sink_.run().context().write_sessions;
+  sink_.run().RemoveSession(key_);
+}
+
+}  // namespace summaryd

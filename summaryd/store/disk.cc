@@ -1,0 +1,201 @@
+#include "summaryd/store/disk.h"
+
+#include <spdlog/spdlog.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <mutex>
+
+#include "runtime/base/checksum.h"
+#include "runtime/base/posix.h"
+#include "runtime/base/status.h"
+
+namespace summaryd {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kDirectoryFlags = O_RDONLY | O_DIRECTORY | O_CLOEXEC;
+
+class PosixFile final : public File {
+ public:
+  PosixFile(Fd fd, std::string path) : fd_(std::move(fd)), path_(std::move(path)) {}
+
+  absl::Status Append(std::string_view bytes) override {
+    while (!bytes.empty()) {
+      const ssize_t written = write(fd_.get(), bytes.data(), bytes.size());
+      if (written < 0 && errno != EINTR) return SystemError("write", path_);
+      if (written > 0) bytes.remove_prefix(static_cast<size_t>(written));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Sync() override {
+    // EINVAL: this file system has no way to sync, so there is nothing to wait for.
+    if (fdatasync(fd_.get()) != 0 && errno != EINVAL) return SystemError("sync", path_);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::string> Read(uint64_t offset, size_t size) override {
+    std::string bytes(size, '\0');
+    size_t done = 0;
+    while (done < size) {
+      const ssize_t count =
+          pread(fd_.get(), &bytes[done], size - done, static_cast<off_t>(offset + done));
+      if (count == 0) break;
+      if (count < 0 && errno != EINTR) return SystemError("read", path_);
+      if (count > 0) done += static_cast<size_t>(count);
+    }
+    bytes.resize(done);
+    return bytes;
+  }
+
+  absl::StatusOr<uint64_t> Size() override {
+    struct stat info{};
+    if (fstat(fd_.get(), &info) != 0) return SystemError("inspect", path_);
+    return info.st_size;
+  }
+
+  // By name, since NFS keeps a link to a deleted file that is open, and a folder that was moved
+  // away is as good as deleted.
+  bool Deleted() override {
+    struct stat named{};
+    return fd_.Unlinked() ||
+           (stat(path_.c_str(), &named) != 0 && (errno == ENOENT || errno == ENOTDIR));
+  }
+
+ private:
+  Fd fd_;
+  std::string path_;
+};
+
+class PosixDirectory final : public Directory {
+ public:
+  PosixDirectory(Fd fd, std::string path, int unsynced_parents)
+      : fd_(std::move(fd)), path_(std::move(path)), unsynced_parents_(unsynced_parents) {}
+
+  absl::StatusOr<std::vector<std::string>> List() override {
+    auto names = ListDirectory(".", fd_.get());
+    return names.ok() ? std::move(names) : Locate(names.status());
+  }
+
+  absl::StatusOr<std::unique_ptr<File>> Open(const std::string& name, Mode mode) override {
+    int flags = mode == Mode::kRead ? O_RDONLY : O_WRONLY | O_APPEND;
+    if (mode == Mode::kCreate) flags |= O_CREAT | O_EXCL;
+    absl::StatusOr<Fd> fd = OpenRegularFile(name, flags, 0666, fd_.get());
+    if (!fd.ok()) return Locate(fd.status());
+    return std::make_unique<PosixFile>(*std::move(fd), path_ + "/" + name);
+  }
+
+  absl::Status Replace(const std::string& name, std::string_view contents) override {
+    const std::string temporary = name + "." + Hex(RandomId());
+    SUMMARYD_ASSIGN_OR_RETURN(const std::unique_ptr<File> file, Open(temporary, Mode::kCreate));
+    absl::Status status = file->Append(contents);
+    if (status.ok() && renameat(fd_.get(), temporary.c_str(), fd_.get(), name.c_str()) != 0) {
+      status = SystemError("replace", path_ + "/" + name);
+    }
+    if (!status.ok()) unlinkat(fd_.get(), temporary.c_str(), 0);
+    return status;
+  }
+
+  absl::Status Sync() override {
+    if (fsync(fd_.get()) != 0 && errno != EINVAL) return SystemError("sync", path_);
+    // A parent that cannot be opened was not made by us, and holds no name of ours.
+    for (std::string parent = ".."; unsynced_parents_ > 0; --unsynced_parents_, parent += "/..") {
+      const Fd fd(openat(fd_.get(), parent.c_str(), kDirectoryFlags));
+      if (fd.valid() && fsync(fd.get()) != 0 && errno == EIO)
+        return SystemError("sync", path_ + "/" + parent);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<bool> TryLock() override {
+    absl::StatusOr<Fd> lock = OpenRegularFile(".summaryd-lock", O_RDWR | O_CREAT, 0666, fd_.get());
+    // In a shared folder the lock file may be another user's, who then counts as holding it.
+    if (absl::IsPermissionDenied(lock.status()) &&
+        faccessat(fd_.get(), ".", W_OK, AT_EACCESS) == 0) {
+      return false;
+    }
+    if (!lock.ok()) return Locate(lock.status());
+    lock_ = *std::move(lock);
+    const absl::StatusOr<bool> locked = TryLockByte(lock_, 0, LockKind::kExclusive);
+    if (locked.ok()) return locked;
+    // Some cluster file systems are mounted without locks. Each daemon still has its own file.
+    static std::once_flag once;
+    std::call_once(once, [&] {
+      spdlog::warn("{}: writing without a lock", MessageOf(Locate(locked.status())));
+    });
+    return true;
+  }
+
+ private:
+  absl::Status Locate(const absl::Status& status) const {
+    return {status.code(), absl::StrFormat("in %s: %s", path_, status.message())};
+  }
+
+  Fd fd_;
+  std::string path_;
+  int unsynced_parents_;
+  Fd lock_;
+};
+
+class PosixDisk final : public Disk {
+ public:
+  absl::StatusOr<std::unique_ptr<Directory>> Open(const Location& location,
+                                                  IfMissing if_missing) override {
+    const bool create = if_missing == IfMissing::kCreate;
+    int parents = 1;
+    if (create) {
+      std::error_code error;
+      for (fs::path up = location.root;
+           up.has_relative_path() && !fs::exists(up.parent_path(), error); up = up.parent_path()) {
+        ++parents;
+      }
+      fs::create_directories(location.root, error);
+      if (error) return SystemError("create", location.root, error.value());
+    }
+    std::string path = location.root;
+    Fd fd(open(path.c_str(), kDirectoryFlags));
+    if (!fd.valid()) return SystemError("open", path);
+    // Each step is relative to the last, so no symlink can be slipped in between check and use.
+    for (const fs::path& part : fs::path(location.relative)) {
+      path += "/" + part.string();
+      if (create && mkdirat(fd.get(), part.c_str(), 0777) != 0 && errno != EEXIST) {
+        return SystemError("create", path);
+      }
+      Fd next(openat(fd.get(), part.c_str(), kDirectoryFlags | O_NOFOLLOW));
+      if (!next.valid()) return Refusal(fd, part, path);
+      fd = std::move(next);
+      ++parents;
+    }
+    return std::make_unique<PosixDirectory>(std::move(fd), std::move(path), parents);
+  }
+
+ private:
+  static absl::Status Refusal(const Fd& parent, const fs::path& part, const std::string& path) {
+    const int error = errno;
+    struct stat info{};
+    if (fstatat(parent.get(), part.c_str(), &info, AT_SYMLINK_NOFOLLOW) == 0 &&
+        S_ISLNK(info.st_mode)) {
+      return Invalid("%s is a symlink, which could lead outside the logdir", path);
+    }
+    return SystemError("open", path, error);
+  }
+};
+
+}  // namespace
+
+absl::StatusOr<std::string> Directory::ReadFile(const std::string& name, size_t max_bytes) {
+  SUMMARYD_ASSIGN_OR_RETURN(const std::unique_ptr<File> file, Open(name, Mode::kRead));
+  SUMMARYD_ASSIGN_OR_RETURN(const uint64_t size, file->Size());
+  if (size > max_bytes) return absl::OutOfRangeError(name + " is implausibly large");
+  return file->Read(0, size);
+}
+
+Disk& RealDisk() {
+  static auto* const kDisk = new PosixDisk();
+  return *kDisk;
+}
+
+}  // namespace summaryd

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "summaryd/tb/event.pb.h"
+#include "summaryd/v1/ingest.pb.h"
+
+namespace summaryd {
+
+// Where a record stands in its stream. With sequence 0 it has no position.
+struct Position {
+  uint64_t stream_id = 0;
+  v1::Lane lane = v1::LANE_DATA;
+  uint64_t sequence = 0;
+};
+
+// Markdown for the Text tab that travels in the same event as the record that caused it, so that
+// it too is stored exactly once.
+struct Annotation {
+  std::string tag;
+  std::string markdown;
+};
+
+// Everything below appends framed TensorBoard events to `out`, in the forms that PyTorch writes.
+
+// What starts each file.
+void AppendVersionEvent(double unix_seconds, std::string& out);
+// A SessionLog.START with no position.
+void AppendStartEvent(int64_t step, double unix_seconds, std::string& out);
+void AppendStreamEvent(const v1::StreamHeader& header, double unix_seconds, std::string& out);
+
+// Reuses a message between calls. Not thread-safe.
+class RecordEncoder {
+ public:
+  // `record` has passed CheckRecord(). A summary is stored under `tag`, and its bulk is moved out.
+  // Only a finding or an exit can have an `annotation`.
+  void Append(v1::Record& record, const std::string& tag, const Position& position,
+              const Annotation* annotation, std::string& out);
+
+ private:
+  tb::Event scalar_event_;
+};
+
+}  // namespace summaryd

@@ -1,0 +1,100 @@
+#include "summaryd/store/folder_index.h"
+
+#include <algorithm>
+
+#include "runtime/base/checksum.h"
+#include "runtime/base/limits.h"
+#include "runtime/base/status.h"
+#include "summaryd/store/event_file_name.h"
+#include "summaryd/store/framing.h"
+#include "summaryd/tb/event.pb.h"
+
+namespace summaryd {
+namespace {
+
+constexpr const char* kIndexName = ".summaryd-index";
+
+// The saved index, or an empty one if it is missing, damaged, or about files that are not there.
+v1::FolderIndex LoadIndex(Directory& directory) {
+  const std::string bytes = directory.ReadFile(kIndexName, kMaxMessageBytes).value_or("");
+  const ParsedFrame frame = ParseTfRecord(bytes);
+  v1::FolderIndex index;
+  if (frame.state != ParsedFrame::State::kWhole ||
+      !index.ParseFromString(std::string(frame.payload)) || !IsOurEventFile(index.file()) ||
+      index.file().find('/') != std::string::npos) {
+    return {};
+  }
+  const auto file = directory.Open(index.file(), Directory::Mode::kRead);
+  if (!file.ok() || (*file)->Size().value_or(0) < index.offset_bytes()) return {};
+  return index;
+}
+
+uint32_t KindOf(const tb::Summary::Value& value) {
+  if (value.has_simple_value()) return v1::Record::kScalar;
+  if (value.has_histo()) return v1::Record::kHistogram;
+  return value.has_image() ? v1::Record::kImage : v1::Record::kText;
+}
+
+void Absorb(const tb::Event& event, v1::FolderIndex& index) {
+  if (event.has_stream()) {
+    v1::FolderIndex::Stream& stream = (*index.mutable_streams())[event.stream().stream_id()];
+    stream.set_attempt_id(event.stream().attempt_id());
+    stream.set_started_unix_seconds(event.stream().started_unix_seconds());
+  }
+  if (event.stream_id() != 0) {
+    v1::FolderIndex::Stream& stream = (*index.mutable_streams())[event.stream_id()];
+    stream.set_data_sequence(std::max(stream.data_sequence(), event.data_sequence()));
+    stream.set_urgent_sequence(std::max(stream.urgent_sequence(), event.urgent_sequence()));
+  }
+  if (event.has_session_log()) index.set_primed(true);
+  if (event.has_fact()) return;  // Its text is ours, and does not count as one of the run's tags.
+  for (const tb::Summary::Value& value : event.summary().value()) {
+    index.mutable_tag_kinds()->insert({StableHash(value.tag()), KindOf(value)});
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<v1::FolderIndex> RecoverIndex(Directory& directory,
+                                             const std::optional<SuspectTail>& suspect) {
+  v1::FolderIndex index = LoadIndex(directory);
+  SUMMARYD_ASSIGN_OR_RETURN(const std::vector<std::string> names, directory.List());
+  bool found_more = false;
+  tb::Event event;
+  for (const std::string& name : names) {
+    if (!IsOurEventFile(name) || name < index.file()) continue;
+    const auto file = directory.Open(name, Directory::Mode::kRead);
+    // We write regular files only: anything else under such a name holds nothing of ours.
+    if (absl::IsFailedPrecondition(file.status()) || absl::IsUnknown(file.status())) continue;
+    SUMMARYD_RETURN_IF_ERROR(file.status());
+    SUMMARYD_ASSIGN_OR_RETURN(const uint64_t size, (*file)->Size());
+    const uint64_t begin = name == index.file() ? index.offset_bytes() : 0;
+    if (name == index.file() && size == begin) continue;
+    const bool is_suspect = suspect && suspect->file == name;
+    SUMMARYD_ASSIGN_OR_RETURN(
+        const uint64_t end,
+        ScanFrames(**file, begin, is_suspect ? suspect->synced_bytes : size,
+                   [&](std::string_view bytes) {
+                     if (event.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())))
+                       Absorb(event, index);
+                   }));
+    if (end > begin && !is_suspect) {
+      SUMMARYD_RETURN_IF_ERROR((*file)->Sync());
+      found_more = true;
+    }
+    index.set_file(name);
+    index.set_offset_bytes(end);
+    index.clear_closed_by_attempt();
+  }
+  if (found_more) SUMMARYD_RETURN_IF_ERROR(directory.Sync());
+  return index;
+}
+
+absl::StatusOr<size_t> SaveIndex(Directory& directory, const v1::FolderIndex& index) {
+  std::string bytes;
+  AppendFrame(index, bytes);
+  SUMMARYD_RETURN_IF_ERROR(directory.Replace(kIndexName, bytes));
+  return bytes.size();
+}
+
+}  // namespace summaryd

@@ -1,0 +1,79 @@
+#include "summaryd/store/framing.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "runtime/base/checksum.h"
+#include "runtime/base/limits.h"
+#include "runtime/base/status.h"
+
+namespace summaryd {
+namespace {
+
+constexpr size_t kLengthBytes = 8;
+constexpr size_t kCrcBytes = 4;
+constexpr size_t kHeaderBytes = kLengthBytes + kCrcBytes;
+
+uint32_t MaskedCrc(std::string_view bytes) { return std::rotr(Crc32c(bytes), 15) + 0xA282EAD8U; }
+
+// Both take bytes whose checksum follows them.
+void PutCrc(char* bytes, size_t size) {
+  const uint32_t crc = MaskedCrc({bytes, size});
+  std::memcpy(bytes + size, &crc, sizeof crc);
+}
+
+bool CrcHolds(const char* bytes, size_t size) {
+  const uint32_t crc = MaskedCrc({bytes, size});
+  return std::memcmp(bytes + size, &crc, sizeof crc) == 0;
+}
+
+}  // namespace
+
+void AppendFrame(const google::protobuf::MessageLite& message, std::string& out) {
+  const uint64_t length = message.ByteSizeLong();
+  const size_t begin = out.size();
+  out.resize(begin + kHeaderBytes + length + kCrcBytes);
+  char* frame = &out[begin];
+  std::memcpy(frame, &length, kLengthBytes);
+  PutCrc(frame, kLengthBytes);
+  message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(frame + kHeaderBytes));
+  PutCrc(frame + kHeaderBytes, length);
+}
+
+ParsedFrame ParseTfRecord(std::string_view bytes) {
+  using enum ParsedFrame::State;
+  if (bytes.size() < kHeaderBytes)
+    return {.state = kIncomplete, .size = kHeaderBytes, .payload = {}};
+  uint64_t length = 0;
+  std::memcpy(&length, bytes.data(), kLengthBytes);
+  if (length > kMaxMessageBytes || !CrcHolds(bytes.data(), kLengthBytes)) {
+    return {.state = kCorrupt, .size = 0, .payload = {}};
+  }
+  const size_t size = kHeaderBytes + length + kCrcBytes;
+  if (bytes.size() < size) return {.state = kIncomplete, .size = size, .payload = {}};
+  if (!CrcHolds(bytes.data() + kHeaderBytes, length))
+    return {.state = kCorrupt, .size = size, .payload = {}};
+  return {.state = kWhole, .size = size, .payload = bytes.substr(kHeaderBytes, length)};
+}
+
+absl::StatusOr<uint64_t> ScanFrames(File& file, uint64_t offset, uint64_t end,
+                                    absl::FunctionRef<void(std::string_view)> visit) {
+  for (size_t needed = kHeaderBytes; offset + needed <= end;) {
+    const size_t size = std::min<uint64_t>(std::max(needed, 256 * kKiB), end - offset);
+    SUMMARYD_ASSIGN_OR_RETURN(const std::string chunk, file.Read(offset, size));
+    if (chunk.size() < needed) break;
+    std::string_view rest = chunk;
+    ParsedFrame frame = ParseTfRecord(rest);
+    for (; frame.state == ParsedFrame::State::kWhole; frame = ParseTfRecord(rest)) {
+      visit(frame.payload);
+      rest.remove_prefix(frame.size);
+      offset += frame.size;
+    }
+    if (frame.state == ParsedFrame::State::kCorrupt) break;
+    needed = frame.size;
+  }
+  return offset;
+}
+
+}  // namespace summaryd
