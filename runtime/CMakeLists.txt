@@ -39,7 +39,7 @@ target_link_libraries(summaryd_shipper
 
 if(SUMMARYD_PYTHON)
   nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN summaryd
-                      python/arguments.cc python/module.cc)
+                      python/add_scalar.cc python/arguments.cc python/module.cc)
   target_link_libraries(_native PRIVATE summaryd_core)
   target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/python/exports.map)
 endif()

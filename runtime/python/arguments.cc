@@ -11,7 +11,23 @@ namespace {
 
 // The slow paths, which know the frameworks.
 nb::object Convert(const char* function) {
-  return nb::module_::import_("summaryd._arrays").attr(function);
+  // Guarded by the GIL. A static's own guard would deadlock, since an import lets go of the GIL.
+  static PyObject* module = nullptr;
+  if (module == nullptr) module = nb::module_::import_("summaryd._arrays").release().ptr();
+  return nb::handle(module).attr(function);
+}
+
+// The plain number in a PyTorch tensor or a NumPy scalar, which is what most jobs log. Anything
+// else, or anything unusual about it, is left as it is for the slow path.
+nb::object Unwrap(nb::handle value) {
+  const std::string_view type = Py_TYPE(value.ptr())->tp_name;
+  if (type == "Tensor" || type.starts_with("numpy.float") || type.starts_with("numpy.int")) {
+    static PyObject* const kItem = PyUnicode_InternFromString("item");
+    if (PyObject* item = PyObject_CallMethodNoArgs(value.ptr(), kItem)) return nb::steal(item);
+    if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
+    PyErr_Clear();
+  }
+  return nb::borrow(value);
 }
 
 // From a format of the struct module, if it is a number in this machine's byte order.
@@ -36,9 +52,10 @@ std::optional<DataType> DataTypeOf(std::string_view format, size_t item_bytes) {
 }
 
 int64_t ToStep(nb::handle tag, nb::handle step) {
-  if (PyLong_CheckExact(step.ptr())) {
+  if (const nb::object plain = PyLong_Check(step.ptr()) ? nb::borrow(step) : Unwrap(step);
+      PyLong_Check(plain.ptr())) {
     int overflow = 0;
-    const int64_t value = PyLong_AsLongLongAndOverflow(step.ptr(), &overflow);
+    const int64_t value = PyLong_AsLongLongAndOverflow(plain.ptr(), &overflow);
     if (overflow == 0) return value;
   }
   return nb::cast<int64_t>(Convert("to_step")(tag, step));
@@ -64,8 +81,10 @@ std::string_view ToTag(nb::handle tag) {
 
 double ToScalar(nb::handle tag, nb::handle value, const char* what) {
   if (PyFloat_Check(value.ptr())) return PyFloat_AS_DOUBLE(value.ptr());
-  if (PyLong_Check(value.ptr())) {
-    const double number = PyLong_AsDouble(value.ptr());
+  const nb::object plain = Unwrap(value);
+  if (PyFloat_Check(plain.ptr())) return PyFloat_AS_DOUBLE(plain.ptr());
+  if (PyLong_Check(plain.ptr())) {
+    const double number = PyLong_AsDouble(plain.ptr());
     if (number != -1 || PyErr_Occurred() == nullptr) return number;
     PyErr_Clear();
   }

@@ -3,9 +3,9 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "runtime/python/add_scalar.h"
 #include "runtime/python/arguments.h"
 #include "runtime/writer/writer_core.h"
 
@@ -42,10 +42,10 @@ void WaitInterruptibly(const Wait& wait) {
   if (raised) throw nb::python_error();
 }
 
-std::unique_ptr<WriterCore> Open(const nb::bytes& log_dir, const nb::bytes& comment,
-                                 const nb::bytes& address, const nb::bytes& run,
-                                 std::optional<int64_t> rank, std::optional<int64_t> purge_step,
-                                 const nb::bytes& filename_suffix, const nb::bytes& program) {
+void Open(PythonWriter* self, const nb::bytes& log_dir, const nb::bytes& comment,
+          const nb::bytes& address, const nb::bytes& run, std::optional<int64_t> rank,
+          std::optional<int64_t> purge_step, const nb::bytes& filename_suffix,
+          const nb::bytes& program) {
   auto writer = WriterCore::Create({.log_dir = ToString(log_dir),
                                     .comment = ToString(comment),
                                     .address = ToString(address),
@@ -55,48 +55,43 @@ std::unique_ptr<WriterCore> Open(const nb::bytes& log_dir, const nb::bytes& comm
                                     .filename_suffix = ToString(filename_suffix),
                                     .program = ToString(program)});
   RaiseIfError(writer.status());
-  return *std::move(writer);
+  new (self) PythonWriter{.core = *std::move(writer)};
 }
 
-void AddScalar(WriterCore& writer, nb::handle tag, nb::handle value, nb::handle step,
-               nb::handle walltime) {
-  const std::string_view name = ToTag(tag);
-  RaiseIfError(writer.AddScalar(name, ToScalar(tag, value, "value"), ToWhen(tag, step, walltime)));
-}
-
-void AddHistogram(WriterCore& writer, nb::handle tag, nb::handle values, nb::handle step,
+void AddHistogram(PythonWriter& writer, nb::handle tag, nb::handle values, nb::handle step,
                   nb::handle walltime, std::vector<double> edges, int64_t equal_count,
                   int64_t max_bins) {
   const std::string_view name = ToTag(tag);
   const When when = ToWhen(tag, step, walltime);
   const Bins bins = {.edges = std::move(edges), .equal_count = equal_count, .max_bins = max_bins};
   RunOn(Array(tag, values),
-        [&](const TensorView& view) { return writer.AddHistogram(name, view, bins, when); });
+        [&](const TensorView& view) { return writer.core->AddHistogram(name, view, bins, when); });
 }
 
-void AddImage(WriterCore& writer, nb::handle tag, nb::handle pixels, nb::handle step,
+void AddImage(PythonWriter& writer, nb::handle tag, nb::handle pixels, nb::handle step,
               nb::handle walltime, std::string_view format) {
   const std::string_view name = ToTag(tag);
   const When when = ToWhen(tag, step, walltime);
   RunOn(Array(tag, pixels),
-        [&](const TensorView& view) { return writer.AddImage(name, view, format, when); });
+        [&](const TensorView& view) { return writer.core->AddImage(name, view, format, when); });
 }
 
-void AddText(WriterCore& writer, nb::handle tag, const nb::bytes& text, nb::handle step,
+void AddText(PythonWriter& writer, nb::handle tag, const nb::bytes& text, nb::handle step,
              nb::handle walltime) {
   const std::string_view name = ToTag(tag);
-  RaiseIfError(writer.AddText(name, {text.c_str(), text.size()}, ToWhen(tag, step, walltime)));
+  RaiseIfError(
+      writer.core->AddText(name, {text.c_str(), text.size()}, ToWhen(tag, step, walltime)));
 }
 
-bool Flush(WriterCore& writer, double timeout_seconds) {
+bool Flush(PythonWriter& writer, double timeout_seconds) {
   bool flushed = false;
   WaitInterruptibly(
-      [&](Interrupted interrupted) { flushed = writer.Flush(timeout_seconds, interrupted); });
+      [&](Interrupted interrupted) { flushed = writer.core->Flush(timeout_seconds, interrupted); });
   return flushed;
 }
 
-void Close(WriterCore& writer) {
-  WaitInterruptibly([&](Interrupted interrupted) { writer.Close(interrupted); });
+void Close(PythonWriter& writer) {
+  WaitInterruptibly([&](Interrupted interrupted) { writer.core->Close(interrupted); });
 }
 
 void Define(nb::module_& module) {
@@ -104,21 +99,19 @@ void Define(nb::module_& module) {
   nb::set_leak_warnings(false);
   module.attr("VERSION") = SUMMARYD_VERSION;
 
-  nb::class_<WriterCore>(module, "Writer")
-      .def("add_scalar", AddScalar, "tag"_a.none(), "value"_a.none(), "step"_a.none(),
-           "walltime"_a.none())
-      .def("add_histogram", AddHistogram, "tag"_a.none(), "values"_a.none(), "step"_a.none(),
+  nb::class_<PythonWriter>(module, "Writer", nb::type_slots(AddScalarSlots()))
+      .def("__init__", Open, "log_dir"_a, "comment"_a, "address"_a, "run"_a, "rank"_a.none(),
+           "purge_step"_a.none(), "filename_suffix"_a, "program"_a)
+      .def("_add_histogram", AddHistogram, "tag"_a.none(), "values"_a.none(), "step"_a.none(),
            "walltime"_a.none(), "edges"_a, "equal_count"_a, "max_bins"_a)
-      .def("add_image", AddImage, "tag"_a.none(), "pixels"_a.none(), "step"_a.none(),
+      .def("_add_image", AddImage, "tag"_a.none(), "pixels"_a.none(), "step"_a.none(),
            "walltime"_a.none(), "format"_a)
-      .def("add_text", AddText, "tag"_a.none(), "text"_a, "step"_a.none(), "walltime"_a.none())
-      .def("flush", Flush)
-      .def("close", Close)
-      .def("log_dir", [](const WriterCore& writer) {
-        return nb::bytes(writer.log_dir().data(), writer.log_dir().size());
+      .def("_add_text", AddText, "tag"_a.none(), "text"_a, "step"_a.none(), "walltime"_a.none())
+      .def("_flush", Flush)
+      .def("_close", Close)
+      .def("_log_dir", [](const PythonWriter& writer) {
+        return nb::bytes(writer.core->log_dir().data(), writer.core->log_dir().size());
       });
-  module.def("open_writer", Open, "log_dir"_a, "comment"_a, "address"_a, "run"_a, "rank"_a.none(),
-             "purge_step"_a.none(), "filename_suffix"_a, "program"_a);
 
   module.def("excuse_ending", [] { Process::Get().ExcuseEnding(); });
   module.def("fail", [](const nb::bytes& type, const nb::bytes& message, const nb::bytes& source) {

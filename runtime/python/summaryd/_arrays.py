@@ -81,10 +81,6 @@ def to_count(tag: str, count: Any, what: str) -> int:
 def _to_number(tag: str, value: Any, what: str) -> Any:
     if isinstance(value, (int, float)):
         return value
-    torch = sys.modules.get("torch")
-    if torch is not None and type(value) is torch.Tensor and value.numel() == 1:
-        if value.is_floating_point() and value.layout is torch.strided and not value.is_meta:
-            return value.item()
     array, is_bfloat16 = to_array(tag, value)
     if array.size != 1:
         raise ValueError(f'tag "{tag}": the {what} must be one number, not shape {array.shape}')
@@ -116,6 +112,9 @@ def _from_torch(torch: Any, tensor: Any) -> tuple[NDArray[Any], bool]:
 def _as_numpy(values: Any) -> NDArray[Any]:
     if isinstance(values, np.ma.MaskedArray):
         return np.asarray(values.compressed() if values.ndim < 2 else values.filled(0))
+    if getattr(values, "shape", None) == () and hasattr(values, "numpy"):
+        # TensorFlow's own __array__ fails on a bfloat16 scalar.
+        return np.asarray(values.numpy())
     if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
         return np.from_dlpack(values)
     if isinstance(values, (list, tuple)):

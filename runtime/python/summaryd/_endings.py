@@ -23,7 +23,9 @@ def install() -> None:
 
     # Reports at once: a stuck thread can keep the interpreter from ever reaching its exit handlers.
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        _report(error, trace)
+        # The interpreter sets last_value first. A program that calls the hook and goes on does not.
+        if error is getattr(sys, "last_value", None):
+            _report(error, trace)
         previous(kind, error, trace)
 
     sys.excepthook = hook
@@ -40,8 +42,8 @@ def _at_exit() -> None:
 
 def _report(error: BaseException, trace: TracebackType | None) -> None:
     interactive = hasattr(sys, "ps1") or sys.flags.inspect
-    # Test runners and GUI toolkits also pass exceptions that they caught to the hook. Only one that
-    # ends the program has unwound the outermost frame.
+    # Test runners and GUI toolkits also set last_value for exceptions that they catch. Only one
+    # that ends the program has unwound the outermost frame.
     if interactive or trace is None or trace.tb_frame.f_back is not None:
         return
     if isinstance(error, (KeyboardInterrupt, SystemExit)):

@@ -1,4 +1,4 @@
-"""The Python face of the Writer."""
+"""The Python face of the Writer. `add_scalar` is inherited from C++, for speed."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from summaryd import _endings, _native, _program
 
 
-class SummaryWriter:
+class SummaryWriter(_native.Writer):
     """Logs summaries to one run, and raises an alert when one of them is not finite.
 
     The arguments are those of PyTorch's writer, and three more. `max_queue` and `flush_secs` have
@@ -43,7 +43,7 @@ class SummaryWriter:
         rank: int | None = None,
     ) -> None:
         del max_queue, flush_secs
-        self._writer = _native.open_writer(
+        super().__init__(
             _option_bytes("log_dir", log_dir),
             _option_bytes("comment", comment),
             _option_bytes("address", address),
@@ -54,26 +54,10 @@ class SummaryWriter:
             os.fsencode(_program.PATH),
         )
         _endings.install()
-        self.log_dir = os.fsdecode(self._writer.log_dir())
+        self.log_dir = os.fsdecode(self._log_dir())
 
     def get_logdir(self) -> str:
         return self.log_dir
-
-    def add_scalar(
-        self,
-        tag: str,
-        scalar_value: Any,
-        global_step: Any = None,
-        walltime: float | None = None,
-        new_style: bool = False,
-        double_precision: bool = False,
-    ) -> None:
-        """Logs one number.
-
-        The last two arguments have no effect: float32 is all that both of TensorBoard's loaders
-        show. A finite value beyond its range is stored as its largest.
-        """
-        self._writer.add_scalar(tag, scalar_value, global_step, walltime)
 
     def add_histogram(
         self,
@@ -93,7 +77,7 @@ class SummaryWriter:
         default = isinstance(bins, str) and bins == "tensorflow"
         edges, count = ([], 0) if default else _arrays.to_bins(tag, values, bins)
         most = 0 if max_bins is None else _arrays.to_count(tag, max_bins, "max_bins")
-        self._writer.add_histogram(tag, values, global_step, walltime, edges, count, most)
+        self._add_histogram(tag, values, global_step, walltime, edges, count, most)
 
     def add_image(
         self,
@@ -108,7 +92,7 @@ class SummaryWriter:
         `dataformats` names the dimensions, in any order: "CHW", "HWC", "HW" and so on.
         """
         _check_str(tag, "dataformats", dataformats)
-        self._writer.add_image(tag, img_tensor, global_step, walltime, dataformats)
+        self._add_image(tag, img_tensor, global_step, walltime, dataformats)
 
     def add_images(
         self,
@@ -126,7 +110,7 @@ class SummaryWriter:
     ) -> None:
         """Logs Markdown, under `tag`/text_summary."""
         _check_str(tag, "the text", text_string)
-        self._writer.add_text(tag, text_string.encode(errors="replace"), global_step, walltime)
+        self._add_text(tag, text_string.encode(errors="replace"), global_step, walltime)
 
     def flush(self, timeout: float | None = 2) -> bool:
         """Waits until the event files and `summaryd alerts` show all that was logged.
@@ -134,14 +118,14 @@ class SummaryWriter:
         That includes what forked children logged. Returns False after `timeout` seconds, and at
         once while the daemon is known to be away.
         """
-        return self._writer.flush(float("inf") if timeout is None else timeout)
+        return self._flush(float("inf") if timeout is None else timeout)
 
     def close(self) -> None:
         """Waits, 10 s at most, until all is on stable storage and its alerts have been tried.
 
         A normal exit does the same. Logging again reopens the writer.
         """
-        self._writer.close()
+        self._close()
 
     def __enter__(self) -> SummaryWriter:
         return self

@@ -1,0 +1,40 @@
+"""`./dev bench`: speed as a ratio to a peer in the same run, and the daemon's memory."""
+
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+import daemon_bench
+import writer_bench
+
+from support.sandbox import Sandbox
+
+BENCHES = {
+    "writer": writer_bench.writer,
+    "streams": daemon_bench.streams,
+    "scalars": daemon_bench.scalars,
+}
+
+
+def main():
+    names = sys.argv[1:] or list(BENCHES)
+    if unknown := set(names) - set(BENCHES):
+        sys.exit(f"no benchmark {', '.join(unknown)}; there are {', '.join(BENCHES)}")
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = [line.split(": ")[1] for line in lines if line.startswith("model name")]
+    print(f"{(models or [platform.machine()])[0]}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    for name in names:
+        # On a real disk, where the default spool is.
+        with tempfile.TemporaryDirectory(dir="/var/tmp") as path:
+            box = Sandbox(path)
+            try:
+                print(f"\n## {name}")
+                BENCHES[name](box)
+            finally:
+                box.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Which folder a writer gets."""
+
+import shutil
+
+import pytest
+
+from support import events
+
+
+def log_once(box, arguments, step=0, **options):
+    return box.run(f"summaryd.SummaryWriter({arguments}).add_scalar('loss', 1, {step})", **options)
+
+
+def runs(logdir):
+    folders = {path.parent for path in logdir.rglob("*tfevents*")}
+    return {str(folder.relative_to(logdir)): events.steps(folder) for folder in folders}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "expected"),
+    [
+        ("'runs/exp1/'", {}, "runs/exp1"),
+        ("'/elsewhere/deep/runs/exp1'", {}, "runs/exp1"),
+        ("'a', run='llm/big'", {"SUMMARYD_RUN": "ignored"}, "llm/big"),
+        ("'a'", {"SUMMARYD_RUN": "named"}, "named"),
+        ("'a', rank=2", {"RANK": "5"}, "a/rank_2"),
+        ("'a'", {"RANK": "0"}, "a"),
+        ("'a'", {"SLURM_PROCID": "3", "SLURM_NTASKS": "4", "MASTER_ADDR": "localhost"}, "a/rank_3"),
+        ("'a'", {"SLURM_PROCID": "3", "SLURM_NTASKS": "4", "PMI_RANK": "3", "PMI_SIZE": "4"}, "a"),
+        ("'a'", {"SLURM_PROCID": "0", "SLURM_NTASKS": "1", "SLURM_ARRAY_TASK_ID": "7"}, "a"),
+        ("'a'", {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}, "a/rank_1"),
+    ],
+)
+def test_the_name_and_the_rank_give_the_folder(box, arguments, env, expected):
+    box.serve()
+    log_once(box, arguments, env=env)
+    assert runs(box.logdir) == {expected: [0]}
+
+
+def test_a_resume_starts_a_later_file_in_the_same_folder(box, folder):
+    for step in range(3):
+        log_once(box, "'run'", step)
+    assert (runs(folder), len(events.event_files(folder))) == ({".": [0, 1, 2]}, 3)
+    starts = [event.step for event in events.events(folder) if event.HasField("session_log")]
+    assert starts == [0]
+
+
+def test_a_taken_name_gets_a_stable_suffix_unless_it_is_explicit(box):
+    daemon = box.serve()
+    assert log_once(box, "'/first/runs/exp'", 0).stderr == ""
+    (warning,) = log_once(box, "'/second/runs/exp'", 1).stderr.splitlines()
+    daemon.kill()
+    box.serve()
+    log_once(box, "'/second/runs/exp'", 2)
+    assert log_once(box, "'/second/runs/exp', run='runs/exp'", 3).stderr == ""
+
+    found = runs(box.logdir)
+    assert found.pop("runs/exp") == [0, 3]
+    ((suffixed, steps),) = found.items()
+    assert steps == [1, 2] and suffixed.startswith("runs/exp_") and suffixed in warning
+
+
+def test_two_live_jobs_with_one_explicit_name_share_a_file(box):
+    box.serve()
+    jobs = [box.trainer(f"'{log_dir}', run='run'") for log_dir in "ab"]
+    for step in range(6):
+        assert jobs[step % 2].do(f"w.add_scalar('loss', 1, {step}) or w.flush(30)")
+    jobs[0].do("w.add_scalar('loss', 1, 6)")
+    jobs[0].finish()
+    assert (runs(box.logdir), len(events.event_files(box.logdir / "run"))) == ({"run": list(range(7))}, 1)
+
+
+def test_a_folder_that_another_daemon_holds_gives_a_sub_run_for_good(box):
+    holder = box.trainer()
+    assert holder.do("w.add_scalar('loss', 1, 0) or w.flush(30)")
+    second = box.trainer()
+    assert second.do("w.add_scalar('loss', nan, 10) or w.flush(30)")
+    holder.finish()
+    box.kill_helpers()
+    second.do("w.add_scalar('loss', 1, 11)")
+    second.finish()
+
+    found = runs(box.path / "run")
+    assert found.pop(".") == [0]
+    ((name, steps),) = found.items()
+    assert name.startswith("job_") and steps == [10, 11]
+    assert "another daemon is writing" in second.stderr and len(box.alerts()) == 1
+
+
+def test_a_late_backlog_goes_to_a_sub_run_and_nothing_is_doubled(box):
+    daemon = box.serve()
+    first = box.trainer()
+    assert first.do("[w.add_scalar('loss', 1, step) for step in range(3)] and w.flush(30)")
+    daemon.kill()
+    first.do("[w.add_scalar('loss', 1, step) for step in range(3, 6)] and None")
+    first.kill()
+    box.kill_helpers()
+    shutil.move(box.spool, box.path / "other-host")
+
+    box.serve()
+    log_once(box, "'run'", 100)
+    box.env["SUMMARYD_SPOOL"] = str(box.path / "other-host")
+    box.cli("sync")
+    found = runs(box.logdir / "run")
+    assert found.pop(".") == [0, 1, 2, 100]
+    ((name, steps),) = found.items()
+    assert name.startswith("late_") and steps == [3, 4, 5]

@@ -1,0 +1,176 @@
+"""Real trainers and daemons, with a spool and a loopback address of their own."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from support.waiting import wait_for
+
+REPO = Path(__file__).resolve().parents[2]
+BUILD = REPO / "build" / "release"
+SUMMARYD = str(Path(sys.executable).with_name("summaryd"))
+PRELUDE = "import os, signal, sys, summaryd\nnan, inf = float('nan'), float('inf')\n"
+UNSHARE = ["unshare"] if os.geteuid() == 0 else ["unshare", "--user", "--map-root-user"]
+
+# Runs each line of stdin as code, and answers with its value.
+OBEY = """
+import json
+for line in sys.stdin:
+    code = json.loads(line)
+    try:
+        compiled = compile(code, "<test>", "eval")
+    except SyntaxError:
+        compiled = compile(code, "<test>", "exec")
+    print(json.dumps(eval(compiled), default=str), flush=True)
+"""
+
+
+class Child:
+    """A process whose stderr goes to a file."""
+
+    def __init__(self, sandbox, argv, env=None):
+        self._log = sandbox.path / f"stderr-{len(sandbox.children)}"
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*sandbox.prefix, *map(str, argv)],
+                cwd=sandbox.path,
+                env={**sandbox.env, **(env or {})},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        sandbox.children.append(self)
+
+    @property
+    def stderr(self):
+        return self._log.read_text(errors="replace")
+
+    def read_line(self):
+        line = self.process.stdout.readline()
+        assert line, f"the process ended:\n{self.stderr}"
+        return line
+
+    def do(self, code):
+        """Has a trainer run `code`, and returns its value."""
+        print(json.dumps(textwrap.dedent(code).strip()), file=self.process.stdin, flush=True)
+        return json.loads(self.read_line())
+
+    def finish(self, expect=0):
+        """Closes stdin, and waits for the exit."""
+        self.stdout, _ = self.process.communicate(timeout=240)
+        assert expect is None or self.process.returncode == expect, self.stderr
+        return self
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Sandbox:
+    def __init__(self, path):
+        self.path = Path(path).resolve()
+        self.spool = self.path / "spool"
+        self.logdir = self.path / "logs"
+        # Clients never connect from such an address, so its port stays free across restarts.
+        self.address = "127.{}.{}.{}:7006".format(*random.SystemRandom().sample(range(2, 250), 3))
+        foreign = ("SUMMARYD_", "SLURM_", "OMPI_", "PMI", "MASTER_", "RANK", "WORLD_SIZE")
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(foreign)}
+        self.env["SUMMARYD_SPOOL"] = str(self.spool)
+        self.prefix = []
+        self.children = []
+
+    def start(self, code, env=None, launcher=()):
+        script = self.path / f"train{len(self.children)}.py"
+        script.write_text(PRELUDE + textwrap.dedent(code))
+        return Child(self, [*launcher, sys.executable, script], env)
+
+    def run(self, code, expect=0, **options):
+        return self.start(code, **options).finish(expect)
+
+    def trainer(self, arguments="'run'", env=None):
+        """A trainer with the writer `w`, which takes its orders from Child.do()."""
+        child = self.start(f"w = summaryd.SummaryWriter({arguments})\n{OBEY}", env)
+        child.do("None")
+        return child
+
+    def use_daemon(self):
+        """From now on, trainers send to this sandbox's address."""
+        self.env["SUMMARYD_ADDRESS"] = self.address
+
+    def serve(self, *flags):
+        self.use_daemon()
+        argv = [SUMMARYD, "serve", "--logdir", self.logdir, "--listen", self.address, *flags]
+        daemon = Child(self, argv)
+        assert "listening on" in daemon.read_line()
+        return daemon
+
+    def cli(self, *arguments, expect=0):
+        return Child(self, [SUMMARYD, *arguments]).finish(expect)
+
+    def alerts(self, logdir="."):
+        return json.loads(self.cli("alerts", "--logdir", logdir, "--json").stdout)
+
+    def status(self):
+        return json.loads(self.cli("status", "--json", expect=None).stdout)
+
+    def helpers(self):
+        """The ids of the helpers that work on this sandbox's spool."""
+        pids = []
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                words = (entry / "cmdline").read_bytes().split(b"\0")
+                if words[1:2] == [b"helper"] and words[2].startswith(bytes(self.path) + b"/"):
+                    pids.append(int(entry.name))
+        return pids
+
+    def signal_helpers(self, number):
+        pids = self.helpers()
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+        return pids
+
+    def kill_helpers(self):
+        pids = set(self.signal_helpers(signal.SIGKILL))
+        wait_for(lambda: not pids & set(self.helpers()))
+
+    def wait_until_delivered(self):
+        wait_for(lambda: not list(self.spool.glob("job-*/stream-*")), what="an empty spool")
+
+    def mount_small_disk(self, folder, size):
+        """Gives later processes a small disk at `folder`. Returns its path as seen from here."""
+        folder.mkdir()
+        script = f"mount -t tmpfs -o size={size} small '{folder}' && echo ready && exec cat"
+        holder = Child(self, [*UNSHARE, "--mount", "sh", "-c", script])
+        holder.read_line()
+        pid = holder.process.pid
+        user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
+        self.prefix = ["nsenter", f"--target={pid}", "--mount", *user, "env", "-C", self.path]
+        return Path(f"/proc/{pid}/root{folder}")
+
+    def close(self):
+        for child in self.children:
+            child.kill()
+            for pipe in (child.process.stdin, child.process.stdout):
+                with contextlib.suppress(OSError):
+                    pipe.close()
+        self.kill_helpers()
+
+
+def fill_disk(folder):
+    """Takes every free block. Returns the file to delete."""
+    filler = folder / "filler"
+    with contextlib.suppress(OSError), filler.open("ab", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+    return filler
