@@ -1,2 +1,59 @@
+find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+include(GoogleTest)
+
+# Test code gains nothing from being optimized hard, and compiles in half the time.
+add_compile_options(-O1)
+
+add_library(test_support STATIC support/fake_disk.cc)
+target_link_libraries(test_support PUBLIC summaryd_daemon)
+
+add_library(test_main STATIC support/main.cc)
+target_link_libraries(test_main PUBLIC test_support GTest::gmock)
+
+# Those that are THREADED also run under ThreadSanitizer.
+add_custom_target(threaded_tests)
+function(add_test_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg THREADED "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE test_main ${arg_LIBRARIES})
+  set(label serial)
+  if(arg_THREADED)
+    set(label threaded)
+    add_dependencies(threaded_tests ${name})
+  endif()
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+    PROPERTIES LABELS ${label} TIMEOUT 300
+               ENVIRONMENT TSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/tsan.supp)
+endfunction()
+
+add_test_program(runtime_test
+  SOURCES runtime/base/base_test.cc runtime/findings/tracker_test.cc
+          runtime/numerics/kernels_test.cc runtime/spool/spool_test.cc runtime/wire/encode_test.cc
+          runtime/writer/destination_test.cc
+  LIBRARIES Eigen3::Eigen hwy::hwy rapidcheck)
+add_test_program(daemon_test
+  SOURCES summaryd/alerts/incident_book_test.cc summaryd/alerts/journal_test.cc
+          summaryd/store/folder_test.cc)
+add_test_program(session_test THREADED
+  SOURCES runtime/shipper/shipper_test.cc summaryd/base/executor_test.cc
+          summaryd/ingest/ship_session_test.cc
+  LIBRARIES summaryd_server)
+add_test_program(writer_test THREADED
+  SOURCES runtime/writer/writer_test.cc
+  LIBRARIES summaryd::runtime PkgConfig::spng)
+add_dependencies(writer_test summaryd)
+
 add_executable(ending_program e2e/ending_program.cc)
 target_link_libraries(ending_program PRIVATE summaryd::runtime)
+
+# Always declared, so that clang-tidy knows how to compile them.
+add_custom_target(fuzzers)
+add_library(fuzz_entry OBJECT EXCLUDE_FROM_ALL fuzz/entry.cc)
+target_link_libraries(fuzz_entry PUBLIC test_support)
+foreach(name names requests spool storage)
+  add_executable(${name}_fuzzer EXCLUDE_FROM_ALL fuzz/${name}_fuzzer.cc)
+  target_link_libraries(${name}_fuzzer PRIVATE fuzz_entry)
+  target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
+  add_dependencies(fuzzers ${name}_fuzzer)
+endforeach()

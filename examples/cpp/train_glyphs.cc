@@ -83,13 +83,15 @@ void Train(summaryd::Writer& writer) {
     const Batch batch = DrawBatch(random);
     const MatrixXf hidden = (fc1.weights() * batch.pixels).cwiseMax(0);
     const ArrayXXf logits = fc2.weights() * hidden;
-    const ArrayXXf odds =
-        (logits.rowwise() - logits.colwise().maxCoeff()).unaryExpr([](float x) { return std::exp(x); });
+    const ArrayXXf odds = (logits.rowwise() - logits.colwise().maxCoeff()).unaryExpr([](float x) {
+      return std::exp(x);
+    });
     const ArrayXXf softmax = odds.rowwise() / odds.colwise().sum();
     const float loss = -(batch.targets * softmax.log()).sum() / kBatch;  // The bug.
 
     const ArrayXXf d_softmax = -batch.targets / softmax / kBatch;
-    const MatrixXf d_logits = softmax * (d_softmax.rowwise() - (d_softmax * softmax).colwise().sum());
+    const MatrixXf d_logits =
+        softmax * (d_softmax.rowwise() - (d_softmax * softmax).colwise().sum());
     const MatrixXf d_hidden =
         (fc2.weights().transpose() * d_logits).array() * (hidden.array() > 0).cast<float>();
     fc2.Update(d_logits * hidden.transpose());

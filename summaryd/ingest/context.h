@@ -18,6 +18,8 @@ struct DaemonOptions {
 
   Disk* disk = &RealDisk();
   Outbox::Options notifications;
+  // For the disk, and as many for webhooks. They mostly wait, so they may outnumber the cores.
+  int threads = 8;
   // How long written records may stay unsynced.
   Duration sync_interval = std::chrono::seconds(1);
   // How long a stream that broke off may stay away before its host counts as lost.
@@ -36,9 +38,8 @@ struct DaemonContext {
   StatusBoard board;
   std::atomic<bool> draining = false;
   std::atomic<int> write_sessions = 0;
-  // Most of a worker's time is spent waiting for the disk, so there are more of them than cores.
-  Executor workers{8};
-  Executor posters{8};
+  Executor workers{options.threads};
+  Executor posters{options.threads};
 };
 
 }  // namespace summaryd

@@ -3,12 +3,16 @@
 #include <algorithm>
 
 #include "runtime/base/checksum.h"
+#include "runtime/base/limits.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "summaryd/ingest/requests.h"
 
 namespace summaryd {
 namespace {
+
+// Bounds what a restart has to read back, and the Shipper to send again.
+constexpr size_t kMaxUnsyncedBytes = 8 * kMiB;
 
 absl::Status StoreFailure(const absl::Status& status) {
   return absl::FailedPreconditionError(status.message());
@@ -104,7 +108,13 @@ absl::Status ShipSession::Store(const v1::ShipRequest& request, const std::strin
   SUMMARYD_RETURN_IF_ERROR(sink_->Commit());
   // The folder is free before the writer hears that it is done, so a resume finds it so.
   if (request.last()) return sink_->LeaveFolder();
-  return request.sync() ? sink_->Sync() : absl::OkStatus();
+  unsynced_bytes_ += bytes.size();
+  return request.sync() || unsynced_bytes_ >= kMaxUnsyncedBytes ? Sync() : absl::OkStatus();
+}
+
+absl::Status ShipSession::Sync() {
+  unsynced_bytes_ = 0;
+  return sink_->Sync();
 }
 
 void ShipSession::SyncLater() {
@@ -112,7 +122,7 @@ void ShipSession::SyncLater() {
   run_->strand().PostAfter(runs_->context().options.sync_interval, [self = shared_from_this()] {
     self->sync_scheduled_ = false;
     if (!self->outlet_ || self->last_seen_) return;
-    if (const absl::Status status = self->sink_->Sync(); status.ok()) {
+    if (const absl::Status status = self->Sync(); status.ok()) {
       self->Answer();
     } else {
       self->Finish(StoreFailure(status));
@@ -166,7 +176,7 @@ void ShipSession::OnAlertProgress(uint64_t job_id, const std::optional<v1::Notic
 void ShipSession::Drain() {
   // One that has sent its last request is finished by its alerts, which the daemon waits for.
   if (!outlet_ || last_seen_) return;
-  if (sink_->Sync().ok()) Answer();
+  if (Sync().ok()) Answer();
   Finish(absl::UnavailableError("the daemon is stopping"));
 }
 

@@ -39,6 +39,7 @@ class ShipSession final : public Session, public std::enable_shared_from_this<Sh
   void Start(std::string request);
   void Handle(const std::string& bytes);
   absl::Status Store(const v1::ShipRequest& request, const std::string& bytes);
+  absl::Status Sync();
   void SyncLater();
   void Answer();
   void Finish(absl::Status status, bool silent = false);
@@ -54,6 +55,7 @@ class ShipSession final : public Session, public std::enable_shared_from_this<Sh
   std::optional<StreamSink> sink_;
   uint64_t requests_handled_ = 0;
   uint64_t urgent_settled_ = 0;
+  size_t unsynced_bytes_ = 0;
   int64_t backlog_ = 0;
   bool sync_scheduled_ = false;
   bool last_seen_ = false;

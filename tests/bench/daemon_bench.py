@@ -13,7 +13,9 @@ SCALARS = 20_000_000
 
 
 def memory_mib(pid, field="VmRSS"):
-    return int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+    return (
+        int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+    )
 
 
 def verdict(met):
@@ -66,7 +68,9 @@ def scalars(box):
     print(f"{SCALARS:,} scalars in {seconds:.1f} s, {size / SCALARS:.0f} bytes each on disk")
     flat = memory[-1] <= 1.1 * memory[4]
     print("daemon's memory after 1, 5, 10, 15 and 20 million:", end=" ")
-    print(", ".join(f"{memory[i]:.0f}" for i in (0, 4, 9, 14, 19)), f"MiB; goal flat: {verdict(flat)}")
+    print(
+        ", ".join(f"{memory[i]:.0f}" for i in (0, 4, 9, 14, 19)), f"MiB; goal flat: {verdict(flat)}"
+    )
 
     daemon.kill()
     started = time.perf_counter()

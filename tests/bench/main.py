@@ -24,7 +24,8 @@ def main():
         sys.exit(f"no benchmark {', '.join(unknown)}; there are {', '.join(BENCHES)}")
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     models = [line.split(": ")[1] for line in lines if line.startswith("model name")]
-    print(f"{(models or [platform.machine()])[0]}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    cpu = models[0] if models else platform.machine()
+    print(f"{cpu}, {os.cpu_count()} cores, Python {platform.python_version()}")
     for name in names:
         # On a real disk, where the default spool is.
         with tempfile.TemporaryDirectory(dir="/var/tmp") as path:

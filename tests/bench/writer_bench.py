@@ -68,12 +68,17 @@ def writer(box):
         for name, log, goal in cases:
             (peer_call, peer_flush), (our_call, our_flush) = measure(log, [peer, ours])
             ratio = peer_call / our_call
-            verdict = "" if goal is None else f"  goal {goal}x: {'met' if ratio >= goal else 'MISSED'}"
+            verdict = (
+                "" if goal is None else f"  goal {goal}x: {'met' if ratio >= goal else 'MISSED'}"
+            )
             print(
                 f"{name:30}{peer_call * 1e6:9.2f} us{our_call * 1e6:9.2f} us"
                 f"{ratio:10.0f}x{peer_flush / our_flush:9.1f}x{verdict}"
             )
-    counts = [sum(len(event.summary.value) for event in events.events(box.path / name)) for name in ("torch", "ours")]
+    counts = [
+        sum(len(event.summary.value) for event in events.events(box.path / name))
+        for name in ("torch", "ours")
+    ]
     assert counts[0] == counts[1], f"the writers stored {counts} values"
 
     with summaryd.SummaryWriter(box.path / "away", address=Sandbox(box.path).address) as away:

@@ -27,13 +27,22 @@ def test_a_lasting_nan_is_one_incident_that_shows_everywhere(box, folder, webhoo
     (alert,) = box.alerts()
     counts = {"nan": 1, "pos_inf": 0, "neg_inf": 0, "size": 1}
     assert alert["first"] == {"name": "loss", "phase": "summary", "step": 412, "rank": 0, **counts}
-    expected = {"run": "run", "rule": "default", "reason": "nonfinite", "severity": "critical", "state": "firing", "step": 412}
+    expected = {
+        "run": "run",
+        "rule": "default",
+        "reason": "nonfinite",
+        "severity": "critical",
+        "state": "firing",
+        "step": 412,
+    }
     assert expected.items() <= alert.items()
     assert [(tensor["name"], tensor["step"]) for tensor in alert["followed"]] == [("weights", 500)]
 
     line = 'in run "run": "loss" is not finite at step 412 (1 NaN, 0 +Inf, 0 -Inf of 1)'
     assert trainer.stderr.count("ALERT") == trainer.stderr.count(line) == 1
-    logs = [path.read_text() for path in box.spool.glob("*.log")] + [box.children[0].stderr] * (folder.parent == box.logdir)
+    logs = [path.read_text() for path in box.spool.glob("*.log")] + [box.children[0].stderr] * (
+        folder.parent == box.logdir
+    )
     assert "".join(logs).count(line) == 1
     (text,) = events.alert_texts(folder)
     assert all(part in text for part in ("`run`", "`loss`", "step 412", "1 NaN", alert["id"]))
@@ -134,11 +143,17 @@ def test_a_killed_trainer_loses_nothing_and_its_last_nan_alerts(box, folder, web
     box.wait_until_delivered()
     assert events.steps(folder) == list(range(1005))
     (alert,) = box.alerts()
-    assert (alert["reason"], alert["step"], alert["exit"]) == ("nonfinite", 1004, {"reason": "died"})
+    assert (alert["reason"], alert["step"], alert["exit"]) == (
+        "nonfinite",
+        1004,
+        {"reason": "died"},
+    )
     assert [post["id"] for post in webhook.posts] == [alert["id"]]
 
 
-@pytest.mark.parametrize("ending", ["os._exit(0)", "os.abort()", "os.kill(os.getpid(), signal.SIGTERM)"])
+@pytest.mark.parametrize(
+    "ending", ["os._exit(0)", "os.abort()", "os.kill(os.getpid(), signal.SIGTERM)"]
+)
 def test_a_death_is_a_warning(box, ending):
     box.run(OPEN + ending, expect=None)
     box.wait_until_delivered()
@@ -174,7 +189,9 @@ def test_ordinary_endings_raise_no_alert(box, ending):
     assert (events.steps(box.path / "run"), box.alerts()) == ([41], [])
 
 
-@pytest.mark.parametrize("before", ["", "w.close()", "del w", "sys.excepthook = sys.__excepthook__"])
+@pytest.mark.parametrize(
+    "before", ["", "w.close()", "del w", "sys.excepthook = sys.__excepthook__"]
+)
 @pytest.mark.usefixtures("folder")
 def test_an_uncaught_exception_is_reported_with_its_type_and_last_frame(box, webhook, before):
     trainer = box.run(f"{OPEN}{before}\ndef step():\n    raise KeyError('oops')\nstep()", expect=1)
@@ -196,7 +213,11 @@ def test_a_failure_is_listed_under_the_nan_that_it_followed(box, webhook):
         expect=1,
     )
     (alert,) = box.alerts()
-    assert (alert["reason"], alert["exit"]["type"], alert["state"]) == ("nonfinite", "FloatingPointError", "ended")
+    assert (alert["reason"], alert["exit"]["type"], alert["state"]) == (
+        "nonfinite",
+        "FloatingPointError",
+        "ended",
+    )
     assert len(webhook.posts) == 1
 
 

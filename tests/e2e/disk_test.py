@@ -43,7 +43,9 @@ def test_a_full_log_disk_is_reported_still_alerts_and_loses_nothing(box, webhook
     trainer.finish()
     assert events.steps(disk / "run") == list(range(5001))
     assert len(events.event_files(disk / "run")) == 2
-    assert len(box.alerts("logs")) == len(webhook.posts) == len(events.alert_texts(disk / "run")) == 1
+    assert (
+        len(box.alerts("logs")) == len(webhook.posts) == len(events.alert_texts(disk / "run")) == 1
+    )
 
 
 def test_a_deleted_logdir_is_reported_and_writing_resumes(box, folder, webhook):
@@ -94,7 +96,12 @@ def test_a_full_spool_refuses_bulk_first_and_findings_last(box, webhook, limit):
 
     box.serve("--webhook", webhook.url)
     flushed(trainer)
-    wait_for(lambda: trainer.do("w.add_scalar('again', 1, 0) or w.flush(30)") and events.steps(box.logdir / "run", "again"))
+    wait_for(
+        lambda: (
+            trainer.do("w.add_scalar('again', 1, 0) or w.flush(30)")
+            and events.steps(box.logdir / "run", "again")
+        )
+    )
     trainer.do("w.close()")
     losses, images = (events.steps(box.logdir / "run", tag) for tag in ("loss", "image"))
     assert losses == list(range(len(losses))) and images == list(range(0, 100 * len(images), 100))
@@ -177,7 +184,9 @@ def truncate(path, size):
     ],
     ids=["overwritten", "no-preamble", "torn", "missing"],
 )
-def test_a_damaged_spool_yields_its_whole_records_and_counts_the_rest(box, damage, least_lost, most_lost):
+def test_a_damaged_spool_yields_its_whole_records_and_counts_the_rest(
+    box, damage, least_lost, most_lost
+):
     damage(sorted(abandoned_stream(box).glob("data-*")))
     report = box.cli("sync").stdout
     stored = events.scalars(box.path / "run")
@@ -217,4 +226,6 @@ def test_a_damaged_journal_yields_its_whole_incidents_and_counts_the_rest(box):
         file.write(b"torn")
 
     assert [alert["step"] for alert in box.alerts()] == [0, 2]
-    assert re.search(r"torn or corrupt: skipped \d+ bytes in 2 places", box.cli("alerts", "--logdir", ".").stderr)
+    assert re.search(
+        r"torn or corrupt: skipped \d+ bytes in 2 places", box.cli("alerts", "--logdir", ".").stderr
+    )

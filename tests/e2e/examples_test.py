@@ -46,7 +46,11 @@ def test_an_outside_project_builds_the_cpp_example_against_an_installation(box):
     [
         ("exit", 0, None),
         ("interrupt", -signal.SIGINT, None),
-        ("throw", -signal.SIGABRT, {"reason": "failed", "type": "std::out_of_range", "message": "too far"}),
+        (
+            "throw",
+            -signal.SIGABRT,
+            {"reason": "failed", "type": "std::out_of_range", "message": "too far"},
+        ),
         ("abort", -signal.SIGABRT, {"reason": "died"}),
     ],
 )

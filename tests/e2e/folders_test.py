@@ -67,7 +67,10 @@ def test_two_live_jobs_with_one_explicit_name_share_a_file(box):
         assert jobs[step % 2].do(f"w.add_scalar('loss', 1, {step}) or w.flush(30)")
     jobs[0].do("w.add_scalar('loss', 1, 6)")
     jobs[0].finish()
-    assert (runs(box.logdir), len(events.event_files(box.logdir / "run"))) == ({"run": list(range(7))}, 1)
+    assert (runs(box.logdir), len(events.event_files(box.logdir / "run"))) == (
+        {"run": list(range(7))},
+        1,
+    )
 
 
 def test_a_folder_that_another_daemon_holds_gives_a_sub_run_for_good(box):

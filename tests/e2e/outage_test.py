@@ -50,7 +50,9 @@ def test_an_outage_gives_one_warning_and_then_a_catch_up_with_findings_first(box
     wait_for(lambda: trainer.do("w.flush(30)"))
     trainer.finish()
 
-    tags = [value.tag for event in events.events(box.logdir / "run") for value in event.summary.value]
+    tags = [
+        value.tag for event in events.events(box.logdir / "run") for value in event.summary.value
+    ]
     assert [tag == "loss" for tag in tags].index(False) < 50_000
     assert events.steps(box.logdir / "run") == list(range(300_001))
     assert [post["step"] for post in webhook.posts] == [300_000]
@@ -141,7 +143,12 @@ def test_a_helper_that_dies_or_freezes_is_replaced(box, folder, webhook, number)
         wait_for(lambda old=old: not set(old) & set(box.helpers()))
     trainer.finish()
     assert events.steps(folder) == list(range(10_000))
-    assert len(box.alerts()) == len(events.alert_texts(folder)) == len({post["id"] for post in webhook.posts}) == 1
+    assert (
+        len(box.alerts())
+        == len(events.alert_texts(folder))
+        == len({post["id"] for post in webhook.posts})
+        == 1
+    )
 
 
 def test_a_daemon_killed_before_it_notifies_does_so_after_its_restart(box, webhook):

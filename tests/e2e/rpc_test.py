@@ -41,7 +41,9 @@ def refusal(call):
 def test_has_health_and_reflection(client):
     assert {"summaryd.v1.Ingest", "summaryd.v1.Status"} <= set(client.reflection.get_services())
     for service in ("", "summaryd.v1.Ingest"):
-        reply = health_pb2_grpc.HealthStub(client.channel).Check(health_pb2.HealthCheckRequest(service=service))
+        reply = health_pb2_grpc.HealthStub(client.channel).Check(
+            health_pb2.HealthCheckRequest(service=service)
+        )
         assert reply.status == health_pb2.HealthCheckResponse.SERVING
 
 
@@ -85,7 +87,10 @@ def test_a_numbered_retry_stores_nothing_twice_even_after_a_kill(box, daemon, cl
 
 def test_bad_records_are_refused_alone_and_told_why(box, client):
     def histogram(**fields):
-        return {"tag": "h", "histogram": {"num": 2, "bucket_limits": [1, 2], "bucket_counts": [1, 1], **fields}}
+        return {
+            "tag": "h",
+            "histogram": {"num": 2, "bucket_limits": [1, 2], "bucket_counts": [1, 1], **fields},
+        }
 
     bad = [
         (scalar(0, tag="BAD!"), "is not UTF-8"),
@@ -94,8 +99,14 @@ def test_bad_records_are_refused_alone_and_told_why(box, client):
         (histogram(bucket_limits=[2, 1]), "do not ascend"),
         (histogram(max=math.inf), "NaN or Inf"),
         (histogram(num=1), "its num is 1"),
-        ({"tag": "i", "image": {"height": 2, "width": 2, "channels": 3, "pixels": b"x"}}, "1 bytes of pixels"),
-        ({"tag": "i", "image": {"height": 1, "width": 1, "channels": 3, "png": b"GIF8"}}, "nor a PNG"),
+        (
+            {"tag": "i", "image": {"height": 2, "width": 2, "channels": 3, "pixels": b"x"}},
+            "1 bytes of pixels",
+        ),
+        (
+            {"tag": "i", "image": {"height": 1, "width": 1, "channels": 3, "png": b"GIF8"}},
+            "nor a PNG",
+        ),
         (scalar(0, tag="x" * 1025), "tag length limit of 1024"),
         (scalar(0, tag="summaryd/x"), "reserved"),
         ({"tag": "x"}, "no value"),
@@ -150,7 +161,9 @@ def test_planted_files_neither_divert_nor_hang_a_write(box, client):
 
 
 def test_a_run_has_a_limit_of_tags(box, client):
-    reply = client.write("run", [*(scalar(0, tag=f"t{i}") for i in range(100_001)), scalar(1, tag="t0")])
+    reply = client.write(
+        "run", [*(scalar(0, tag=f"t{i}") for i in range(100_001)), scalar(1, tag="t0")]
+    )
     assert (reply.stored, reply.refused) == (100_001, 1)
     assert "limit of 100000 tags a run" in reply.refusals[0].reason
     assert events.steps(box.logdir / "run", "t0") == [0, 1]
@@ -174,7 +187,9 @@ def test_a_client_at_its_limit_of_streams_does_not_keep_others_out(box, daemon, 
     silence = queue.Queue()
     calls = [client.ship(iter(silence.get, None)) for _ in range(2049)]
     refused = wait_for(lambda: [call for call in calls if call.done()])
-    assert [call.details() for call in refused] == ["this connection is at its limit of 2048 open streams"]
+    assert [call.details() for call in refused] == [
+        "this connection is at its limit of 2048 open streams"
+    ]
     box.run("summaryd.SummaryWriter('run').add_scalar('loss', 1, 0)")
     assert events.steps(box.logdir / "run") == [0]
     daemon.signal(signal.SIGTERM)
@@ -186,7 +201,9 @@ def test_a_client_at_its_limit_of_streams_does_not_keep_others_out(box, daemon, 
 def test_a_flood_that_reads_no_answers_does_not_stall_others(box, client):
     header = client.message("ShipRequest", header={"stream_id": 1, "run": "flood"})
     junk = client.message("ShipRequest", records=[{"tag": "x"}] * 20_000).SerializeToString()
-    flood = client.ship(itertools.chain([header.SerializeToString()], itertools.repeat(junk, 100_000)))
+    flood = client.ship(
+        itertools.chain([header.SerializeToString()], itertools.repeat(junk, 100_000))
+    )
     wait_for(lambda: any(run["refused"] for run in box.status()["daemon"]["runs"]))
     trainer = box.trainer()
     for step in range(20):

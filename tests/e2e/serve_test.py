@@ -31,7 +31,9 @@ def test_a_port_that_is_busy_on_one_of_a_names_addresses_is_refused(box):
 
 def test_an_unwritable_logdir_is_one_clear_line(box):
     (box.path / "file").touch()
-    assert "cannot create the logdir file/logs: Not a directory" in one_line(box, "--logdir", "file/logs")
+    assert "cannot create the logdir file/logs: Not a directory" in one_line(
+        box, "--logdir", "file/logs"
+    )
     box.mount_small_disk(box.logdir, "1m,ro")
     assert "cannot write to the logdir logs: Read-only" in one_line(box, "--logdir", "logs")
 

@@ -97,4 +97,5 @@ def test_random_kills_lose_and_double_nothing(box, webhook):
     records = sum(job.check() for job in jobs)
     incidents = {alert["id"] for alert in box.alerts()}
     assert {post["id"] for post in webhook.posts} == incidents
-    print(f"\nseed {seed}: {dict(victims)}; {records} records, {len(incidents)} incidents, {len(webhook.posts)} posts")
+    print(f"\nseed {seed}: killed {dict(victims)}")
+    print(f"checked {records} records, {len(incidents)} incidents, {len(webhook.posts)} posts")

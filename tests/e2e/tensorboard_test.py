@@ -33,7 +33,9 @@ def assert_buckets(rows, values):
     np.testing.assert_allclose(occupied, expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("loader", "tensorflow"), [("true", False), ("false", False), ("false", True)])
+@pytest.mark.parametrize(
+    ("loader", "tensorflow"), [("true", False), ("false", False), ("false", True)]
+)
 def test_shows_every_value_bucket_and_pixel_of_a_live_run(box, loader, tensorflow):
     box.serve()
     board = Board.start(box, box.logdir, loader, tensorflow)
@@ -46,9 +48,15 @@ def test_shows_every_value_bucket_and_pixel_of_a_live_run(box, loader, tensorflo
 
     for part in range(4):
         upto = 50 * (part + 1)
-        trainer.do(f"for step in range({upto - 50}, {upto}): w.add_scalar('loss', {losses}[step], step)")
-        trainer.do(f"w.add_histogram('weights', {weights[part].tolist()} + [nan] * {part // 3}, {part})")
-        trainer.do(f"w.add_image('image', numpy.uint8({images[part].tolist()}), {part}, dataformats='HWC')")
+        trainer.do(
+            f"for step in range({upto - 50}, {upto}): w.add_scalar('loss', {losses}[step], step)"
+        )
+        trainer.do(
+            f"w.add_histogram('weights', {weights[part].tolist()} + [nan] * {part // 3}, {part})"
+        )
+        trainer.do(
+            f"w.add_image('image', numpy.uint8({images[part].tolist()}), {part}, dataformats='HWC')"
+        )
         trainer.do(f"w.add_text('note', 'part **{part}**', {part})")
         if part in (0, 3):
             board.expect_scalars("run", list(enumerate(losses[:upto])))
@@ -59,7 +67,9 @@ def test_shows_every_value_bucket_and_pixel_of_a_live_run(box, loader, tensorflo
     assert [step for _, step, _ in histograms] == [0, 1, 2, 3]
     for (_, _, rows), values in zip(histograms, weights, strict=True):
         assert_buckets(rows, values)
-    for entry, pixels in zip(board.json("plugin/images/images", run="run", tag="image"), images, strict=True):
+    for entry, pixels in zip(
+        board.json("plugin/images/images", run="run", tag="image"), images, strict=True
+    ):
         key = entry["query"].removeprefix("blob_key=")
         png = board.get("plugin/images/individualImage", blob_key=key)
         assert np.array_equal(Image.open(io.BytesIO(png)), pixels)
@@ -104,7 +114,7 @@ def test_purge_step_hides_the_steps_of_the_attempt_before(box, loader, first_wri
                 peer.add_scalar("stale", step, step)
     else:
         first = box.trainer("'logs/run'")
-        first.do("for step in range(10): w.add_scalar('loss', step, step); w.add_scalar('stale', step, step)")
+        first.do("for i in range(10): w.add_scalar('loss', i, i); w.add_scalar('stale', i, i)")
         first.finish()
     board.expect_scalars("run", [(step, step) for step in range(10)], "stale")
 
@@ -130,7 +140,9 @@ def test_serve_starts_tensorboard_whose_pages_draw_in_a_browser(box):
     wait_for(lambda: board.texts("run"))
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path="/usr/bin/chromium", args=["--no-proxy-server"])
+        browser = playwright.chromium.launch(
+            executable_path="/usr/bin/chromium", args=["--no-proxy-server"]
+        )
         page = browser.new_page(viewport={"width": 1400, "height": 1600})
         page.goto(board.url + "?tagFilter=.#timeseries")
         shapes = page.locator("histogram-card path")
@@ -139,7 +151,9 @@ def test_serve_starts_tensorboard_whose_pages_draw_in_a_browser(box):
         assert not any("NaN" in outline for outline in outlines)
         assert sum(len(outline) > 200 for outline in outlines) >= 16
         expect(page.locator("scalar-card line-chart")).to_be_visible(timeout=30_000)
-        expect(page.locator("image-card img")).to_have_js_property("naturalWidth", 20, timeout=30_000)
+        expect(page.locator("image-card img")).to_have_js_property(
+            "naturalWidth", 20, timeout=30_000
+        )
         page.get_by_role("tab", name="text").click()
         expect(page.get_by_text("is not finite at step 16")).to_be_visible(timeout=30_000)
         browser.close()

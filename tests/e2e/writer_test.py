@@ -24,7 +24,9 @@ def test_importing_loads_no_framework_and_a_writer_starts_no_thread(box):
 
 
 def test_the_module_exports_its_entry_point_alone():
-    symbols = subprocess.check_output(["nm", "-D", "--defined-only", summaryd._native.__file__], text=True)
+    symbols = subprocess.check_output(
+        ["nm", "-D", "--defined-only", summaryd._native.__file__], text=True
+    )
     assert [line.split()[-1] for line in symbols.splitlines()] == ["PyInit__native"]
 
 

@@ -75,14 +75,18 @@ def test_takes_every_type_of_every_framework(writer, default_bins, framework):
 
         assert_same_histogram(stored(writer, f"histogram/{dtype}")[0].histo, exact, default_bins)
         expected = (exact * (1 if dtype == "uint8" else 255)).clip(0, 255).astype(np.uint8)
-        assert np.array_equal(pixels(stored(writer, f"image/{dtype}")[0].image), expected.transpose(1, 2, 0))
+        assert np.array_equal(
+            pixels(stored(writer, f"image/{dtype}")[0].image), expected.transpose(1, 2, 0)
+        )
         assert stored(writer, f"scalar/{dtype}")[0].simple_value == exact[1, 2, 3]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_buckets_match_pytorch_on_and_beside_every_edge(writer, default_bins, dtype):
     edges = np.array(default_bins[1:-1], dtype)
-    values = np.concatenate([edges, np.nextafter(edges, np.inf), np.nextafter(edges, -np.inf), [-0.0]], dtype=dtype)
+    values = np.concatenate(
+        [edges, np.nextafter(edges, np.inf), np.nextafter(edges, -np.inf), [-0.0]], dtype=dtype
+    )
     writer.add_histogram("h", values, 0)
     assert_same_histogram(stored(writer, "h")[0].histo, values, default_bins)
 
@@ -102,7 +106,14 @@ def test_max_bins_bounds_the_buckets_and_keeps_every_value(writer):
 
 @pytest.mark.parametrize(
     ("shape", "dataformats"),
-    [((5, 7), "HW"), ((7, 5), "WH"), ((5, 7, 1), "HWC"), ((4, 5, 7), "CHW"), ((11, 3, 5, 7), "NCHW"), ((3, 5, 7, 1), "NHWC")],
+    [
+        ((5, 7), "HW"),
+        ((7, 5), "WH"),
+        ((5, 7, 1), "HWC"),
+        ((4, 5, 7), "CHW"),
+        ((11, 3, 5, 7), "NCHW"),
+        ((3, 5, 7, 1), "NHWC"),
+    ],
 )
 def test_images_match_pytorch(writer, shape, dataformats):
     values = np.random.default_rng(2).uniform(-0.2, 1.2, shape)
@@ -143,7 +154,15 @@ def test_takes_unusual_arrays(writer, default_bins):
 
 
 def test_takes_any_real_number_and_any_integer_step(writer):
-    numbers = [2, True, np.float16(2), fractions.Fraction(5, 2), decimal.Decimal("2.5"), [2.5], torch.tensor([[2]])]
+    numbers = [
+        2,
+        True,
+        np.float16(2),
+        fractions.Fraction(5, 2),
+        decimal.Decimal("2.5"),
+        [2.5],
+        torch.tensor([[2]]),
+    ]
     steps = [-5, np.int64(1), 2.0, torch.tensor(3), np.array([4]), 2**53 + 1, 2**63 - 1]
     for number, step in zip(numbers, steps, strict=True):
         writer.add_scalar("loss", number, step, walltime=1234.5)
@@ -162,11 +181,17 @@ def test_huge_finite_values_stay_finite_and_raise_no_alert(writer, box):
     writer.add_histogram("auto", np.array([-1e308, 0, 1e308]), 0, bins="fd")
     writer.add_image("image", np.full((1, 2, 2), 1e300), 0)
 
-    assert [value.simple_value for value in stored(writer, "loss")] == [FLOAT_MAX, -FLOAT_MAX, FLOAT_MAX]
+    assert [value.simple_value for value in stored(writer, "loss")] == [
+        FLOAT_MAX,
+        -FLOAT_MAX,
+        FLOAT_MAX,
+    ]
     for tag, count in [("wide", 6), ("brain", 9), ("equal", 2), ("auto", 3)]:
         histogram = stored(writer, tag)[0].histo
         assert sum(histogram.bucket) == histogram.num == count
-        assert np.isfinite(np.float32([histogram.min, histogram.max, *histogram.bucket_limit])).all()
+        assert np.isfinite(
+            np.float32([histogram.min, histogram.max, *histogram.bucket_limit])
+        ).all()
     assert pixels(stored(writer, "image")[0].image).min() == 255
     assert box.alerts() == []
 
@@ -197,7 +222,9 @@ def test_what_cannot_be_stored_is_counted_and_still_alerts(writer, box, capfd):
     assert '"empty" has no pixels' in stderr
     assert '"vast" is over the summary size limit of 64 MiB' in stderr
     assert "dropped 2 records" in stderr
-    assert [(alert["first"]["name"], alert["first"]["nan"]) for alert in box.alerts()] == [("vast", 75_000_000)]
+    assert [(alert["first"]["name"], alert["first"]["nan"]) for alert in box.alerts()] == [
+        ("vast", 75_000_000)
+    ]
 
 
 def test_a_summary_at_the_size_limit_is_stored(writer):

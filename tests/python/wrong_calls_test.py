@@ -45,7 +45,9 @@ def test_a_wrong_call_names_the_tag_and_the_cause(writer, method, value, options
         getattr(writer, method)("my/tag", value, **options)
     writer.add_scalar("loss", 1, 0)
     assert writer.flush(30)
-    assert [value.tag for event in events.events(writer.log_dir) for value in event.summary.value] == ["loss"]
+    assert [
+        value.tag for event in events.events(writer.log_dir) for value in event.summary.value
+    ] == ["loss"]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,12 @@ def test_add_scalar_binds_its_arguments_as_pytorchs_does(writer):
         for parameter in list(inspect.signature(TorchWriter.add_scalar).parameters.values())[1:]
     ]
     writer.add_scalar(global_step=3, scalar_value=2, tag="loss", new_style=True)
-    for arguments, keywords in [(["x"], {}), (["x", 1], {"tag": "y"}), (["x", 1], {"step": 1}), (["x"] * 7, {})]:
+    for arguments, keywords in [
+        (["x"], {}),
+        (["x", 1], {"tag": "y"}),
+        (["x", 1], {"step": 1}),
+        (["x"] * 7, {}),
+    ]:
         with pytest.raises(TypeError, match="add_scalar"):
             writer.add_scalar(*arguments, **keywords)
     with pytest.raises(TypeError, match="__init__"):

@@ -121,7 +121,9 @@ def _as_numpy(values: Any) -> NDArray[Any]:
         torch = sys.modules.get("torch")
         if torch is not None and values and isinstance(values[0], torch.Tensor):
             values = torch.stack([torch.as_tensor(value).detach().cpu() for value in values])
-            return np.asarray((values.float() if values.dtype is torch.bfloat16 else values).numpy())
+            return np.asarray(
+                (values.float() if values.dtype is torch.bfloat16 else values).numpy()
+            )
     return np.asarray(values)
 
 

@@ -25,7 +25,7 @@ class SummaryWriter(_native.Writer):
         purge_step: For a resume: TensorBoard forgets what the run holds at this step and above.
         filename_suffix: Ends the names of the event files.
         address: A `summaryd serve`, as HOST:PORT. Default: SUMMARYD_ADDRESS, else no server.
-        run: The run's name. Default: SUMMARYD_RUN, else `log_dir` relative to the working directory.
+        run: The run's name. Default: SUMMARYD_RUN, else `log_dir` from the working directory.
         rank: Rank N above 0 logs to <run>/rank_N. Default: the launcher's.
     """
 

@@ -1,0 +1,78 @@
+"""What released versions stored. Fixtures are added for new formats, and never changed."""
+
+import math
+import shutil
+
+import pytest
+
+from support import events
+from support.sandbox import REPO
+
+FIXTURES = REPO / "tests/fixtures"
+INCIDENT = {
+    "id": "0a5b62f9254f",
+    "run": "fixture",
+    "rule": "default",
+    "reason": "nonfinite",
+    "severity": "critical",
+    "state": "ended",
+    "step": 3,
+    "exit": {
+        "reason": "failed",
+        "type": "ValueError",
+        "message": "bad batch",
+        "source": "train.py:12 in step",
+    },
+    "host": "node1",
+    "followed_count": 1,
+}
+FIRST = {
+    "name": "loss",
+    "phase": "summary",
+    "rank": 0,
+    "nan": 1,
+    "pos_inf": 0,
+    "neg_inf": 0,
+    "size": 1,
+}
+
+
+def assert_whole(box):
+    folder = box.logdir / "fixture"
+    losses = [
+        (step, "nan" if math.isnan(value) else value) for step, value in events.scalars(folder)
+    ]
+    assert losses == [(0, 0), (1, 0.5), (2, 1), (3, "nan"), (4, 2)]
+    ((_, weights),), ((_, image),), ((_, note),) = (
+        events.values(folder, tag) for tag in ("weights", "image", "note/text_summary")
+    )
+    assert (weights.histo.sum, image.image.width, note.tensor.string_val) == (3, 2, ["é".encode()])
+    assert (events.gaps(folder), len(events.alert_texts(folder))) == ([("full", 1)], 1)
+    (alert,) = box.alerts(folder)
+    assert INCIDENT.items() <= alert.items() and FIRST.items() <= alert["first"].items()
+    assert box.cli("alerts", "--logdir", folder).stderr == ""
+
+
+def deliver_spool(box):
+    shutil.copytree(FIXTURES / "spool-1", box.spool)
+    box.serve()
+    assert box.cli("sync", "--address", box.address).stdout == "Delivered 1 stream.\n"
+
+
+def test_spool_format_1_is_delivered_whole(box):
+    deliver_spool(box)
+    assert_whole(box)
+
+
+def test_journal_format_1_is_read_whole(box):
+    shutil.copytree(FIXTURES / "run-1", box.logdir / "fixture")
+    assert_whole(box)
+
+
+@pytest.mark.parametrize("index", ["kept", "lost"])
+def test_a_released_folder_recognizes_what_it_holds(box, index):
+    shutil.copytree(FIXTURES / "run-1", box.logdir / "fixture")
+    if index == "lost":
+        (box.logdir / "fixture/.summaryd-index").unlink()
+    deliver_spool(box)
+    assert_whole(box)

@@ -1,0 +1,93 @@
+// The hand-numbered encoders against the generated classes.
+#include "runtime/wire/encode.h"
+
+#include <google/protobuf/text_format.h>
+
+#include "summaryd/v1/records.pb.h"
+#include "tests/support/testing.h"
+
+namespace summaryd {
+namespace {
+
+constexpr Point kPoint = {.tag = "t", .step = -3, .wall_time_unix_seconds = 1.5};
+constexpr const char* kCommon = R"(tag: "t" step: -3 wall_time_unix_seconds: 1.5 )";
+
+template <typename Message = v1::Record>
+void ExpectEncodes(std::string_view bytes, const std::string& text) {
+  Message actual;
+  Message expected;
+  ASSERT_TRUE(actual.ParseFromString(std::string(bytes)));
+  ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &expected));
+  EXPECT_EQ(actual.ShortDebugString(), expected.ShortDebugString());
+}
+
+void ExpectRecord(std::string_view bytes, const std::string& kind) {
+  ExpectEncodes(bytes, kCommon + kind);
+}
+
+TEST(EncodeTest, Scalar) {
+  ScalarBuffer buffer;
+  ExpectRecord(EncodeScalar(kPoint, 0, buffer), "scalar: 0");
+  const std::string longest(kMaxTagBytes, 'x');
+  ExpectEncodes(EncodeScalar({.tag = longest, .step = -1}, NAN, buffer),
+                "tag: '" + longest + "' step: -1 wall_time_unix_seconds: 0 scalar: nan");
+}
+
+TEST(EncodeTest, Histogram) {
+  const Stats stats = {
+      .counts = {.nan = 1, .size = 4}, .min = 1, .max = 2, .sum = 4, .sum_squares = 6};
+  ExpectRecord(EncodeHistogram(kPoint, {.stats = stats, .limits = {1, 3}, .counts = {0, 3}}),
+               "histogram { min: 1 max: 2 num: 3 sum: 4 sum_squares: 6 bucket_limits: [1, 3] "
+               "bucket_counts: [0, 3] }");
+}
+
+TEST(EncodeTest, ImageTextAndPurge) {
+  ExpectRecord(EncodeImage(kPoint, {.height = 1, .width = 2, .channels = 3, .pixels = "abcdef"}),
+               "image { height: 1 width: 2 channels: 3 pixels: 'abcdef' }");
+  ExpectRecord(EncodeText(kPoint, {}), "text: ''");
+  ExpectRecord(EncodePurge(kPoint), "purge {}");
+}
+
+TEST(EncodeTest, Finding) {
+  ExpectRecord(EncodeFinding(kPoint, {.counts = {.nan = 1, .pos_inf = 2, .neg_inf = 3, .size = 9},
+                                      .occurrences = 4,
+                                      .inf_from_start = true,
+                                      .finite_since_last_onset = 5}),
+               "finding { counts { nan: 1 pos_inf: 2 neg_inf: 3 size: 9 } occurrences: 4 "
+               "inf_from_start: true finite_since_last_onset: 5 }");
+  ExpectRecord(EncodeFinding(kPoint, {.counts = {}, .recovered = true}),
+               "finding { recovered: true }");
+}
+
+TEST(EncodeTest, FailureFitsTheControlBlockWhateverItHolds) {
+  ExpectEncodes<v1::Exit>(EncodeFailure("T", "m", "s"),
+                          "kind: KIND_FAILED type: 'T' message: 'm' source: 's'");
+  const std::string junk(5000, '\xFF');
+  const std::string bytes = EncodeFailure(junk, junk, junk);
+  EXPECT_LE(bytes.size(), 1000);
+  EXPECT_TRUE(v1::Exit().ParseFromString(bytes));
+}
+
+TEST(EncodeTest, StreamHeader) {
+  ExpectEncodes<v1::StreamHeader>(
+      EncodeStreamHeader({.stream_id = 1,
+                          .job_id = 2,
+                          .attempt_id = 3,
+                          .started_unix_seconds = 4,
+                          .run = "r",
+                          .explicit_run = true,
+                          .rank = 5,
+                          .log_dir = "l",
+                          .user = "u",
+                          .host = "h",
+                          .pid = 6,
+                          .filename_suffix = "f",
+                          .address = "a",
+                          .webhook = "w"}),
+      "stream_id: 1 job_id: 2 attempt_id: 3 started_unix_seconds: 4 run: 'r' explicit_run: true "
+      "rank: 5 "
+      "log_dir: 'l' user: 'u' host: 'h' pid: 6 filename_suffix: 'f' address: 'a' webhook: 'w'");
+}
+
+}  // namespace
+}  // namespace summaryd

@@ -1,0 +1,168 @@
+#include "summaryd/alerts/incident_book.h"
+
+#include "summaryd/alerts/render.h"
+#include "tests/support/records.h"
+#include "tests/support/testing.h"
+
+namespace summaryd {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using v1::Incident;
+
+v1::Record InfFromStart(uint64_t sequence, int64_t step, const std::string& tag) {
+  v1::Record record = NanFinding(sequence, step, tag);
+  record.mutable_finding()->set_inf_from_start(true);
+  return record;
+}
+
+v1::Record Recovery(uint64_t sequence, int64_t step, const std::string& tag) {
+  v1::Record record = RecordAt(sequence, step);
+  record.set_tag(tag);
+  record.mutable_finding()->set_recovered(true);
+  return record;
+}
+
+class IncidentBookTest : public testing::Test {
+ protected:
+  v1::StreamHeader Connect(uint64_t stream_id, uint32_t rank = 0, uint64_t job_id = 1) {
+    v1::StreamHeader header = HeaderOf(stream_id, job_id, rank);
+    book_.Connect(header);
+    return header;
+  }
+
+  // Whether the record is news.
+  bool Apply(const v1::StreamHeader& stream, const v1::Record& record) {
+    return book_.Apply(stream, record).incident != nullptr;
+  }
+
+  // Such as "loss@5 CRITICAL FIRING", or "DIED@5 WARNING ENDED".
+  std::vector<std::string> Summary() const {
+    const auto word = [](const std::string& name) { return name.substr(name.find('_') + 1); };
+    std::vector<std::string> lines;
+    for (const Incident& incident : book_.incidents()) {
+      lines.push_back(
+          absl::StrFormat("%s@%d %s %s",
+                          incident.has_first() ? incident.first().name()
+                                               : word(Incident::Reason_Name(incident.reason())),
+                          incident.step(), word(Incident::Severity_Name(incident.severity())),
+                          word(Incident::State_Name(incident.state()))));
+    }
+    return lines;
+  }
+
+  IncidentBook book_;
+  v1::StreamHeader main_ = Connect(1);
+};
+
+TEST_F(IncidentBookTest, WhatFollowsIsListedAndIsNoNews) {
+  EXPECT_TRUE(Apply(main_, NanFinding(1, 500)));
+  // Logged later, though its steps count epochs.
+  for (int i = 0; i < 60; ++i)
+    EXPECT_FALSE(Apply(main_, NanFinding(2 + i, 3, "w" + std::to_string(i))));
+  EXPECT_THAT(Summary(), ElementsAre("loss@500 CRITICAL FIRING"));
+  EXPECT_EQ(book_.incidents()[0].followed_size(), 50);
+  EXPECT_THAT(Report(book_.incidents()[0]), HasSubstr("then 55 more tensors"));
+}
+
+TEST_F(IncidentBookTest, AnEarlierStepOnAnotherRankRevisesTheFirst) {
+  Apply(main_, NanFinding(1, 11));
+  EXPECT_TRUE(Apply(Connect(2, 3), NanFinding(1, 10, "grad")));
+  EXPECT_THAT(Summary(), ElementsAre("grad@10 CRITICAL FIRING"));
+  EXPECT_EQ(book_.incidents()[0].followed(0).name(), "loss");
+}
+
+TEST_F(IncidentBookTest, AReplayIntoARestartedBookChangesNothing) {
+  const std::vector<v1::Record> records = {NanFinding(1, 5), NanFinding(2, 6, "w"),
+                                           ExitAt(7, v1::Exit::KIND_DIED)};
+  for (const v1::Record& record : records) Apply(main_, record);
+  IncidentBook restarted;
+  restarted.Load(book_.TakeChanges());
+  restarted.Connect(main_);
+  for (const v1::Record& record : records) {
+    const IncidentBook::News news = restarted.Apply(main_, record);
+    EXPECT_TRUE(news.replayed);
+    EXPECT_EQ(news.incident != nullptr, record.sequence() == 1);
+  }
+  EXPECT_FALSE(restarted.has_changes());
+}
+
+TEST_F(IncidentBookTest, TheIdComesFromThePositionAlone) {
+  IncidentBook other;
+  EXPECT_EQ(other.Apply(main_, NanFinding(4, 5)).incident->id(),
+            book_.Apply(main_, NanFinding(4, 5)).incident->id());
+}
+
+TEST_F(IncidentBookTest, AHarmlessNanDoesNotHideALaterCause) {
+  Apply(main_, NanFinding(1, 3, "precision"));
+  v1::Record later = NanFinding(2, 4000);
+  later.mutable_finding()->set_finite_since_last_onset(3997);
+  EXPECT_TRUE(Apply(main_, later));
+  later.set_sequence(1);
+  EXPECT_FALSE(Apply(Connect(2, 1), later));
+  EXPECT_THAT(Summary(), ElementsAre("precision@3 CRITICAL FIRING", "loss@4000 CRITICAL FIRING"));
+}
+
+TEST_F(IncidentBookTest, AnInfFromTheStartEscalatesWhenItTurnsNan) {
+  Apply(main_, InfFromStart(1, 0, "best"));
+  Apply(main_, InfFromStart(2, 0, "loss"));
+  EXPECT_THAT(Summary(), ElementsAre("best@0 WARNING FIRING"));
+  EXPECT_TRUE(Apply(main_, NanFinding(3, 9)));
+  EXPECT_THAT(Summary(), ElementsAre("loss@0 CRITICAL FIRING"));
+}
+
+TEST_F(IncidentBookTest, AFailureIsNotPutDownToABestLoss) {
+  Apply(main_, InfFromStart(1, 0, "best"));
+  EXPECT_TRUE(Apply(main_, ExitAt(9, v1::Exit::KIND_FAILED)));
+  EXPECT_THAT(Summary(), ElementsAre("best@0 WARNING ENDED", "FAILED@9 CRITICAL ENDED"));
+}
+
+TEST_F(IncidentBookTest, ResolvesWhenEveryTensorHasAndThenOpensAnew) {
+  Apply(main_, NanFinding(1, 5));
+  Apply(main_, NanFinding(2, 5, "w"));
+  EXPECT_FALSE(Apply(main_, Recovery(3, 50, "loss")));
+  EXPECT_TRUE(Apply(main_, Recovery(4, 60, "w")));
+  EXPECT_TRUE(Apply(main_, NanFinding(5, 70)));
+  EXPECT_THAT(Summary(), ElementsAre("loss@5 CRITICAL RESOLVED", "loss@70 CRITICAL FIRING"));
+}
+
+TEST_F(IncidentBookTest, EndsWithTheLastStreamOfItsJob) {
+  const v1::StreamHeader child = Connect(2);
+  Connect(3, 0, /*job_id=*/2);
+  Apply(child, NanFinding(1, 5));
+  Apply(child, ExitAt(5));
+  EXPECT_THAT(Summary(), ElementsAre("loss@5 CRITICAL FIRING"));
+  Apply(main_, ExitAt(9));
+  EXPECT_THAT(Summary(), ElementsAre("loss@5 CRITICAL ENDED"));
+}
+
+TEST_F(IncidentBookTest, DeathsAFailureAndALateNanAcrossRanksAreOneIncident) {
+  const v1::StreamHeader second = Connect(2, 1);
+  const v1::StreamHeader third = Connect(3, 2);
+  EXPECT_TRUE(Apply(second, ExitAt(9, v1::Exit::KIND_DIED)));
+  EXPECT_THAT(Summary(), ElementsAre("DIED@9 WARNING FIRING"));
+  EXPECT_TRUE(Apply(third, ExitAt(9, v1::Exit::KIND_FAILED)));
+  EXPECT_THAT(Summary(), ElementsAre("FAILED@9 CRITICAL FIRING"));
+  EXPECT_TRUE(Apply(main_, NanFinding(1, 8)));
+  EXPECT_THAT(Summary(), ElementsAre("loss@8 CRITICAL FIRING"));
+}
+
+TEST_F(IncidentBookTest, ARelaunchWithTheSameJobIdDoesNotJoinAStaleIncident) {
+  Apply(main_, NanFinding(1, 5));
+  book_.Disconnect(main_.stream_id());
+  v1::StreamHeader relaunch = HeaderOf(2);
+  relaunch.set_started_unix_seconds(2000);
+  book_.Connect(relaunch);
+  EXPECT_TRUE(Apply(relaunch, NanFinding(1, 1005)));
+  EXPECT_EQ(book_.incidents().size(), 2);
+}
+
+TEST_F(IncidentBookTest, NamesFromUsersAreNoMarkup) {
+  Apply(main_, NanFinding(1, 5, "`<b>\n\"x"));
+  EXPECT_THAT(AlertMarkdown(book_.incidents()[0]), HasSubstr("`'<b>\\x0a\"x` is not finite"));
+  EXPECT_THAT(ToJson(book_.incidents()[0]), HasSubstr(R"("name":"`<b>\n\"x")"));
+}
+
+}  // namespace
+}  // namespace summaryd

@@ -1,0 +1,225 @@
+// The daemon without its network, on a fake disk.
+#include "summaryd/ingest/ship_session.h"
+
+#include <future>
+
+#include "summaryd/ingest/stream_limit.h"
+#include "summaryd/ingest/write_session.h"
+#include "tests/support/fake_call.h"
+#include "tests/support/fake_disk.h"
+#include "tests/support/records.h"
+#include "tests/support/testing.h"
+
+namespace summaryd {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using v1::Incident;
+
+v1::ShipRequest Request(const std::vector<v1::Record>& records, v1::Lane lane = v1::LANE_DATA) {
+  v1::ShipRequest request;
+  *request.mutable_header() = HeaderOf(7);
+  request.mutable_records()->Add(records.begin(), records.end());
+  request.set_lane(lane);
+  return request;
+}
+
+std::string Urgent(const std::vector<v1::Record>& records) {
+  return Request(records, v1::LANE_URGENT).SerializeAsString();
+}
+
+std::string Scalars(int64_t begin, int64_t end, bool sync = false) {
+  v1::ShipRequest request = Request({});
+  for (int64_t step = begin; step < end; ++step) *request.add_records() = ScalarAt(step);
+  request.set_sync(sync);
+  return request.SerializeAsString();
+}
+
+class SessionTest : public testing::Test {
+ protected:
+  SessionTest() {
+    options_.logdir = "/logs";
+    options_.disk = &disk_;
+    options_.webhook = "http://unused";
+    options_.sync_interval = std::chrono::hours(1);
+    options_.notifications.group_wait = options_.notifications.first_retry = {};
+    options_.notifications.post = [this](const std::string& /*url*/, const std::string& json) {
+      const MutexLock lock(mutex_);
+      posts_.push_back(json);
+      return std::exchange(next_answer_, absl::OkStatus());
+    };
+  }
+
+  std::vector<std::string> Posts() {
+    const MutexLock lock(mutex_);
+    return posts_;
+  }
+
+  std::vector<Incident> Journalled() {
+    JournalReader reader;
+    reader.ReadFolder(disk_, {.root = "/logs/run", .relative = ""});
+    return reader.Incidents();
+  }
+
+  bool HasOneIncident(Incident::Reason reason, Incident::State state) {
+    const std::vector<Incident> incidents = Journalled();
+    return incidents.size() == 1 && incidents[0].reason() == reason &&
+           incidents[0].state() == state;
+  }
+
+  FakeDisk disk_;
+  DaemonOptions options_;
+  Mutex mutex_;
+  std::vector<std::string> posts_;
+  absl::Status next_answer_;
+};
+
+TEST_F(SessionTest, APowerCutLosesNothingThatWasAckedAsSynced) {
+  std::seed_seq seed = {1};
+  std::mt19937 random(seed);
+  options_.sync_interval = std::chrono::microseconds(300);
+  int64_t synced = 0;
+  bool finding_synced = false;
+  for (int cut = 0; cut < 100; ++cut) {
+    {
+      RunRegistry runs(options_);
+      FakeCall call(runs);
+      if (!finding_synced) call.Send(Urgent({NanFinding(1, 0)}));
+      std::jthread storm;
+      const auto batches = 1 + (random() % 6);
+      for (int64_t i = 0, next = synced; std::cmp_less(i, batches); ++i, next += 7) {
+        if (std::cmp_equal(i + 1, batches)) storm = std::jthread([this] { disk_.CutPower(); });
+        call.Send(Scalars(next, next + 7, random() % 3 == 0));
+      }
+      storm.join();
+      call.Hangup();
+      synced = std::max(synced, static_cast<int64_t>(call.state().responses.synced().data()));
+      finding_synced |= call.state().responses.synced().urgent() == 1;
+    }
+    disk_.Reboot(&random);
+    const std::vector<int64_t> steps = StepsIn(disk_, "/logs/run");
+    ASSERT_GE(std::ssize(steps), synced);
+    ASSERT_EQ(steps, FirstSteps(std::ssize(steps)));
+    ASSERT_EQ(Journalled().size(), 1);
+  }
+  EXPECT_GT(synced, 100);
+  EXPECT_EQ(StepsIn(disk_, "/logs/run", "summaryd/alerts/" + Journalled()[0].id()).size(), 1);
+}
+
+TEST_F(SessionTest, WrittenIsAckedAtOnceAndSyncedOnlyAfterASync) {
+  RunRegistry runs(options_);
+  FakeCall call(runs);
+  const v1::ShipResponse response = call.Send(Scalars(0, 5)).responses;
+  EXPECT_EQ(response.written().data(), 5);
+  EXPECT_EQ(response.synced().data(), 0);
+  EXPECT_EQ(call.Send(Scalars(0, 0, /*sync=*/true)).responses.synced().data(), 5);
+}
+
+TEST_F(SessionTest, AnOldCallAndANewOneOfOneStreamDoubleNothing) {
+  RunRegistry runs(options_);
+  FakeCall old_call(runs);
+  FakeCall new_call(runs);
+  old_call.Send(Scalars(0, 5));
+  new_call.Send(Scalars(0, 12));
+  old_call.Send(Scalars(5, 15));
+  EXPECT_EQ(StepsIn(disk_, "/logs/run"), FirstSteps(15));
+}
+
+TEST_F(SessionTest, ABadRecordLeavesAGapAndIsCountedOnce) {
+  v1::Record bad = ScalarAt(1);
+  bad.set_wall_time_unix_seconds(NAN);
+  RunRegistry runs(options_);
+  for (int round = 0; round < 2; ++round) {
+    const auto state =
+        FakeCall(runs).Send(Request({ScalarAt(0), bad, ScalarAt(2)}).SerializeAsString());
+    EXPECT_EQ(state.responses.written().data(), 3);
+    EXPECT_EQ(state.responses.notices_size(), 1 - round);
+  }
+  EXPECT_THAT(StepsIn(disk_, "/logs/run"), ElementsAre(0, 2));
+  EXPECT_THAT(EventsIn(disk_, "/logs/run")[4].fact().gap().detail(), HasSubstr("wall time is nan"));
+  EXPECT_EQ(runs.context().board.Snapshot().runs(0).refused(), 1);
+}
+
+TEST_F(SessionTest, AFindingStaysInTheSpoolUntilItsAlertWasTried) {
+  std::promise<void> answer;
+  options_.notifications.post = [answered = answer.get_future().share()](const auto&...) {
+    answered.wait();
+    return absl::FailedPreconditionError("HTTP 404");
+  };
+  RunRegistry runs(options_);
+  FakeCall call(runs);
+  call.Send(Urgent({NanFinding(1, 0), ExitAt(0)}));
+  v1::ShipRequest last = Request({ScalarAt(0)});
+  last.set_last(true);
+  call.SendWithoutWaiting(last.SerializeAsString());
+  EXPECT_TRUE(Eventually([&] { return call.state().responses.synced().data() == 1; }));
+  EXPECT_EQ(call.state().responses.synced().urgent(), 0);
+  answer.set_value();
+  ASSERT_TRUE(Eventually([&] { return call.state().responses.done(); }));
+  EXPECT_THAT(call.state().responses.notices(1).text(),
+              HasSubstr("did not reach the webhook: HTTP 404"));
+}
+
+TEST_F(SessionTest, AFullDiskStopsNoAlertAndTheJournalCatchesUp) {
+  disk_.SetFreeBytes(0);
+  RunRegistry runs(options_);
+  const auto state = FakeCall(runs).Send(Urgent({NanFinding(1, 5)}));
+  EXPECT_THAT(state.end.value_or(absl::OkStatus()), FailsWith("No space"));
+  EXPECT_THAT(state.responses.notices(0).text(), HasSubstr("ALERT"));
+  EXPECT_TRUE(Eventually([&] { return Posts().size() == 1; }));
+  disk_.SetFreeBytes(std::nullopt);
+  EXPECT_TRUE(Eventually(
+      [&] { return HasOneIncident(Incident::REASON_NONFINITE, Incident::STATE_FIRING); }));
+}
+
+TEST_F(SessionTest, AWebhookIsRetriedAndThenNotToldAgainAfterARestart) {
+  next_answer_ = absl::UnavailableError("down");
+  for (int life = 0; life < 2; ++life) {
+    RunRegistry runs(options_);
+    FakeCall(runs).Send(Urgent({NanFinding(1, 5)}));
+    ASSERT_TRUE(runs.Drain(std::chrono::seconds(60), /*await_retries=*/true));
+  }
+  EXPECT_EQ(Posts().size(), 2);
+}
+
+TEST_F(SessionTest, AHostThatFallsSilentIsLostUntilItReturns) {
+  options_.lost_after = {};
+  RunRegistry runs(options_);
+  FakeCall(runs).Send(Scalars(0, 42));
+  ASSERT_TRUE(Eventually([&] { return Posts().size() == 1; }));
+  EXPECT_TRUE(
+      Eventually([&] { return HasOneIncident(Incident::REASON_LOST, Incident::STATE_FIRING); }));
+  FakeCall(runs).Send(Urgent({ExitAt(41)}));
+  ASSERT_TRUE(runs.Drain(std::chrono::seconds(60)));
+  EXPECT_TRUE(HasOneIncident(Incident::REASON_LOST, Incident::STATE_RESOLVED));
+  EXPECT_THAT(Posts(), ElementsAre(HasSubstr(R"("severity":"warning","state":"firing","step":41)"),
+                                   HasSubstr("resolved")));
+}
+
+TEST_F(SessionTest, AnIdleClientOfWriteEndsItsIncident) {
+  options_.write_idle_time = std::chrono::milliseconds(20);
+  RunRegistry runs(options_);
+  v1::WriteRequest request;
+  request.set_run("run");
+  *request.add_records() = ScalarAt(3);
+  request.mutable_records(0)->set_scalar(NAN);
+  HandleWrite(runs, request.SerializeAsString(), "",
+              [](const auto& reply) { EXPECT_TRUE(reply.ok()); });
+  EXPECT_TRUE(Eventually(
+      [&] { return HasOneIncident(Incident::REASON_NONFINITE, Incident::STATE_ENDED); }));
+}
+
+TEST(StreamLimitTest, HoldsForEachClientAndInAll) {
+  StreamLimit limit(3, 2);
+  std::vector<StreamLimit::Permit> permits = {Must(limit.Admit("a")), Must(limit.Admit("a"))};
+  EXPECT_THAT(limit.Admit("a").status(),
+              FailsWith("this connection is at its limit of 2 open streams"));
+  permits.push_back(Must(limit.Admit("b")));
+  EXPECT_THAT(limit.Admit("c").status(), FailsWith("the daemon is at its limit of 3 open streams"));
+  permits.clear();
+  EXPECT_TRUE(limit.Admit("a").ok());
+}
+
+}  // namespace
+}  // namespace summaryd
