@@ -23,8 +23,7 @@ function(add_test_program name)
     add_dependencies(threaded_tests ${name})
   endif()
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-    PROPERTIES LABELS ${label} TIMEOUT 300
-               ENVIRONMENT TSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/tsan.supp)
+    PROPERTIES LABELS ${label} TIMEOUT 300)
 endfunction()
 
 add_test_program(runtime_test
@@ -34,7 +33,7 @@ add_test_program(runtime_test
   LIBRARIES Eigen3::Eigen hwy::hwy rapidcheck)
 add_test_program(daemon_test
   SOURCES summaryd/alerts/incident_book_test.cc summaryd/alerts/journal_test.cc
-          summaryd/store/folder_test.cc)
+          summaryd/ingest/client_gate_test.cc summaryd/store/folder_test.cc)
 add_test_program(session_test THREADED
   SOURCES runtime/shipper/shipper_test.cc summaryd/base/executor_test.cc
           summaryd/ingest/ship_session_test.cc

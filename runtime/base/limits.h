@@ -15,6 +15,8 @@ inline constexpr size_t kMaxRecordBytes = kMaxSummaryBytes + kMiB;
 // A record, and the smaller ones that were batched ahead of it.
 inline constexpr size_t kMaxMessageBytes = kMaxRecordBytes + (2 * kMiB);
 
+inline constexpr size_t kMaxRecordsPerRequest = 1'000'000;
+
 inline constexpr size_t kMaxTagBytes = 1024;
 inline constexpr size_t kMaxRunNameBytes = 1024;
 // Leaves room for a suffix within a file system's 255 bytes.

@@ -21,8 +21,9 @@ std::optional<Finding> FindingTracker::ObserveBad(TagHealth& tag, const Counts& 
   finding.inf_from_start =
       scalar && counts.nan == 0 && !tag.ever_finite && (tag.kinds_seen & kUnexcused) == 0;
   if (tag.occurrences == 1) {
-    if (onsets_ > 0 && tag.onset_seen == onsets_) {
-      finding.finite_since_last_onset = tag.finite_since_onset;
+    if (onsets_ > 0 && tag.onset_seen == onsets_ && tag.last_finite_step > tag.first_finite_step) {
+      finding.finite_steps_since_onset = static_cast<uint64_t>(tag.last_finite_step) -
+                                         static_cast<uint64_t>(tag.first_finite_step);
     }
     ++onsets_;
   }

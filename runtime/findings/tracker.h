@@ -13,7 +13,7 @@ struct Finding {
   uint64_t occurrences = 0;
   bool inf_from_start = false;
   bool recovered = false;
-  uint64_t finite_since_last_onset = 0;
+  uint64_t finite_steps_since_onset = 0;
 };
 
 // What a FindingTracker remembers of one tag. The caller keeps it beside its own data on that
@@ -21,8 +21,9 @@ struct Finding {
 struct TagHealth {
   uint64_t occurrences = 0;  // Bad values since the tag was last healthy.
   uint64_t finite_streak = 0;
-  uint64_t onset_seen = 0;  // The tracker's onset count when finite_since_onset restarted.
-  uint64_t finite_since_onset = 0;
+  uint64_t onset_seen = 0;        // The tracker's count of onsets at this tag's last finite value.
+  int64_t first_finite_step = 0;  // Since that onset.
+  int64_t last_finite_step = 0;
   double last_bad_unix_seconds = 0;
   uint8_t kinds_seen = 0;  // A bit for each of NaN, +Inf and -Inf.
   uint8_t recoveries = 0;
@@ -38,15 +39,15 @@ class FindingTracker {
   static constexpr uint64_t kRecoveryValues = 10;
   static constexpr double kRecoverySeconds = 30;
 
-  std::optional<Finding> Observe(TagHealth& tag, const Counts& counts, bool scalar,
+  std::optional<Finding> Observe(TagHealth& tag, const Counts& counts, bool scalar, int64_t step,
                                  double unix_seconds) {
     if (counts.nonfinite() > 0) return ObserveBad(tag, counts, scalar, unix_seconds);
     tag.ever_finite = true;
     if (tag.onset_seen != onsets_) {
       tag.onset_seen = onsets_;
-      tag.finite_since_onset = 0;
+      tag.first_finite_step = step;
     }
-    ++tag.finite_since_onset;
+    tag.last_finite_step = step;
     if (tag.occurrences == 0) return std::nullopt;
     return ObserveRespite(tag, unix_seconds);
   }

@@ -50,6 +50,11 @@ class SlotTable {
     Fill(std::bit_cast<Bits>(T{-0.0}), kNegativeZeroSlot, negative);
   }
 
+  static const SlotTable& Get() {
+    static const auto* const kTable = new SlotTable();
+    return *kTable;
+  }
+
   const Bits* addends() const { return addends_.data(); }
 
  private:
@@ -83,11 +88,15 @@ std::span<const double> DefaultEdges() {
   return *kEdges;
 }
 
+void DefaultBucketCounter::BuildTables() {
+  SlotTable<float>::Get();
+  SlotTable<double>::Get();
+}
+
 template <typename T>
 void DefaultBucketCounter::AddAny(std::span<const T> values) {
   using Table = SlotTable<T>;
-  static const auto* const kTable = new Table();
-  const typename Table::Bits* addends = kTable->addends();
+  const typename Table::Bits* addends = Table::Get().addends();
   const auto slot_of = [addends](const T& value) {
     typename Table::Bits bits = 0;
     std::memcpy(&bits, &value, sizeof bits);

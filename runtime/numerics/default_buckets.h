@@ -14,6 +14,9 @@ std::span<const double> DefaultEdges();
 // Counts values into the default buckets exactly, with one table look-up a value.
 class DefaultBucketCounter {
  public:
+  // Does now what the first Add() otherwise would.
+  static void BuildTables();
+
   // Skips non-finite values. Takes at most 2^31 values a call.
   void Add(std::span<const float> values);
   void Add(std::span<const double> values);

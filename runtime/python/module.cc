@@ -7,6 +7,7 @@
 
 #include "runtime/python/add_scalar.h"
 #include "runtime/python/arguments.h"
+#include "runtime/python/gil.h"
 #include "runtime/writer/writer_core.h"
 
 namespace summaryd::python {
@@ -20,7 +21,7 @@ std::string ToString(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size
 template <typename Work>
 void RunOn(const Array& array, const Work& work) {
   constexpr int64_t kManyElements = int64_t{1} << 17U;
-  std::optional<nb::gil_scoped_release> released;
+  std::optional<ReleasedGil> released;
   if (ElementCount(array.view()) >= kManyElements) released.emplace();
   const absl::Status status = work(array.view());
   released.reset();
@@ -32,12 +33,8 @@ template <typename Wait>
 void WaitInterruptibly(const Wait& wait) {
   bool raised = false;
   {
-    const nb::gil_scoped_release released;
-    wait([&] {
-      const nb::gil_scoped_acquire acquired;
-      raised = raised || PyErr_CheckSignals() != 0;
-      return raised;
-    });
+    ReleasedGil released;
+    wait([&] { return raised = raised || released.SignalRaised(); });
   }
   if (raised) throw nb::python_error();
 }

@@ -62,11 +62,11 @@ void JobShipper::Open(uint64_t stream_id) {
 void JobShipper::Pump(absl::FunctionRef<bool(const Shipment&)> must_wait) {
   const uint32_t retries = job_->page().retry_requests;
   const bool retry = std::exchange(retry_requests_, retries) != retries;
+  for (auto& [id, slot] : slots_) StartWaits(slot);
   for (auto& [id, slot] : slots_) {
     // All streams first: one that has just ended may have to go before one that has just begun.
     slot.shipment->CheckWriter();
     if (slot.shipment->writer_ended()) ended_.insert(id);
-    StartWaits(slot);
   }
   for (auto& [id, slot] : slots_) {
     if (retry) slot.shipment->RetrySoon();

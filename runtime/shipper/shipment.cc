@@ -60,10 +60,11 @@ bool Shipment::SharesFolderWith(const Shipment& other) const {
 }
 
 bool Shipment::Precedes(const Shipment& later) const {
-  return writer_ended_ && !done_ && header_.attempt_id() != later.header_.attempt_id() &&
-         header_.started_unix_seconds() < later.header_.started_unix_seconds() &&
-         stream_.control().alive_unix_seconds < later.header_.started_unix_seconds() &&
-         SharesFolderWith(later);
+  const auto opened = [](const v1::StreamHeader& header) {
+    return std::max(header.opened_unix_seconds(), header.started_unix_seconds());
+  };
+  return writer_ended_ && !done_ && opened(header_) < opened(later.header_) &&
+         stream_.control().alive_unix_seconds <= opened(later.header_) && SharesFolderWith(later);
 }
 
 void Shipment::RetrySoon() { retry_at_ = std::min(retry_at_, failed_at_ + kMinBackoff); }

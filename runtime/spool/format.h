@@ -75,7 +75,7 @@ struct StreamControl {
   std::atomic<uint32_t> death_is_normal;  // Vanishing without closing is no cause for an alert.
   PerLane<CheckedSequence> committed;     // The last frame that is whole.
   PerLane<CheckedSequence> dropped_through;
-  std::atomic<uint64_t> dropped;  // Records refused for lack of room.
+  std::atomic<uint64_t> dropped;  // Records refused, for lack of room or by a limit.
   std::atomic<int64_t> last_step;
   std::atomic<uint32_t> closed;           // No record follows, and `exit` is final.
   std::atomic<uint32_t> flush_requested;  // A counter.

@@ -25,7 +25,7 @@ absl::StatusOr<StreamReader> StreamReader::Open(std::shared_ptr<JobDir> job, uin
 absl::Status StreamReader::ReadHeader() {
   SUMMARYD_ASSIGN_OR_RETURN(std::vector<std::string> names, ListDirectory(path_));
   // Each segment starts with a copy.
-  std::ranges::stable_partition(names, [](const std::string& name) { return name == "header"; });
+  std::ranges::partition(names, [](const std::string& name) { return name == "header"; });
   for (const std::string& name : names) {
     const absl::StatusOr<Mapping> file = Mapping::Read(path_ + "/" + name);
     if (absl::IsResourceExhausted(file.status())) return file.status();

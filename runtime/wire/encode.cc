@@ -21,6 +21,7 @@ constexpr uint32_t kImage = 7;
 constexpr uint32_t kText = 8;
 constexpr uint32_t kPurge = 9;
 constexpr uint32_t kFinding = 10;
+constexpr uint32_t kGap = 11;
 
 void AddBytes(pbf_writer& message, uint32_t field, std::string_view bytes) {
   if (!bytes.empty()) message.add_bytes(field, bytes.data(), bytes.size());
@@ -100,6 +101,14 @@ std::string EncodePurge(const Point& point) {
   return EncodeRecord(point, 0, [](pbf_writer& record) { record.add_message(kPurge, "", 0); });
 }
 
+std::string EncodeRefusal(const Point& point, std::string_view reason) {
+  return EncodeRecord(point, reason.size(), [&](pbf_writer& record) {
+    pbf_writer message(record, kGap);
+    message.add_enum(2, 3);  // CAUSE_REFUSED
+    AddBytes(message, 3, reason);
+  });
+}
+
 std::string EncodeFinding(const Point& point, const Finding& finding) {
   return EncodeRecord(point, 0, [&](pbf_writer& record) {
     pbf_writer message(record, kFinding);
@@ -113,7 +122,7 @@ std::string EncodeFinding(const Point& point, const Finding& finding) {
     message.add_uint64(2, finding.occurrences);
     message.add_bool(3, finding.inf_from_start);
     message.add_bool(4, finding.recovered);
-    message.add_uint64(5, finding.finite_since_last_onset);
+    message.add_uint64(5, finding.finite_steps_since_onset);
   });
 }
 
@@ -145,6 +154,7 @@ std::string EncodeStreamHeader(const StreamHeader& header) {
   AddBytes(message, 12, header.filename_suffix);
   AddBytes(message, 13, header.address);
   AddBytes(message, 14, header.webhook);
+  message.add_double(15, header.opened_unix_seconds);
   return bytes;
 }
 

@@ -31,6 +31,8 @@ std::string EncodeHistogram(const Point& point, const Histogram& histogram);
 std::string EncodeImage(const Point& point, const Image& image);
 std::string EncodeText(const Point& point, std::string_view text);
 std::string EncodePurge(const Point& point);
+// A gap in place of a summary that cannot be stored.
+std::string EncodeRefusal(const Point& point, std::string_view reason);
 std::string EncodeFinding(const Point& point, const Finding& finding);
 
 // A summaryd.v1.Exit for an uncaught exception, of at most 1,000 bytes. Takes any bytes.

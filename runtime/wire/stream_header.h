@@ -21,6 +21,7 @@ struct StreamHeader {
   std::string filename_suffix;
   std::string address;
   std::string webhook;
+  double opened_unix_seconds = 0;
 };
 
 }  // namespace summaryd

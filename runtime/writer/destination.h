@@ -23,7 +23,7 @@ struct WriterOptions {
 };
 
 struct Destination {
-  StreamHeader header;  // Lacks the fields of a stream: stream_id, job_id and pid.
+  StreamHeader header;  // Lacks the fields that differ between a writer's streams.
   std::string log_dir;  // As the user gave it, or the default.
   bool is_rank = false;
   uint64_t spool_cap_bytes = 0;

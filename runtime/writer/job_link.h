@@ -32,6 +32,15 @@ class JobLink {
   // False if none can be started.
   bool SuperviseHelper();
 
+  // When a wait for delivery to `address` last ran out; long ago if none has.
+  Instant GaveUpAt(const std::string& address) const {
+    return address == gave_up_on_ ? gave_up_at_ : Instant::min();
+  }
+  void NoteGivingUp(const std::string& address) {
+    gave_up_on_ = address;
+    gave_up_at_ = Now();
+  }
+
  private:
   JobLink() = default;
   absl::Status StartHelper() const;
@@ -49,6 +58,9 @@ class JobLink {
   Instant next_start_;  // A helper that keeps dying is not started again before this.
   Duration start_backoff_{};
   bool start_failed_ = false;
+
+  std::string gave_up_on_;
+  Instant gave_up_at_ = Instant::min();
 };
 
 }  // namespace summaryd

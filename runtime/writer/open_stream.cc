@@ -10,8 +10,8 @@ namespace {
 
 using std::chrono_literals::operator""ms;
 
-// Leaves the process time to exit within the 10 s that are promised.
-constexpr Duration kDeliveryDeadline = 9000ms;
+// With one fresh try after it, this leaves the process time to exit within the 10 s promised.
+constexpr Duration kDeliveryDeadline = 8000ms;
 // A daemon that just went away may be restarting, so it gets this long from then. One that has been
 // away for longer gets only the time of a fresh try.
 constexpr double kRestartSeconds = 5;
@@ -27,7 +27,7 @@ bool Await(OpenStream& stream, Instant deadline, absl::FunctionRef<bool()> done,
     const bool finished = done();
     bool has_helper = true;
     {
-      const MutexLock lock(WritersMutex());
+      const WritersLock lock;
       stream.link->PrintNotices();
       if (!finished) has_helper = stream.link->SuperviseHelper();
     }
@@ -38,11 +38,6 @@ bool Await(OpenStream& stream, Instant deadline, absl::FunctionRef<bool()> done,
 }
 
 }  // namespace
-
-Mutex& WritersMutex() {
-  static auto* const kMutex = new Mutex();
-  return *kMutex;
-}
 
 bool AwaitFlush(OpenStream& stream, uint32_t request, Instant deadline, Interrupted interrupted) {
   const spool::StreamControl& control = stream.writer->control();
@@ -56,16 +51,24 @@ bool AwaitFlush(OpenStream& stream, uint32_t request, Instant deadline, Interrup
 
 bool AwaitDelivery(OpenStream& stream, Instant since, Interrupted interrupted) {
   const spool::StreamControl& control = stream.writer->control();
+  Duration patience = kDeliveryDeadline;
+  {
+    // As when close() is followed by another, or by the report of an exception.
+    const WritersLock lock;
+    if (since < stream.link->GaveUpAt(stream.address) + kDeliveryDeadline) patience = kFreshTry;
+  }
   const auto hopeless = [&] {
     const double away_since = control.away_since_unix_seconds;
     return away_since != 0 && UnixSeconds() > away_since + kRestartSeconds &&
            Now() > since + kFreshTry;
   };
   if (Await(
-          stream, since + kDeliveryDeadline, [&] { return control.delivered != 0; },
+          stream, since + patience, [&] { return control.delivered != 0; },
           [&] { return hopeless() || interrupted(); })) {
     return true;
   }
+  const WritersLock lock;
+  stream.link->NoteGivingUp(stream.address);
   Tell(absl::StrFormat(
       "run %s is not fully delivered (%s waiting). The data is safe in %s, and `summaryd sync` or "
       "the next job on this host delivers it",

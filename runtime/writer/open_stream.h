@@ -6,9 +6,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "runtime/base/clock.h"
-#include "runtime/base/mutex.h"
 #include "runtime/spool/stream_writer.h"
 #include "runtime/writer/job_link.h"
+#include "runtime/writer/writers_lock.h"
 
 namespace summaryd {
 
@@ -16,15 +16,12 @@ namespace summaryd {
 using Interrupted = absl::FunctionRef<bool()>;
 inline bool NeverInterrupted() { return false; }
 
-// Guards the state of every writer in the process. One lock, because fork() must hold them all.
-// It is never held while waiting for the daemon.
-Mutex& WritersMutex();
-
 // A stream that this process writes, or wrote and has yet to see delivered.
 struct OpenStream {
   std::shared_ptr<JobLink> link;
   std::unique_ptr<spool::StreamWriter> writer;
   std::string run;
+  std::string address;
   bool awaited = false;  // It is closed, and has had its wait.
 };
 

@@ -7,6 +7,7 @@
 
 #include "runtime/base/checksum.h"
 #include "runtime/base/status.h"
+#include "runtime/numerics/default_buckets.h"
 #include "runtime/spool/root.h"
 #include "runtime/wire/encode.h"
 #include "runtime/writer/identity.h"
@@ -20,7 +21,9 @@ Process& Process::Get() {
 }
 
 Process::Process() : ending_is_excused_(IsForkedChild()) {
+  // A fork while another thread is building one of these statics would hang the child on it.
   WritersMutex();
+  DefaultBucketCounter::BuildTables();
   pthread_atfork([]() ABSL_NO_THREAD_SAFETY_ANALYSIS { WritersMutex().lock(); },
                  []() ABSL_NO_THREAD_SAFETY_ANALYSIS { WritersMutex().unlock(); },
                  []() ABSL_NO_THREAD_SAFETY_ANALYSIS {
@@ -57,6 +60,7 @@ absl::StatusOr<std::shared_ptr<OpenStream>> Process::StartStreamIn(const std::st
                                                                    const Destination& destination) {
   auto stream = std::make_shared<OpenStream>();
   stream->run = destination.header.run;
+  stream->address = destination.header.address;
   stream->link = link_.lock();
   if (!stream->link || stream->link->root() != root || stream->link->dir()->Removed()) {
     SUMMARYD_ASSIGN_OR_RETURN(stream->link, JobLink::Open(root, destination));
@@ -64,6 +68,7 @@ absl::StatusOr<std::shared_ptr<OpenStream>> Process::StartStreamIn(const std::st
   StreamHeader header = destination.header;
   header.stream_id = RandomId();
   if (header.job_id == 0) header.job_id = stream->link->job_id();
+  header.opened_unix_seconds = UnixSeconds();
   header.pid = static_cast<uint32_t>(getpid());
   SUMMARYD_ASSIGN_OR_RETURN(
       stream->writer, spool::StreamWriter::Create(stream->link->dir(), header.stream_id,
@@ -99,7 +104,7 @@ void Process::ReplaceOpenControl(spool::StreamControl* from, spool::StreamContro
 }
 
 void Process::ExcuseEnding() {
-  const MutexLock lock(WritersMutex());
+  const WritersLock lock;
   ending_is_excused_ = true;
   ExcuseFromSignalHandler();
 }
@@ -111,7 +116,8 @@ void Process::ExcuseFromSignalHandler() {
 }
 
 void Process::Fail(std::string_view type, std::string_view message, std::string_view source) {
-  const MutexLock lock(WritersMutex());
+  if (WritersLock::Reentered()) return;
+  const WritersLock lock;
   if (std::exchange(ending_is_excused_, true)) return;
   const std::string exit = EncodeFailure(type, message, source);
   bool reported = false;
@@ -125,9 +131,13 @@ void Process::Fail(std::string_view type, std::string_view message, std::string_
 }
 
 void Process::Finish(Interrupted interrupted) {
+  if (WritersLock::Reentered()) {
+    ExcuseFromSignalHandler();  // The helper delivers what the streams hold, as after a kill.
+    return;
+  }
   std::vector<std::shared_ptr<OpenStream>> waiting;
   {
-    const MutexLock lock(WritersMutex());
+    const WritersLock lock;
     ending_is_excused_ = true;
     for (Member* writer : writers_) writer->EndStream("");
     for (const std::shared_ptr<OpenStream>& stream : closed_) {
@@ -138,7 +148,7 @@ void Process::Finish(Interrupted interrupted) {
   for (const std::shared_ptr<OpenStream>& stream : waiting) {
     AwaitDelivery(*stream, since, interrupted);
   }
-  const MutexLock lock(WritersMutex());
+  const WritersLock lock;
   Prune();
 }
 

@@ -5,6 +5,7 @@
 
 #include <filesystem>
 #include <stdexcept>
+#include <tuple>
 
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
@@ -60,6 +61,9 @@ Writer& Writer::operator=(Writer&& other) noexcept {
 }
 
 Writer::~Writer() {
+  // A signal handler's exit() has cut one of this thread's calls short. Its state cannot be
+  // touched.
+  if (WritersLock::Reentered()) std::ignore = core_.release();
   if (core_) core_->Close();
 }
 

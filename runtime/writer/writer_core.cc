@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 
 #include "runtime/base/limits.h"
 #include "runtime/base/names.h"
@@ -30,9 +31,14 @@ std::string TooLarge(std::string_view tag) {
 
 absl::StatusOr<std::unique_ptr<WriterCore>> WriterCore::Create(const WriterOptions& options) {
   SUMMARYD_ASSIGN_OR_RETURN(Destination destination, ResolveDestination(options));
+  if (destination.header.address.empty()) {
+    // Scripts save their own files there right away. The daemon reports a failure.
+    std::error_code ignored;
+    std::filesystem::create_directories(destination.header.log_dir, ignored);
+  }
   std::unique_ptr<WriterCore> writer(new WriterCore(std::move(destination)));
   Process& process = Process::Get();
-  const MutexLock lock(WritersMutex());
+  const WritersLock lock;
   process.Add(writer.get());
   writer->pending_purge_step_ = options.purge_step;
   writer->Maintain(UnixSeconds());
@@ -40,7 +46,7 @@ absl::StatusOr<std::unique_ptr<WriterCore>> WriterCore::Create(const WriterOptio
 }
 
 WriterCore::~WriterCore() {
-  const MutexLock lock(WritersMutex());
+  const WritersLock lock;
   EndStream("");
   Process::Get().Remove(this);
 }
@@ -98,7 +104,7 @@ absl::Status WriterCore::AddText(std::string_view tag, std::string_view text, co
 absl::Status WriterCore::Log(const Sample& sample, const Counts& counts, std::string_view record,
                              Weight weight, std::string_view reason) {
   const Point& point = sample.point;
-  const MutexLock lock(WritersMutex());
+  const WritersLock lock;
   const auto known = tags_.find(absl::string_view(point.tag.data(), point.tag.size()));
   TagState* tag = known == tags_.end() ? nullptr : &known->second;
   if (tag == nullptr) [[unlikely]] {
@@ -114,16 +120,16 @@ absl::Status WriterCore::Log(const Sample& sample, const Counts& counts, std::st
   if (counts.size > 0) {
     const bool scalar = weight == Weight::kSmall;
     if (const auto finding =
-            tracker_.Observe(tag->health, counts, scalar, sample.now_unix_seconds)) {
+            tracker_.Observe(tag->health, counts, scalar, point.step, sample.now_unix_seconds)) {
       Report(
           {.tag = point.tag, .step = point.step, .wall_time_unix_seconds = sample.now_unix_seconds},
           *finding);
     }
   }
   if (tag == &surplus_tags_) {
-    Drop(absl::StrFormat("the run is at its limit of %d tags", kMaxTagsPerRun));
+    Refuse(point, absl::StrFormat("the run is at its limit of %d tags", kMaxTagsPerRun));
   } else if (record.empty()) {
-    Drop(reason);
+    Refuse(point, reason);
   } else {
     Append(record, weight);
     if (!sample.has_step && std::exchange(tag->logged_without_step, true) &&
@@ -157,6 +163,12 @@ bool WriterCore::Append(std::string_view record, Weight weight) {
   if (lane.Append(record, weight)) return true;
   Drop({lane.refusal().message().data(), lane.refusal().message().size()});
   return false;
+}
+
+void WriterCore::Refuse(const Point& point, std::string_view reason) {
+  if (!Append(EncodeRefusal(point, reason), Weight::kSmall)) return;  // That counted it.
+  ++stream_->writer->control().dropped;
+  Drop(reason);
 }
 
 void WriterCore::Drop(std::string_view cause) {
@@ -199,13 +211,14 @@ void WriterCore::Maintain(double now_unix_seconds) {
 }
 
 bool WriterCore::Flush(double timeout_seconds, Interrupted interrupted) {
+  if (WritersLock::Reentered()) return false;
   constexpr double kForeverSeconds = 1e9;
   const std::chrono::duration<double> timeout(std::min(kForeverSeconds, timeout_seconds));
   const Instant deadline = Now() + std::chrono::duration_cast<Duration>(std::max(timeout, {}));
   std::shared_ptr<OpenStream> stream;
   uint32_t request = 0;
   {
-    const MutexLock lock(WritersMutex());
+    const WritersLock lock;
     if (open_) Maintain(UnixSeconds());
     stream = open_ ? stream_ : closed_stream_.lock();
     if (!stream) return !open_;
@@ -213,7 +226,7 @@ bool WriterCore::Flush(double timeout_seconds, Interrupted interrupted) {
   }
   if (AwaitFlush(*stream, request, deadline, interrupted)) return true;
   const spool::StreamControl& control = stream->writer->control();
-  const MutexLock lock(WritersMutex());
+  const WritersLock lock;
   if (timeout_seconds > 0 && Now() >= deadline && !std::exchange(told_of_timeout_, true)) {
     Tell(absl::StrFormat("flush timed out with %s still in the spool",
                          Plural(spool::Backlog(control), "record")));
@@ -222,16 +235,17 @@ bool WriterCore::Flush(double timeout_seconds, Interrupted interrupted) {
 }
 
 void WriterCore::Close(Interrupted interrupted) {
+  if (WritersLock::Reentered()) return;
   std::shared_ptr<OpenStream> stream;
   {
-    const MutexLock lock(WritersMutex());
+    const WritersLock lock;
     stream = stream_;
     EndStream("");
     if (!stream) return;
     stream->awaited = true;
   }
   AwaitDelivery(*stream, Now(), interrupted);
-  const MutexLock lock(WritersMutex());
+  const WritersLock lock;
   Process::Get().Prune();
 }
 

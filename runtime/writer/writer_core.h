@@ -77,6 +77,9 @@ class WriterCore final : public Process::Member {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   bool Append(std::string_view record, spool::Weight weight)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  // Leaves a gap in place of a summary that cannot be stored.
+  void Refuse(const Point& point, std::string_view reason)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   // Counts a dropped record, and warns if the cause is a new one.
   void Drop(std::string_view cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void WarnOnce(const std::string& warning) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());

@@ -158,7 +158,7 @@ Incident* IncidentBook::IncidentFor(const v1::StreamHeader& stream, const v1::Re
   if (holder != nullptr && (IsCause(*holder) || finding.inf_from_start())) return holder;
 
   Incident* cause = LatestOf(stream, IsCause);
-  if (cause != nullptr && (finding.finite_since_last_onset() < kSeparateCause ||
+  if (cause != nullptr && (finding.finite_steps_since_onset() < kSeparateCause ||
                            Distance(record.step(), cause->step()) < kSeparateCause)) {
     return cause;
   }
@@ -280,12 +280,14 @@ const Incident* IncidentBook::Lose(const v1::StreamHeader& stream, int64_t step,
   return known != nullptr ? nullptr : &incident;
 }
 
-void IncidentBook::MarkNotified(const Incident& sent) {
+void IncidentBook::NotePost(const Incident& sent, bool settled) {
   Incident* incident = Latest([&](const Incident& known) { return known.id() == sent.id(); });
-  if (incident == nullptr) return;
+  if (incident == nullptr || (!settled && incident->post_failed())) return;
+  changed_[incident];
+  incident->set_post_failed(!settled);
+  if (!settled) return;
   incident->set_notified_severity(sent.severity());
   incident->set_notified_resolved(sent.state() == Incident::STATE_RESOLVED);
-  changed_[incident];
 }
 
 std::vector<Incident> IncidentBook::TakeChanges() {

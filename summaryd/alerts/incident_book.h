@@ -16,7 +16,7 @@ namespace summaryd {
 // rules. Does no I/O and reads no clock. Not thread-safe. Pointers to incidents stay valid.
 class IncidentBook {
  public:
-  // A tensor that stayed finite for this many values and steps after the last trouble began has a
+  // A tensor that stayed finite for this many steps after the last trouble began has a
   // cause of its own. Otherwise one harmless NaN metric would hide every later alert.
   static constexpr uint64_t kSeparateCause = 100;
 
@@ -40,8 +40,8 @@ class IncidentBook {
   // The stream went away without an exit and has not come back. Returns the incident if it is new.
   const v1::Incident* Lose(const v1::StreamHeader& stream, int64_t step, double unix_seconds);
 
-  // The webhook has been told of the incident as `sent` shows it.
-  void MarkNotified(const v1::Incident& sent);
+  // A post of the incident, as `sent` shows it, was tried. Unless `settled`, it will be again.
+  void NotePost(const v1::Incident& sent, bool settled);
 
   // The incidents that changed since the last call, each with only its members that did.
   std::vector<v1::Incident> TakeChanges();

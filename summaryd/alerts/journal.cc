@@ -124,7 +124,9 @@ std::vector<v1::Incident> JournalReader::Incidents() const {
     v1::Incident& incident = incidents.emplace_back(merged.incident);
     for (const auto& [stream_id, member] : merged.members) *incident.add_members() = member.second;
   }
-  std::ranges::stable_sort(incidents, {}, &v1::Incident::opened_unix_seconds);
+  std::ranges::sort(incidents, {}, [](const v1::Incident& incident) {
+    return std::pair(incident.opened_unix_seconds(), std::string_view(incident.id()));
+  });
   return incidents;
 }
 

@@ -1,55 +1,40 @@
 #pragma once
 
 #include <cstddef>
-#include <map>
+#include <functional>
 #include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "absl/strings/str_format.h"
-#include "runtime/base/mutex.h"
+#include "runtime/base/limits.h"
 
 namespace summaryd {
 
-// Counts open streams, in all and for each connection, so that one client cannot take every place.
-// Thread-safe.
-class StreamLimit {
+// Keeps one client from taking the daemon for itself: it limits the streams that a connection has
+// open, and the requests that it has with the workers at once. Thread-safe.
+class ClientGate {
  public:
-  // A stream counts until the last copy of its permit is gone, which may be after the limit is.
-  using Permit = std::shared_ptr<void>;
-
-  StreamLimit(size_t total, size_t per_client) : total_(total), per_client_(per_client) {}
-
-  absl::StatusOr<Permit> Admit(const std::string& client) {
-    const MutexLock lock(open_->mutex);
-    const auto known = open_->by_client.find(client);
-    if (open_->total >= total_) return Refusal("the daemon", total_);
-    if (known != open_->by_client.end() && known->second >= per_client_)
-      return Refusal("this connection", per_client_);
-    ++open_->total;
-    ++open_->by_client[client];
-    return Permit(open_.get(), [open = open_, client](void* /*unused*/) {
-      const MutexLock release_lock(open->mutex);
-      --open->total;
-      if (--open->by_client[client] == 0) open->by_client.erase(client);
-    });
-  }
-
- private:
-  struct Open {
-    Mutex mutex;
-    size_t total ABSL_GUARDED_BY(mutex) = 0;
-    std::map<std::string, size_t> by_client ABSL_GUARDED_BY(mutex);
+  struct Limits {
+    size_t streams = kMaxOpenStreams;
+    size_t streams_per_client = kMaxOpenStreamsPerClient;
+    size_t turns_per_client = 4;  // Half of the workers.
   };
 
-  static absl::Status Refusal(const char* who, size_t limit) {
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("%s is at its limit of %d open streams", who, limit));
-  }
+  // Each counts until its last copy is gone, which may be after the gate is.
+  using Place = std::shared_ptr<void>;
+  using Turn = std::shared_ptr<void>;
 
-  size_t total_;
-  size_t per_client_;
-  std::shared_ptr<Open> open_ = std::make_shared<Open>();
+  explicit ClientGate(const Limits& limits);
+
+  // A place for one open stream.
+  absl::StatusOr<Place> Admit(const std::string& client);
+
+  // Calls `start`, which must not block, now or when one of the client's turns ends.
+  void AwaitTurn(const std::string& client, std::function<void(Turn)> start);
+
+ private:
+  class State;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace summaryd

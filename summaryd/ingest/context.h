@@ -4,6 +4,7 @@
 #include <string>
 
 #include "summaryd/base/executor.h"
+#include "summaryd/base/idle_list.h"
 #include "summaryd/ingest/status_board.h"
 #include "summaryd/notify/outbox.h"
 #include "summaryd/store/disk.h"
@@ -37,7 +38,8 @@ struct DaemonContext {
   const DaemonOptions options;
   StatusBoard board;
   std::atomic<bool> draining = false;
-  std::atomic<int> write_sessions = 0;
+  // Each keeps a folder open.
+  IdleList write_sessions{1024};
   Executor workers{options.threads};
   Executor posters{options.threads};
 };

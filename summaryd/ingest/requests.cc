@@ -30,12 +30,16 @@ bool IsBytes(const pbf_reader& reader, int field) {
 // The request's fields other than its records.
 absl::StatusOr<std::string> EnvelopeOf(std::string_view bytes) {
   std::string envelope;
+  size_t records = 0;
   try {
     pbf_reader reader(bytes.data(), bytes.size());
     for (const char* begin = bytes.data(); reader.next(); begin = reader.data().data()) {
       const bool is_record = IsBytes(reader, kRecordsField);
       reader.skip();
       if (!is_record) envelope.append(begin, reader.data().data());
+      if (is_record && ++records > kMaxRecordsPerRequest) {
+        return Invalid("the request is over the limit of %d records", kMaxRecordsPerRequest);
+      }
       if (envelope.size() > kMaxEnvelopeBytes) {
         return Invalid("the request's run name or header is over the limit of %d bytes",
                        kMaxEnvelopeBytes);

@@ -12,6 +12,8 @@ namespace summaryd {
 namespace {
 
 constexpr Duration kJournalRetry = std::chrono::seconds(1);
+// Well above a Shipper's longest backoff.
+constexpr Duration kReturnTime = std::chrono::seconds(30);
 
 const v1::Incident* Log(const v1::Incident* news) {
   if (news != nullptr) {
@@ -37,14 +39,30 @@ std::shared_ptr<Session> Run::FindSession(const std::string& key) const {
   return found == sessions_.end() ? nullptr : found->second.lock();
 }
 
+void Run::LoadJournal() {
+  if (std::exchange(journal_loaded_, true)) return;
+  JournalReader reader;
+  reader.ReadFolder(*context_->options.disk, base_);
+  for (const std::string& problem : reader.problems()) context_->board.NoteError(label_, problem);
+  book_.Load(reader.Incidents());
+}
+
+void Run::ResumeRetries() {
+  LoadJournal();
+  for (const v1::Incident& incident : book_.incidents()) {
+    if (incident.post_failed()) webhooks_[incident.job_id()] = context_->options.webhook;
+  }
+  CommitIncidents().IgnoreError();
+}
+
+void Run::NoteStoreFailure(const absl::Status& status) {
+  context_->board.NoteError(label_, MessageOf(status));
+  strand_->PostAfter(kReturnTime, [self = shared_from_this()] {});
+}
+
 void Run::Connect(const v1::StreamHeader& stream) {
   const DaemonOptions& options = context_->options;
-  if (!std::exchange(journal_loaded_, true)) {
-    JournalReader reader;
-    reader.ReadFolder(*options.disk, base_);
-    for (const std::string& problem : reader.problems()) context_->board.NoteError(label_, problem);
-    book_.Load(reader.Incidents());
-  }
+  LoadJournal();
   const std::string& webhook = options.embedded() ? stream.webhook() : options.webhook;
   if (!webhook.empty()) webhooks_[stream.job_id()] = webhook;
   ++streams_[stream.stream_id()].connections;
@@ -57,7 +75,7 @@ void Run::Disconnect(const v1::StreamHeader& stream, std::optional<int64_t> sile
   if (--presence.connections > 0) return;
   book_.Disconnect(stream.stream_id());
   // The embedded daemon shares its host with the job, so there is no silence for it to report.
-  if (!silent_at_step || context_->options.embedded()) {
+  if (!silent_at_step || presence.exited || context_->options.embedded()) {
     streams_.erase(stream.stream_id());
     return;
   }
@@ -77,6 +95,7 @@ void Run::Disconnect(const v1::StreamHeader& stream, std::optional<int64_t> sile
 }
 
 const v1::Incident* Run::Judge(const v1::StreamHeader& stream, const v1::Record& record) {
+  if (record.has_exit()) streams_[stream.stream_id()].exited = true;
   const IncidentBook::News news = book_.Apply(stream, record);
   return news.replayed ? news.incident : Log(news.incident);
 }
@@ -129,7 +148,7 @@ void Run::OnTried(const v1::Incident& sent, const absl::Status& result, bool set
     notice.emplace().set_key("webhook " + sent.id());
     notice->set_text("warning: " + text);
   }
-  if (settled) book_.MarkNotified(sent);
+  book_.NotePost(sent, settled);
   CommitIncidents().IgnoreError();
   TellSessions(sent.job_id(), notice);
 }

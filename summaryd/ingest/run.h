@@ -45,7 +45,7 @@ class Run : public std::enable_shared_from_this<Run> {
 
   // A stream may be connected more than once, while an old call has yet to notice its end.
   void Connect(const v1::StreamHeader& stream);
-  // With `silent_at_step`, it left without an exit, and is lost unless it returns in time.
+  // With `silent_at_step`, its call broke off: unless it has exited or returns in time, it is lost.
   void Disconnect(const v1::StreamHeader& stream, std::optional<int64_t> silent_at_step);
 
   // Takes a finding or an exit. Returns the incident if that is news, as IncidentBook::Apply().
@@ -56,6 +56,13 @@ class Run : public std::enable_shared_from_this<Run> {
   // Whether the job's incidents are journalled and their notifications tried. Until then its
   // findings must stay in the spool, so that a restart finishes the work.
   bool AlertsSettled(uint64_t job_id) const;
+
+  // Reports it, and keeps the run until its clients are back: what it knows of its incidents and
+  // of a failed sync may be nowhere on the disk.
+  void NoteStoreFailure(const absl::Status& status);
+
+  // Takes up the posts that an earlier daemon was still retrying.
+  void ResumeRetries();
 
   void Drain();
   // For when the daemon's threads have stopped.
@@ -68,9 +75,11 @@ class Run : public std::enable_shared_from_this<Run> {
  private:
   struct Presence {
     int connections = 0;
+    bool exited = false;
     uint64_t departure = 0;  // Tells one absence from the next.
   };
 
+  void LoadJournal();
   absl::Status WriteJournal();
   void OnTried(const v1::Incident& sent, const absl::Status& result, bool settled);
   void TellSessions(uint64_t job_id, const std::optional<v1::Notice>& notice);

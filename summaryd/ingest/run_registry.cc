@@ -27,7 +27,27 @@ absl::StatusOr<std::shared_ptr<Run>> RunRegistry::Find(v1::StreamHeader& header)
   if (embedded && !header.log_dir().starts_with('/')) return Invalid("the log_dir is not absolute");
   const Location base =
       embedded ? Location{.root = header.log_dir(), .relative = ""} : names_.Resolve(name, header);
+  return RunAt(base, embedded ? name.path() : base.relative);
+}
 
+void RunRegistry::ResumeRetries() {
+  if (context_.options.embedded() || context_.options.webhook.empty()) return;
+  context_.workers.Post([this] {
+    ForEachFolder(
+        {.root = context_.options.logdir, .relative = ""}, [this](const Location& folder) {
+          JournalReader reader;
+          reader.ReadFolder(*context_.options.disk, folder);
+          if (std::ranges::any_of(reader.Incidents(), &v1::Incident::post_failed)) {
+            const std::shared_ptr<Run> run = RunAt(folder, folder.relative).value_or(nullptr);
+            if (run) run->strand().Post([run] { run->ResumeRetries(); });
+          }
+          return !context_.draining;
+        });
+  });
+}
+
+absl::StatusOr<std::shared_ptr<Run>> RunRegistry::RunAt(const Location& base,
+                                                        const std::string& label) {
   const MutexLock lock(mutex_);
   if (context_.draining) return absl::UnavailableError("the daemon is stopping");
   if (runs_.size() >= sweep_at_) {
@@ -36,8 +56,7 @@ absl::StatusOr<std::shared_ptr<Run>> RunRegistry::Find(v1::StreamHeader& header)
   }
   std::weak_ptr<Run>& known = runs_[base.path()];
   std::shared_ptr<Run> run = known.lock();
-  if (!run)
-    known = run = std::make_shared<Run>(context_, base, embedded ? name.path() : base.relative);
+  if (!run) known = run = std::make_shared<Run>(context_, base, label);
   return run;
 }
 

@@ -24,11 +24,16 @@ class RunRegistry {
   // Checks and normalizes `header`, and gives its run. May block on the disk.
   absl::StatusOr<std::shared_ptr<Run>> Find(v1::StreamHeader& header);
 
+  // Searches the logdir, in the background, for posts that an earlier daemon was still retrying.
+  void ResumeRetries();
+
   // Refuses new clients, syncs and ends the present ones, and waits until each pending notification
   // has been tried or, with `await_retries`, has been delivered. False if `timeout` passed first.
   bool Drain(Duration timeout, bool await_retries = false);
 
  private:
+  absl::StatusOr<std::shared_ptr<Run>> RunAt(const Location& base, const std::string& label);
+
   DaemonContext context_;
   RunNames names_;
   Mutex mutex_;

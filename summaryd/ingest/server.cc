@@ -12,8 +12,7 @@
 #include "runtime/shipper/grpc_bytes.h"
 #include "runtime/shipper/transport.h"
 #include "summaryd/base/sockets.h"
-#include "summaryd/ingest/ship_session.h"
-#include "summaryd/ingest/stream_limit.h"
+#include "summaryd/ingest/ship_reactor.h"
 #include "summaryd/ingest/write_session.h"
 #include "summaryd/v1/ingest.grpc.pb.h"
 #include "summaryd/v1/status.grpc.pb.h"
@@ -22,146 +21,23 @@ namespace summaryd {
 namespace {
 
 using grpc::ByteBuffer;
-using BidiReactor = grpc::ServerBidiReactor<ByteBuffer, ByteBuffer>;
-
-// Carries one Ship call between gRPC and its session. Keeps itself alive until gRPC is done with
-// it. It never calls either while it holds its lock.
-class ShipReactor final : public BidiReactor, public ShipOutlet {
- public:
-  static ShipReactor* Start(RunRegistry& runs, absl::StatusOr<StreamLimit::Permit> permit) {
-    const auto reactor = std::make_shared<ShipReactor>();
-    {
-      const MutexLock lock(reactor->mutex_);
-      reactor->self_ = reactor;
-      if (permit.ok()) {
-        reactor->permit_ = *std::move(permit);
-        reactor->session_ = std::make_shared<ShipSession>(runs, reactor);
-      }
-    }
-    if (permit.ok()) {
-      reactor->ReadNext();
-    } else {
-      runs.context().board.NoteError("", MessageOf(permit.status()));
-      reactor->Finish(permit.status());
-    }
-    return reactor.get();
-  }
-
-  void ReadNext() override {
-    {
-      const MutexLock lock(mutex_);
-      request_.Clear();
-    }
-    StartRead(&request_);
-  }
-
-  // Acks are cumulative, so a client that does not read costs one response.
-  void Reply(v1::ShipResponse response) override {
-    {
-      const MutexLock lock(mutex_);
-      if (waiting_ && waiting_->notices_size() > kMaxWaitingNotices) response.clear_notices();
-      if (!waiting_) waiting_.emplace();
-      waiting_->MergeFrom(response);
-    }
-    Advance();
-  }
-
-  void Finish(absl::Status status) override {
-    {
-      const MutexLock lock(mutex_);
-      final_status_ = ToGrpc(status);
-    }
-    Advance();
-  }
-
- private:
-  static constexpr int kMaxWaitingNotices = 100;
-
-  // Starts the next write or else the finish, unless a write is under way.
-  void Advance() {
-    std::optional<grpc::Status> finish;
-    {
-      const MutexLock lock(mutex_);
-      if (busy_ || (!waiting_ && !final_status_)) return;
-      busy_ = true;
-      if (waiting_ && !broken_) response_ = ToBuffer(waiting_->SerializeAsString());
-      if (!waiting_ || broken_) finish = final_status_;
-      waiting_.reset();
-      if (broken_ && !finish) {
-        busy_ = false;
-        return;
-      }
-    }
-    if (finish) {
-      BidiReactor::Finish(*finish);
-    } else {
-      StartWrite(&response_);
-    }
-  }
-
-  void OnWriteDone(bool ok) override {
-    {
-      const MutexLock lock(mutex_);
-      busy_ = false;
-      broken_ = !ok;
-    }
-    Advance();
-  }
-
-  void OnReadDone(bool ok) override {
-    std::shared_ptr<ShipSession> session;
-    std::string request;
-    {
-      const MutexLock lock(mutex_);
-      session = session_;
-      if (ok) request = ToBytes(request_);
-      request_.Clear();
-    }
-    if (ok) {
-      session->Receive(std::move(request));
-    } else {
-      session->Hangup();
-    }
-  }
-
-  void OnDone() override {
-    std::shared_ptr<ShipReactor> self;
-    std::shared_ptr<ShipSession> session;
-    const MutexLock lock(mutex_);
-    self = std::move(self_);
-    session = std::move(session_);
-    permit_.reset();
-  }
-
-  ByteBuffer request_;
-  ByteBuffer response_;
-
-  Mutex mutex_;
-  std::shared_ptr<ShipReactor> self_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<ShipSession> session_ ABSL_GUARDED_BY(mutex_);
-  StreamLimit::Permit permit_ ABSL_GUARDED_BY(mutex_);
-  std::optional<v1::ShipResponse> waiting_ ABSL_GUARDED_BY(mutex_);
-  std::optional<grpc::Status> final_status_ ABSL_GUARDED_BY(mutex_);
-  bool busy_ ABSL_GUARDED_BY(mutex_) = false;  // Writing, or finished.
-  bool broken_ ABSL_GUARDED_BY(mutex_) = false;
-};
 
 class IngestService final : public v1::Ingest::WithRawCallbackMethod_Write<
                                 v1::Ingest::WithRawCallbackMethod_Ship<v1::Ingest::Service>> {
  public:
   explicit IngestService(RunRegistry& runs) : runs_(&runs) {}
 
-  BidiReactor* Ship(grpc::CallbackServerContext* context) override {
-    return ShipReactor::Start(*runs_, limit_.Admit(context->peer()));
+  RawBidiReactor* Ship(grpc::CallbackServerContext* context) override {
+    return StartShipReactor(*runs_, gate_, context->peer());
   }
 
   grpc::ServerUnaryReactor* Write(grpc::CallbackServerContext* context, const ByteBuffer* request,
                                   ByteBuffer* response) override {
     grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
     // A call holds its request in memory, so it counts as a stream while it lasts.
-    const absl::StatusOr<StreamLimit::Permit> permit = limit_.Admit(context->peer());
-    if (!permit.ok()) {
-      reactor->Finish(ToGrpc(permit.status()));
+    const absl::StatusOr<ClientGate::Place> place = gate_.Admit(context->peer());
+    if (!place.ok()) {
+      reactor->Finish(ToGrpc(place.status()));
       return reactor;
     }
     std::string run;
@@ -169,18 +45,20 @@ class IngestService final : public v1::Ingest::WithRawCallbackMethod_Write<
     if (const auto found = metadata.find(kRunMetadataKey); found != metadata.end()) {
       run.assign(found->second.begin(), found->second.end());
     }
-    HandleWrite(
-        *runs_, ToBytes(*request), std::move(run),
-        [reactor, response, held = *permit](const absl::StatusOr<v1::WriteResponse>& result) {
-          if (result.ok()) *response = ToBuffer(result->SerializeAsString());
-          reactor->Finish(ToGrpc(result.status()));
-        });
+    gate_.AwaitTurn(context->peer(), [=, this](const ClientGate::Turn& turn) {
+      HandleWrite(
+          *runs_, ToBytes(*request), run,
+          [reactor, response, place, turn](const absl::StatusOr<v1::WriteResponse>& result) {
+            if (result.ok()) *response = ToBuffer(result->SerializeAsString());
+            reactor->Finish(ToGrpc(result.status()));
+          });
+    });
     return reactor;
   }
 
  private:
   RunRegistry* runs_;
-  StreamLimit limit_{kMaxOpenStreams, kMaxOpenStreamsPerClient};
+  ClientGate gate_{ClientGate::Limits()};
 };
 
 class StatusService final : public v1::Status::CallbackService {
@@ -242,6 +120,7 @@ class GrpcServer final : public Server {
     for (const char* service : {v1::Ingest::service_full_name(), v1::Status::service_full_name()}) {
       server_->GetHealthCheckService()->SetServingStatus(service, true);
     }
+    runs_.ResumeRetries();
     address_ = address.starts_with("unix:")
                    ? address
                    : absl::StrCat(address.substr(0, address.rfind(':')), ":", port);

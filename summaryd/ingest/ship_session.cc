@@ -13,6 +13,8 @@ namespace {
 
 // Bounds what a restart has to read back, and the Shipper to send again.
 constexpr size_t kMaxUnsyncedBytes = 8 * kMiB;
+// Longer than an incident's posts take to time out.
+constexpr Duration kSettleTime = std::chrono::seconds(20);
 
 absl::Status StoreFailure(const absl::Status& status) {
   return absl::FailedPreconditionError(status.message());
@@ -84,7 +86,16 @@ void ShipSession::Handle(const std::string& bytes) {
   SetBacklog(request->backlog_records());
   Answer();
   if (runs_->context().draining) Drain();
-  if (!outlet_ || last_seen_) return;
+  if (!outlet_) return;
+  if (last_seen_) {
+    // No read is pending, so nothing would tell us if the client left meanwhile.
+    run_->strand().PostAfter(kSettleTime, [weak = weak_from_this()] {
+      if (const auto self = weak.lock())
+        self->Finish(
+            absl::FailedPreconditionError("its incidents are not yet journalled and tried"));
+    });
+    return;
+  }
   SyncLater();
   outlet_->ReadNext();
 }

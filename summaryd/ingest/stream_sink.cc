@@ -71,7 +71,6 @@ absl::Status StreamSink::Add(v1::Record& record) {
 
   std::optional<Annotation> annotation;
   if (is_fact) {
-    exited_ = record.has_exit();
     if (const v1::Incident* news = run_->Judge(header_, record)) {
       // A tag of its own, or TensorBoard would sample it away or overwrite it with another's.
       annotation = {.tag = "summaryd/alerts/" + news->id(), .markdown = AlertMarkdown(*news)};
@@ -174,7 +173,7 @@ absl::Status StreamSink::LeaveFolder() {
 
 void StreamSink::Close(bool silent) {
   run_->folders().Leave(std::exchange(placement_, {})).IgnoreError();
-  run_->Disconnect(header_, silent && !exited_ ? std::optional(last_step_) : std::nullopt);
+  run_->Disconnect(header_, silent ? std::optional(last_step_) : std::nullopt);
   run_->context().board.Count(run_->label(), {.open_streams = -1});
 }
 
@@ -189,7 +188,7 @@ void StreamSink::Notify(const std::string& key, const std::string& text) {
 }
 
 absl::Status StreamSink::Report(absl::Status status) {
-  if (!status.ok()) run_->context().board.NoteError(run_->label(), MessageOf(status));
+  if (!status.ok()) run_->NoteStoreFailure(status);
   return status;
 }
 

@@ -60,7 +60,6 @@ class StreamSink {
   v1::Positions synced_;
   std::vector<v1::Notice> notices_;
   int64_t last_step_ = 0;
-  bool exited_ = false;
 
   // Of the current batch.
   v1::Lane lane_ = v1::LANE_DATA;

@@ -14,8 +14,6 @@
 namespace summaryd {
 namespace {
 
-// Beyond this, a client's calls are each served on their own, which is only slower.
-constexpr int kMaxKeptSessions = 1024;
 constexpr int kMaxListedRefusals = 100;
 constexpr size_t kMaxPendingFacts = 10'000;
 
@@ -61,8 +59,7 @@ void HandleWrite(RunRegistry& runs, std::string request, std::string run_metadat
       auto session = std::static_pointer_cast<WriteSession>(run->FindSession(key));
       if (!session) {
         session = std::make_shared<WriteSession>(run, header, key);
-        if (run->context().write_sessions < kMaxKeptSessions && !run->context().draining)
-          session->Keep();
+        session->Keep();
       }
       done(session->Write(envelope, bytes));
     });
@@ -74,8 +71,6 @@ WriteSession::WriteSession(std::shared_ptr<Run> run, const v1::StreamHeader& hea
     : sink_(std::move(run), header), key_(std::move(key)) {}
 
 void WriteSession::Keep() {
-  kept_ = true;
-  ++sink_.run().context().write_sessions;
   sink_.run().AddSession(key_, shared_from_this());
   EndWhenIdle();
 }
@@ -98,8 +93,7 @@ absl::StatusOr<v1::WriteResponse> WriteSession::Write(const v1::WriteRequest& re
     if (refusal.ok()) {
       refusal = Add(record);
     } else {
-      // No gap is stored, so the client may mend the record and send it under the same number.
-      sink_.Refuse(0, refusal);
+      sink_.Refuse(record.sequence(), refusal);
     }
     if (refusal.ok()) {
       response.set_stored(response.stored() + 1);
@@ -112,14 +106,20 @@ absl::StatusOr<v1::WriteResponse> WriteSession::Write(const v1::WriteRequest& re
     }
     response.set_refused(response.refused() + 1);
   }
+  // Journalled first: a retry skips the records that were stored, and would not find these again.
+  for (const v1::Record& fact : facts_) sink_.run().Judge(sink_.header(), fact);
+  if (!facts_.empty()) sink_.run().CommitIncidents().IgnoreError();  // CommitFacts() tries again.
   absl::Status status = sink_.Commit();
   status.Update(CommitFacts());
   if (status.ok() && request.sync()) status = sink_.Sync();
   sink_.TakeNotices();  // They are for a trainer's stderr.
-  if (kept_ && !exited_) {
-    SyncLater();
-  } else {
+  if (exited_ || sink_.run().context().draining) {
     Close();
+  } else {
+    SyncLater();
+    sink_.run().context().write_sessions.Touch(this, [weak = weak_from_this()] {
+      if (const auto self = weak.lock()) self->sink_.run().strand().Post([self] { self->Close(); });
+    });
   }
   if (status.ok()) return response;
   return absl::IsInvalidArgument(status) ? status : absl::UnavailableError(status.message());
@@ -144,7 +144,7 @@ void WriteSession::Observe(const std::string& tag, int64_t step, const Counts& c
   const uint64_t hash = StableHash(tag);
   TagHealth& health = tags_[tags_.size() < kMaxTagsPerRun || tags_.contains(hash) ? hash : 0];
   const double now = UnixSeconds();
-  if (const std::optional<Finding> finding = tracker_.Observe(health, counts, scalar, now)) {
+  if (const std::optional<Finding> finding = tracker_.Observe(health, counts, scalar, step, now)) {
     v1::Record fact;
     fact.ParseFromString(
         EncodeFinding({.tag = tag, .step = step, .wall_time_unix_seconds = now}, *finding));
@@ -184,7 +184,9 @@ void WriteSession::EndWhenIdle() {
   const Instant due = last_call_ + run.context().options.write_idle_time;
   if (closed_) return;
   if (Now() < due) {
-    run.strand().PostAfter(due - Now(), [self = shared_from_this()] { self->EndWhenIdle(); });
+    // Not all the way at once, or a session that closed early would be kept for as long.
+    run.strand().PostAfter(std::min<Duration>(due - Now(), std::chrono::seconds(5)),
+                           [self = shared_from_this()] { self->EndWhenIdle(); });
     return;
   }
   v1::Record exit;
@@ -198,8 +200,7 @@ void WriteSession::Close() {
   if (std::exchange(closed_, true)) return;
   sink_.Close(/*silent=*/false);
   tags_ = {};
-  if (!kept_) return;
-  --sink_.run().context().write_sessions;
+  sink_.run().context().write_sessions.Remove(this);
   sink_.run().RemoveSession(key_);
 }
 

@@ -23,7 +23,7 @@ class WriteSession final : public Session, public std::enable_shared_from_this<W
  public:
   WriteSession(std::shared_ptr<Run> run, const v1::StreamHeader& header, std::string key);
 
-  // Has the run keep the session until its client goes idle. Otherwise it serves one call.
+  // Has the run keep the session until its client goes idle.
   void Keep();
 
   absl::StatusOr<v1::WriteResponse> Write(const v1::WriteRequest& request,
@@ -43,7 +43,6 @@ class WriteSession final : public Session, public std::enable_shared_from_this<W
 
   StreamSink sink_;
   std::string key_;
-  bool kept_ = false;
   bool closed_ = false;
   bool exited_ = false;
   bool sync_scheduled_ = false;

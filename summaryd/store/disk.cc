@@ -193,6 +193,18 @@ absl::StatusOr<std::string> Directory::ReadFile(const std::string& name, size_t 
   return file->Read(0, size);
 }
 
+bool ForEachFolder(const Location& top, absl::FunctionRef<bool(const Location&)> visit) {
+  if (!visit(top)) return false;
+  std::error_code error;  // A folder that cannot be listed is for `visit` to report.
+  for (fs::directory_iterator entry(top.path(), error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    std::error_code gone;
+    if (entry->is_symlink(gone) || !entry->is_directory(gone)) continue;
+    if (!ForEachFolder(top.Below(entry->path().filename()), visit)) return false;
+  }
+  return true;
+}
+
 Disk& RealDisk() {
   static auto* const kDisk = new PosixDisk();
   return *kDisk;

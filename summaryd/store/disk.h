@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 
 namespace summaryd {
@@ -71,5 +72,9 @@ class Disk {
 };
 
 Disk& RealDisk();
+
+// Visits `top` and the folders below it on the real disk, until `visit` returns false, which is
+// then the result. Follows no symlink, since the daemon writes through none.
+bool ForEachFolder(const Location& top, absl::FunctionRef<bool(const Location&)> visit);
 
 }  // namespace summaryd

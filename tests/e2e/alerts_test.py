@@ -1,6 +1,7 @@
 """Alerts with no configuration."""
 
 import signal
+import sys
 
 import pytest
 
@@ -254,3 +255,59 @@ def test_a_job_whose_every_process_gets_sigterm_is_stored_and_graded(box):
 def test_alerts_says_when_there_are_none_or_the_folder_is_missing(box):
     assert "No incidents" in box.cli("alerts", "--logdir", ".").stdout
     assert "nowhere: No such file" in box.cli("alerts", "--logdir", "nowhere", expect=2).stderr
+
+
+def test_a_harmless_nan_metric_does_not_hide_a_later_divergence(box):
+    box.run("""
+        w = summaryd.SummaryWriter("run")
+        for step in range(5100):
+            if step % 100 == 0:
+                w.add_scalar("precision", nan, step)
+                w.add_scalar("grad_norm", nan if step >= 5000 else 1, step)
+            w.add_scalar("loss", nan if step >= 5000 else 1, step)
+    """)
+    found = [(a["first"]["name"], a["step"], a["followed_count"]) for a in box.alerts()]
+    assert found == [("precision", 0, 0), ("grad_norm", 5000, 1)]
+
+
+def test_a_restarted_daemon_goes_on_retrying_for_a_job_that_has_ended(box, webhook):
+    webhook.refusals = [503] * 100
+    daemon = box.serve("--webhook", webhook.url)
+    box.run("summaryd.SummaryWriter('deep/run').add_scalar('loss', nan, 42)")
+    daemon.kill()
+    webhook.refusals = []
+    box.serve("--webhook", webhook.url)
+    assert summary(wait_for(lambda: webhook.posts)) == [("nonfinite", "critical", 42)]
+
+
+@pytest.mark.parametrize(
+    ("launch", "ending", "expected"),
+    [
+        ("spawn.Process(target=child, daemon=True).start(); logged.wait()", "signal.pause()", []),
+        ("p = spawn.Process(target=child); p.start(); p.join()", "sys.exit(1)", []),
+        ("p = spawn.Process(target=child); p.start(); p.join()", "raise KeyError", ["KeyError"]),
+        ("__import__('torch').multiprocessing.spawn(child)", "raise KeyError", ["KeyError"]),
+    ],
+)
+def test_the_end_of_a_spawned_child_is_graded(box, launch, ending, expected):
+    if expected and sys.version_info >= (3, 12):
+        pytest.skip("multiprocessing has handled the exception before any finalizer runs")
+    box.run(
+        f"""
+        import functools, multiprocessing
+        def work(logged, *_):
+            w = summaryd.SummaryWriter("run")
+            w.add_scalar("loss", 1.0, 41)
+            logged.set()
+            {ending}
+        if __name__ == "__main__":
+            spawn = multiprocessing.get_context("spawn")
+            logged = spawn.Event()
+            child = functools.partial(work, logged)
+            {launch}
+        """,
+        expect=None,
+    )
+    box.wait_until_delivered()
+    assert events.steps(box.path / "run") == [41]
+    assert [alert["exit"].get("type") for alert in box.alerts()] == expected

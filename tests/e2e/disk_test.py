@@ -229,3 +229,15 @@ def test_a_damaged_journal_yields_its_whole_incidents_and_counts_the_rest(box):
     assert re.search(
         r"torn or corrupt: skipped \d+ bytes in 2 places", box.cli("alerts", "--logdir", ".").stderr
     )
+
+
+def test_deleting_the_folder_does_not_double_a_firing_incident(box, folder, webhook):
+    trainer = box.trainer()
+    trainer.do("w.add_scalar('loss', nan, 0)")
+    wait_for(lambda: webhook.posts)
+    flushed(trainer)
+    folder.rename(box.path / "moved")
+    trainer.do("for step in range(1, 20): w.add_scalar('loss', nan, step)")
+    trainer.finish()
+    assert [alert["id"] for alert in box.alerts(folder)] == [post["id"] for post in webhook.posts]
+    assert len(webhook.posts) == 1

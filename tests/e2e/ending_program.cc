@@ -1,6 +1,8 @@
 // Logs one scalar, and ends as its argument says without closing its writer.
 #include <summaryd/writer.h>
+#include <unistd.h>
 
+#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <stdexcept>
@@ -9,10 +11,18 @@
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that is one of the endings
   const std::string_view ending = argc > 1 ? argv[1] : "";
   static_cast<void>(std::signal(SIGINT, SIG_DFL));  // A shell ignores it for background jobs.
-  summaryd::Writer writer({.log_dir = "run"});
+  static summaryd::Writer writer({.log_dir = "run"});
   writer.AddScalar("loss", 1, 41);
   if (ending == "throw") throw std::out_of_range("too far");
   if (ending == "abort") std::abort();
   if (ending == "interrupt") static_cast<void>(std::raise(SIGINT));
+  if (ending == "exit-in-handler") {
+    // A call prints this warning while it holds its lock, and the write raises the signal.
+    std::array<int, 2> ends{};
+    if (pipe(ends.data()) != 0 || close(ends[0]) != 0 || dup2(ends[1], STDERR_FILENO) < 0) return 1;
+    static_cast<void>(std::signal(SIGPIPE, [](int /*number*/) { std::exit(0); }));
+    writer.AddImage("empty", Eigen::MatrixXf(), 41);
+    return 1;
+  }
   std::exit(0);
 }

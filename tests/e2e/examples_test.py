@@ -45,6 +45,7 @@ def test_an_outside_project_builds_the_cpp_example_against_an_installation(box):
     ("ending", "status", "expected"),
     [
         ("exit", 0, None),
+        ("exit-in-handler", 0, None),
         ("interrupt", -signal.SIGINT, None),
         (
             "throw",

@@ -168,3 +168,12 @@ def test_a_missing_helper_program_raises_nothing_and_loses_nothing(box):
     assert "cannot start the helper /nowhere/summaryd" in trainer.stderr
     box.cli("sync")
     assert events.steps(box.path / "run") == list(range(1000))
+
+
+def test_a_close_and_an_exception_after_it_share_one_deadline(box):
+    box.serve().signal(signal.SIGSTOP)
+    trainer = box.trainer()
+    started = time.monotonic()
+    print('"with w: 1 / 0"', file=trainer.process.stdin)
+    trainer.finish(expect=1)
+    assert time.monotonic() - started < 10

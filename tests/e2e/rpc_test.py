@@ -172,6 +172,9 @@ def test_a_run_has_a_limit_of_tags(box, client):
 def test_a_message_over_the_limit_is_refused_whole(client):
     code, details = refusal(lambda: client.write_bytes(bytes(68 << 20)))
     assert code == "RESOURCE_EXHAUSTED" and "larger than max" in details
+    assert (
+        "limit of 1000000 records" in refusal(lambda: client.write_bytes(b"\x12\0" * 1_000_001))[1]
+    )
 
 
 def test_garbage_harms_nobody(box, client):
@@ -210,3 +213,12 @@ def test_a_flood_that_reads_no_answers_does_not_stall_others(box, client):
         assert trainer.do(f"w.add_scalar('loss', 1, {step}) or w.flush(10)")
     assert not flood.done()
     flood.cancel()
+
+
+def test_a_crowd_of_clients_does_not_cost_a_busy_one_its_incident(box, client):
+    for number in range(1100):
+        client.write("crowd", [scalar(number)], stream_id=number + 1)
+        if number % 25 == 0:
+            client.write("run", [scalar(number, math.nan)])
+    assert len(box.alerts()) == 1
+    wait_for(lambda: sum(run["open_streams"] for run in box.status()["daemon"]["runs"]) == 1024)

@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 import summaryd._native
 from support import events
 from support.waiting import wait_for
@@ -14,6 +16,7 @@ from support.waiting import wait_for
 def test_importing_loads_no_framework_and_a_writer_starts_no_thread(box):
     box.run("""
         w = summaryd.SummaryWriter("run")
+        assert os.path.isdir("run")
         w.add_scalar("loss", 1.0, 0)
         assert w.flush(30)
         assert not {"torch", "tensorflow", "jax", "numpy", "grpc", "google"} & set(sys.modules)
@@ -202,3 +205,21 @@ def test_proxy_variables_do_not_divert_loopback(box, webhook):
     box.run("summaryd.SummaryWriter('run').add_scalar('loss', nan, 3)")
     assert (events.steps(box.logdir / "run"), len(webhook.posts)) == ([3], 1)
     assert box.status()["daemon"] is not None
+
+
+@pytest.mark.parametrize("call", ["w.flush(30)", "w.add_histogram('h', values, 0)"])
+def test_a_daemon_thread_that_is_in_a_call_does_not_spoil_the_exit(box, call):
+    trainer = box.run(f"""
+        import threading, numpy
+        w = summaryd.SummaryWriter("run")
+        values = numpy.ones(1 << 18)
+        busy = threading.Event()
+        def log():
+            while True:
+                {call}
+                busy.set()
+        threading.Thread(target=log, daemon=True).start()
+        busy.wait()
+    """)
+    box.wait_until_delivered()
+    assert (trainer.stderr, box.alerts()) == ("", [])

@@ -222,6 +222,7 @@ def test_what_cannot_be_stored_is_counted_and_still_alerts(writer, box, capfd):
     assert '"empty" has no pixels' in stderr
     assert '"vast" is over the summary size limit of 64 MiB' in stderr
     assert "dropped 2 records" in stderr
+    assert events.gaps(writer.log_dir) == [("refused", 1)] * 2
     assert [(alert["first"]["name"], alert["first"]["nan"]) for alert in box.alerts()] == [
         ("vast", 75_000_000)
     ]

@@ -25,28 +25,51 @@ def install() -> None:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         # The interpreter sets last_value first. A program that calls the hook and goes on does not.
         if error is getattr(sys, "last_value", None):
-            _report(error, trace)
+            _report_if_fatal(error, trace)
         previous(kind, error, trace)
 
     sys.excepthook = hook
     atexit.register(_at_exit)
+    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+        _watch_child_process()
+
+
+def _watch_child_process() -> None:
+    """multiprocessing catches its children's exceptions, and kills its daemons at every exit."""
+    import multiprocessing.util
+
+    def finalize() -> None:
+        error = sys.exc_info()[1]
+        # torch.multiprocessing passes the exception to the parent, and exits while handling it.
+        if isinstance(error, SystemExit):
+            error = error.__context__ if error.code == 1 else None
+        if error is not None:
+            _report(error, error.__traceback__)
+
+    if multiprocessing.current_process().daemon:
+        _native.excuse_ending()
+    else:
+        multiprocessing.util.Finalize(None, finalize, exitpriority=0)
 
 
 def _at_exit() -> None:
     # For when another library replaced the hook.
     error = getattr(sys, "last_value", None)
     if error is not None:
-        _report(error, getattr(sys, "last_traceback", None))
+        _report_if_fatal(error, getattr(sys, "last_traceback", None))
     _native.finish()
 
 
-def _report(error: BaseException, trace: TracebackType | None) -> None:
+def _report_if_fatal(error: BaseException, trace: TracebackType | None) -> None:
     interactive = hasattr(sys, "ps1") or sys.flags.inspect
     # Test runners and GUI toolkits also set last_value for exceptions that they catch. Only one
     # that ends the program has unwound the outermost frame.
-    if interactive or trace is None or trace.tb_frame.f_back is not None:
-        return
-    if isinstance(error, (KeyboardInterrupt, SystemExit)):
+    if not interactive and trace is not None and trace.tb_frame.f_back is None:
+        _report(error, trace)
+
+
+def _report(error: BaseException, trace: TracebackType | None) -> None:
+    if trace is None or isinstance(error, (KeyboardInterrupt, SystemExit)):
         return
     while trace.tb_next is not None:
         trace = trace.tb_next

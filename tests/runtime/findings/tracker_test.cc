@@ -9,10 +9,12 @@ class TrackerTest : public testing::Test {
  protected:
   // An empty finding stands for none.
   Finding Log(TagHealth& tag, double value, double seconds = 0) {
-    return tracker_.Observe(tag, CountsOf(value), /*scalar=*/true, seconds).value_or(Finding());
+    return tracker_.Observe(tag, CountsOf(value), /*scalar=*/true, step_ += 10, seconds)
+        .value_or(Finding());
   }
 
   FindingTracker tracker_;
+  int64_t step_ = 0;
   TagHealth loss_;
   TagHealth other_;
 };
@@ -48,11 +50,11 @@ TEST_F(TrackerTest, RecoveryTakesBothValuesAndTimeThatDoubles) {
   EXPECT_TRUE(Log(loss_, 1, 160).recovered);
 }
 
-TEST_F(TrackerTest, CountsTheFiniteValuesSinceAnotherTagWentBad) {
+TEST_F(TrackerTest, CountsTheFiniteStepsSinceAnotherTagWentBad) {
   for (int i = 0; i < 7; ++i) Log(loss_, 1);
   Log(other_, NAN);
   for (int i = 0; i < 3; ++i) Log(loss_, 1);
-  EXPECT_EQ(Log(loss_, NAN).finite_since_last_onset, 3);
+  EXPECT_EQ(Log(loss_, NAN).finite_steps_since_onset, 20);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// A Shipper on a thread, a daemon in the same process, and gRPC between them.
+// A Shipper on a thread, and a daemon in the same process.
 #include "runtime/shipper/shipper.h"
 
 #include <future>
@@ -8,6 +8,7 @@
 #include "runtime/spool/stream_writer.h"
 #include "summaryd/ingest/server.h"
 #include "tests/support/fake_disk.h"
+#include "tests/support/local_daemon.h"
 #include "tests/support/records.h"
 #include "tests/support/temp_dir.h"
 #include "tests/support/testing.h"
@@ -17,7 +18,10 @@ namespace {
 
 using spool::Weight;
 
-TEST(ShipperTest, DeliversExactlyOnceAcrossDaemonsAndPowerCuts) {
+void ExpectExactlyOnceAcrossPowerCuts(
+    Transport& transport,
+    const std::function<void(const std::string&, const DaemonOptions&)>& start_daemon,
+    const Task& stop_daemon) {
   const TempDir root;
   const std::string path = spool::JobPath(root.path(), 1);
   v1::StreamHeader header = HeaderOf(7);
@@ -25,10 +29,9 @@ TEST(ShipperTest, DeliversExactlyOnceAcrossDaemonsAndPowerCuts) {
   auto writer =
       Must(spool::StreamWriter::Create(Must(spool::JobDir::Join(path, kDefaultSpoolCapBytes)), 7,
                                        header.SerializeAsString(), false));
-  const std::unique_ptr<Transport> transport = NewGrpcTransport();
   Shipper::Options options;
   options.job = Must(spool::JobDir::Open(path));
-  options.route.transport = transport.get();
+  options.route.transport = &transport;
   ASSERT_TRUE(options.job->TryBecomeShipper());
   auto report = std::async(std::launch::async, [&] { return Shipper(options).Run(); });
 
@@ -38,7 +41,7 @@ TEST(ShipperTest, DeliversExactlyOnceAcrossDaemonsAndPowerCuts) {
   daemon.disk = &disk;
   int64_t steps = 0;
   for (int round = 0; round < 4; ++round) {
-    const std::unique_ptr<Server> server = Must(Server::Start(header.address(), daemon));
+    start_daemon(header.address(), daemon);
     for (int i = 0; i < 3000; ++i) {
       v1::Record record = ScalarAt(steps++);
       record.clear_sequence();
@@ -56,13 +59,30 @@ TEST(ShipperTest, DeliversExactlyOnceAcrossDaemonsAndPowerCuts) {
       EXPECT_TRUE(Eventually([&] { return writer->control().delivered != 0; }));
     }
     disk.CutPower();
-    server->Drain(std::chrono::seconds(60), false);
+    stop_daemon();
     disk.Reboot();
   }
   writer.reset();
   EXPECT_EQ(report.get().streams_delivered, 1);
   EXPECT_EQ(StepsIn(disk, "/logs/run"), FirstSteps(steps));
   EXPECT_TRUE(spool::ListJobs(root.path()).empty());
+}
+
+TEST(ShipperTest, DeliversExactlyOnceAcrossPowerCuts) {
+  LocalDaemon daemon;
+  ExpectExactlyOnceAcrossPowerCuts(
+      daemon, [&](const auto& /*address*/, const auto& options) { daemon.Start(options); },
+      [&] { daemon.Stop(); });
+}
+
+TEST(ShipperTest, DeliversExactlyOnceAcrossPowerCutsOverGrpc) {
+  std::unique_ptr<Server> server;
+  ExpectExactlyOnceAcrossPowerCuts(
+      *NewGrpcTransport(),
+      [&](const auto& address, const auto& options) {
+        server = Must(Server::Start(address, options));
+      },
+      [&] { std::exchange(server, nullptr)->Drain(std::chrono::seconds(60), false); });
 }
 
 }  // namespace

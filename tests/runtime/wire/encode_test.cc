@@ -41,20 +41,21 @@ TEST(EncodeTest, Histogram) {
                "bucket_counts: [0, 3] }");
 }
 
-TEST(EncodeTest, ImageTextAndPurge) {
+TEST(EncodeTest, ImageTextPurgeAndRefusal) {
   ExpectRecord(EncodeImage(kPoint, {.height = 1, .width = 2, .channels = 3, .pixels = "abcdef"}),
                "image { height: 1 width: 2 channels: 3 pixels: 'abcdef' }");
   ExpectRecord(EncodeText(kPoint, {}), "text: ''");
   ExpectRecord(EncodePurge(kPoint), "purge {}");
+  ExpectRecord(EncodeRefusal(kPoint, "why"), "gap { cause: CAUSE_REFUSED detail: 'why' }");
 }
 
 TEST(EncodeTest, Finding) {
   ExpectRecord(EncodeFinding(kPoint, {.counts = {.nan = 1, .pos_inf = 2, .neg_inf = 3, .size = 9},
                                       .occurrences = 4,
                                       .inf_from_start = true,
-                                      .finite_since_last_onset = 5}),
+                                      .finite_steps_since_onset = 5}),
                "finding { counts { nan: 1 pos_inf: 2 neg_inf: 3 size: 9 } occurrences: 4 "
-               "inf_from_start: true finite_since_last_onset: 5 }");
+               "inf_from_start: true finite_steps_since_onset: 5 }");
   ExpectRecord(EncodeFinding(kPoint, {.counts = {}, .recovered = true}),
                "finding { recovered: true }");
 }
@@ -83,10 +84,12 @@ TEST(EncodeTest, StreamHeader) {
                           .pid = 6,
                           .filename_suffix = "f",
                           .address = "a",
-                          .webhook = "w"}),
+                          .webhook = "w",
+                          .opened_unix_seconds = 7}),
       "stream_id: 1 job_id: 2 attempt_id: 3 started_unix_seconds: 4 run: 'r' explicit_run: true "
       "rank: 5 "
-      "log_dir: 'l' user: 'u' host: 'h' pid: 6 filename_suffix: 'f' address: 'a' webhook: 'w'");
+      "log_dir: 'l' user: 'u' host: 'h' pid: 6 filename_suffix: 'f' address: 'a' webhook: 'w' "
+      "opened_unix_seconds: 7");
 }
 
 }  // namespace

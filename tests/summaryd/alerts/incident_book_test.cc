@@ -97,7 +97,7 @@ TEST_F(IncidentBookTest, TheIdComesFromThePositionAlone) {
 TEST_F(IncidentBookTest, AHarmlessNanDoesNotHideALaterCause) {
   Apply(main_, NanFinding(1, 3, "precision"));
   v1::Record later = NanFinding(2, 4000);
-  later.mutable_finding()->set_finite_since_last_onset(3997);
+  later.mutable_finding()->set_finite_steps_since_onset(3997);
   EXPECT_TRUE(Apply(main_, later));
   later.set_sequence(1);
   EXPECT_FALSE(Apply(Connect(2, 1), later));

@@ -3,7 +3,6 @@
 
 #include <future>
 
-#include "summaryd/ingest/stream_limit.h"
 #include "summaryd/ingest/write_session.h"
 #include "tests/support/fake_call.h"
 #include "tests/support/fake_disk.h"
@@ -197,6 +196,35 @@ TEST_F(SessionTest, AHostThatFallsSilentIsLostUntilItReturns) {
                                    HasSubstr("resolved")));
 }
 
+TEST_F(SessionTest, AnOldCallThatOutlivesTheExitIsNoLostHost) {
+  options_.lost_after = {};
+  RunRegistry runs(options_);
+  FakeCall old_call(runs);
+  old_call.Send(Scalars(0, 1));
+  FakeCall(runs).Send(Urgent({ExitAt(0)}));
+  old_call.Hangup();
+  // Another stream's loss shows that the first one's timer, if it had one, has run.
+  v1::ShipRequest other = Request({ScalarAt(77)});
+  *other.mutable_header() = HeaderOf(8, /*job_id=*/2);
+  FakeCall(runs).Send(other.SerializeAsString());
+  ASSERT_TRUE(Eventually([&] { return !Posts().empty(); }));
+  ASSERT_TRUE(runs.Drain(std::chrono::seconds(60)));
+  EXPECT_THAT(Posts(), ElementsAre(HasSubstr(R"("step":77)")));
+}
+
+TEST_F(SessionTest, AFailedSyncIsRememberedUntilTheClientIsBack) {
+  RunRegistry runs(options_);
+  {
+    FakeCall call(runs);
+    call.Send(Scalars(0, 3, /*sync=*/true));
+    disk_.FailNextSync();
+    ASSERT_TRUE(call.Send(Scalars(3, 6, /*sync=*/true)).end.has_value());
+  }
+  EXPECT_EQ(FakeCall(runs).Send(Scalars(3, 6, /*sync=*/true)).responses.synced().data(), 6);
+  disk_.Reboot();
+  EXPECT_EQ(StepsIn(disk_, "/logs/run"), FirstSteps(6));
+}
+
 TEST_F(SessionTest, AnIdleClientOfWriteEndsItsIncident) {
   options_.write_idle_time = std::chrono::milliseconds(20);
   RunRegistry runs(options_);
@@ -208,17 +236,6 @@ TEST_F(SessionTest, AnIdleClientOfWriteEndsItsIncident) {
               [](const auto& reply) { EXPECT_TRUE(reply.ok()); });
   EXPECT_TRUE(Eventually(
       [&] { return HasOneIncident(Incident::REASON_NONFINITE, Incident::STATE_ENDED); }));
-}
-
-TEST(StreamLimitTest, HoldsForEachClientAndInAll) {
-  StreamLimit limit(3, 2);
-  std::vector<StreamLimit::Permit> permits = {Must(limit.Admit("a")), Must(limit.Admit("a"))};
-  EXPECT_THAT(limit.Admit("a").status(),
-              FailsWith("this connection is at its limit of 2 open streams"));
-  permits.push_back(Must(limit.Admit("b")));
-  EXPECT_THAT(limit.Admit("c").status(), FailsWith("the daemon is at its limit of 3 open streams"));
-  permits.clear();
-  EXPECT_TRUE(limit.Admit("a").ok());
 }
 
 }  // namespace

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <grpcpp/support/byte_buffer.h>
+#include <grpcpp/support/server_callback.h>
+
+#include <string>
+
+#include "summaryd/ingest/client_gate.h"
+#include "summaryd/ingest/run_registry.h"
+
+namespace summaryd {
+
+using RawBidiReactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
+
+// Carries one Ship call of `client` between gRPC and a new ShipSession. The reactor keeps itself
+// alive until gRPC is done with it.
+RawBidiReactor* StartShipReactor(RunRegistry& runs, ClientGate& gate, std::string client);
+
+}  // namespace summaryd
