@@ -26,6 +26,8 @@ add_compile_options(-Wall -Wextra $<$<CXX_COMPILER_ID:Clang>:-Wthread-safety>)
 # GCC 12 warns falsely about std::string and std::optional at -O3.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>
                     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+# Logging a scalar is a dozen calls into shared libraries, and little else.
+add_compile_options(-fno-plt)
 add_compile_definitions(SUMMARYD_VERSION="${PROJECT_VERSION}")
 add_link_options(LINKER:--as-needed)
 

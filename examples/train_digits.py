@@ -37,7 +37,7 @@ def train(writer: summaryd.SummaryWriter) -> None:
         targets = nn.functional.one_hot(labels[batch], 10)
         loss = -(targets * logits.softmax(dim=1).log()).sum(dim=1).mean()  # The bug.
         optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
 
         writer.add_scalar("loss", loss, step)

@@ -38,7 +38,7 @@ target_link_libraries(summaryd_shipper
   PRIVATE gRPC::grpc++ PkgConfig::spng)
 
 if(SUMMARYD_PYTHON)
-  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN summaryd
+  nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN summaryd
                       python/add_scalar.cc python/arguments.cc python/module.cc)
   target_link_libraries(_native PRIVATE summaryd_core)
   target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/python/exports.map)

@@ -223,7 +223,7 @@ bool Shipment::SpoolNeedsRoom() {
   const uint64_t segment = connection_->lanes[Lane::kData]->segment_index();
   if (std::exchange(connection_->segment_synced, segment) == segment) return false;
   const spool::JobDir& job = stream_.job();
-  return job.page().used_bytes > static_cast<int64_t>(job.AllowanceBytes() / 8);
+  return std::cmp_greater(job.page().used_bytes.load(), job.AllowanceBytes() / 8);
 }
 
 // Comes from the control block and has a fixed position, so every Shipper sends the same one.

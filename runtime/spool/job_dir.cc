@@ -66,12 +66,12 @@ bool JobDir::TryBecomeShipper() {
   return true;
 }
 
-void JobDir::PublishShipperPid() {
+void JobDir::PublishShipperPid() const {
   page().shipper_pid_namespace = PidNamespace();
   page().shipper_pid = getpid();
 }
 
-void JobDir::KillShipper() {
+void JobDir::KillShipper() const {
   const pid_t pid = page().shipper_pid;
   // In another namespace, the number would name some other process.
   if (pid > 1 && pid != getpid() && page().shipper_pid_namespace == PidNamespace() &&
@@ -95,12 +95,12 @@ void JobDir::Remove() {
   rmdir(path_.c_str());
 }
 
-void JobDir::RingUrgently() {
+void JobDir::RingUrgently() const {
   ++page().retry_requests;
   Ring();
 }
 
-void JobDir::PostNotice(uint64_t attempt_id, std::string_view text) {
+void JobDir::PostNotice(uint64_t attempt_id, std::string_view text) const {
   const uint64_t number = page().notices_posted + 1;
   JobPage::Notice& slot = *std::ranges::min_element(
       page().notices, {}, [](const JobPage::Notice& notice) { return notice.number.load(); });
@@ -111,7 +111,7 @@ void JobDir::PostNotice(uint64_t attempt_id, std::string_view text) {
   page().notices_posted = number;
 }
 
-std::vector<std::string> JobDir::TakeNotices(const std::set<uint64_t>& attempt_ids) {
+std::vector<std::string> JobDir::TakeNotices(const std::set<uint64_t>& attempt_ids) const {
   std::map<uint64_t, std::string> taken;
   for (JobPage::Notice& slot : page().notices) {
     uint64_t number = slot.number;

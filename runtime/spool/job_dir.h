@@ -58,23 +58,23 @@ class JobDir {
   // Takes the job's one Shipper seat, until this object is gone. False if it is taken.
   bool TryBecomeShipper();
   // Records this process as the one to end if the heartbeat stops.
-  void PublishShipperPid();
-  void KillShipper();
+  void PublishShipperPid() const;
+  void KillShipper() const;
 
   // If the job has no writers, keeps new ones out until this object is gone.
   bool TryExcludeWriters();
   // Deletes the directory. Needs TryExcludeWriters().
   void Remove();
 
-  void Ring() { Bump(page().doorbell); }
+  void Ring() const { Bump(page().doorbell); }
   // Also has the Shipper reconnect now, if it is backing off.
-  void RingUrgently();
+  void RingUrgently() const;
 
   // Leaves a line for the stderr of the writer with `attempt_id`, or of one of its forked copies.
   // Only the Shipper posts. The oldest line gives way when there is no room.
-  void PostNotice(uint64_t attempt_id, std::string_view text);
+  void PostNotice(uint64_t attempt_id, std::string_view text) const;
   // Takes the waiting lines for those attempts, oldest first. Each line is taken once.
-  std::vector<std::string> TakeNotices(const std::set<uint64_t>& attempt_ids);
+  std::vector<std::string> TakeNotices(const std::set<uint64_t>& attempt_ids) const;
 
   // What this job may fill: the rest of the cap, or of the disk if that is less.
   uint64_t AllowanceBytes() const;

@@ -61,7 +61,7 @@ char* PutDouble(char* out, uint32_t field, double value) {
 // The hot path: no allocation, and no bounds check that the buffer's size does not already settle.
 std::string_view EncodeScalar(const Point& point, double value, ScalarBuffer& buffer) {
   char* out = PutVarint(buffer.data(), kTag, pbf_wire_type::length_delimited, point.tag.size());
-  out = std::copy(point.tag.begin(), point.tag.end(), out);
+  out = std::ranges::copy(point.tag, out).out;
   out = PutVarint(out, kStep, pbf_wire_type::varint, static_cast<uint64_t>(point.step));
   out = PutDouble(out, kWallTime, point.wall_time_unix_seconds);
   out = PutDouble(out, kScalar, value);

@@ -51,26 +51,25 @@ WriterCore::~WriterCore() {
   Process::Get().Remove(this);
 }
 
-absl::StatusOr<WriterCore::Sample> WriterCore::MakeSample(std::string_view tag, const When& when) {
-  if (tag.size() > kMaxTagBytes) return CheckTag(tag);
+WriterCore::Sample WriterCore::MakeSample(std::string_view tag, const When& when) {
   const double now = UnixSeconds();
-  const double wall_time = when.wall_time_unix_seconds.value_or(now);
-  if (!std::isfinite(wall_time)) return About(tag, Invalid("the wall time is %f", wall_time));
-  return Sample{
-      .point = {.tag = tag, .step = when.step.value_or(0), .wall_time_unix_seconds = wall_time},
-      .now_unix_seconds = now,
-      .has_step = when.step.has_value()};
+  return {.point = {.tag = tag,
+                    .step = when.step.value_or(0),
+                    .wall_time_unix_seconds = when.wall_time_unix_seconds.value_or(now)},
+          .now_unix_seconds = now,
+          .has_step = when.step.has_value()};
 }
 
 absl::Status WriterCore::AddScalar(std::string_view tag, double value, const When& when) {
-  SUMMARYD_ASSIGN_OR_RETURN(const Sample sample, MakeSample(tag, when));
+  const Sample sample = MakeSample(tag, when);
+  if (tag.size() > kMaxTagBytes) return CheckTag(tag);  // It would not fit the buffer.
   ScalarBuffer buffer;
   return Log(sample, CountsOf(value), EncodeScalar(sample.point, value, buffer), Weight::kSmall);
 }
 
 absl::Status WriterCore::AddHistogram(std::string_view tag, const TensorView& values,
                                       const Bins& bins, const When& when) {
-  SUMMARYD_ASSIGN_OR_RETURN(const Sample sample, MakeSample(tag, when));
+  const Sample sample = MakeSample(tag, when);
   const absl::StatusOr<Histogram> histogram = ComputeHistogram(values, bins);
   if (!histogram.ok()) return About(tag, histogram.status());
   return Log(sample, histogram->stats.counts, EncodeHistogram(sample.point, *histogram),
@@ -79,7 +78,7 @@ absl::Status WriterCore::AddHistogram(std::string_view tag, const TensorView& va
 
 absl::Status WriterCore::AddImage(std::string_view tag, const TensorView& pixels,
                                   std::string_view format, const When& when) {
-  SUMMARYD_ASSIGN_OR_RETURN(const Sample sample, MakeSample(tag, when));
+  const Sample sample = MakeSample(tag, when);
   const absl::StatusOr<ImageLayout> layout = ImageLayout::Of(pixels, format);
   if (!layout.ok()) return About(tag, layout.status());
   if (layout->bytes() == 0) {
@@ -94,7 +93,7 @@ absl::Status WriterCore::AddImage(std::string_view tag, const TensorView& pixels
 }
 
 absl::Status WriterCore::AddText(std::string_view tag, std::string_view text, const When& when) {
-  SUMMARYD_ASSIGN_OR_RETURN(const Sample sample, MakeSample(tag, when));
+  const Sample sample = MakeSample(tag, when);
   std::string repaired;
   if (!IsUtf8(text)) text = repaired = RepairUtf8(text);
   if (text.size() > kMaxSummaryBytes) return Log(sample, {}, "", Weight::kBulky, TooLarge(tag));
@@ -104,6 +103,9 @@ absl::Status WriterCore::AddText(std::string_view tag, std::string_view text, co
 absl::Status WriterCore::Log(const Sample& sample, const Counts& counts, std::string_view record,
                              Weight weight, std::string_view reason) {
   const Point& point = sample.point;
+  if (!std::isfinite(point.wall_time_unix_seconds)) {
+    return About(point.tag, Invalid("the wall time is %f", point.wall_time_unix_seconds));
+  }
   const WritersLock lock;
   const auto known = tags_.find(absl::string_view(point.tag.data(), point.tag.size()));
   TagState* tag = known == tags_.end() ? nullptr : &known->second;

@@ -66,7 +66,7 @@ class WriterCore final : public Process::Member {
   explicit WriterCore(Destination destination)
       : log_dir_(destination.log_dir), destination_(std::move(destination)) {}
 
-  static absl::StatusOr<Sample> MakeSample(std::string_view tag, const When& when);
+  static Sample MakeSample(std::string_view tag, const When& when);
 
   // Looks for a finding in `counts` and appends `record`. An empty record is one that cannot be
   // stored, for `reason`.

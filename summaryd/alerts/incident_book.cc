@@ -317,8 +317,10 @@ void IncidentBook::Repeat(Predicate wanted) {
 }
 
 Incident* IncidentBook::Latest(Predicate matches) {
-  const auto found = std::find_if(incidents_.rbegin(), incidents_.rend(), matches);
-  return found == incidents_.rend() ? nullptr : &*found;
+  for (Incident& incident : std::views::reverse(incidents_)) {
+    if (matches(incident)) return &incident;
+  }
+  return nullptr;
 }
 
 Incident* IncidentBook::LatestOf(const v1::StreamHeader& stream, Predicate matches) {

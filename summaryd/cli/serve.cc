@@ -22,7 +22,7 @@ absl::StatusOr<std::string> PrepareLogdir(const std::string& logdir) {
   std::error_code error;
   std::filesystem::create_directories(logdir, error);
   if (error) return SystemError("create the logdir", logdir, error.value());
-  const std::string path = std::filesystem::canonical(logdir, error);
+  std::string path = std::filesystem::canonical(logdir, error);
   std::string probe = path + "/.summaryd-probe-XXXXXX";
   const Fd file(error ? -1 : mkstemp(probe.data()));
   if (!file.valid())

@@ -207,8 +207,9 @@ absl::Status ParseRecord(std::string_view bytes, double now_unix_seconds, v1::Re
   if (record.has_purge() || record.has_gap() || record.has_exit())
     return PrepareKind(record, bytes.size());
   SUMMARYD_RETURN_IF_ERROR(CheckTag(record.tag()));
-  absl::Status status = PrepareKind(record, bytes.size());
-  return status.ok() ? status : Invalid("tag %s: %s", Quoted(record.tag()), status.message());
+  const absl::Status status = PrepareKind(record, bytes.size());
+  return status.ok() ? absl::OkStatus()
+                     : Invalid("tag %s: %s", Quoted(record.tag()), status.message());
 }
 
 }  // namespace summaryd

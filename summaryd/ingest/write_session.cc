@@ -171,7 +171,7 @@ absl::Status WriteSession::CommitFacts() {
 
 void WriteSession::SyncLater() {
   if (std::exchange(sync_scheduled_, true)) return;
-  Run& run = sink_.run();
+  const Run& run = sink_.run();
   run.strand().PostAfter(run.context().options.sync_interval, [self = shared_from_this()] {
     self->sync_scheduled_ = false;
     if (!self->closed_) self->sink_.Sync().IgnoreError();  // The sink reports it.
@@ -180,7 +180,7 @@ void WriteSession::SyncLater() {
 
 // The pending timer is what keeps the session alive.
 void WriteSession::EndWhenIdle() {
-  Run& run = sink_.run();
+  const Run& run = sink_.run();
   const Instant due = last_call_ + run.context().options.write_idle_time;
   if (closed_) return;
   if (Now() < due) {

@@ -119,7 +119,7 @@ class PosixDirectory final : public Directory {
     }
     if (!lock.ok()) return Locate(lock.status());
     lock_ = *std::move(lock);
-    const absl::StatusOr<bool> locked = TryLockByte(lock_, 0, LockKind::kExclusive);
+    absl::StatusOr<bool> locked = TryLockByte(lock_, 0, LockKind::kExclusive);
     if (locked.ok()) return locked;
     // Some cluster file systems are mounted without locks. Each daemon still has its own file.
     static std::once_flag once;

@@ -37,7 +37,7 @@ std::string NextEventFileName(const std::vector<std::string>& existing, int64_t 
   }
   // Someone's file has a name of another form, which only a longer one is sure to follow.
   const std::string stem = last.substr(0, last.rfind(kOurMark));
-  std::string name = absl::StrFormat("%s%s%06d", stem, kOurMark, ours);
+  const std::string name = absl::StrFormat("%s%s%06d", stem, kOurMark, ours);
   return name > last ? name : absl::StrFormat("%s%s%06d", last, kOurMark, ours);
 }
 

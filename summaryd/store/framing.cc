@@ -17,15 +17,16 @@ constexpr size_t kHeaderBytes = kLengthBytes + kCrcBytes;
 
 uint32_t MaskedCrc(std::string_view bytes) { return std::rotr(Crc32c(bytes), 15) + 0xA282EAD8U; }
 
-// Both take bytes whose checksum follows them.
+// Writes the checksum of `size` bytes after them.
 void PutCrc(char* bytes, size_t size) {
   const uint32_t crc = MaskedCrc({bytes, size});
   std::memcpy(bytes + size, &crc, sizeof crc);
 }
 
-bool CrcHolds(const char* bytes, size_t size) {
-  const uint32_t crc = MaskedCrc({bytes, size});
-  return std::memcmp(bytes + size, &crc, sizeof crc) == 0;
+// Whether the first `size` bytes are followed by their checksum.
+bool CrcHolds(std::string_view bytes, size_t size) {
+  const uint32_t crc = MaskedCrc(bytes.substr(0, size));
+  return std::memcmp(&bytes[size], &crc, sizeof crc) == 0;
 }
 
 }  // namespace
@@ -47,12 +48,12 @@ ParsedFrame ParseTfRecord(std::string_view bytes) {
     return {.state = kIncomplete, .size = kHeaderBytes, .payload = {}};
   uint64_t length = 0;
   std::memcpy(&length, bytes.data(), kLengthBytes);
-  if (length > kMaxMessageBytes || !CrcHolds(bytes.data(), kLengthBytes)) {
+  if (length > kMaxMessageBytes || !CrcHolds(bytes, kLengthBytes)) {
     return {.state = kCorrupt, .size = 0, .payload = {}};
   }
   const size_t size = kHeaderBytes + length + kCrcBytes;
   if (bytes.size() < size) return {.state = kIncomplete, .size = size, .payload = {}};
-  if (!CrcHolds(bytes.data() + kHeaderBytes, length))
+  if (!CrcHolds(bytes.substr(kHeaderBytes), length))
     return {.state = kCorrupt, .size = size, .payload = {}};
   return {.state = kWhole, .size = size, .payload = bytes.substr(kHeaderBytes, length)};
 }

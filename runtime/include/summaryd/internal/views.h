@@ -60,6 +60,12 @@ concept EigenTensor = requires(const T& array) {
   []<typename D>(const Eigen::TensorBase<D, Eigen::ReadOnlyAccessors>&) {}(array);
 };
 
+// It may refer to an expression, and then has no data.
+template <typename T>
+inline constexpr bool kIsTensorRef = false;
+template <typename T>
+inline constexpr bool kIsTensorRef<Eigen::TensorRef<T>> = true;
+
 // Calls `use` with a view of `array`. An expression with no storage of its own is evaluated first.
 template <typename Array, typename Use>
 void WithView(const Array& array, const Use& use) {
@@ -78,19 +84,14 @@ void WithView(const Array& array, const Use& use) {
   } else if constexpr (EigenTensor<Array>) {
     using Traits = Eigen::internal::traits<Array>;
     constexpr auto kLayout = static_cast<int>(Traits::Layout);
-    if constexpr (requires { array.data(), array.dimensions(), array.rank(); }) {
-      // A TensorRef to an expression has no data.
-      if (array.data() != nullptr) {
-        use(DenseView(array.data(), array.dimensions(), Traits::NumDimensions,
-                      kLayout == Eigen::RowMajor));
-        return;
-      }
+    if constexpr (requires { array.data(), array.rank(); } && !kIsTensorRef<Array>) {
+      use(DenseView(array.data(), array.dimensions(), Traits::NumDimensions,
+                    kLayout == Eigen::RowMajor));
+    } else {
+      using Scalar = std::remove_const_t<typename Traits::Scalar>;
+      WithView(Eigen::Tensor<Scalar, Traits::NumDimensions, kLayout, typename Traits::Index>(array),
+               use);
     }
-    const Eigen::Tensor<std::remove_const_t<typename Traits::Scalar>, Traits::NumDimensions,
-                        kLayout, typename Traits::Index>
-        value = array;
-    use(DenseView(value.data(), value.dimensions(), Traits::NumDimensions,
-                  kLayout == Eigen::RowMajor));
   } else {
     static_assert(
         std::ranges::contiguous_range<const Array>,
