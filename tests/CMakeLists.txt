@@ -33,7 +33,8 @@ add_test_program(runtime_test
   LIBRARIES Eigen3::Eigen hwy::hwy rapidcheck)
 add_test_program(daemon_test
   SOURCES summaryd/alerts/incident_book_test.cc summaryd/alerts/journal_test.cc
-          summaryd/ingest/client_gate_test.cc summaryd/store/folder_test.cc)
+          summaryd/ingest/client_gate_test.cc summaryd/store/folder_test.cc
+          summaryd/store/run_names_test.cc)
 add_test_program(session_test THREADED
   SOURCES runtime/shipper/shipper_test.cc summaryd/base/executor_test.cc
           summaryd/ingest/ship_session_test.cc

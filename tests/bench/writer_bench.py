@@ -1,6 +1,7 @@
 """The cost of a call, against PyTorch's writer."""
 
 import os
+import signal
 import statistics
 import time
 
@@ -9,7 +10,7 @@ from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 import summaryd
 from support import events
-from support.sandbox import Sandbox
+from support.waiting import wait_for
 
 ROUNDS = 15
 TAGS = [f"layer{i}/loss" for i in range(200)]
@@ -80,7 +81,30 @@ def writer(box):
         for name in ("torch", "ours")
     ]
     assert counts[0] == counts[1], f"the writers stored {counts} values"
+    outages(box)
 
-    with summaryd.SummaryWriter(box.path / "away", address=Sandbox(box.path).address) as away:
-        ((call, _),) = measure(log_scalars(1.5), [away])
-        print(f"{'add_scalar, daemon absent':30}{'':12}{call * 1e6:9.2f} us")
+
+def outages(box):
+    box.use_daemon()
+    trainer = box.trainer()
+    trainer.do(f"""
+        import statistics, time
+        def one_round():
+            started = time.perf_counter()
+            for step in range(50):
+                for tag in {tuple(TAGS)}:
+                    w.add_scalar(tag, 1.5, step)
+            return (time.perf_counter() - started) / {50 * len(TAGS)}
+    """)
+    rounds = "statistics.median(one_round() for _ in range(100))"
+    costs = {"absent": trainer.do(rounds)}
+    daemon = box.serve()
+    wait_for(lambda: trainer.do("w.flush(60)"))
+    costs["running"] = trainer.do(rounds)
+    assert trainer.do("w.flush(60)")
+    daemon.signal(signal.SIGSTOP)
+    costs["frozen"] = trainer.do(rounds)
+    print(
+        "add_scalar with the daemon",
+        ", ".join(f"{state} {cost * 1e6:.2f} us" for state, cost in costs.items()),
+    )
