@@ -47,8 +47,10 @@ absl::StatusOr<ImageLayout> ImageLayout::Of(const TensorView& tensor, std::strin
                                                       : tensor.dimensions[at]);
   }
   if (const int64_t channels = nhwc.dimensions[3].size; channels > 4) {
-    return Invalid("shape %s in format %s has %d channels, and an image has 1 to 4",
-                   ShapeOf(tensor), letters, channels);
+    return Invalid(
+        "shape %s in format %s has %d channels, and an image has 1 to 4; "
+        "is the format right?",
+        ShapeOf(tensor), letters, channels);
   }
   return ImageLayout(std::move(nhwc));
 }

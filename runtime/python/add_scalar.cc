@@ -29,8 +29,10 @@ Arguments Bind(PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
     PyObject* keyword = PyTuple_GET_ITEM(keywords, i);
     const auto at = static_cast<size_t>(std::ranges::find(kNames, ToTag(keyword)) - kNames.begin());
     if (at == bound.size() || bound[at] != nullptr) {
-      nb::raise_type_error("add_scalar() got an unexpected or repeated argument %s",
-                           nb::repr(keyword).c_str());
+      nb::raise_type_error(
+          "add_scalar() got an unexpected or repeated argument %s; it takes "
+          "tag, scalar_value, global_step and walltime",
+          nb::repr(keyword).c_str());
     }
     bound[at] = values[count + i];
   }

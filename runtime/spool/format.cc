@@ -59,12 +59,8 @@ void InitializeControl(StreamControl& control, bool death_is_normal) {
 }
 
 uint64_t Backlog(const StreamControl& control) {
-  uint64_t backlog = 0;
-  for (const Lane lane : kLanes) {
-    const uint64_t committed = control.committed[lane].Load();
-    backlog += committed - std::min(committed, control.written[lane].Load());
-  }
-  return backlog;
+  const uint64_t committed = control.committed[Lane::kData].Load();
+  return committed - std::min(committed, control.written[Lane::kData].Load());
 }
 
 std::string EncodePreamble(std::string_view stream_header) {

@@ -99,7 +99,7 @@ static_assert(sizeof(StreamControl) == 1688, "the layout is part of the format")
 // Sets up a zeroed control block.
 void InitializeControl(StreamControl& control, bool death_is_normal);
 
-// Records that the daemon has not yet written.
+// Records of the data lane that the daemon has not yet written.
 uint64_t Backlog(const StreamControl& control);
 
 // The start of a segment, and the whole of a stream's "header" file. Its size is a multiple of 8.

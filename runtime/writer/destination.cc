@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "runtime/base/checksum.h"
 #include "runtime/base/clock.h"
@@ -93,6 +94,10 @@ absl::StatusOr<Destination> ResolveDestination(const WriterOptions& options) {
   header.address = OrEnv(options.address, "SUMMARYD_ADDRESS");
   if (header.address.empty()) {
     header.webhook = RepairUtf8(OrEnv("", "SUMMARYD_WEBHOOK"));
+    if (!header.webhook.empty() && !absl::StartsWithIgnoreCase(header.webhook, "http://") &&
+        !absl::StartsWithIgnoreCase(header.webhook, "https://")) {
+      return Invalid("SUMMARYD_WEBHOOK is not an http:// or https:// URL");
+    }
   } else {
     SUMMARYD_RETURN_IF_ERROR(CheckAddress(header.address));
     header.address = AbsoluteAddress(header.address);

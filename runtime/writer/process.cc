@@ -3,10 +3,12 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "runtime/base/checksum.h"
 #include "runtime/base/status.h"
+#include "runtime/base/text.h"
 #include "runtime/numerics/default_buckets.h"
 #include "runtime/spool/root.h"
 #include "runtime/wire/encode.h"
@@ -35,7 +37,16 @@ Process::Process() : ending_is_excused_(IsForkedChild()) {
   }
 }
 
-void Process::Add(Member* writer) { writers_.push_back(writer); }
+void Process::Add(Member* writer, const StreamHeader& header) {
+  if (std::ranges::any_of(writers_,
+                          [&](const Member* other) { return other->CollidesWith(header); })) {
+    Tell(
+        absl::StrFormat("warning: two writers with different log_dirs both have the name %s, so "
+                        "TensorBoard shows them as one run. Give each its own run=",
+                        Quoted(header.run)));
+  }
+  writers_.push_back(writer);
+}
 
 void Process::Remove(Member* writer) { std::erase(writers_, writer); }
 

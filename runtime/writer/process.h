@@ -23,6 +23,8 @@ class Process {
     virtual ~Member() = default;
     // Ends the writer's stream with `exit`, a summaryd.v1.Exit. False if the writer was closed.
     virtual bool EndStream(std::string_view exit) = 0;
+    // Whether it is open, and writes to the folder of `header` though it has another log_dir.
+    virtual bool CollidesWith(const StreamHeader& header) const = 0;
     // In a forked child: the stream stays with the parent.
     virtual void ForgetStream() = 0;
   };
@@ -30,7 +32,8 @@ class Process {
   // The first call installs the fork and exit handlers.
   static Process& Get();
 
-  void Add(Member* writer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  void Add(Member* writer, const StreamHeader& header)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void Remove(Member* writer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
   // Starts a stream in the first spool that works, and the job's helper if it has none.

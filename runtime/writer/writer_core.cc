@@ -39,7 +39,7 @@ absl::StatusOr<std::unique_ptr<WriterCore>> WriterCore::Create(const WriterOptio
   std::unique_ptr<WriterCore> writer(new WriterCore(std::move(destination)));
   Process& process = Process::Get();
   const WritersLock lock;
-  process.Add(writer.get());
+  process.Add(writer.get(), writer->destination_.header);
   writer->pending_purge_step_ = options.purge_step;
   writer->Maintain(UnixSeconds());
   return writer;
@@ -272,6 +272,12 @@ bool WriterCore::EndStream(std::string_view exit) {
   inherited_link_.reset();
   maintained_unix_seconds_ = 0;
   return true;
+}
+
+bool WriterCore::CollidesWith(const StreamHeader& header) const {
+  const StreamHeader& own = destination_.header;
+  return open_ && header.explicit_run && !header.address.empty() && header.address == own.address &&
+         header.run == own.run && header.rank == own.rank && header.log_dir != own.log_dir;
 }
 
 void WriterCore::ForgetStream() {

@@ -87,6 +87,8 @@ class WriterCore final : public Process::Member {
   void Maintain(double now_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
   bool EndStream(std::string_view exit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) override;
+  bool CollidesWith(const StreamHeader& header) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) override;
   void ForgetStream() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) override;
 
   const std::string log_dir_;

@@ -26,7 +26,11 @@ std::string AsCode(std::string_view text) {
   return "`" + code + "`";
 }
 
-std::string AsIs(std::string_view text) { return Printable(text, 600); }
+std::string AsIs(std::string_view text) {
+  std::string line(text);
+  std::ranges::replace(line, '\n', ' ');
+  return Printable(line, 600);
+}
 
 // "SEVERITY_CRITICAL" gives "critical".
 std::string Word(const std::string& enumerator) {

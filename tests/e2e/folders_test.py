@@ -108,3 +108,18 @@ def test_a_late_backlog_goes_to_a_sub_run_and_nothing_is_doubled(box):
     assert found.pop(".") == [0, 1, 2, 100]
     ((name, steps),) = found.items()
     assert name.startswith("late_") and steps == [3, 4, 5]
+
+
+def test_one_name_for_a_train_and_a_val_writer_gets_a_warning(box):
+    box.serve()
+    code = "writers = [summaryd.SummaryWriter(name) for name in ('train', 'val')]"
+    assert box.run(code).stderr == ""
+    assert 'both have the name "job"' in box.run(code, env={"SUMMARYD_RUN": "job"}).stderr
+
+
+def test_with_an_address_log_dir_is_made_when_the_script_asks_for_it(box):
+    box.serve()
+    trainer = box.trainer()
+    assert not (box.path / "run").exists()
+    trainer.do("open(w.log_dir + '/config.json', 'w').close()")
+    assert (box.path / "run/config.json").exists()

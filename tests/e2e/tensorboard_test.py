@@ -147,9 +147,12 @@ def test_serve_starts_tensorboard_whose_pages_draw_in_a_browser(box):
         page.goto(board.url + "?tagFilter=.#timeseries")
         shapes = page.locator("histogram-card path")
         expect(shapes.first).to_be_attached(timeout=90_000)
-        outlines = [shape.get_attribute("d") or "" for shape in shapes.all()]
-        assert not any("NaN" in outline for outline in outlines)
-        assert sum(len(outline) > 200 for outline in outlines) >= 16
+
+        def outlines():
+            return shapes.evaluate_all("paths => paths.map(path => path.getAttribute('d') || '')")
+
+        wait_for(lambda: sum(len(outline) > 200 for outline in outlines()) >= 16)
+        assert not any("NaN" in outline for outline in outlines())
         expect(page.locator("scalar-card line-chart")).to_be_visible(timeout=30_000)
         expect(page.locator("image-card img")).to_have_js_property(
             "naturalWidth", 20, timeout=30_000

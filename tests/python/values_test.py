@@ -139,7 +139,7 @@ def test_takes_unusual_arrays(writer, default_bins):
         np.array(plain, ">f4"),
         np.array(plain, np.longdouble),
         np.array(plain, np.uint64),
-        np.ma.masked_invalid([*plain, math.nan]),
+        np.ma.masked_invalid([[*plain, math.nan]]),
         torch.nn.Parameter(torch.tensor(plain)) * 1,
         torch.tensor(plain).to_sparse(),
         torch.tensor(plain).to(torch.float8_e4m3fn),
@@ -199,6 +199,7 @@ def test_huge_finite_values_stay_finite_and_raise_no_alert(writer, box):
 def test_non_finite_empty_and_constant_data_is_stored(writer, default_bins):
     writer.add_scalar("loss", math.nan, 0)
     writer.add_scalar("loss", -math.inf, 1)
+    writer.add_scalar("masked", np.ma.masked, 0)
     writer.add_histogram("some", [1, math.nan, 2, math.inf, -math.inf], 0)
     writer.add_histogram("constant", np.full(10, 3.0), 0)
     for step, values in enumerate([[], np.full(5, math.nan), torch.zeros(0, 3)]):
@@ -207,6 +208,7 @@ def test_non_finite_empty_and_constant_data_is_stored(writer, default_bins):
     writer.add_image("image", np.array([[math.nan, math.inf, -math.inf, 0.5]]), 0, dataformats="HW")
 
     nan, negative = (value.simple_value for value in stored(writer, "loss"))
+    assert math.isnan(stored(writer, "masked")[0].simple_value)
     assert math.isnan(nan) and negative == -math.inf
     assert_same_histogram(stored(writer, "some")[0].histo, [1, 2], default_bins)
     assert_same_histogram(stored(writer, "constant")[0].histo, [3] * 10, default_bins)

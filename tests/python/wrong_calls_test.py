@@ -24,7 +24,7 @@ from support import events
         ("add_scalar", 1, {"global_step": math.nan}, ValueError, "64-bit"),
         ("add_scalar", 1, {"global_step": "3"}, TypeError, "str"),
         ("add_scalar", 1, {"walltime": math.nan}, ValueError, "wall time"),
-        ("add_histogram", ["a"], {}, TypeError, "<U1"),
+        ("add_histogram", ["a"], {}, TypeError, "holds text"),
         ("add_histogram", b"ab", {}, TypeError, "bytes"),
         ("add_histogram", [[1], [1, 2]], {}, ValueError, "inhomogeneous"),
         ("add_histogram", torch.zeros(2, dtype=torch.cfloat), {}, TypeError, "complex64"),

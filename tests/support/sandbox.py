@@ -155,7 +155,16 @@ class Sandbox:
         holder.read_line()
         pid = holder.process.pid
         user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
-        self.prefix = ["nsenter", f"--target={pid}", "--mount", *user, "env", "-C", self.path]
+        self.prefix = [
+            "nsenter",
+            f"--target={pid}",
+            "--mount",
+            "--root",
+            *user,
+            "env",
+            "-C",
+            self.path,
+        ]
         return Path(f"/proc/{pid}/root{folder}")
 
     def close(self):

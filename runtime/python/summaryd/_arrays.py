@@ -30,6 +30,10 @@ def to_array(tag: str, values: Any) -> tuple[NDArray[Any], bool]:
         raise kind(f'tag "{tag}": cannot read a {name} as real numbers: {error}') from None
 
 
+def without_masked(values: Any) -> Any:
+    return values.compressed() if isinstance(values, np.ma.MaskedArray) else values
+
+
 def to_floats(tag: str, values: Any) -> NDArray[np.float64]:
     """The values as a flat float64 array."""
     array, is_bfloat16 = to_array(tag, values)
@@ -111,7 +115,8 @@ def _from_torch(torch: Any, tensor: Any) -> tuple[NDArray[Any], bool]:
 
 def _as_numpy(values: Any) -> NDArray[Any]:
     if isinstance(values, np.ma.MaskedArray):
-        return np.asarray(values.compressed() if values.ndim < 2 else values.filled(0))
+        # As float() has it, a masked number is NaN. A masked pixel is black.
+        return np.asarray(math.nan if values.ndim == 0 and values.mask else values.filled(0))
     if getattr(values, "shape", None) == () and hasattr(values, "numpy"):
         # TensorFlow's own __array__ fails on a bfloat16 scalar.
         return np.asarray(values.numpy())
@@ -142,6 +147,8 @@ def _from_numpy(array: NDArray[Any]) -> tuple[NDArray[Any], bool]:
         return array.astype(dtype.newbyteorder("="), copy=False), False
     if dtype.kind == "O" and all(_is_real(item) for item in array.flat):
         return np.array([_to_float(item) for item in array.flat]).reshape(array.shape), False
+    if dtype.kind in "US":
+        raise TypeError("it holds text")
     raise TypeError(f"its elements are of type {dtype}")
 
 

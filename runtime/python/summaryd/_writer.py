@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import operator
 import os
 from typing import Any
@@ -54,7 +56,14 @@ class SummaryWriter(_native.Writer):
             os.fsencode(_program.PATH),
         )
         _endings.install()
-        self.log_dir = os.fsdecode(self._log_dir())
+
+    @functools.cached_property
+    def log_dir(self) -> str:
+        """As given. It is made even with an address, since scripts save their own files there."""
+        path = os.fsdecode(self._log_dir())
+        with contextlib.suppress(OSError):
+            os.makedirs(path, exist_ok=True)
+        return path
 
     def get_logdir(self) -> str:
         return self.log_dir
@@ -74,6 +83,7 @@ class SummaryWriter(_native.Writer):
         """
         from summaryd import _arrays  # Importing NumPy takes longer than all the rest.
 
+        values = _arrays.without_masked(values)
         default = isinstance(bins, str) and bins == "tensorflow"
         edges, count = ([], 0) if default else _arrays.to_bins(tag, values, bins)
         most = 0 if max_bins is None else _arrays.to_count(tag, max_bins, "max_bins")

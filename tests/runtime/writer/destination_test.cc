@@ -23,5 +23,11 @@ TEST(DestinationTest, RefusesACapThatIsNoNumber) {
   unsetenv("SUMMARYD_SPOOL_CAP_MB");
 }
 
+TEST(DestinationTest, RefusesAWebhookThatCouldNeverBePostedTo) {
+  setenv("SUMMARYD_WEBHOOK", "127.0.0.1:9000/hook", 1);
+  EXPECT_THAT(ResolveDestination({}).status(), FailsWith("SUMMARYD_WEBHOOK is not an http"));
+  unsetenv("SUMMARYD_WEBHOOK");
+}
+
 }  // namespace
 }  // namespace summaryd

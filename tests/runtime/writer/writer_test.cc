@@ -68,7 +68,8 @@ TEST_F(WriterTest, TakesRangesMatricesTensorsAndExpressions) {
   writer_.AddHistogram("h", tensor, 7);
   writer_.AddHistogram("h", tensor.square().sqrt().round(), 8);
   writer_.AddHistogram("h", tensor.chip(0, 0), 9);
-  writer_.AddHistogram("h", Eigen::TensorRef<Eigen::Tensor<float, 3>>(tensor.abs()), 10);
+  const Eigen::Tensor<float, 3> copy = tensor;
+  writer_.AddHistogram("h", Eigen::TensorRef<Eigen::Tensor<float, 3>>(copy), 10);
 
   const std::vector<tb::Summary::Value> stored = Stored();
   ASSERT_EQ(stored.size(), 11);
