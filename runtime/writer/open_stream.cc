@@ -11,7 +11,7 @@ namespace {
 using std::chrono_literals::operator""ms;
 
 // With one fresh try after it, this leaves the process time to exit within the 10 s promised.
-constexpr Duration kDeliveryDeadline = 8000ms;
+constexpr Duration kDeliveryDeadline = 7500ms;
 // A daemon that just went away may be restarting, so it gets this long from then. One that has been
 // away for longer gets only the time of a fresh try.
 constexpr double kRestartSeconds = 5;
