@@ -220,10 +220,8 @@ def test_a_damaged_journal_yields_its_whole_incidents_and_counts_the_rest(box):
     for step in range(3):
         box.run(f"summaryd.SummaryWriter('run').add_scalar('loss', nan, {step})")
     (journal,) = (box.logdir / "run").glob(".summaryd-incidents.*")
-    size = journal.stat().st_size
-    overwrite(journal, size // 3 + 10, b"\xff" * (size // 3))
-    with journal.open("ab") as file:
-        file.write(b"torn")
+    second = box.alerts()[1]["id"].encode()
+    journal.write_bytes(journal.read_bytes().replace(second, bytes(len(second))) + b"torn")
 
     assert [alert["step"] for alert in box.alerts()] == [0, 2]
     assert re.search(
