@@ -13,7 +13,9 @@ namespace {
 nb::object Convert(const char* function) {
   // Guarded by the GIL. A static's own guard would deadlock, since an import lets go of the GIL.
   static PyObject* module = nullptr;
-  if (module == nullptr) module = nb::module_::import_("summaryd._arrays").release().ptr();
+  if (module == nullptr) {
+    module = nb::module_::import_("summaryd._lazy").attr("arrays")().release().ptr();
+  }
   return nb::handle(module).attr(function);
 }
 

@@ -223,3 +223,30 @@ def test_a_daemon_thread_that_is_in_a_call_does_not_spoil_the_exit(box, call):
     """)
     box.wait_until_delivered()
     assert (trainer.stderr, box.alerts()) == ("", [])
+
+
+def test_a_fork_waits_for_the_one_import_that_calls_make(box):
+    box.run("""
+        import threading, numpy
+        w = summaryd.SummaryWriter("run")
+        importing, forking = threading.Event(), threading.Event()
+        os.register_at_fork(before=forking.set)
+        class Stall:
+            def find_spec(self, name, *_):
+                if name == "summaryd._arrays":
+                    importing.set()
+        sys.meta_path.insert(0, Stall())
+        sys.addaudithook(lambda event, _: event == "exec" and importing.is_set() and forking.wait())
+        before = set(sys.modules)
+        thread = threading.Thread(target=w.add_histogram, args=("parent", numpy.ones(3), 0))
+        thread.start()
+        importing.wait()
+        if (pid := os.fork()) == 0:
+            signal.alarm(60)
+            w.add_histogram("child", numpy.ones(3), 0)
+            w.add_scalar("scalar", numpy.ones(1), 0)
+            os._exit("numpy.ma" in set(sys.modules) - before)
+        assert os.waitpid(pid, 0)[1] == 0
+        thread.join()
+    """)
+    assert events.steps(box.path / "run", "child") == [0]

@@ -1,6 +1,7 @@
 """From the frameworks' values to plain numbers and NumPy arrays, without copying where possible.
 
 No framework is imported here: one that the user has not imported cannot have made the value.
+Whatever else a call imports needs the lock in _lazy.py.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ def to_array(tag: str, values: Any) -> tuple[NDArray[Any], bool]:
 
 
 def without_masked(values: Any) -> Any:
-    return values.compressed() if isinstance(values, np.ma.MaskedArray) else values
+    return values.compressed() if _is_masked(values) else values
 
 
 def to_floats(tag: str, values: Any) -> NDArray[np.float64]:
@@ -114,7 +115,7 @@ def _from_torch(torch: Any, tensor: Any) -> tuple[NDArray[Any], bool]:
 
 
 def _as_numpy(values: Any) -> NDArray[Any]:
-    if isinstance(values, np.ma.MaskedArray):
+    if _is_masked(values):
         # As float() has it, a masked number is NaN. A masked pixel is black.
         return np.asarray(math.nan if values.ndim == 0 and values.mask else values.filled(0))
     if getattr(values, "shape", None) == () and hasattr(values, "numpy"):
@@ -150,6 +151,11 @@ def _from_numpy(array: NDArray[Any]) -> tuple[NDArray[Any], bool]:
     if dtype.kind in "US":
         raise TypeError("it holds text")
     raise TypeError(f"its elements are of type {dtype}")
+
+
+def _is_masked(values: object) -> bool:
+    # Naming np.ma would import it.
+    return isinstance(values, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
 
 
 def _is_real(value: object) -> bool:

@@ -8,7 +8,7 @@ import operator
 import os
 from typing import Any
 
-from summaryd import _endings, _native, _program
+from summaryd import _endings, _lazy, _native, _program
 
 
 class SummaryWriter(_native.Writer):
@@ -81,12 +81,13 @@ class SummaryWriter(_native.Writer):
 
         `bins` is "tensorflow" for PyTorch's default buckets, or what `numpy.histogram` takes.
         """
-        from summaryd import _arrays  # Importing NumPy takes longer than all the rest.
-
-        values = _arrays.without_masked(values)
-        default = isinstance(bins, str) and bins == "tensorflow"
-        edges, count = ([], 0) if default else _arrays.to_bins(tag, values, bins)
-        most = 0 if max_bins is None else _arrays.to_count(tag, max_bins, "max_bins")
+        arrays = _lazy.arrays()
+        values = arrays.without_masked(values)
+        edges, count = [], 0
+        if not (isinstance(bins, str) and bins == "tensorflow"):
+            with _lazy.importing:  # NumPy's rules for bins import more of it.
+                edges, count = arrays.to_bins(tag, values, bins)
+        most = 0 if max_bins is None else arrays.to_count(tag, max_bins, "max_bins")
         self._add_histogram(tag, values, global_step, walltime, edges, count, most)
 
     def add_image(
