@@ -2,17 +2,12 @@
 
 import re
 import shutil
-import signal
 
 import pytest
 
 from support import events
 from support.sandbox import fill_disk
 from support.waiting import wait_for
-
-
-def log(trainer, steps):
-    trainer.do(f"for step in {steps}: w.add_scalar('loss', step, step)")
 
 
 def flushed(trainer):
@@ -26,10 +21,10 @@ def test_a_full_log_disk_is_reported_still_alerts_and_loses_nothing(box, webhook
     if served:
         box.serve()
     trainer = box.trainer("'logs/run', run='run'")
-    log(trainer, range(100))
+    trainer.log(range(100))
     flushed(trainer)
     filler = fill_disk(disk)
-    log(trainer, range(100, 5000))
+    trainer.log(range(100, 5000))
     trainer.do("w.add_scalar('loss', nan, 5000)")
     assert trainer.do("w.flush(None)") is False
     wait_for(lambda: webhook.posts)
@@ -50,10 +45,10 @@ def test_a_full_log_disk_is_reported_still_alerts_and_loses_nothing(box, webhook
 
 def test_a_deleted_logdir_is_reported_and_writing_resumes(box, folder, webhook):
     trainer = box.trainer()
-    log(trainer, range(100))
+    trainer.log(range(100))
     flushed(trainer)
     shutil.rmtree(box.logdir if folder.parent == box.logdir else folder)
-    log(trainer, range(100, 200))
+    trainer.log(range(100, 200))
     trainer.do("w.add_scalar('loss', nan, 200)")
     flushed(trainer)
     # What the daemon had not yet synced comes back too.
@@ -121,7 +116,7 @@ def test_a_spool_disk_that_others_fill_causes_no_sigbus_and_keeps_findings(box):
     trainer = box.trainer()
     flushed(trainer)
     filler = fill_disk(disk)
-    log(trainer, range(50_000))
+    trainer.log(range(50_000))
     trainer.do("w.add_scalar('loss', nan, 50_000)")
     flushed(trainer)
     assert [alert["step"] for alert in box.alerts()] == [50_000]
@@ -135,7 +130,7 @@ def test_a_small_spool_is_enough_while_the_daemon_keeps_up(box):
     box.env["SUMMARYD_SPOOL_CAP_MB"] = "1"
     trainer = box.trainer()
     for start in range(0, 100_000, 2000):
-        log(trainer, range(start, start + 2000))
+        trainer.log(range(start, start + 2000))
         assert trainer.do("w.flush(30)")
     trainer.finish()
     assert (events.steps(box.path / "run"), trainer.stderr) == (list(range(100_000)), "")
@@ -144,22 +139,18 @@ def test_a_small_spool_is_enough_while_the_daemon_keeps_up(box):
 def test_a_deleted_spool_is_made_again(box):
     box.serve()
     trainer = box.trainer()
-    log(trainer, range(10))
+    trainer.log(range(10))
     flushed(trainer)
     shutil.rmtree(box.spool)
     flushed(trainer)
-    log(trainer, range(10, 20))
+    trainer.log(range(10, 20))
     trainer.finish()
     assert (events.steps(box.logdir / "run"), box.alerts()) == (list(range(20)), [])
     assert "was deleted; starting a new one" in trainer.stderr
 
 
 def abandoned_stream(box):
-    trainer = box.trainer()
-    box.signal_helpers(signal.SIGSTOP)
-    log(trainer, range(5000))
-    trainer.kill()
-    box.kill_helpers()
+    box.abandon_job(range(5000))
     (stream,) = box.spool.glob("job-*/stream-*")
     return stream
 

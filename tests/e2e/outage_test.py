@@ -16,10 +16,6 @@ LOG_AND_END = """
 """
 
 
-def log(trainer, steps):
-    trainer.do(f"for step in {steps}: w.add_scalar('loss', step, step)")
-
-
 def leave_a_backlog(box):
     """A job that ended while the daemon was away, and whose helper is gone."""
     box.use_daemon()
@@ -37,7 +33,7 @@ def test_an_outage_gives_one_warning_and_then_a_catch_up_with_findings_first(box
         assert trainer.do("w.flush(30)")
         daemon.signal(signal.SIGSTOP)
     # More than any buffer on the way holds: these calls return only if none of them waits.
-    log(trainer, range(300_000))
+    trainer.log(range(300_000))
     trainer.do("w.add_scalar('loss', nan, 300_000)")
     # With no timeout, only knowing that the daemon is away can end this.
     assert trainer.do("w.flush(None)") is False
@@ -64,7 +60,7 @@ def test_a_slow_daemon_gets_everything(box):
     trainer = box.trainer()
     for start in range(0, 100_000, 5000):
         daemon.signal(signal.SIGSTOP)
-        log(trainer, range(start, start + 5000))
+        trainer.log(range(start, start + 5000))
         assert trainer.do("w.flush(0.05)") is False
         daemon.signal(signal.SIGCONT)
     trainer.finish()
@@ -78,7 +74,7 @@ def test_a_job_that_ends_in_an_outage_says_where_its_data_is_and_sync_delivers_i
     daemon.signal(signal.SIGKILL if fault == "absent" else signal.SIGSTOP)
     trainer = box.trainer()
     trainer.do("other = summaryd.SummaryWriter('other')")
-    log(trainer, range(1000))
+    trainer.log(range(1000))
     started = time.monotonic()
     trainer.finish()
     assert time.monotonic() - started < 10
@@ -120,11 +116,7 @@ def test_the_next_helper_delivers_a_backlog_ahead_of_its_own_job(box, webhook):
 
 
 def test_sync_delivers_a_job_that_had_no_address(box):
-    trainer = box.trainer()
-    box.signal_helpers(signal.SIGSTOP)
-    log(trainer, range(1000))
-    trainer.kill()
-    box.kill_helpers()
+    box.abandon_job(range(1000))
     box.cli("sync")
     assert events.steps(box.path / "run") == list(range(1000))
     assert [(alert["reason"], alert["step"]) for alert in box.alerts()] == [("died", 999)]
@@ -136,9 +128,9 @@ def test_a_helper_that_dies_or_freezes_is_replaced(box, folder, webhook, number)
     assert trainer.do("w.add_scalar('bad', nan, 0) or w.flush(30)")
     wait_for(lambda: webhook.posts)
     for start in (0, 5000):
-        log(trainer, range(start, start + 2500))
+        trainer.log(range(start, start + 2500))
         old = box.signal_helpers(number)
-        log(trainer, range(start + 2500, start + 5000))
+        trainer.log(range(start + 2500, start + 5000))
         assert trainer.do("w.flush(60)")
         wait_for(lambda old=old: not set(old) & set(box.helpers()))
     trainer.finish()

@@ -17,10 +17,6 @@ from support.waiting import wait_for
 EDGES = np.concatenate([-(side := 1e-12 * 1.1 ** np.arange(774))[::-1], [0], side])
 
 
-def log(trainer, steps, offset=0):
-    trainer.do(f"for step in {steps}: w.add_scalar('loss', step + {offset}, step)")
-
-
 def assert_buckets(rows, values):
     occupied = [row for row in rows if row[2] > 0]
     counts, _ = np.histogram(values, EDGES)
@@ -86,9 +82,9 @@ def test_a_running_tensorboard_shows_everything_across_kills(box, loader):
     board = Board.start(box, box.logdir, loader)
     trainer = box.trainer()
     for start in range(0, 12_000, 3000):
-        log(trainer, range(start, start + 2000))
+        trainer.log(range(start, start + 2000))
         wait_for(lambda start=start: len(board.scalars("run")) > start)
-        log(trainer, range(start + 2000, start + 3000))
+        trainer.log(range(start + 2000, start + 3000))
         if start % 6000 == 0:
             daemon.kill()
             # A kill in mid-write leaves half a record.
@@ -118,7 +114,7 @@ def test_purge_step_hides_the_steps_of_the_attempt_before(box, loader, first_wri
         first.finish()
     board.expect_scalars("run", [(step, step) for step in range(10)], "stale")
 
-    log(box.trainer("'logs/run', purge_step=5"), range(5, 8), offset=100)
+    box.trainer("'logs/run', purge_step=5").log(range(5, 8), offset=100)
     board.expect_scalars("run", [(step, step if step < 5 else step + 100) for step in range(8)])
     # The fast loader knows no purge: it only drops the points of a tag that is written again.
     assert len(board.scalars("run", "stale")) == (10 if loader == "true" else 5)

@@ -62,6 +62,10 @@ class Child:
         print(json.dumps(textwrap.dedent(code).strip()), file=self.process.stdin, flush=True)
         return json.loads(self.read_line())
 
+    def log(self, steps, offset=0):
+        """Has a trainer log each step, plus `offset`, as its loss."""
+        self.do(f"for step in {steps}: w.add_scalar('loss', step + {offset}, step)")
+
     def finish(self, expect=0):
         """Closes stdin, and waits for the exit."""
         self.stdout, _ = self.process.communicate(timeout=240)
@@ -143,6 +147,14 @@ class Sandbox:
     def kill_helpers(self):
         pids = set(self.signal_helpers(signal.SIGKILL))
         wait_for(lambda: not pids & set(self.helpers()))
+
+    def abandon_job(self, steps):
+        """Leaves those steps in the spool, from a job that was killed along with its helper."""
+        trainer = self.trainer()
+        self.signal_helpers(signal.SIGSTOP)
+        trainer.log(steps)
+        trainer.kill()
+        self.kill_helpers()
 
     def wait_until_delivered(self):
         wait_for(lambda: not list(self.spool.glob("job-*/stream-*")), what="an empty spool")
