@@ -1,6 +1,6 @@
 # All that runs inside a training process. It must not link gRPC or libprotobuf.
 add_library(summaryd_core STATIC
-  base/checksum.cc base/names.cc base/posix.cc base/text.cc
+  base/checksum.cc base/names.cc base/posix.cc base/spawn.cc base/text.cc
   findings/tracker.cc
   numerics/blocks.cc numerics/default_buckets.cc numerics/histogram.cc numerics/image.cc
   numerics/kernels.cc numerics/stats.cc

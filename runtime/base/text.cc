@@ -4,6 +4,7 @@
 #include <bit>
 #include <charconv>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 
 namespace summaryd {
@@ -24,6 +25,17 @@ size_t CharacterLength(std::string_view text) {
   static constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
   const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
   return code < kSmallest[length] || code > 0x10FFFF || surrogate ? 0 : length;
+}
+
+// C1 controls, which terminals obey; line separators; and the marks that reorder a line.
+bool IsWideControl(std::string_view character) {
+  const auto within = [&](std::string_view low, std::string_view high) {
+    return character >= low && character <= high;
+  };
+  // NOLINTBEGIN(misc-misleading-bidirectional)
+  return within("\xC2\x80", "\xC2\x9F") || within("\xE2\x80\xA8", "\xE2\x80\xAE") ||
+         within("\xE2\x81\xA6", "\xE2\x81\xA9");
+  // NOLINTEND(misc-misleading-bidirectional)
 }
 
 }  // namespace
@@ -56,6 +68,10 @@ std::string Printable(std::string_view text, size_t max_bytes) {
     const auto lead = static_cast<uint8_t>(text[0]);
     if (length == 0 || lead < 0x20 || lead == 0x7F) {
       absl::StrAppendFormat(&result, "\\x%02x", lead);
+    } else if (IsWideControl(text.substr(0, length))) {
+      for (const char byte : text.substr(0, length)) {
+        absl::StrAppendFormat(&result, "\\x%02x", static_cast<uint8_t>(byte));
+      }
     } else {
       result += text.substr(0, length);
     }
@@ -65,6 +81,18 @@ std::string Printable(std::string_view text, size_t max_bytes) {
 }
 
 std::string Quoted(std::string_view text) { return absl::StrFormat("\"%s\"", Printable(text)); }
+
+std::string PercentEncode(std::string_view text, std::string_view kept) {
+  std::string encoded;
+  for (const char byte : text) {
+    if (absl::ascii_isalnum(byte) || kept.find(byte) != std::string_view::npos) {
+      encoded += byte;
+    } else {
+      absl::StrAppendFormat(&encoded, "%%%02X", static_cast<uint8_t>(byte));
+    }
+  }
+  return encoded;
+}
 
 std::optional<uint64_t> ParseUnsigned(std::string_view text, int base) {
   uint64_t value = 0;

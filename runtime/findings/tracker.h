@@ -1,11 +1,19 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "runtime/numerics/stats.h"
 
 namespace summaryd {
+
+// As summaryd.v1.Sample.
+struct Sample {
+  int64_t step = 0;
+  double value = 0;
+};
 
 // A fact about one tag; summaryd.v1.Finding describes the fields.
 struct Finding {
@@ -14,40 +22,63 @@ struct Finding {
   bool inf_from_start = false;
   bool recovered = false;
   uint64_t finite_steps_since_onset = 0;
+  uint64_t streak = 0;
+  int64_t streak_start_step = 0;
+  std::vector<Sample> recent = {};  // NOLINT(readability-redundant-member-init)
+};
+
+// What was learned of one logged value.
+struct Reading {
+  static Reading Of(double scalar) {
+    return {.counts = CountsOf(scalar), .value = scalar, .scalar = true};
+  }
+  static Reading Of(const Stats& tensor) {
+    return {.counts = tensor.counts, .value = tensor.magnitude(), .scalar = false};
+  }
+
+  Counts counts;
+  double value = 0;  // A scalar's own, or a tensor's largest finite magnitude.
+  bool scalar = false;
 };
 
 // What a FindingTracker remembers of one tag. The caller keeps it beside its own data on that
 // tag, so that a logging call needs one look-up.
 struct TagHealth {
   uint64_t occurrences = 0;  // Bad values since the tag was last healthy.
-  uint64_t finite_streak = 0;
+  uint64_t finite_values = 0;
   uint64_t onset_seen = 0;        // The tracker's count of onsets at this tag's last finite value.
   int64_t first_finite_step = 0;  // Since that onset.
-  int64_t last_finite_step = 0;
+  std::array<Sample, 8> recent;   // A ring, indexed by finite_values.
+
+  uint64_t finite_streak = 0;
+  uint64_t bad_streak = 0;
+  uint64_t longest_bad_streak = 0;
+  int64_t streak_start_step = 0;
+  uint64_t finite_steps_since_onset = 0;
   double last_bad_unix_seconds = 0;
-  uint8_t kinds_seen = 0;  // A bit for each of NaN, +Inf and -Inf.
+  uint8_t kinds_seen = 0;
   uint8_t recoveries = 0;
-  bool ever_finite = false;
 };
 
-// Decides which of a writer's values are worth a finding, so that ten thousand NaN steps make a
-// handful. Not thread-safe.
+// Decides which of a writer's values are worth a finding, so that a million NaN steps make about a
+// hundred. Not thread-safe.
 class FindingTracker {
  public:
   // A tag is healthy again after this many finite values in a row, over at least this long. The
-  // time doubles with each recovery, so that a flapping tag does not keep opening incidents.
+  // time doubles with each recovery, so that a flapping tag does not keep notifying.
   static constexpr uint64_t kRecoveryValues = 10;
   static constexpr double kRecoverySeconds = 30;
+  // Streaks are reported exactly up to here, for rules that ask for N bad values in a row.
+  static constexpr uint64_t kMaxStreak = 100;
 
-  std::optional<Finding> Observe(TagHealth& tag, const Counts& counts, bool scalar, int64_t step,
+  std::optional<Finding> Observe(TagHealth& tag, const Reading& reading, int64_t step,
                                  double unix_seconds) {
-    if (counts.nonfinite() > 0) return ObserveBad(tag, counts, scalar, unix_seconds);
-    tag.ever_finite = true;
+    if (reading.counts.nonfinite() > 0) return ObserveBad(tag, reading, step, unix_seconds);
+    tag.recent[tag.finite_values++ % tag.recent.size()] = {.step = step, .value = reading.value};
     if (tag.onset_seen != onsets_) {
       tag.onset_seen = onsets_;
       tag.first_finite_step = step;
     }
-    tag.last_finite_step = step;
     if (tag.occurrences == 0) return std::nullopt;
     return ObserveRespite(tag, unix_seconds);
   }
@@ -57,11 +88,15 @@ class FindingTracker {
   static std::optional<Finding> Settle(TagHealth& tag);
 
  private:
-  std::optional<Finding> ObserveBad(TagHealth& tag, const Counts& counts, bool scalar,
+  std::optional<Finding> ObserveBad(TagHealth& tag, const Reading& reading, int64_t step,
                                     double unix_seconds);
   static std::optional<Finding> ObserveRespite(TagHealth& tag, double unix_seconds);
+  uint64_t FiniteStepsSinceOnset(const TagHealth& tag) const;
 
   uint64_t onsets_ = 0;  // How often a healthy tag has gone bad.
 };
+
+// The tag's last finite values, oldest first.
+std::vector<Sample> RecentValues(const TagHealth& tag);
 
 }  // namespace summaryd

@@ -1,11 +1,17 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <limits>
 #include <string>
 
 namespace summaryd {
+
+// The kinds of non-finite value, as bits.
+inline constexpr unsigned kNan = 1;
+inline constexpr unsigned kPosInf = 2;
+inline constexpr unsigned kNegInf = 4;
 
 // How many elements of a tensor are not finite.
 struct Counts {
@@ -16,6 +22,9 @@ struct Counts {
 
   uint64_t nonfinite() const { return nan + pos_inf + neg_inf; }
   uint64_t finite() const { return size - nonfinite(); }
+  unsigned kinds() const {
+    return (nan > 0 ? kNan : 0) | (pos_inf > 0 ? kPosInf : 0) | (neg_inf > 0 ? kNegInf : 0);
+  }
   bool operator==(const Counts&) const = default;
 };
 
@@ -38,6 +47,9 @@ struct Stats {
   double max = -std::numeric_limits<double>::infinity();
   double sum = 0;
   double sum_squares = 0;
+
+  // The largest absolute value; 0 if none is finite.
+  double magnitude() const { return min > max ? 0 : std::max(-min, max); }
 };
 
 }  // namespace summaryd

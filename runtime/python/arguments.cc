@@ -66,6 +66,12 @@ int64_t ToStep(nb::handle tag, nb::handle step) {
 }  // namespace
 
 void RaiseIfError(const absl::Status& status) {
+  if (absl::IsAborted(status)) {
+    const StopRequest stop = ParseStop(MessageOf(status));
+    const nb::object type = nb::module_::import_("summaryd._errors").attr("Stopped");
+    PyErr_SetObject(type.ptr(), type(stop.text.c_str(), stop.incident.c_str()).ptr());
+    throw nb::python_error();
+  }
   if (!status.ok()) throw nb::value_error(RepairUtf8(MessageOf(status)).c_str());
 }
 

@@ -10,6 +10,7 @@
 #include "runtime/base/mutex.h"
 #include "runtime/base/names.h"
 #include "runtime/base/posix.h"
+#include "runtime/base/text.h"
 #include "runtime/shipper/grpc_bytes.h"
 #include "runtime/shipper/transport.h"
 
@@ -33,18 +34,6 @@ std::shared_ptr<grpc::Channel> Connect(const std::string& address) {
                                    grpc::InsecureChannelCredentials(), arguments);
 }
 
-std::string PercentEncode(const std::string& text) {
-  std::string encoded;
-  for (const char byte : text) {
-    if (absl::ascii_isgraph(byte) && byte != '%') {
-      encoded += byte;
-    } else {
-      absl::StrAppendFormat(&encoded, "%%%02X", static_cast<uint8_t>(byte));
-    }
-  }
-  return encoded;
-}
-
 // Keeps itself alive until gRPC is done with it, which may be after its owner let go.
 class Reactor final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
  public:
@@ -56,7 +45,8 @@ class Reactor final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::Byt
       reactor->self_ = reactor;
       reactor->wake_ = std::move(wake);
     }
-    reactor->context_.AddMetadata(kRunMetadataKey, PercentEncode(run));
+    reactor->context_.AddMetadata(kRunMetadataKey,
+                                  PercentEncode(run, R"(!"#$&'()*+,-./:;<=>?@[\]^_`{|}~)"));
     grpc::GenericStub(channel).PrepareBidiStreamingCall(
         &reactor->context_, "/summaryd.v1.Ingest/Ship", {}, reactor.get());
     // Writes start outside the reactions, so the call must be held open for them.

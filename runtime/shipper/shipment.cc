@@ -124,6 +124,11 @@ void Shipment::OnResponse(const v1::ShipResponse& response) {
   }
   Connection& connection = *connection_;
   spool::StreamControl& control = stream_.control();
+  // Ahead of the acks, so that the call after a flush() knows of it.
+  if (response.has_stop() && !control.stop.Load().starts_with(response.stop().incident())) {
+    control.stop.Store(response.stop().incident() + " " + response.stop().text());
+    control.stop_requested = 1;
+  }
   bool advanced = false;
   for (const Lane lane : spool::kLanes) {
     // No promise can cover more than was sent.
@@ -205,7 +210,10 @@ absl::Status Shipment::Send(bool hold_data) {
   if (first) {
     *envelope.mutable_header() = header_;
     envelope.mutable_header()->clear_address();
-    if (!address().empty()) envelope.mutable_header()->clear_webhook();
+    if (!address().empty()) {
+      envelope.mutable_header()->clear_webhook();
+      envelope.mutable_header()->clear_config();
+    }
   }
   if (writer_ended_) envelope.set_writer_ended_unix_seconds(ExitRecord().wall_time_unix_seconds());
   const uint64_t committed = ExtentOf(Lane::kData).committed;

@@ -87,14 +87,16 @@ struct StreamControl {
   // Set by the Shipper.
   PerLane<CheckedSequence> written;
   PerLane<CheckedSequence> synced;
-  std::atomic<uint32_t> flush_done;  // The value of flush_requested that has been met.
-  std::atomic<uint32_t> delivered;   // The daemon has everything, and the files may go.
-  std::atomic<uint32_t> changes;     // A futex, bumped for a writer that waits.
-  uint32_t reserved;
+  std::atomic<uint32_t> flush_done;             // The value of flush_requested that has been met.
+  std::atomic<uint32_t> delivered;              // The daemon has everything, and the files may go.
+  std::atomic<uint32_t> changes;                // A futex, bumped for a writer that waits.
+  std::atomic<uint32_t> stop_requested;         // Set with `stop`. The writer clears it.
   std::atomic<double> away_since_unix_seconds;  // 0 while delivery works.
   SharedText<512> last_error;
+  // An incident's id, a space, and a line for people. A file may end before this field.
+  SharedText<1024> stop;
 };
-static_assert(sizeof(StreamControl) == 1688, "the layout is part of the format");
+static_assert(sizeof(StreamControl) == 2720, "the layout is part of the format");
 
 // Sets up a zeroed control block.
 void InitializeControl(StreamControl& control, bool death_is_normal);

@@ -123,6 +123,13 @@ std::string EncodeFinding(const Point& point, const Finding& finding) {
     message.add_bool(3, finding.inf_from_start);
     message.add_bool(4, finding.recovered);
     message.add_uint64(5, finding.finite_steps_since_onset);
+    message.add_uint64(6, finding.streak);
+    if (finding.streak > 1) message.add_int64(7, finding.streak_start_step);
+    for (const Sample& sample : finding.recent) {
+      pbf_writer recent(message, 8);
+      recent.add_int64(1, sample.step);
+      recent.add_double(2, sample.value);
+    }
   });
 }
 
@@ -155,6 +162,7 @@ std::string EncodeStreamHeader(const StreamHeader& header) {
   AddBytes(message, 13, header.address);
   AddBytes(message, 14, header.webhook);
   message.add_double(15, header.opened_unix_seconds);
+  AddBytes(message, 16, header.config);
   return bytes;
 }
 

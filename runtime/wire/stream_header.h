@@ -22,6 +22,7 @@ struct StreamHeader {
   std::string address;
   std::string webhook;
   double opened_unix_seconds = 0;
+  std::string config;
 };
 
 }  // namespace summaryd

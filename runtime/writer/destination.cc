@@ -1,5 +1,6 @@
 #include "runtime/writer/destination.h"
 
+#include <climits>
 #include <filesystem>
 #include <limits>
 
@@ -93,6 +94,9 @@ absl::StatusOr<Destination> ResolveDestination(const WriterOptions& options) {
 
   header.address = OrEnv(options.address, "SUMMARYD_ADDRESS");
   if (header.address.empty()) {
+    if (const auto config = GetEnv("SUMMARYD_CONFIG")) {
+      header.config = (working_dir / *config).string().substr(0, PATH_MAX);
+    }
     header.webhook = RepairUtf8(OrEnv("", "SUMMARYD_WEBHOOK"));
     if (!header.webhook.empty() && !absl::StartsWithIgnoreCase(header.webhook, "http://") &&
         !absl::StartsWithIgnoreCase(header.webhook, "https://")) {

@@ -1,14 +1,11 @@
 #include "runtime/writer/job_link.h"
 
-#include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <csignal>
 
-#include "absl/cleanup/cleanup.h"
+#include "runtime/base/spawn.h"
 #include "runtime/base/status.h"
 #include "runtime/spool/root.h"
 #include "runtime/writer/identity.h"
@@ -71,35 +68,11 @@ bool JobLink::SuperviseHelper() {
 // The process that this starts takes the Shipper's seat, forks and exits. So the helper is nobody's
 // child: the job's own wait() never meets it, and it is never left a zombie.
 absl::Status JobLink::StartHelper() const {
-  posix_spawn_file_actions_t files;
-  posix_spawnattr_t attributes;
-  posix_spawn_file_actions_init(&files);
-  posix_spawnattr_init(&attributes);
-  const absl::Cleanup destroy = [&] {
-    posix_spawn_file_actions_destroy(&files);
-    posix_spawnattr_destroy(&attributes);
-  };
   // Holding one of the job's pipes would keep whoever reads it waiting.
-  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    posix_spawn_file_actions_addopen(&files, fd, "/dev/null", O_RDWR, 0);
-  }
-  posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
-  sigset_t signals;
-  sigemptyset(&signals);
-  posix_spawnattr_setsigmask(&attributes, &signals);
-  sigfillset(&signals);
-  posix_spawnattr_setsigdefault(&attributes, &signals);
-  posix_spawnattr_setflags(&attributes,
-                           POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
-
-  std::array<std::string, 3> words = {program_, "helper", dir_->path()};
-  const std::array<char*, 4> argv = {words[0].data(), words[1].data(), words[2].data(), nullptr};
-  pid_t pid = 0;
-  if (const int error = posix_spawnp(&pid, argv[0], &files, &attributes, argv.data(), environ)) {
-    return SystemError("start the helper", program_, error);
-  }
+  const absl::StatusOr<pid_t> pid = Spawn({.argv = {program_, "helper", dir_->path()}});
+  if (!pid.ok()) return absl::InternalError("the helper: " + MessageOf(pid.status()));
   int result = 0;  // Stays so if the job reaps its children by itself.
-  while (waitpid(pid, &result, 0) < 0 && errno == EINTR) {
+  while (waitpid(*pid, &result, 0) < 0 && errno == EINTR) {
   }
   if (WIFEXITED(result) && WEXITSTATUS(result) != 0) {
     return absl::InternalError(absl::StrFormat("the helper `%s helper %s` exited with status %d",

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -47,6 +48,11 @@ class Process {
   // Forgets closed streams that were delivered. With the last one the helper is free to exit.
   void Prune() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
+  // True the first time that it is asked of an incident.
+  bool IsNewStop(const std::string& incident) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) {
+    return stops_.insert(incident).second;
+  }
+
   // However this process ends from now on, that is no cause for an alert. For notebook kernels.
   void ExcuseEnding() ABSL_LOCKS_EXCLUDED(WritersMutex());
 
@@ -77,6 +83,7 @@ class Process {
   std::weak_ptr<JobLink> link_ ABSL_GUARDED_BY(WritersMutex());
   std::vector<std::shared_ptr<OpenStream>> closed_ ABSL_GUARDED_BY(WritersMutex());
   std::optional<LastClosed> last_closed_ ABSL_GUARDED_BY(WritersMutex());
+  std::set<std::string> stops_ ABSL_GUARDED_BY(WritersMutex());
   bool ending_is_excused_ ABSL_GUARDED_BY(WritersMutex());
   bool told_of_fallback_ ABSL_GUARDED_BY(WritersMutex()) = false;
   // The open streams, where a signal handler can reach them without a lock.

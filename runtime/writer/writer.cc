@@ -16,6 +16,10 @@ namespace summaryd {
 namespace {
 
 void ThrowIfError(const absl::Status& status) {
+  if (absl::IsAborted(status)) {
+    const StopRequest stop = ParseStop(MessageOf(status));
+    throw Stopped(stop.text, stop.incident);
+  }
   if (!status.ok()) throw std::invalid_argument("summaryd: " + MessageOf(status));
 }
 

@@ -29,6 +29,11 @@ std::string TooLarge(std::string_view tag) {
 
 }  // namespace
 
+StopRequest ParseStop(const std::string& message) {
+  const size_t space = message.find(' ');
+  return {.incident = message.substr(0, space), .text = message.substr(space + 1)};
+}
+
 absl::StatusOr<std::unique_ptr<WriterCore>> WriterCore::Create(const WriterOptions& options) {
   SUMMARYD_ASSIGN_OR_RETURN(Destination destination, ResolveDestination(options));
   if (destination.header.address.empty()) {
@@ -51,7 +56,7 @@ WriterCore::~WriterCore() {
   Process::Get().Remove(this);
 }
 
-WriterCore::Sample WriterCore::MakeSample(std::string_view tag, const When& when) {
+WriterCore::Call WriterCore::MakeCall(std::string_view tag, const When& when) {
   const double now = UnixSeconds();
   return {.point = {.tag = tag,
                     .step = when.step.value_or(0),
@@ -61,48 +66,48 @@ WriterCore::Sample WriterCore::MakeSample(std::string_view tag, const When& when
 }
 
 absl::Status WriterCore::AddScalar(std::string_view tag, double value, const When& when) {
-  const Sample sample = MakeSample(tag, when);
+  const Call call = MakeCall(tag, when);
   if (tag.size() > kMaxTagBytes) return CheckTag(tag);  // It would not fit the buffer.
   ScalarBuffer buffer;
-  return Log(sample, CountsOf(value), EncodeScalar(sample.point, value, buffer), Weight::kSmall);
+  return Log(call, Reading::Of(value), EncodeScalar(call.point, value, buffer), Weight::kSmall);
 }
 
 absl::Status WriterCore::AddHistogram(std::string_view tag, const TensorView& values,
                                       const Bins& bins, const When& when) {
-  const Sample sample = MakeSample(tag, when);
+  const Call call = MakeCall(tag, when);
   const absl::StatusOr<Histogram> histogram = ComputeHistogram(values, bins);
   if (!histogram.ok()) return About(tag, histogram.status());
-  return Log(sample, histogram->stats.counts, EncodeHistogram(sample.point, *histogram),
+  return Log(call, Reading::Of(histogram->stats), EncodeHistogram(call.point, *histogram),
              Weight::kBulky);
 }
 
 absl::Status WriterCore::AddImage(std::string_view tag, const TensorView& pixels,
                                   std::string_view format, const When& when) {
-  const Sample sample = MakeSample(tag, when);
+  const Call call = MakeCall(tag, when);
   const absl::StatusOr<ImageLayout> layout = ImageLayout::Of(pixels, format);
   if (!layout.ok()) return About(tag, layout.status());
   if (layout->bytes() == 0) {
-    return Log(sample, {}, "", Weight::kBulky, "the image " + Quoted(tag) + " has no pixels");
+    return Log(call, {}, "", Weight::kBulky, "the image " + Quoted(tag) + " has no pixels");
   }
   if (layout->bytes() > kMaxSummaryBytes) {
-    return Log(sample, ComputeStats(pixels).counts, "", Weight::kBulky, TooLarge(tag));
+    return Log(call, Reading::Of(ComputeStats(pixels)), "", Weight::kBulky, TooLarge(tag));
   }
   Stats stats;
-  const std::string record = EncodeImage(sample.point, layout->Render(stats));
-  return Log(sample, stats.counts, record, Weight::kBulky);
+  const std::string record = EncodeImage(call.point, layout->Render(stats));
+  return Log(call, Reading::Of(stats), record, Weight::kBulky);
 }
 
 absl::Status WriterCore::AddText(std::string_view tag, std::string_view text, const When& when) {
-  const Sample sample = MakeSample(tag, when);
+  const Call call = MakeCall(tag, when);
   std::string repaired;
   if (!IsUtf8(text)) text = repaired = RepairUtf8(text);
-  if (text.size() > kMaxSummaryBytes) return Log(sample, {}, "", Weight::kBulky, TooLarge(tag));
-  return Log(sample, {}, EncodeText(sample.point, text), Weight::kBulky);
+  if (text.size() > kMaxSummaryBytes) return Log(call, {}, "", Weight::kBulky, TooLarge(tag));
+  return Log(call, {}, EncodeText(call.point, text), Weight::kBulky);
 }
 
-absl::Status WriterCore::Log(const Sample& sample, const Counts& counts, std::string_view record,
+absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::string_view record,
                              Weight weight, std::string_view reason) {
-  const Point& point = sample.point;
+  const Point& point = call.point;
   if (!std::isfinite(point.wall_time_unix_seconds)) {
     return About(point.tag, Invalid("the wall time is %f", point.wall_time_unix_seconds));
   }
@@ -114,17 +119,16 @@ absl::Status WriterCore::Log(const Sample& sample, const Counts& counts, std::st
     tag = tags_.size() < kMaxTagsPerRun ? &tags_[std::string(point.tag)] : &surplus_tags_;
   }
   // The absolute value keeps this going when the clock is set back.
-  if (std::abs(sample.now_unix_seconds - maintained_unix_seconds_) > kMaintenanceSeconds) {
-    Maintain(sample.now_unix_seconds);
+  if (std::abs(call.now_unix_seconds - maintained_unix_seconds_) > kMaintenanceSeconds) {
+    Maintain(call.now_unix_seconds);
   }
   if (stream_) stream_->writer->control().last_step.store(point.step, std::memory_order_relaxed);
 
-  if (counts.size > 0) {
-    const bool scalar = weight == Weight::kSmall;
+  if (reading.counts.size > 0) {
     if (const auto finding =
-            tracker_.Observe(tag->health, counts, scalar, point.step, sample.now_unix_seconds)) {
+            tracker_.Observe(tag->health, reading, point.step, call.now_unix_seconds)) {
       Report(
-          {.tag = point.tag, .step = point.step, .wall_time_unix_seconds = sample.now_unix_seconds},
+          {.tag = point.tag, .step = point.step, .wall_time_unix_seconds = call.now_unix_seconds},
           *finding);
     }
   }
@@ -134,13 +138,27 @@ absl::Status WriterCore::Log(const Sample& sample, const Counts& counts, std::st
     Refuse(point, reason);
   } else {
     Append(record, weight);
-    if (!sample.has_step && std::exchange(tag->logged_without_step, true) &&
+    if (!call.has_step && std::exchange(tag->logged_without_step, true) &&
         warnings_.size() < kMaxWarnings) {
       WarnOnce(absl::StrFormat("%s is logged again with no step, so its points pile up at step 0",
                                Quoted(point.tag)));
     }
   }
+  if (stream_ && stream_->writer->control().stop_requested.load(std::memory_order_acquire) != 0)
+      [[unlikely]] {
+    return TakeStop();
+  }
   return absl::OkStatus();
+}
+
+absl::Status WriterCore::TakeStop() {
+  spool::StreamControl& control = stream_->writer->control();
+  control.stop_requested = 0;
+  const std::string stop = RepairUtf8(control.stop.Load());
+  stream_->link->PrintNotices();
+  // Once, so that whoever catches it can still log, through any of the process's writers.
+  return Process::Get().IsNewStop(ParseStop(stop).incident) ? absl::AbortedError(stop)
+                                                            : absl::OkStatus();
 }
 
 void WriterCore::Report(const Point& point, const Finding& finding) {

@@ -23,9 +23,17 @@ struct When {
   std::optional<double> wall_time_unix_seconds;
 };
 
+struct StopRequest {
+  std::string incident;
+  std::string text;
+};
+// Takes the message of an Aborted status.
+StopRequest ParseStop(const std::string& message);
+
 // The Writer behind the C++ and Python APIs. Safe to use from any thread and in forked children.
 //
-// An error is always the caller's mistake, and names the tag. Trouble with the values or with the
+// Aborted means that the call worked, and that a rule asks the job to end. Any other error is the
+// caller's mistake, and names the tag. Trouble with the values or with the
 // world is reported on stderr and never blocks. When an Add call returns, its record outlives the
 // process. Adding after Close() starts a new stream.
 class WriterCore final : public Process::Member {
@@ -57,7 +65,7 @@ class WriterCore final : public Process::Member {
   };
 
   // One call's worth of logging.
-  struct Sample {
+  struct Call {
     Point point;
     double now_unix_seconds;
     bool has_step;
@@ -66,13 +74,14 @@ class WriterCore final : public Process::Member {
   explicit WriterCore(Destination destination)
       : log_dir_(destination.log_dir), destination_(std::move(destination)) {}
 
-  static Sample MakeSample(std::string_view tag, const When& when);
+  static Call MakeCall(std::string_view tag, const When& when);
 
-  // Looks for a finding in `counts` and appends `record`. An empty record is one that cannot be
+  // Looks for a finding in `reading` and appends `record`. An empty record is one that cannot be
   // stored, for `reason`.
-  absl::Status Log(const Sample& sample, const Counts& counts, std::string_view record,
+  absl::Status Log(const Call& call, const Reading& reading, std::string_view record,
                    spool::Weight weight, std::string_view reason = "")
       ABSL_LOCKS_EXCLUDED(WritersMutex());
+  absl::Status TakeStop() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void Report(const Point& point, const Finding& finding)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   bool Append(std::string_view record, spool::Weight weight)

@@ -3,8 +3,10 @@
 #include <unistd.h>
 
 #include <array>
+#include <cmath>
 #include <csignal>
 #include <cstdlib>
+#include <iostream>
 #include <stdexcept>
 #include <string_view>
 
@@ -16,6 +18,16 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that is
   if (ending == "throw") throw std::out_of_range("too far");
   if (ending == "abort") std::abort();
   if (ending == "interrupt") static_cast<void>(std::raise(SIGINT));
+  if (ending == "stop") {
+    try {
+      writer.AddScalar("loss", NAN, 42);
+      writer.Flush(std::chrono::seconds(60));
+      writer.AddScalar("loss", NAN, 43);
+    } catch (const summaryd::Stopped& stop) {
+      std::cout << stop.incident() << '\n';
+      return 3;
+    }
+  }
   if (ending == "exit-in-handler") {
     // A call prints this warning while it holds its lock, and the write raises the signal.
     std::array<int, 2> ends{};

@@ -5,8 +5,10 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "summaryd/internal/views.h"
 
@@ -14,11 +16,26 @@ namespace summaryd {
 
 class WriterCore;
 
+// A rule with `stop = true` asks the job to end. One Add call throws this for each such incident,
+// after it has logged its summary.
+class __attribute__((visibility("default"))) Stopped : public std::runtime_error {
+ public:
+  Stopped(const std::string& what, std::string incident)
+      : std::runtime_error(what), incident_(std::move(incident)) {}
+
+  // The id that `summaryd explain` takes.
+  const std::string& incident() const { return incident_; }
+
+ private:
+  std::string incident_;
+};
+
 // Logs summaries to one run, and raises an alert when one of them is not finite.
 //
 // When an Add call returns, its summary outlives this process. A wrong call (a bad tag, shape or
 // option) throws std::invalid_argument. The values themselves, the daemon, the disk and the network
-// never make a call throw or wait. Safe to use from any thread and in forked children.
+// never make a call throw or wait, unless a rule asks for Stopped. Safe to use from any thread and
+// in forked children.
 //
 // An array is a span or another contiguous range, or an Eigen matrix, array or tensor, expressions
 // included. Its elements are double, float, Eigen::half, Eigen::bfloat16, integers or bool.

@@ -7,6 +7,7 @@ import sys
 from types import TracebackType
 
 from summaryd import _native
+from summaryd._errors import Stopped
 
 _installed = False
 
@@ -79,5 +80,6 @@ def _report(error: BaseException, trace: TracebackType | None) -> None:
         message = str(error)
     except Exception:
         message = ""
-    parts = (type(error).__qualname__, message, source)
+    kind = "summaryd.Stopped" if isinstance(error, Stopped) else type(error).__qualname__
+    parts = (kind, message, source)
     _native.fail(*(part.encode(errors="replace") for part in parts))

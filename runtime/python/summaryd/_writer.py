@@ -19,7 +19,8 @@ class SummaryWriter(_native.Writer):
 
     Values are Python numbers and lists, or NumPy, PyTorch, TensorFlow or JAX arrays. A wrong type
     or shape raises at the call and names the tag. The values themselves, the daemon, the disk and
-    the network never make a call raise or wait. Any thread or forked child may use the writer.
+    the network never make a call raise or wait, unless a rule asks for `Stopped`. Any thread or
+    forked child may use the writer.
 
     Args:
         log_dir: Where the event files go when there is no address. Default: runs/<date>_<host>.

@@ -9,8 +9,7 @@ class TrackerTest : public testing::Test {
  protected:
   // An empty finding stands for none.
   Finding Log(TagHealth& tag, double value, double seconds = 0) {
-    return tracker_.Observe(tag, CountsOf(value), /*scalar=*/true, step_ += 10, seconds)
-        .value_or(Finding());
+    return tracker_.Observe(tag, Reading::Of(value), step_ += 10, seconds).value_or(Finding());
   }
 
   FindingTracker tracker_;
@@ -19,20 +18,38 @@ class TrackerTest : public testing::Test {
   TagHealth other_;
 };
 
-TEST_F(TrackerTest, TenThousandBadStepsMakeFourteenFindings) {
+TEST_F(TrackerTest, TenThousandBadStepsMakeAHundredAndSevenFindings) {
   int findings = 0;
   for (int i = 0; i < 10'000; ++i) findings += Log(loss_, NAN).occurrences > 0 ? 1 : 0;
-  EXPECT_EQ(findings, 14);
+  EXPECT_EQ(findings, 107);
+}
+
+TEST_F(TrackerTest, ScatteredBadValuesMakeFewFindingsUntilAStreakIsLonger) {
+  int findings = 0;
+  for (int i = 0; i < 1000; ++i) findings += Log(loss_, i % 2 == 0 ? NAN : 1).streak > 0 ? 1 : 0;
+  EXPECT_EQ(findings, 9);
+  EXPECT_EQ(Log(loss_, NAN).streak, 0);
+  const Finding second = Log(loss_, NAN);
+  EXPECT_EQ(second.streak, 2);
+  EXPECT_EQ(second.streak_start_step, step_ - 10);
 }
 
 TEST_F(TrackerTest, ReportsANewKindAtOnce) {
-  for (int i = 0; i < 4; ++i) Log(loss_, INFINITY);
+  for (int i = 0; i < 200; ++i) Log(loss_, INFINITY);
   EXPECT_EQ(Log(loss_, INFINITY).occurrences, 0);
-  EXPECT_EQ(Log(loss_, NAN).occurrences, 6);
+  EXPECT_EQ(Log(loss_, NAN).occurrences, 202);
+}
+
+TEST_F(TrackerTest, KeepsTheLastEightFiniteValuesInOrder) {
+  for (int i = 1; i <= 11; ++i) Log(loss_, i);
+  const std::vector<Sample> recent = Log(loss_, NAN).recent;
+  ASSERT_EQ(recent.size(), 8);
+  EXPECT_EQ(recent.front().value, 4);
+  EXPECT_EQ(recent.back().step, 110);
 }
 
 TEST_F(TrackerTest, ExcusesInfOnlyFromTheStart) {
-  for (int i = 0; i < 4; ++i) EXPECT_EQ(Log(loss_, INFINITY).inf_from_start, i != 2);
+  for (int i = 0; i < 4; ++i) EXPECT_TRUE(Log(loss_, INFINITY).inf_from_start);
   Log(loss_, 1);
   const Finding relapse = Log(loss_, INFINITY);
   EXPECT_EQ(relapse.occurrences, 5);

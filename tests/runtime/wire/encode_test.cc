@@ -53,9 +53,13 @@ TEST(EncodeTest, Finding) {
   ExpectRecord(EncodeFinding(kPoint, {.counts = {.nan = 1, .pos_inf = 2, .neg_inf = 3, .size = 9},
                                       .occurrences = 4,
                                       .inf_from_start = true,
-                                      .finite_steps_since_onset = 5}),
+                                      .finite_steps_since_onset = 5,
+                                      .streak = 2,
+                                      .streak_start_step = -1,
+                                      .recent = {{.step = 7, .value = 0.5}}}),
                "finding { counts { nan: 1 pos_inf: 2 neg_inf: 3 size: 9 } occurrences: 4 "
-               "inf_from_start: true finite_steps_since_onset: 5 }");
+               "inf_from_start: true finite_steps_since_onset: 5 streak: 2 streak_start_step: -1 "
+               "recent { step: 7 value: 0.5 } }");
   ExpectRecord(EncodeFinding(kPoint, {.counts = {}, .recovered = true}),
                "finding { recovered: true }");
 }
@@ -85,11 +89,12 @@ TEST(EncodeTest, StreamHeader) {
                           .filename_suffix = "f",
                           .address = "a",
                           .webhook = "w",
-                          .opened_unix_seconds = 7}),
+                          .opened_unix_seconds = 7,
+                          .config = "c"}),
       "stream_id: 1 job_id: 2 attempt_id: 3 started_unix_seconds: 4 run: 'r' explicit_run: true "
       "rank: 5 "
       "log_dir: 'l' user: 'u' host: 'h' pid: 6 filename_suffix: 'f' address: 'a' webhook: 'w' "
-      "opened_unix_seconds: 7");
+      "opened_unix_seconds: 7 config: 'c'");
 }
 
 }  // namespace

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace summaryd {
+
+// NOLINTBEGIN(readability-redundant-member-init): callers name only the fields that they need.
+struct SpawnOptions {
+  std::vector<std::string> argv;  // The first is looked for on PATH.
+  int input = -1;                 // For stdin. Default: /dev/null.
+  int output = -1;                // For stdout and stderr. Default: /dev/null.
+  std::string working_dir = {};   // Default: ours.
+  std::vector<std::string> more_environment = {};
+};
+// NOLINTEND(readability-redundant-member-init)
+
+// Starts a program in a session of its own, with none of our other descriptors, signal masks or
+// ignored signals. The caller waits for it.
+absl::StatusOr<pid_t> Spawn(SpawnOptions options);
+
+}  // namespace summaryd

@@ -1,0 +1,17 @@
+"""The exceptions that summaryd defines."""
+
+
+class Stopped(RuntimeError):
+    """A rule with `stop = true` asks the job to end.
+
+    One logging call raises it for each such incident, after it has logged its summary.
+
+    Attributes:
+        incident: The id that `summaryd explain` takes.
+    """
+
+    __module__ = "summaryd"
+
+    def __init__(self, message: str, incident: str = "") -> None:
+        super().__init__(message)
+        self.incident = incident
