@@ -1,15 +1,20 @@
 # The daemon without its network, which is what most tests and fuzzers need.
 add_library(summaryd_daemon STATIC
-  alerts/incident_book.cc alerts/journal.cc alerts/render.cc
-  base/executor.cc base/sockets.cc
-  ingest/client_gate.cc ingest/requests.cc ingest/run.cc ingest/run_registry.cc
-  ingest/ship_session.cc ingest/status_board.cc ingest/stream_sink.cc ingest/write_session.cc
-  notify/outbox.cc notify/webhook.cc
+  alerts/incident.cc alerts/incident_book.cc alerts/incident_json.cc alerts/journal.cc
+  alerts/render.cc alerts/silences.cc alerts/story.cc alerts/value_monitor.cc alerts/verdict.cc
+  base/executor.cc base/sockets.cc base/url.cc
+  config/config_file.cc config/receiver_section.cc config/rule_section.cc config/table.cc
+  config/words.cc
+  ingest/client_gate.cc ingest/requests.cc ingest/run.cc ingest/run_alerts.cc
+  ingest/run_registry.cc ingest/ship_session.cc ingest/status_board.cc ingest/stream_sink.cc
+  ingest/write_session.cc
+  notify/command.cc notify/courier.cc notify/network.cc notify/outbox.cc notify/owed.cc
+  notify/payloads.cc notify/policies.cc notify/send.cc
   store/disk.cc store/event_encoder.cc store/event_file_name.cc store/folder.cc
   store/folder_index.cc store/framing.cc store/run_folders.cc store/run_names.cc)
 target_link_libraries(summaryd_daemon
-  PUBLIC summaryd_shipper
-  PRIVATE CURL::libcurl nlohmann_json::nlohmann_json)
+  PUBLIC summaryd_shipper nlohmann_json::nlohmann_json
+  PRIVATE CURL::libcurl OpenSSL::Crypto PkgConfig::toml)
 
 add_library(summaryd_server STATIC ingest/server.cc ingest/ship_reactor.cc)
 target_link_libraries(summaryd_server
@@ -17,6 +22,6 @@ target_link_libraries(summaryd_server
   PRIVATE summaryd_proto_grpc gRPC::grpc++_reflection)
 
 add_executable(summaryd
-  cli/alerts.cc cli/helper.cc cli/main.cc cli/serve.cc cli/shipping.cc cli/status.cc cli/sync.cc
-  cli/tensorboard.cc)
-target_link_libraries(summaryd PRIVATE summaryd_server CLI11::CLI11 nlohmann_json::nlohmann_json)
+  cli/alerts.cc cli/config.cc cli/helper.cc cli/main.cc cli/serve.cc cli/shipping.cc cli/silence.cc
+  cli/status.cc cli/sync.cc cli/table.cc cli/tensorboard.cc)
+target_link_libraries(summaryd PRIVATE summaryd_server CLI11::CLI11)

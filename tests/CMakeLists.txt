@@ -33,6 +33,8 @@ add_test_program(runtime_test
   LIBRARIES Eigen3::Eigen hwy::hwy rapidcheck)
 add_test_program(daemon_test
   SOURCES summaryd/alerts/incident_book_test.cc summaryd/alerts/journal_test.cc
+          summaryd/alerts/value_monitor_test.cc summaryd/config/config_file_test.cc
+          summaryd/notify/pacer_test.cc
           summaryd/ingest/client_gate_test.cc summaryd/store/folder_test.cc
           summaryd/store/run_names_test.cc)
 add_test_program(session_test THREADED
@@ -51,7 +53,7 @@ target_link_libraries(ending_program PRIVATE summaryd::runtime)
 add_custom_target(fuzzers)
 add_library(fuzz_entry OBJECT EXCLUDE_FROM_ALL fuzz/entry.cc)
 target_link_libraries(fuzz_entry PUBLIC test_support)
-foreach(name names requests spool storage)
+foreach(name config names requests spool storage)
   add_executable(${name}_fuzzer EXCLUDE_FROM_ALL fuzz/${name}_fuzzer.cc)
   target_link_libraries(${name}_fuzzer PRIVATE fuzz_entry)
   target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)

@@ -5,95 +5,43 @@
 
 #include "absl/strings/str_cat.h"
 #include "runtime/base/checksum.h"
+#include "summaryd/alerts/incident.h"
 
 namespace summaryd {
 namespace {
 
 using v1::Incident;
 
-constexpr int kMaxListed = 50;
 constexpr int kMaxBadTags = 1000;  // For each stream. More are counted, but not waited for.
 constexpr int kMaxAnnouncements = 100;
-
-const Incident::Member* MemberOf(const Incident& incident, uint64_t stream_id) {
-  const auto member =
-      std::ranges::find(incident.members(), stream_id, &Incident::Member::stream_id);
-  return member == incident.members().end() ? nullptr : &*member;
-}
 
 template <typename Range>
 bool Contains(const Range& values, uint64_t value) {
   return std::ranges::find(values, value) != values.end();
 }
 
-bool HoldsAsBad(const Incident& incident, uint64_t stream_id, const std::string& tag) {
-  const Incident::Member* member = MemberOf(incident, stream_id);
-  return member != nullptr && Contains(member->bad_tags(), StableHash(tag));
+bool IsEnding(const Incident& incident) {
+  return incident.reason() == Incident::REASON_FAILED || incident.reason() == Incident::REASON_DIED;
 }
 
-bool IsMereWarning(const Incident& incident) {
-  return incident.reason() == Incident::REASON_NONFINITE &&
-         incident.severity() < Incident::SEVERITY_CRITICAL;
+bool IsNonfinite(const Incident& incident) {
+  return incident.reason() == Incident::REASON_NONFINITE;
 }
 
-// Whether later trouble in the job may be put down to this incident.
-bool IsCause(const Incident& incident) {
-  return incident.reason() != Incident::REASON_LOST && !IsMereWarning(incident);
+// Whether trouble of that severity may be put down to this incident.
+bool CanExplain(const Incident& incident, Severity severity) {
+  if (incident.severity() < Incident::SEVERITY_WARNING) return false;
+  return IsEnding(incident) ||
+         (IsNonfinite(incident) && !incident.excused() && incident.severity() >= severity);
 }
 
 uint64_t Distance(int64_t a, int64_t b) {
   return static_cast<uint64_t>(std::max(a, b)) - static_cast<uint64_t>(std::min(a, b));
 }
 
-// Within a stream, findings arrive in order. Ranks keep step with each other but not their clocks,
-// while the processes of one rank share a clock but not what their steps count.
-bool RanBefore(const Incident::Tensor& newcomer, const Incident::Tensor& first) {
-  if (newcomer.stream_id() == first.stream_id()) return false;
-  if (newcomer.rank() != first.rank() && newcomer.step() != first.step()) {
-    return newcomer.step() < first.step();
-  }
-  return newcomer.seen_unix_seconds() < first.seen_unix_seconds();
-}
-
-// Returns whether `tensor` became the incident's first.
-bool AddTensor(Incident& incident, Incident::Tensor tensor) {
-  const auto same = [&](const Incident::Tensor& other) {
-    return other.name() == tensor.name() && other.rank() == tensor.rank();
-  };
-  if (!incident.has_first()) {
-    *incident.mutable_first() = std::move(tensor);
-    return true;
-  }
-  const bool earlier = RanBefore(tensor, incident.first());
-  if (earlier) incident.mutable_first()->Swap(&tensor);
-  if (same(incident.first()) || std::ranges::any_of(incident.followed(), same)) return earlier;
-  incident.set_followed_count(incident.followed_count() + 1);
-  auto& followed = *incident.mutable_followed();
-  *followed.Add() = std::move(tensor);
-  for (int i = followed.size() - 1; i > 0 && RanBefore(followed[i], followed[i - 1]); --i) {
-    followed.SwapElements(i, i - 1);
-  }
-  if (followed.size() > kMaxListed) followed.RemoveLast();
-  return earlier;
-}
-
-// Of several scalars that were Inf from the start, the one that got worse is to blame.
-void Blame(Incident& incident, const std::string& tag) {
-  if (incident.first().name() == tag) return;
-  const auto listed = std::ranges::find(*incident.mutable_followed(), tag, &Incident::Tensor::name);
-  if (listed != incident.mutable_followed()->end()) incident.mutable_first()->Swap(&*listed);
-}
-
-// Returns whether that is an escalation.
-bool RaiseTo(Incident& incident, Incident::Severity severity) {
-  if (severity <= incident.severity()) return false;
-  incident.set_severity(severity);
-  return true;
-}
-
-void MarkActive(Incident& incident, double unix_seconds) {
-  incident.set_state(Incident::STATE_FIRING);
-  incident.set_updated_unix_seconds(std::max(incident.updated_unix_seconds(), unix_seconds));
+// Where no record opens an incident, the time stands in for a sequence number.
+uint64_t SequenceAt(double unix_seconds) {
+  return static_cast<uint64_t>(std::clamp(unix_seconds, 0.0, 1e10) * 1e6);
 }
 
 }  // namespace
@@ -106,58 +54,98 @@ void IncidentBook::Load(std::vector<Incident> incidents) {
   }
 }
 
-const Incident* IncidentBook::Connect(const v1::StreamHeader& stream) {
+const Incident* IncidentBook::Connect(const v1::StreamHeader& stream, double unix_seconds) {
   live_[stream.stream_id()] = stream;
-  Incident* lost = Latest([&](const Incident& incident) {
-    const Incident::Member* member = MemberOf(incident, stream.stream_id());
-    return member != nullptr && member->silent();
-  });
+  Incident* lost = LatestWith(
+      stream, [](const Incident&, const Incident::Member& member) { return member.silent(); });
   if (lost == nullptr) return nullptr;
   Touch(*lost, stream.stream_id()).set_silent(false);
   if (std::ranges::any_of(lost->members(), &Incident::Member::silent)) return nullptr;
-  lost->set_state(Incident::STATE_RESOLVED);
+  MarkResolved(*lost, unix_seconds);
   return lost;
 }
 
-IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const v1::Record& record) {
-  const auto has_member = [&](auto condition) {
-    return Latest([&](const Incident& incident) {
-      const Incident::Member* member = MemberOf(incident, stream.stream_id());
-      return member != nullptr && condition(*member);
-    });
-  };
-  Incident* news = nullptr;
-  const bool replayed = has_member([&](const auto& member) {
+IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const v1::Record& record,
+                                       Rules rules) {
+  const bool replayed = LatestWith(stream, [&](const Incident&, const Incident::Member& member) {
                           return member.applied_sequence() >= record.sequence();
                         }) != nullptr;
+  Incident* news = nullptr;
   if (replayed) {
-    news = has_member([&](const auto& member) {
-      return Contains(member.announced_sequences(), record.sequence());
-    });
-  } else {
-    if (record.has_finding()) {
-      news = record.finding().recovered() ? OnRecovery(stream, record) : OnBadValue(stream, record);
-    } else if (record.exit().kind() != v1::Exit::KIND_NORMAL) {
-      news = OnFailure(stream, record);
-    }
-    if (news != nullptr) {
-      Incident::Member& member = Touch(*news, stream.stream_id());
-      if (member.announced_sequences_size() < kMaxAnnouncements)
-        member.add_announced_sequences(record.sequence());
-    }
+    news = AnnouncedAt(stream, record.sequence());
+  } else if (record.finding().recovered()) {
+    news = Recover(
+        stream, Incident::REASON_NONFINITE, record.tag(), record.wall_time_unix_seconds(),
+        [&](Incident& incident) { Touch(incident, stream.stream_id(), record.sequence()); });
+  } else if (record.has_finding()) {
+    news = OnBadValue(stream, record, GradeFinding(rules, stream.run(), record));
+  } else if (record.exit().kind() != v1::Exit::KIND_NORMAL) {
+    news = OnFailure(stream, record, rules);
   }
-  if (record.has_exit()) OnExit(stream, record);
+  if (!replayed) Announce(news, stream, record.sequence());
+  if (record.has_exit()) End(stream, record.sequence());
   return {.incident = news, .replayed = replayed};
 }
 
-Incident* IncidentBook::IncidentFor(const v1::StreamHeader& stream, const v1::Record& record) {
-  const v1::Finding& finding = record.finding();
-  Incident* holder = Latest([&](const Incident& incident) {
-    return HoldsAsBad(incident, stream.stream_id(), record.tag());
-  });
-  if (holder != nullptr && (IsCause(*holder) || finding.inf_from_start())) return holder;
+IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const Breach& breach,
+                                       uint64_t sequence, double unix_seconds) {
+  const uint64_t position = (sequence != 0 ? sequence : SequenceAt(unix_seconds)) |
+                            (static_cast<uint64_t>(breach.reason) << 56U);
+  if (sequence != 0 && LatestWith(stream, [&](const Incident& incident, const auto& member) {
+                         return incident.reason() == breach.reason &&
+                                member.applied_data_sequence() >= sequence;
+                       }) != nullptr) {
+    return {.incident = AnnouncedAt(stream, position), .replayed = true};
+  }
+  const auto note = [&](Incident& incident) {
+    Incident::Member& member = Touch(incident, stream.stream_id());
+    member.set_applied_data_sequence(std::max(member.applied_data_sequence(), sequence));
+  };
+  // The caller may have chosen the time.
+  const double seen = std::max(unix_seconds, stream.started_unix_seconds());
+  const std::string& tag = breach.tensor.name();
+  if (breach.recovered) {
+    Incident* resolved = Recover(stream, breach.reason, tag, seen, note);
+    return {.incident = Announce(resolved, stream, position)};
+  }
 
-  Incident* cause = LatestOf(stream, IsCause);
+  Incident* incident = HolderOf(stream, breach.reason, tag);
+  if (incident == nullptr) {
+    incident = LatestOf(stream, [&](const Incident& other) {
+      return other.reason() == breach.reason && other.rule() == breach.verdict.rule &&
+             Distance(other.step(), breach.tensor.step()) < kSeparateCause;
+    });
+  }
+  if (incident == nullptr) incident = RelapseOf(stream, breach.reason, tag, seen);
+  if (incident == nullptr) incident = &Open(stream, position, breach.tensor.step(), seen);
+  note(*incident);
+  incident->set_reason(breach.reason);
+  bool news = MarkActive(*incident, breach.tensor.step(), seen);
+  news |= Escalate(*incident, breach.verdict);
+  if (!HoldsAsBad(*incident, stream.stream_id(), tag)) {
+    news |= AddTensor(*incident, Hold(*incident, stream, breach.tensor, seen));
+  }
+  incident->set_step(incident->first().step());
+  return {.incident = Announce(news ? incident : nullptr, stream, position)};
+}
+
+Incident* IncidentBook::IncidentFor(const v1::StreamHeader& stream, const v1::Record& record,
+                                    const Verdict& verdict) {
+  const v1::Finding& finding = record.finding();
+  Incident* holder = HolderOf(stream, Incident::REASON_NONFINITE, record.tag());
+  if (verdict.severity == Incident::SEVERITY_INFO) {
+    // What does no damage neither takes the blame for anything, nor keeps it from resolving.
+    if (holder != nullptr) return holder;
+    return LatestOf(stream, [&](const Incident& incident) {
+      return IsNonfinite(incident) && incident.severity() == Incident::SEVERITY_INFO &&
+             incident.rule() == verdict.rule;
+    });
+  }
+  if (holder != nullptr && holder->severity() == Incident::SEVERITY_INFO) holder = nullptr;
+  const auto explains = [&](const Incident& other) { return CanExplain(other, verdict.severity); };
+  if (holder != nullptr && (explains(*holder) || finding.inf_from_start())) return holder;
+
+  Incident* cause = LatestOf(stream, explains);
   if (cause != nullptr && (finding.finite_steps_since_onset() < kSeparateCause ||
                            Distance(record.step(), cause->step()) < kSeparateCause)) {
     return cause;
@@ -165,129 +153,248 @@ Incident* IncidentBook::IncidentFor(const v1::StreamHeader& stream, const v1::Re
   if (holder != nullptr) return holder;
   // A best_loss that starts at Inf causes nothing, but a loss that does is followed at once.
   return LatestOf(stream, [&](const Incident& incident) {
-    return IsMereWarning(incident) &&
-           (finding.inf_from_start() || Distance(record.step(), incident.step()) <= 1);
+    return IsNonfinite(incident) && incident.severity() >= Incident::SEVERITY_WARNING &&
+           ((finding.inf_from_start() && incident.excused()) ||
+            Distance(record.step(), incident.step()) <= 1);
   });
 }
 
-Incident* IncidentBook::OnBadValue(const v1::StreamHeader& stream, const v1::Record& record) {
+Incident* IncidentBook::OnBadValue(const v1::StreamHeader& stream, const v1::Record& record,
+                                   const Verdict& verdict) {
+  if (verdict.ignored()) return nullptr;
+  const v1::Finding& finding = record.finding();
   const double seen = record.wall_time_unix_seconds();
-  Incident* known = IncidentFor(stream, record);
-  Incident& incident =
-      known != nullptr ? *known : Open(stream, record.sequence(), record.step(), seen);
-  const bool held = HoldsAsBad(incident, stream.stream_id(), record.tag());
-  Incident::Member& member = Touch(incident, stream.stream_id(), record.sequence());
+  const bool excused = finding.inf_from_start();
+  Incident* incident = IncidentFor(stream, record, verdict);
+  if (incident == nullptr) {
+    incident = RelapseOf(stream, Incident::REASON_NONFINITE, record.tag(), seen);
+    if (incident != nullptr && incident->severity() != verdict.severity) incident = nullptr;
+  }
+  if (incident == nullptr) {
+    incident = &Open(stream, record.sequence(), record.step(), seen);
+    incident->set_excused(true);
+  }
+  Incident::Member& member = Touch(*incident, stream.stream_id(), record.sequence());
   member.set_exited(false);
-  MarkActive(incident, seen);
+  bool news = MarkActive(*incident, record.step(), seen);
+  const bool worse = incident->excused() && !excused;
+  incident->set_excused(incident->excused() && excused);
+  const bool escalated = Escalate(*incident, verdict);
+  news |= escalated;
 
-  const bool excused = record.finding().inf_from_start();
-  bool news = RaiseTo(incident, excused ? Incident::SEVERITY_WARNING : Incident::SEVERITY_CRITICAL);
-  if (held) {
-    if (news) Blame(incident, record.tag());
-  } else if (member.bad_tags_size() < kMaxBadTags || record.finding().occurrences() <= 1) {
-    if (member.bad_tags_size() < kMaxBadTags) member.add_bad_tags(StableHash(record.tag()));
+  if (HoldsAsBad(*incident, stream.stream_id(), record.tag())) {
+    // Of several scalars that were Inf from the start, the one that got worse is to blame.
+    if (worse) Blame(*incident, record.tag());
+  } else if (member.bad_tags_size() < kMaxBadTags || finding.occurrences() <= 1) {
     Incident::Tensor tensor;
     tensor.set_name(record.tag());
-    tensor.set_step(record.step());
-    tensor.set_rank(stream.rank());
-    *tensor.mutable_counts() = record.finding().counts();
-    tensor.set_seen_unix_seconds(seen);
-    tensor.set_stream_id(stream.stream_id());
+    tensor.set_step(finding.has_streak_start_step() ? finding.streak_start_step() : record.step());
+    *tensor.mutable_counts() = finding.counts();
+    *tensor.mutable_recent() = finding.recent();
+    tensor = Hold(*incident, stream, std::move(tensor), seen);
     // An excused Inf that arrives late must not take the blame from a real fault.
-    if (excused && IsCause(incident) && incident.has_first() &&
-        RanBefore(tensor, incident.first())) {
+    if (excused && !incident->excused() && incident->has_first() &&
+        RanBefore(tensor, incident->first())) {
       return nullptr;
     }
-    news |= AddTensor(incident, std::move(tensor));
+    news |= AddTensor(*incident, std::move(tensor));
   }
-  incident.set_reason(Incident::REASON_NONFINITE);
-  incident.set_step(incident.first().step());
-  return news ? &incident : nullptr;
+  incident->set_reason(Incident::REASON_NONFINITE);
+  incident->set_step(incident->first().step());
+  return news ? incident : nullptr;
 }
 
-Incident* IncidentBook::OnRecovery(const v1::StreamHeader& stream, const v1::Record& record) {
+Incident::Tensor IncidentBook::Hold(Incident& incident, const v1::StreamHeader& stream,
+                                    Incident::Tensor tensor, double unix_seconds) {
+  Incident::Member& member = Touch(incident, stream.stream_id());
+  if (member.bad_tags_size() < kMaxBadTags) member.add_bad_tags(StableHash(tensor.name()));
+  tensor.set_rank(stream.rank());
+  tensor.set_host(stream.host());
+  tensor.set_seen_unix_seconds(unix_seconds);
+  tensor.set_stream_id(stream.stream_id());
+  return tensor;
+}
+
+Incident* IncidentBook::Recover(const v1::StreamHeader& stream, Reason reason,
+                                const std::string& tag, double unix_seconds,
+                                absl::FunctionRef<void(Incident&)> note) {
   Incident* news = nullptr;
-  for (Incident& incident : incidents_) {
-    if (!HoldsAsBad(incident, stream.stream_id(), record.tag())) continue;
-    auto& tags = *Touch(incident, stream.stream_id(), record.sequence()).mutable_bad_tags();
-    tags.erase(std::ranges::find(tags, StableHash(record.tag())));
-    const bool healthy = std::ranges::all_of(
-        incident.members(),
-        [](const Incident::Member& member) { return member.bad_tags().empty(); });
-    if (healthy && !incident.has_exit()) {
-      incident.set_state(Incident::STATE_RESOLVED);
-      news = &incident;
+  const uint64_t hash = StableHash(tag);
+  while (Incident* incident = HolderOf(stream, reason, tag)) {
+    note(*incident);
+    Incident::Member& member = Touch(*incident, stream.stream_id());
+    member.mutable_bad_tags()->erase(std::ranges::find(member.bad_tags(), hash));
+    if (member.recovered_tags_size() < kMaxBadTags && !Contains(member.recovered_tags(), hash)) {
+      member.add_recovered_tags(hash);
+    }
+    const bool healthy =
+        std::ranges::all_of(incident->members(),
+                            [](const Incident::Member& other) { return other.bad_tags().empty(); });
+    if (healthy && !incident->has_exit()) {
+      MarkResolved(*incident, unix_seconds);
+      if (news == nullptr) news = incident;
     }
   }
   return news;
 }
 
-Incident* IncidentBook::OnFailure(const v1::StreamHeader& stream, const v1::Record& record) {
-  const double seen = record.wall_time_unix_seconds();
-  Incident* cause = LatestOf(stream, IsCause);
-  Incident& incident =
-      cause != nullptr ? *cause : Open(stream, record.sequence(), record.step(), seen);
-  Touch(incident, stream.stream_id(), record.sequence());
-  MarkActive(incident, seen);
-  // One rank's exception says more than the deaths of the others.
+Incident* IncidentBook::OnFailure(const v1::StreamHeader& stream, const v1::Record& record,
+                                  Rules rules) {
   const bool failed = record.exit().kind() == v1::Exit::KIND_FAILED;
-  if (!incident.has_exit() || (failed && incident.exit().kind() != v1::Exit::KIND_FAILED)) {
-    *incident.mutable_exit() = record.exit();
-    if (!incident.has_first()) {
-      incident.set_reason(failed ? Incident::REASON_FAILED : Incident::REASON_DIED);
-      incident.set_step(record.step());
-      incident.set_rank(stream.rank());
-      incident.set_host(stream.host());
+  const Reason reason = failed ? Incident::REASON_FAILED : Incident::REASON_DIED;
+  Verdict verdict = VerdictOf(FindRule(rules, reason, stream.run()),
+                              failed ? Incident::SEVERITY_CRITICAL : Incident::SEVERITY_WARNING);
+  // A job that was asked to end has not failed anew by ending, however its ranks go.
+  Incident* incident = LatestOf(
+      stream, [](const Incident& other) { return !other.stop_rule().empty() && !IsEnding(other); });
+  const std::string& type = record.exit().type();
+  if (incident != nullptr || type == "summaryd.Stopped" || type == "summaryd::Stopped")
+    verdict = {};
+  if (incident == nullptr) {
+    incident = LatestOf(stream, [&](const Incident& other) {
+      return CanExplain(other, verdict.severity) ||
+             (CanExplain(other, Incident::SEVERITY_WARNING) &&
+              Distance(record.step(), other.step()) < kSeparateCause);
+    });
+  }
+  if (incident == nullptr && verdict.ignored()) return nullptr;
+  const double seen = record.wall_time_unix_seconds();
+  if (incident == nullptr) {
+    incident = &Open(stream, record.sequence(), record.step(), seen);
+    incident->set_reason(reason);
+  }
+  Touch(*incident, stream.stream_id(), record.sequence());
+  MarkActive(*incident, record.step(), seen);
+  // One rank's exception says more than the deaths of the others.
+  if (!incident->has_exit() || (failed && incident->exit().kind() != v1::Exit::KIND_FAILED)) {
+    *incident->mutable_exit() = record.exit();
+    if (IsEnding(*incident)) {
+      incident->set_reason(reason);
+      incident->set_step(record.step());
+      incident->set_rank(stream.rank());
+      incident->set_host(stream.host());
     }
   }
-  return RaiseTo(incident, failed ? Incident::SEVERITY_CRITICAL : Incident::SEVERITY_WARNING)
-             ? &incident
-             : nullptr;
+  return Escalate(*incident, verdict) ? incident : nullptr;
 }
 
-void IncidentBook::OnExit(const v1::StreamHeader& stream, const v1::Record& record) {
+void IncidentBook::End(const v1::StreamHeader& stream, uint64_t sequence) {
   live_.erase(stream.stream_id());
   for (Incident& incident : incidents_) {
     if (incident.state() != Incident::STATE_FIRING || incident.job_id() != stream.job_id())
       continue;
     const Incident::Member* member = MemberOf(incident, stream.stream_id());
     if (member != nullptr && !member->exited()) {
-      Touch(incident, stream.stream_id(), record.sequence()).set_exited(true);
+      Touch(incident, stream.stream_id(), sequence).set_exited(true);
     }
-    if (std::ranges::all_of(incident.members(), &Incident::Member::exited) &&
-        std::ranges::none_of(live_,
-                             [&](const auto& live) { return Concerns(incident, live.second); })) {
-      incident.set_state(Incident::STATE_ENDED);
-      changed_[&incident];
+    if (std::ranges::all_of(incident.members(), &Incident::Member::exited) && !IsLive(incident)) {
+      Edit(incident).set_state(Incident::STATE_ENDED);
     }
   }
 }
 
 const Incident* IncidentBook::Lose(const v1::StreamHeader& stream, int64_t step,
-                                   double unix_seconds) {
-  Incident* known = Latest([&](const Incident& incident) {
-    return incident.reason() == Incident::REASON_LOST &&
-           incident.state() == Incident::STATE_FIRING && incident.job_id() == stream.job_id() &&
-           stream.started_unix_seconds() <= incident.opened_unix_seconds();
+                                   double unix_seconds, Rules rules) {
+  const Verdict verdict =
+      VerdictOf(FindRule(rules, Incident::REASON_LOST, stream.run()), Incident::SEVERITY_WARNING);
+  if (verdict.ignored()) return nullptr;
+  Incident* incident = Latest([&](const Incident& other) {
+    return other.reason() == Incident::REASON_LOST && other.job_id() == stream.job_id() &&
+           stream.started_unix_seconds() <= other.opened_unix_seconds() &&
+           (other.state() == Incident::STATE_FIRING || CanRelapse(other, unix_seconds));
   });
-  // No record opens it, so the time stands in for a sequence number.
-  Incident& incident = known != nullptr ? *known
-                                        : Open(stream, static_cast<uint64_t>(unix_seconds * 1e6),
-                                               step, unix_seconds);
-  incident.set_reason(Incident::REASON_LOST);
-  incident.set_severity(Incident::SEVERITY_WARNING);
-  Touch(incident, stream.stream_id()).set_silent(true);
-  return known != nullptr ? nullptr : &incident;
+  if (incident == nullptr) incident = &Open(stream, SequenceAt(unix_seconds), step, unix_seconds);
+  incident->set_reason(Incident::REASON_LOST);
+  Touch(*incident, stream.stream_id()).set_silent(true);
+  const bool relapse = MarkActive(*incident, step, unix_seconds);
+  return Escalate(*incident, verdict) || relapse ? incident : nullptr;
 }
 
-void IncidentBook::NotePost(const Incident& sent, bool settled) {
-  Incident* incident = Latest([&](const Incident& known) { return known.id() == sent.id(); });
-  if (incident == nullptr || (!settled && incident->post_failed())) return;
-  changed_[incident];
-  incident->set_post_failed(!settled);
-  if (!settled) return;
-  incident->set_notified_severity(sent.severity());
-  incident->set_notified_resolved(sent.state() == Incident::STATE_RESOLVED);
+const Incident* IncidentBook::FallQuiet(const v1::StreamHeader& stream, int64_t step,
+                                        double unix_seconds, double quiet_seconds,
+                                        const Verdict& verdict) {
+  Incident* incident = Latest([&](const Incident& other) {
+    return other.reason() == Incident::REASON_QUIET && Concerns(other, stream) &&
+           (other.state() == Incident::STATE_FIRING ||
+            CanRelapse(other, unix_seconds - quiet_seconds));
+  });
+  if (incident != nullptr && incident->state() == Incident::STATE_FIRING) return nullptr;
+  if (incident == nullptr) incident = &Open(stream, SequenceAt(unix_seconds), step, unix_seconds);
+  incident->set_reason(Incident::REASON_QUIET);
+  incident->set_quiet_seconds(quiet_seconds);
+  Touch(*incident, stream.stream_id());
+  MarkActive(*incident, step, unix_seconds);
+  Escalate(*incident, verdict);
+  return incident;
+}
+
+const Incident* IncidentBook::Hear(const v1::StreamHeader& stream, double unix_seconds) {
+  Incident* quiet = LatestOf(stream, [](const Incident& incident) {
+    return incident.reason() == Incident::REASON_QUIET && !incident.has_exit();
+  });
+  if (quiet != nullptr) MarkResolved(Edit(*quiet), unix_seconds);
+  return quiet;
+}
+
+const Incident* IncidentBook::StopFor(const v1::StreamHeader& stream) {
+  return LatestOf(stream, [](const Incident& incident) {
+    return !incident.stop_rule().empty() && incident.state() == Incident::STATE_FIRING;
+  });
+}
+
+bool IncidentBook::IsLive(const Incident& incident) const {
+  return std::ranges::any_of(live_,
+                             [&](const auto& live) { return Concerns(incident, live.second); });
+}
+
+bool IncidentBook::HoldsBreachOf(const v1::StreamHeader& stream) {
+  return LatestWith(stream, [](const Incident& incident, const Incident::Member& member) {
+           return !IsNonfinite(incident) && !member.bad_tags().empty();
+         }) != nullptr;
+}
+
+Incident* IncidentBook::HolderOf(const v1::StreamHeader& stream, Reason reason,
+                                 const std::string& tag) {
+  return Latest([&](const Incident& incident) {
+    return incident.reason() == reason && HoldsAsBad(incident, stream.stream_id(), tag);
+  });
+}
+
+bool IncidentBook::CanRelapse(const Incident& incident, double unix_seconds) {
+  return incident.state() == Incident::STATE_RESOLVED &&
+         unix_seconds - incident.resolved_unix_seconds() < kRelapseSeconds;
+}
+
+Incident* IncidentBook::RelapseOf(const v1::StreamHeader& stream, Reason reason,
+                                  const std::string& tag, double unix_seconds) {
+  return LatestWith(stream, [&](const Incident& incident, const Incident::Member& member) {
+    return incident.reason() == reason && CanRelapse(incident, unix_seconds) &&
+           Contains(member.recovered_tags(), StableHash(tag));
+  });
+}
+
+Incident* IncidentBook::Announce(Incident* news, const v1::StreamHeader& stream,
+                                 uint64_t position) {
+  if (news == nullptr) return nullptr;
+  Incident::Member& member = Touch(*news, stream.stream_id());
+  if (member.announced_sequences_size() < kMaxAnnouncements) {
+    member.add_announced_sequences(position);
+  }
+  return news;
+}
+
+Incident* IncidentBook::AnnouncedAt(const v1::StreamHeader& stream, uint64_t position) {
+  return LatestWith(stream, [&](const Incident&, const Incident::Member& member) {
+    return Contains(member.announced_sequences(), position);
+  });
+}
+
+std::vector<Incident*> IncidentBook::Find(Predicate wanted) {
+  std::vector<Incident*> found;
+  for (Incident& incident : incidents_) {
+    if (wanted(incident)) found.push_back(&incident);
+  }
+  return found;
 }
 
 std::vector<Incident> IncidentBook::TakeChanges() {
@@ -338,6 +445,13 @@ bool IncidentBook::Concerns(const Incident& incident, const v1::StreamHeader& st
           std::ranges::any_of(incident.members(), [&](const Incident::Member& member) {
             return live_.contains(member.stream_id());
           }));
+}
+
+Incident* IncidentBook::LatestWith(const v1::StreamHeader& stream, MemberPredicate matches) {
+  return Latest([&](const Incident& incident) {
+    const Incident::Member* member = MemberOf(incident, stream.stream_id());
+    return member != nullptr && matches(incident, *member);
+  });
 }
 
 Incident& IncidentBook::Open(const v1::StreamHeader& stream, uint64_t sequence, int64_t step,

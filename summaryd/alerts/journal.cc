@@ -8,12 +8,32 @@
 #include "runtime/base/limits.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "summaryd/config/config.h"
 #include "summaryd/store/framing.h"
 
 namespace summaryd {
 namespace {
 
 constexpr std::string_view kJournalPrefix = ".summaryd-incidents.";
+
+// The first release had one receiver, and kept its state in the incident's own fields.
+void Migrate(v1::Incident& incident) {
+  if (incident.notified_severity() == v1::Incident::SEVERITY_UNSPECIFIED &&
+      !incident.post_failed()) {
+    return;
+  }
+  v1::Incident::Delivery& delivery = *incident.add_deliveries();
+  delivery.set_receiver(kDefaultWebhook);
+  delivery.set_severity(incident.notified_severity());
+  delivery.set_resolved(incident.notified_resolved());
+  delivery.set_pending(incident.post_failed());
+  if (delivery.severity() != v1::Incident::SEVERITY_UNSPECIFIED) {
+    delivery.set_told_unix_seconds(incident.updated_unix_seconds());
+  }
+  incident.clear_notified_severity();
+  incident.clear_notified_resolved();
+  incident.clear_post_failed();
+}
 
 }  // namespace
 
@@ -107,6 +127,7 @@ void JournalReader::Read(std::string_view bytes, const std::string& name) {
 
 void JournalReader::Merge(v1::Incident incident) {
   if (!std::isfinite(incident.opened_unix_seconds())) incident.clear_opened_unix_seconds();
+  Migrate(incident);
   Merged& merged = incidents_[incident.id()];
   for (v1::Incident::Member& member : *incident.mutable_members()) {
     auto& [revision, known] = merged.members[member.stream_id()];

@@ -1,170 +1,182 @@
 #include "summaryd/alerts/render.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "runtime/base/text.h"
 #include "runtime/shipper/counts.h"
+#include "summaryd/config/words.h"
 
 namespace summaryd {
 namespace {
 
-using Json = nlohmann::ordered_json;
 using v1::Incident;
 
-// How a name from a user is set off from the text around it.
-using Quote = std::string (*)(std::string_view);
+constexpr int kValuesShown = 5;
+constexpr int kFollowersShown = 4;
 
 // Nothing is markup inside a code span, except the backtick that would end it.
-std::string AsCode(std::string_view text) {
-  std::string code = Printable(text, 1100);
-  std::ranges::replace(code, '`', '\'');
-  return "`" + code + "`";
+std::string AsCode(std::string text) {
+  std::ranges::replace(text, '`', '\'');
+  return "`" + (text.empty() ? " " : text) + "`";
 }
 
-std::string AsIs(std::string_view text) {
-  std::string line(text);
-  std::ranges::replace(line, '\n', ' ');
-  return Printable(line, 600);
+std::string Name(std::string_view name, Quoting quoting) {
+  return quoting == Quoting::kPlain ? Quoted(name) : AsCode(Printable(name));
 }
 
-// "SEVERITY_CRITICAL" gives "critical".
-std::string Word(const std::string& enumerator) {
-  return enumerator.empty() ? "unknown"
-                            : absl::AsciiStrToLower(enumerator.substr(enumerator.find('_') + 1));
-}
-
-std::string SeverityOf(const Incident& incident) {
-  return Word(Incident::Severity_Name(incident.severity()));
-}
-std::string StateOf(const Incident& incident) {
-  return Word(Incident::State_Name(incident.state()));
-}
-
-std::string OpenedAt(const Incident& incident) {
-  return absl::FormatTime("%Y-%m-%dT%H:%M:%SZ",
-                          absl::UnixEpoch() + absl::Seconds(incident.opened_unix_seconds()),
-                          absl::UTCTimeZone());
+std::string Prose(std::string text, Quoting quoting) {
+  std::ranges::replace(text, '\n', ' ');
+  text = Printable(text, 600);
+  return quoting == Quoting::kPlain ? text : AsCode(text);
 }
 
 std::string OnRank(uint32_t rank) { return rank == 0 ? "" : absl::StrCat(" on rank ", rank); }
 
-std::string Describe(const Incident::Tensor& tensor, Quote quote) {
-  return absl::StrFormat("%s is not finite at step %d%s (%s)", quote(tensor.name()), tensor.step(),
-                         OnRank(tensor.rank()), Describe(FromProto(tensor.counts())));
+std::string RecentLine(const Incident::Tensor& tensor) {
+  const auto& all = tensor.recent();
+  const auto begin = all.end() - std::min(all.size(), kValuesShown);
+  const std::string values =
+      absl::StrJoin(begin, all.end(), ", ", [](std::string* out, const v1::Sample& sample) {
+        absl::StrAppendFormat(out, "%.5g", sample.value());
+      });
+  const int64_t last = all.rbegin()->step();
+  return absl::StrFormat("Its %s: %s (%s)", RecentLabel(tensor), values,
+                         begin->step() == last
+                             ? absl::StrCat("step ", last)
+                             : absl::StrCat("steps ", begin->step(), " to ", last));
 }
 
-std::string Describe(const v1::Exit& exit, const std::string& when, Quote plain) {
-  if (exit.kind() != v1::Exit::KIND_FAILED)
-    return "the job died" + when + ", of a fatal signal or _exit()";
-  const std::string what =
-      exit.message().empty() ? exit.type() : exit.type() + ": " + exit.message();
-  return absl::StrCat("the job failed", when, what.empty() ? "" : " with " + plain(what),
-                      exit.source().empty() ? "" : " at " + plain(exit.source()));
-}
-
-std::string Headline(const Incident& incident, Quote quote, Quote plain) {
-  if (incident.has_first()) return Describe(incident.first(), quote);
-  const std::string when = absl::StrCat(" after step ", incident.step(), OnRank(incident.rank()));
-  if (incident.has_exit()) return Describe(incident.exit(), when, plain);
-  return "host " + quote(incident.host()) + " fell silent" + when;
-}
-
-Json ToObject(const Incident::Tensor& tensor) {
-  return {{"name", tensor.name()},
-          {"phase", "summary"},
-          {"step", tensor.step()},
-          {"rank", tensor.rank()},
-          {"nan", tensor.counts().nan()},
-          {"pos_inf", tensor.counts().pos_inf()},
-          {"neg_inf", tensor.counts().neg_inf()},
-          {"size", tensor.counts().size()}};
-}
-
-Json ToObject(const v1::Exit& exit) {
-  Json object = {{"reason", exit.kind() == v1::Exit::KIND_FAILED ? "failed" : "died"}};
-  if (!exit.type().empty()) object["type"] = exit.type();
-  if (!exit.message().empty()) object["message"] = exit.message();
-  if (!exit.source().empty()) object["source"] = exit.source();
-  return object;
-}
-
-Json ToObject(const Incident& incident) {
-  Json followed = Json::array();
-  for (const Incident::Tensor& tensor : incident.followed()) followed.push_back(ToObject(tensor));
-  return {{"id", incident.id()},
-          {"run", incident.run()},
-          {"rule", "default"},
-          {"reason", Word(Incident::Reason_Name(incident.reason()))},
-          {"severity", SeverityOf(incident)},
-          {"state", StateOf(incident)},
-          {"step", incident.step()},
-          {"first", incident.has_first() ? ToObject(incident.first()) : Json()},
-          {"followed", std::move(followed)},
-          {"followed_count", incident.followed_count()},
-          {"exit", incident.has_exit() ? ToObject(incident.exit()) : Json()},
-          {"host", incident.host()},
-          {"opened_at", OpenedAt(incident)},
-          {"message", Headline(incident, Quoted, AsIs)}};
-}
-
-std::string Dump(const Json& json, int indent) {
-  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
+std::string FollowersLine(const Incident& incident, Quoting quoting) {
+  const int shown = std::min(kFollowersShown, incident.followed_size());
+  std::string line;
+  for (int i = 0; i < shown; ++i) {
+    const Incident::Tensor& tensor = incident.followed(i);
+    absl::StrAppend(&line, i == 0 ? "Then: " : ", ", Name(tensor.name(), quoting), " at step ",
+                    tensor.step(), OnRank(tensor.rank()));
+  }
+  if (std::cmp_greater(incident.followed_count(), shown)) {
+    absl::StrAppend(&line, ", and ", incident.followed_count() - shown, " more");
+  }
+  return line;
 }
 
 }  // namespace
 
-std::string AlertLine(const Incident& incident) {
-  const std::string headline = Headline(incident, Quoted, AsIs);
-  if (incident.state() == Incident::STATE_RESOLVED) {
-    return absl::StrFormat(
-        "resolved in run %s: healthy again after %s [incident %s]", Quoted(incident.run()),
-        incident.has_first()
-            ? absl::StrCat(Quoted(incident.first().name()), " went bad at step ", incident.step())
-            : headline,
-        Printable(incident.id()));
+std::string Describe(const Incident::Tensor& tensor, Quoting quoting) {
+  const std::string when = absl::StrCat(" at step ", tensor.step(), OnRank(tensor.rank()));
+  if (tensor.has_value()) {
+    return absl::StrFormat("%s %s %g%s, %s", Name(tensor.name(), quoting),
+                           tensor.counts().size() > 1 ? "reaches" : "is", tensor.value(), when,
+                           Printable(tensor.complaint()));
   }
-  return absl::StrFormat("ALERT (%s) in run %s: %s [incident %s]", SeverityOf(incident),
-                         Quoted(incident.run()), headline, Printable(incident.id()));
+  return absl::StrFormat("%s is not finite%s (%s)", Name(tensor.name(), quoting), when,
+                         Describe(FromProto(tensor.counts())));
+}
+
+std::string Describe(const v1::Exit& exit, const std::string& when, Quoting quoting) {
+  if (exit.kind() != v1::Exit::KIND_FAILED)
+    return "the job died" + when + ", of a fatal signal or _exit()";
+  if (exit.type() == "summaryd.Stopped" || exit.type() == "summaryd::Stopped") {
+    return "the job stopped" + when + ", as a rule asked";
+  }
+  const std::string what =
+      exit.message().empty() ? exit.type() : exit.type() + ": " + exit.message();
+  return absl::StrCat("the job failed", when, what.empty() ? "" : " with " + Prose(what, quoting),
+                      exit.source().empty() ? "" : " at " + Prose(exit.source(), quoting));
+}
+
+std::string RecentLabel(const Incident::Tensor& tensor) {
+  if (tensor.counts().size() > 1) return "largest magnitudes before that";
+  return tensor.has_value() ? "values before that" : "last finite values";
+}
+
+const std::string& HostOf(const Incident& incident) {
+  return incident.first().host().empty() ? incident.host() : incident.first().host();
+}
+
+uint32_t RankOf(const Incident& incident) {
+  return incident.has_first() ? incident.first().rank() : incident.rank();
+}
+
+std::string RuleOf(const Incident& incident) {
+  return incident.rule().empty() ? "default" : incident.rule();
+}
+
+std::string Timestamp(double unix_seconds) {
+  const double within = unix_seconds > 0 ? std::min(unix_seconds, 253402300799.0) : 0;
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%SZ", absl::UnixEpoch() + absl::Seconds(within),
+                          absl::UTCTimeZone());
+}
+
+std::string Headline(const Incident& incident, Quoting quoting) {
+  if (incident.has_first()) return Describe(incident.first(), quoting);
+  const std::string when = absl::StrCat(" after step ", incident.step(), OnRank(incident.rank()));
+  if (incident.reason() == Incident::REASON_QUIET) {
+    const double seconds =
+        incident.quiet_seconds() > 0 ? std::min(incident.quiet_seconds(), 1e9) : 0;
+    return absl::StrCat(
+        "the job logged nothing for ",
+        FormatDuration(std::chrono::round<Duration>(std::chrono::duration<double>(seconds))),
+        " after step ", incident.step());
+  }
+  if (incident.has_exit()) return Describe(incident.exit(), when, quoting);
+  return "host " + Name(incident.host(), quoting) + " fell silent" + when;
+}
+
+std::string Title(const Incident& incident, Quoting quoting) {
+  const std::string run = Name(incident.run(), quoting);
+  const char* bold = quoting == Quoting::kMarkdown ? "**" : "";
+  if (incident.state() == Incident::STATE_RESOLVED) {
+    return absl::StrCat(bold, "Resolved", bold, " in run ", run, ": healthy again after ",
+                        incident.has_first() ? absl::StrCat(Name(incident.first().name(), quoting),
+                                                            " went bad at step ", incident.step())
+                                             : Headline(incident, quoting));
+  }
+  return absl::StrCat(
+      bold, "ALERT (", WordOf(incident.severity()), ")", bold, " in run ", run, ": ",
+      Headline(incident, quoting),
+      incident.relapses() == 0 ? "" : absl::StrCat("; again at step ", incident.relapse_step()));
+}
+
+std::vector<std::string> Details(const Incident& incident, Quoting quoting) {
+  std::vector<std::string> lines;
+  if (incident.state() != Incident::STATE_RESOLVED) {
+    lines.push_back(absl::StrCat(
+        HostOf(incident).empty() ? "Rank " : "Host " + Name(HostOf(incident), quoting) + ", rank ",
+        RankOf(incident),
+        incident.rule().empty() ? "" : "; rule " + Name(incident.rule(), quoting)));
+    if (!incident.first().recent().empty()) lines.push_back(RecentLine(incident.first()));
+    if (!incident.followed().empty()) lines.push_back(FollowersLine(incident, quoting));
+    const bool is_ending = !incident.has_first() && incident.reason() != Incident::REASON_QUIET;
+    if (incident.has_exit() && !is_ending) {
+      lines.push_back("Then " + Describe(incident.exit(), "", quoting));
+    } else if (!incident.stop_rule().empty()) {
+      lines.push_back("Rule " + Name(incident.stop_rule(), quoting) + " asks the job to stop");
+    }
+  }
+  if (!incident.link().empty()) lines.push_back("TensorBoard: " + Printable(incident.link(), 900));
+  lines.push_back("More: " + Prose("summaryd explain " + incident.id(), quoting));
+  return lines;
+}
+
+std::string AlertLine(const Incident& incident) {
+  return absl::StrFormat("%s [incident %s]", Title(incident), Printable(incident.id()));
 }
 
 std::string AlertMarkdown(const Incident& incident) {
-  const bool resolved = incident.state() == Incident::STATE_RESOLVED;
-  return absl::StrFormat(
-      "**%s** in run %s: %s\n\nIncident %s. `summaryd alerts` lists what followed.",
-      resolved ? "Resolved" : "ALERT (" + SeverityOf(incident) + ")", AsCode(incident.run()),
-      Headline(incident, AsCode, AsCode), AsCode(incident.id()));
+  std::vector<std::string> lines = Details(incident, Quoting::kMarkdown);
+  std::erase_if(lines, [](const std::string& line) { return line.starts_with("TensorBoard"); });
+  return Title(incident, Quoting::kMarkdown) + "\n\n- " + absl::StrJoin(lines, "\n- ");
 }
 
-std::string Report(const Incident& incident) {
-  constexpr int kShown = 5;
-  std::string report = absl::StrFormat("%s  %s  %s  %s  run %s\n  %s\n", Printable(incident.id()),
-                                       OpenedAt(incident), SeverityOf(incident), StateOf(incident),
-                                       Quoted(incident.run()), Headline(incident, Quoted, AsIs));
-  const int shown = std::min(kShown, incident.followed_size());
-  for (int i = 0; i < shown; ++i) {
-    absl::StrAppend(&report, "    then ", Describe(incident.followed(i), Quoted), "\n");
-  }
-  if (incident.followed_count() > static_cast<uint64_t>(shown)) {
-    absl::StrAppend(&report, "    then ", Plural(incident.followed_count() - shown, "more tensor"),
-                    "\n");
-  }
-  if (incident.has_first() && incident.has_exit()) {
-    absl::StrAppend(&report, "    then ", Describe(incident.exit(), "", AsIs), "\n");
-  }
-  return report;
-}
-
-std::string ToJson(const Incident& incident) { return Dump(ToObject(incident), -1); }
-
-std::string ToJson(const std::vector<Incident>& incidents) {
-  Json array = Json::array();
-  for (const Incident& incident : incidents) array.push_back(ToObject(incident));
-  return Dump(array, 2);
+std::string StopLine(const Incident& incident) {
+  return absl::StrFormat("rule %s stops this job over incident %s: %s",
+                         Quoted(incident.stop_rule()), Printable(incident.id()),
+                         Headline(incident));
 }
 
 }  // namespace summaryd

@@ -1,24 +1,44 @@
-// Incidents for people and for programs.
+// Incidents in words.
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "summaryd/v1/storage.pb.h"
 
 namespace summaryd {
 
-// Severity, run, cause and id in one line, for stderr and logs.
+// How text from users is set off, so that it is no markup and stays on its line.
+enum class Quoting : uint8_t { kPlain, kMarkdown };
+
+// What went wrong first.
+std::string Headline(const v1::Incident& incident, Quoting quoting = Quoting::kPlain);
+// Severity, run and headline.
+std::string Title(const v1::Incident& incident, Quoting quoting = Quoting::kPlain);
+// The lines that follow the title in a message: where, the last values, what followed, the link.
+std::vector<std::string> Details(const v1::Incident& incident, Quoting quoting = Quoting::kPlain);
+
+// The title and the id, for stderr and logs.
 std::string AlertLine(const v1::Incident& incident);
-
-// The same for TensorBoard's Text tab.
+// For TensorBoard's Text tab.
 std::string AlertMarkdown(const v1::Incident& incident);
+// What a job that is asked to end is told.
+std::string StopLine(const v1::Incident& incident);
 
-// Several lines, for `summaryd alerts`.
-std::string Report(const v1::Incident& incident);
+std::string Describe(const v1::Incident::Tensor& tensor, Quoting quoting = Quoting::kPlain);
+// `when` follows the verb, as in " after step 5".
+std::string Describe(const v1::Exit& exit, const std::string& when = "",
+                     Quoting quoting = Quoting::kPlain);
+// What Tensor.recent holds, such as "last finite values".
+std::string RecentLabel(const v1::Incident::Tensor& tensor);
 
-// The public JSON forms: one object on one line, and an indented array.
-std::string ToJson(const v1::Incident& incident);
-std::string ToJson(const std::vector<v1::Incident>& incidents);
+// The host and rank of the first tensor, or else of the stream that opened the incident.
+const std::string& HostOf(const v1::Incident& incident);
+uint32_t RankOf(const v1::Incident& incident);
+std::string RuleOf(const v1::Incident& incident);
+
+// RFC 3339, in UTC.
+std::string Timestamp(double unix_seconds);
 
 }  // namespace summaryd

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "runtime/base/posix.h"
@@ -15,13 +16,45 @@ inline constexpr const char* kDefaultAddress = "127.0.0.1:7006";
 struct ServeFlags {
   std::string logdir;
   std::string listen = kDefaultAddress;
+  std::string config;
   std::string webhook;
   bool tensorboard = false;
   std::string program;  // argv[0]
 };
 int Serve(const ServeFlags& flags);
 
-int Alerts(const std::string& logdir, bool json);
+// An empty filter matches all.
+struct AlertsFlags {
+  std::string logdir;
+  std::vector<std::string> runs;
+  std::vector<std::string> tensors;
+  std::vector<std::string> reasons;
+  std::vector<std::string> states;
+  std::string severity;
+  std::string since;
+  bool json = false;
+  bool follow = false;
+};
+int Alerts(const AlertsFlags& flags);
+int Explain(const std::string& id, const std::string& logdir);
+
+struct SilenceFlags {
+  std::string logdir;
+  std::string address;
+  std::string duration;
+  std::vector<std::string> runs;
+  std::vector<std::string> tensors;
+  std::vector<std::string> reasons;
+  std::vector<std::string> rules;
+  std::string incident;
+  std::string comment;
+  std::string remove;
+};
+int Silence(const SilenceFlags& flags);
+
+int ConfigCheck(const std::string& path);
+// With no `receivers`, tests all.
+int ConfigTest(const std::string& path, const std::vector<std::string>& receivers);
 
 // `address` is empty unless the user chose one.
 int Status(const std::string& address, bool json);

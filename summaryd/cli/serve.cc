@@ -5,8 +5,12 @@
 #include <filesystem>
 #include <iostream>
 
+#include "absl/strings/str_join.h"
+#include "runtime/base/text.h"
+#include "summaryd/base/url.h"
 #include "summaryd/cli/commands.h"
 #include "summaryd/cli/tensorboard.h"
+#include "summaryd/config/config_file.h"
 #include "summaryd/ingest/server.h"
 
 namespace summaryd::cli {
@@ -32,24 +36,48 @@ absl::StatusOr<std::string> PrepareLogdir(const std::string& logdir) {
 }
 
 // Comes before any thread starts, so that all inherit the mask and the signals wait for sigwait().
-sigset_t BlockStopSignals() {
+sigset_t BlockSignals(bool can_reload) {
   sigset_t signals;
   sigemptyset(&signals);
   for (const int number : {SIGTERM, SIGINT, SIGHUP}) {
-    // A hangup that nohup has us ignore stays ignored.
+    // A hangup that nohup has us ignore must not stop us, but may reload.
     struct sigaction current{};
     sigaction(number, nullptr, &current);
-    if (number != SIGHUP || current.sa_handler != SIG_IGN) sigaddset(&signals, number);
+    if (number != SIGHUP || can_reload || current.sa_handler != SIG_IGN)
+      sigaddset(&signals, number);
   }
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   return signals;
 }
 
+// A daemon that cannot reach a receiver should not seem to be in order, so all must be set.
+absl::StatusOr<Config> ReadConfig(const ServeFlags& flags) {
+  LoadedConfig loaded = flags.config.empty() ? LoadedConfig() : LoadConfig(flags.config);
+  const std::vector<std::string>& problems = loaded.errors.empty() ? loaded.unset : loaded.errors;
+  if (!problems.empty()) return absl::InvalidArgumentError(absl::StrJoin(problems, "; "));
+  if (!flags.webhook.empty() && !ParseHttpUrl(flags.webhook)) {
+    return Invalid("the webhook is not an http:// or https:// URL");
+  }
+  AddDefaultWebhook(flags.webhook, loaded.config);
+  return loaded.config;
+}
+
+void Reload(const ServeFlags& flags, Server& server) {
+  absl::StatusOr<Config> config = ReadConfig(flags);
+  if (!config.ok()) {
+    server.context().board.NoteError(
+        "", "the old config stays in force: " + MessageOf(config.status()));
+    return;
+  }
+  server.Reconfigure(*std::move(config));
+  spdlog::info("reloaded {}", Printable(flags.config, 600));
+}
+
 absl::Status RunServer(const ServeFlags& flags) {
-  const sigset_t signals = BlockStopSignals();
+  const bool can_reload = !flags.config.empty();
+  const sigset_t signals = BlockSignals(can_reload);
   DaemonOptions options;
-  options.webhook = flags.webhook;
-  if (!flags.webhook.empty()) SUMMARYD_RETURN_IF_ERROR(CheckWebhookUrl(flags.webhook));
+  SUMMARYD_ASSIGN_OR_RETURN(options.config, ReadConfig(flags));
   std::string tensorboard_program;
   if (flags.tensorboard) {
     SUMMARYD_ASSIGN_OR_RETURN(tensorboard_program, FindTensorBoard(flags.program));
@@ -62,11 +90,17 @@ absl::Status RunServer(const ServeFlags& flags) {
 
   std::unique_ptr<TensorBoard> tensorboard;
   if (flags.tensorboard) {
-    SUMMARYD_ASSIGN_OR_RETURN(tensorboard, TensorBoard::Start(tensorboard_program, options.logdir));
+    const auto on_url = [&policies = server->context().policies](const std::string& url) {
+      policies.SetTensorBoardUrl(url);
+      std::cout << "summaryd: TensorBoard is at " << url << '\n' << std::flush;
+    };
+    SUMMARYD_ASSIGN_OR_RETURN(tensorboard,
+                              TensorBoard::Start(tensorboard_program, options.logdir, on_url));
   }
 
-  int number = 0;
-  sigwait(&signals, &number);
+  for (int number = 0; sigwait(&signals, &number) == 0 && number == SIGHUP && can_reload;) {
+    Reload(flags, *server);
+  }
   spdlog::info("draining");
   const bool drained = server->Drain(kDrainTimeout, /*await_retries=*/false);
   tensorboard.reset();

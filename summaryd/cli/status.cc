@@ -1,21 +1,20 @@
+#include <unistd.h>
+
 #include <iostream>
-#include <nlohmann/json.hpp>
 
 #include "runtime/base/names.h"
 #include "runtime/base/text.h"
 #include "runtime/shipper/transport.h"
 #include "runtime/spool/root.h"
 #include "runtime/spool/stream_reader.h"
+#include "summaryd/alerts/incident_json.h"
 #include "summaryd/cli/commands.h"
+#include "summaryd/cli/table.h"
 #include "summaryd/v1/records.pb.h"
 #include "summaryd/v1/status.pb.h"
 
 namespace summaryd::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
-
-Json OrNull(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 absl::StatusOr<Json> AskDaemon(const std::string& address) {
   SUMMARYD_ASSIGN_OR_RETURN(
@@ -33,10 +32,20 @@ absl::StatusOr<Json> AskDaemon(const std::string& address) {
                     {"refused", run.refused()},
                     {"last_error", OrNull(run.last_error())}});
   }
+  Json receivers = Json::array();
+  for (const v1::ReceiverStatus& receiver : response.receivers()) {
+    receivers.push_back({{"name", receiver.name()},
+                         {"type", receiver.type()},
+                         {"pending", receiver.pending()},
+                         {"delivered", receiver.delivered()},
+                         {"failed", receiver.failed()},
+                         {"error", OrNull(receiver.error())}});
+  }
   return Json{{"address", address},
               {"version", response.version()},
               {"logdir", response.logdir()},
               {"runs", std::move(runs)},
+              {"receivers", std::move(receivers)},
               {"last_error", OrNull(response.last_error())}};
 }
 
@@ -70,6 +79,25 @@ Json DescribeSpools() {
   return streams;
 }
 
+// The daemons inside the helpers of jobs with no address.
+Json AskHelpers() {
+  Json helpers = Json::array();
+  for (const std::string& root : spool::RootsInUse()) {
+    for (const std::string& path : spool::ListJobs(root)) {
+      // By way of a descriptor, since the path may be too long for a socket's address.
+      const Fd folder(open(path.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+      if (faccessat(folder.get(), "socket", F_OK, 0) != 0) continue;
+      const absl::StatusOr<Json> daemon = AskDaemon(absl::StrFormat(
+          "unix:/proc/self/fd/%d/../%s/socket", folder.get(), path.substr(path.rfind('/') + 1)));
+      if (!daemon.ok()) continue;
+      helpers.push_back({{"path", path},
+                         {"receivers", (*daemon)["receivers"]},
+                         {"last_error", (*daemon)["last_error"]}});
+    }
+  }
+  return helpers;
+}
+
 std::string Cell(const Json& value) {
   if (value.is_null()) return "-";
   if (value.is_boolean()) return value.get<bool>() ? "yes" : "no";
@@ -77,17 +105,21 @@ std::string Cell(const Json& value) {
 }
 
 void PrintTable(const Json& rows, const std::vector<std::string>& columns) {
-  std::vector<std::string> lines(rows.size() + 1, " ");
-  for (const std::string& column : columns) {
-    size_t width = 0;
-    for (const std::string& line : lines) width = std::max(width, line.size() + 1);
-    for (size_t i = 0; i < lines.size(); ++i) {
-      lines[i].resize(width, ' ');
-      lines[i] +=
-          (i == 0 ? column : Cell(rows[i - 1][column])) + (column == columns.back() ? "" : " ");
-    }
+  std::vector<TablePrinter::Row> lines = {columns};
+  for (const Json& row : rows) {
+    lines.emplace_back();
+    for (const std::string& column : columns) lines.back().push_back(Cell(row[column]));
   }
-  for (const std::string& line : lines) std::cout << line << '\n';
+  TablePrinter("  ").Print(lines);
+}
+
+void PrintReceivers(const Json& daemon) {
+  if (!daemon["receivers"].empty()) {
+    std::cout << "Receivers:\n";
+    PrintTable(daemon["receivers"], {"name", "type", "pending", "delivered", "failed", "error"});
+  }
+  std::cout << "Last error: "
+            << (daemon["last_error"].is_null() ? "none" : Cell(daemon["last_error"])) << '\n';
 }
 
 void PrintDaemon(const Json& daemon) {
@@ -98,8 +130,7 @@ void PrintDaemon(const Json& daemon) {
     PrintTable(daemon["runs"],
                {"run", "open_streams", "written", "backlog", "dropped", "refused", "last_error"});
   }
-  std::cout << "Last error: "
-            << (daemon["last_error"].is_null() ? "none" : Cell(daemon["last_error"])) << '\n';
+  PrintReceivers(daemon);
 }
 
 }  // namespace
@@ -109,9 +140,11 @@ int Status(const std::string& address, bool json) {
   if (const absl::Status status = CheckAddress(target); !status.ok()) return Fail(status);
   const absl::StatusOr<Json> daemon = AskDaemon(target);
   const Json streams = DescribeSpools();
+  const Json helpers = AskHelpers();
   if (json) {
-    const Json all = {{"daemon", daemon.value_or(Json())}, {"spool", streams}};
-    std::cout << all.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
+    const Json all = {
+        {"daemon", daemon.value_or(Json())}, {"spool", streams}, {"helpers", helpers}};
+    std::cout << Dump(all, 2) << '\n';
   } else {
     if (daemon.ok()) {
       PrintDaemon(*daemon);
@@ -123,6 +156,11 @@ int Status(const std::string& address, bool json) {
     if (!streams.empty())
       PrintTable(streams,
                  {"run", "rank", "address", "running", "backlog", "dropped", "last_error"});
+    for (const Json& helper : helpers) {
+      if (helper["receivers"].empty() && helper["last_error"].is_null()) continue;
+      std::cout << "Helper of " << Cell(helper["path"]) << '\n';
+      PrintReceivers(helper);
+    }
   }
   // Jobs with no address need no daemon, so its absence is only a fault if the user named one.
   if (daemon.ok() || address.empty()) return 0;

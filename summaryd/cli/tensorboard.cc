@@ -8,7 +8,6 @@
 #include <array>
 #include <csignal>
 #include <filesystem>
-#include <iostream>
 
 #include "absl/strings/str_split.h"
 #include "runtime/base/status.h"
@@ -39,7 +38,8 @@ absl::StatusOr<std::string> FindTensorBoard(const std::string& program) {
 }
 
 absl::StatusOr<std::unique_ptr<TensorBoard>> TensorBoard::Start(const std::string& program,
-                                                                const std::string& logdir) {
+                                                                const std::string& logdir,
+                                                                OnUrl on_url) {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return SystemError("start", program);
   Fd output(ends[0]);
@@ -63,11 +63,13 @@ absl::StatusOr<std::unique_ptr<TensorBoard>> TensorBoard::Start(const std::strin
     _exit(127);
   }
   setpgid(pid, pid);
-  return std::unique_ptr<TensorBoard>(new TensorBoard(pid, std::move(output)));
+  return std::unique_ptr<TensorBoard>(new TensorBoard(pid, std::move(output), std::move(on_url)));
 }
 
-TensorBoard::TensorBoard(pid_t pid, Fd output)
-    : pid_(pid), watcher_([this, output = std::move(output)] { Watch(output); }) {}
+TensorBoard::TensorBoard(pid_t pid, Fd output, OnUrl on_url)
+    : pid_(pid),
+      on_url_(std::move(on_url)),
+      watcher_([this, output = std::move(output)] { Watch(output); }) {}
 
 TensorBoard::~TensorBoard() {
   stopping_ = true;
@@ -86,7 +88,7 @@ void TensorBoard::Watch(const Fd& output) const {
          pending.erase(0, end + 1)) {
       if (end > 0) last_line = pending.substr(0, end);
       if (const std::string url = end > 0 ? UrlIn(last_line) : ""; !url.empty()) {
-        std::cout << "summaryd: TensorBoard is at " << url << '\n' << std::flush;
+        on_url_(url);
       }
     }
   }

@@ -6,20 +6,23 @@
 #include "summaryd/base/executor.h"
 #include "summaryd/base/idle_list.h"
 #include "summaryd/ingest/status_board.h"
-#include "summaryd/notify/outbox.h"
+#include "summaryd/notify/policies.h"
 #include "summaryd/store/disk.h"
 
 namespace summaryd {
 
 struct DaemonOptions {
   // Absolute. Empty for the embedded daemon, which only its own helper can reach, and which so
-  // takes the folder and the webhook of each stream from its header.
+  // takes the folder, the config and the webhook of each stream from its header.
   std::string logdir;
-  std::string webhook;  // Empty: none.
+  Config config;
 
   Disk* disk = &RealDisk();
-  Outbox::Options notifications;
-  // For the disk, and as many for webhooks. They mostly wait, so they may outnumber the cores.
+  Courier::Options couriers;
+  // How long a job's exit waits for a receiver. A served job's messages are safe in the journal,
+  // while the embedded daemon may be killed along with its job, and so waits for every answer.
+  Duration receiver_patience = std::chrono::seconds(2);
+  // For the disk. They mostly wait, so they may outnumber the cores.
   int threads = 8;
   // How long written records may stay unsynced.
   Duration sync_interval = std::chrono::seconds(1);
@@ -33,7 +36,9 @@ struct DaemonOptions {
 
 // What the parts of a daemon share.
 struct DaemonContext {
-  explicit DaemonContext(DaemonOptions daemon_options) : options(std::move(daemon_options)) {}
+  explicit DaemonContext(DaemonOptions daemon_options) : options(std::move(daemon_options)) {
+    if (!options.embedded()) policies.Set("", options.config);
+  }
 
   const DaemonOptions options;
   StatusBoard board;
@@ -41,7 +46,7 @@ struct DaemonContext {
   // Each keeps a folder open.
   IdleList write_sessions{1024};
   Executor workers{options.threads};
-  Executor posters{options.threads};
+  Policies policies{options.couriers};
 };
 
 }  // namespace summaryd

@@ -12,12 +12,9 @@ RunRegistry::RunRegistry(DaemonOptions options)
 
 RunRegistry::~RunRegistry() {
   context_.workers.Stop();
-  context_.posters.Stop();
+  context_.policies.Stop();
   // Work that will now never run holds its run, which holds that work.
-  const MutexLock lock(mutex_);
-  for (const auto& [path, weak] : runs_) {
-    if (const std::shared_ptr<Run> run = weak.lock()) run->DropPendingWork();
-  }
+  for (const std::shared_ptr<Run>& run : Runs()) run->DropPendingWork();
 }
 
 absl::StatusOr<std::shared_ptr<Run>> RunRegistry::Find(v1::StreamHeader& header) {
@@ -30,16 +27,33 @@ absl::StatusOr<std::shared_ptr<Run>> RunRegistry::Find(v1::StreamHeader& header)
   return RunAt(base, embedded ? name.path() : base.relative);
 }
 
-void RunRegistry::ResumeRetries() {
-  if (context_.options.embedded() || context_.options.webhook.empty()) return;
+void RunRegistry::Reconfigure(Config config) {
+  context_.policies.Set("", std::move(config));
+  for (const std::shared_ptr<Run>& run : Runs()) {
+    run->strand().Post([run] { run->alerts().OnNewConfig(); });
+  }
+  ResumeDeliveries();
+}
+
+std::vector<std::shared_ptr<Run>> RunRegistry::Runs() {
+  std::vector<std::shared_ptr<Run>> runs;
+  const MutexLock lock(mutex_);
+  for (const auto& [path, weak] : runs_) {
+    if (std::shared_ptr<Run> run = weak.lock()) runs.push_back(std::move(run));
+  }
+  return runs;
+}
+
+void RunRegistry::ResumeDeliveries() {
+  if (context_.policies.Get("")->couriers.empty()) return;
   context_.workers.Post([this] {
     ForEachFolder(
         {.root = context_.options.logdir, .relative = ""}, [this](const Location& folder) {
           JournalReader reader;
           reader.ReadFolder(*context_.options.disk, folder);
-          if (std::ranges::any_of(reader.Incidents(), &v1::Incident::post_failed)) {
+          if (std::ranges::any_of(reader.Incidents(), HasPendingDelivery)) {
             const std::shared_ptr<Run> run = RunAt(folder, folder.relative).value_or(nullptr);
-            if (run) run->strand().Post([run] { run->ResumeRetries(); });
+            if (run) run->strand().Post([run] { run->alerts().ResumeDeliveries(); });
           }
           return !context_.draining;
         });
@@ -62,21 +76,19 @@ absl::StatusOr<std::shared_ptr<Run>> RunRegistry::RunAt(const Location& base,
 
 bool RunRegistry::Drain(Duration timeout, bool await_retries) {
   const Instant deadline = Now() + timeout;
-  std::vector<std::shared_ptr<Run>> runs;
   {
     const MutexLock lock(mutex_);
     context_.draining = true;
-    for (const auto& [path, weak] : runs_) {
-      if (std::shared_ptr<Run> run = weak.lock()) runs.push_back(std::move(run));
-    }
   }
+  context_.policies.Hurry();
+  const std::vector<std::shared_ptr<Run>> runs = Runs();
   for (const std::shared_ptr<Run>& run : runs) run->strand().Post([run] { run->Drain(); });
   for (const std::shared_ptr<Run>& run : runs) {
     for (Duration pause{};; pause = std::chrono::milliseconds(20)) {
       const auto quiet = std::make_shared<std::promise<bool>>();
       std::future<bool> answer = quiet->get_future();
       run->strand().PostAfter(
-          pause, [=] { quiet->set_value(run->Quiet(/*or_retrying=*/!await_retries)); });
+          pause, [=] { quiet->set_value(run->alerts().Quiet(/*or_retrying=*/!await_retries)); });
       if (answer.wait_until(deadline) != std::future_status::ready) return false;
       if (answer.get()) break;
     }

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "summaryd/ingest/context.h"
@@ -24,14 +25,17 @@ class RunRegistry {
   // Checks and normalizes `header`, and gives its run. May block on the disk.
   absl::StatusOr<std::shared_ptr<Run>> Find(v1::StreamHeader& header);
 
-  // Searches the logdir, in the background, for posts that an earlier daemon was still retrying.
-  void ResumeRetries();
+  // Searches the logdir, in the background, for messages that an earlier daemon left pending.
+  void ResumeDeliveries();
+  // Puts another config in force. Not for the embedded daemon.
+  void Reconfigure(Config config);
 
   // Refuses new clients, syncs and ends the present ones, and waits until each pending notification
   // has been tried or, with `await_retries`, has been delivered. False if `timeout` passed first.
   bool Drain(Duration timeout, bool await_retries = false);
 
  private:
+  std::vector<std::shared_ptr<Run>> Runs();
   absl::StatusOr<std::shared_ptr<Run>> RunAt(const Location& base, const std::string& label);
 
   DaemonContext context_;

@@ -11,6 +11,7 @@
 #include "runtime/base/limits.h"
 #include "runtime/shipper/grpc_bytes.h"
 #include "runtime/shipper/transport.h"
+#include "summaryd/alerts/silences.h"
 #include "summaryd/base/sockets.h"
 #include "summaryd/ingest/ship_reactor.h"
 #include "summaryd/ingest/write_session.h"
@@ -70,8 +71,32 @@ class StatusService final : public v1::Status::CallbackService {
                                       v1::GetStatusResponse* response) override {
     *response = daemon_->board.Snapshot();
     response->set_logdir(daemon_->options.logdir);
+    for (v1::ReceiverStatus& receiver : daemon_->policies.Status()) {
+      *response->add_receivers() = std::move(receiver);
+    }
     grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
     reactor->Finish(grpc::Status::OK);
+    return reactor;
+  }
+
+ private:
+  DaemonContext* daemon_;
+};
+
+class SilencesService final : public v1::Silences::CallbackService {
+ public:
+  explicit SilencesService(DaemonContext& daemon) : daemon_(&daemon) {}
+
+  grpc::ServerUnaryReactor* UpdateSilences(grpc::CallbackServerContext* context,
+                                           const v1::UpdateSilencesRequest* request,
+                                           v1::UpdateSilencesResponse* response) override {
+    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+    daemon_->workers.Post([=, logdir = daemon_->options.logdir] {
+      const absl::StatusOr<v1::UpdateSilencesResponse> result =
+          summaryd::UpdateSilences(logdir, *request);
+      if (result.ok()) *response = *result;
+      reactor->Finish(ToGrpc(result.status()));
+    });
     return reactor;
   }
 
@@ -96,7 +121,10 @@ void Configure(grpc::ServerBuilder& builder) {
 class GrpcServer final : public Server {
  public:
   explicit GrpcServer(DaemonOptions options)
-      : runs_(std::move(options)), ingest_(runs_), status_(runs_.context()) {}
+      : runs_(std::move(options)),
+        ingest_(runs_),
+        status_(runs_.context()),
+        silences_(runs_.context()) {}
 
   ~GrpcServer() override {
     // The moment lets final answers go out.
@@ -115,12 +143,13 @@ class GrpcServer final : public Server {
     builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);
     builder.RegisterService(&ingest_);
     builder.RegisterService(&status_);
+    if (!runs_.context().options.embedded()) builder.RegisterService(&silences_);
     server_ = builder.BuildAndStart();
     if (!server_ || port == 0) return absl::UnavailableError("cannot listen on " + address);
     for (const char* service : {v1::Ingest::service_full_name(), v1::Status::service_full_name()}) {
       server_->GetHealthCheckService()->SetServingStatus(service, true);
     }
-    runs_.ResumeRetries();
+    runs_.ResumeDeliveries();
     address_ = address.starts_with("unix:")
                    ? address
                    : absl::StrCat(address.substr(0, address.rfind(':')), ":", port);
@@ -128,6 +157,9 @@ class GrpcServer final : public Server {
   }
 
   const std::string& address() const override { return address_; }
+
+  void Reconfigure(Config config) override { runs_.Reconfigure(std::move(config)); }
+  DaemonContext& context() override { return runs_.context(); }
 
   bool Drain(Duration timeout, bool await_retries) override {
     server_->GetHealthCheckService()->SetServingStatus(false);
@@ -138,6 +170,7 @@ class GrpcServer final : public Server {
   RunRegistry runs_;
   IngestService ingest_;
   StatusService status_;
+  SilencesService silences_;
   std::unique_ptr<grpc::Server> server_;
   std::string address_;
 };

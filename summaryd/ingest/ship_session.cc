@@ -118,7 +118,10 @@ absl::Status ShipSession::Store(const v1::ShipRequest& request, const std::strin
   }
   SUMMARYD_RETURN_IF_ERROR(sink_->Commit());
   // The folder is free before the writer hears that it is done, so a resume finds it so.
-  if (request.last()) return sink_->LeaveFolder();
+  if (request.last()) {
+    sink_->EndValues();
+    return sink_->LeaveFolder();
+  }
   unsynced_bytes_ += bytes.size();
   return request.sync() || unsynced_bytes_ >= kMaxUnsyncedBytes ? Sync() : absl::OkStatus();
 }
@@ -142,7 +145,7 @@ void ShipSession::SyncLater() {
 }
 
 void ShipSession::Answer() {
-  const bool settled = run_->AlertsSettled(sink_->header().job_id());
+  const bool settled = run_->alerts().Settled(sink_->header().job_id());
   if (settled) urgent_settled_ = sink_->synced().urgent();
   v1::ShipResponse response;
   response.set_requests_handled(requests_handled_);
@@ -150,6 +153,8 @@ void ShipSession::Answer() {
   response.mutable_synced()->set_data(sink_->synced().data());
   response.mutable_synced()->set_urgent(urgent_settled_);
   for (v1::Notice& notice : sink_->TakeNotices()) *response.add_notices() = std::move(notice);
+  if (auto stop = run_->alerts().StopFor(sink_->header()))
+    *response.mutable_stop() = *std::move(stop);
   const bool done = last_seen_ && settled;
   response.set_done(done);
   outlet_->Reply(std::move(response));

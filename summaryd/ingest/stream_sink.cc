@@ -22,7 +22,9 @@ uint64_t Of(const v1::Positions& positions, v1::Lane lane) {
 
 StreamSink::StreamSink(std::shared_ptr<Run> run, v1::StreamHeader header)
     : run_(std::move(run)), header_(std::move(header)) {
-  run_->Connect(header_);
+  if (const std::string problem = run_->alerts().Connect(header_); !problem.empty()) {
+    Notify("config " + RepairUtf8(header_.config()), "WARNING: " + problem);
+  }
   run_->context().board.Count(run_->label(), {.open_streams = 1});
 }
 
@@ -30,6 +32,10 @@ absl::Status StreamSink::Begin(v1::Lane lane, double writer_ended_unix_seconds) 
   lane_ = lane;
   stored_ = highest_ = 0;
   counts_ = {};
+  if (auto policy = run_->alerts().PolicyOf(header_.job_id()); policy != policy_) {
+    monitor_ = run_->alerts().MonitorFor(header_, *policy);
+    policy_ = std::move(policy);
+  }
   batch_status_ = placement_.folder ? placement_.folder->Check() : Place(/*late=*/false);
   if (!batch_status_.ok()) {
     placement_ = {};
@@ -70,14 +76,16 @@ absl::Status StreamSink::Add(v1::Record& record) {
   if (!record.has_gap()) last_step_ = record.step();
 
   std::optional<Annotation> annotation;
-  if (is_fact) {
-    if (const v1::Incident* news = run_->Judge(header_, record)) {
-      // A tag of its own, or TensorBoard would sample it away or overwrite it with another's.
-      annotation = {.tag = "summaryd/alerts/" + news->id(), .markdown = AlertMarkdown(*news)};
-      Notify(AlertLine(*news), AlertLine(*news));
-    }
-  }
+  if (is_fact) annotation = Tell(run_->alerts().Judge(header_, record));
   if (Has(record.sequence())) return absl::OkStatus();
+  if (monitor_ && !is_fact && batch_status_.ok()) {
+    monitor_->Observe(record, [&](const Breach& breach) {
+      if (auto text = Tell(run_->alerts().Judge(header_, breach, record.sequence(),
+                                                record.wall_time_unix_seconds()))) {
+        annotation = std::move(text);
+      }
+    });
+  }
   if (record.has_gap()) NoteGap(record);
   absl::Status refusal = Store(record, annotation ? &*annotation : nullptr);
   if (!refusal.ok()) {
@@ -86,6 +94,22 @@ absl::Status StreamSink::Add(v1::Record& record) {
     ++counts_.written;
   }
   return refusal;
+}
+
+std::optional<Annotation> StreamSink::Tell(const v1::Incident* news) {
+  if (news == nullptr || news->severity() < v1::Incident::SEVERITY_WARNING) return std::nullopt;
+  Notify(AlertLine(*news), AlertLine(*news));
+  // A tag of its own, or TensorBoard would sample it away or overwrite it with another's.
+  return Annotation{.tag = "summaryd/alerts/" + news->id(), .markdown = AlertMarkdown(*news)};
+}
+
+void StreamSink::EndValues() {
+  if (!monitor_) return;
+  monitor_->Settle([&](const Breach& breach) {
+    Tell(run_->alerts().Judge(header_, breach, /*sequence=*/0, UnixSeconds()));
+  });
+  run_->alerts().Finish(header_);
+  run_->alerts().Commit().IgnoreError();
 }
 
 absl::Status StreamSink::Store(v1::Record& record, const Annotation* annotation) {
@@ -143,8 +167,9 @@ void StreamSink::Refuse(uint64_t sequence, const absl::Status& why) {
 
 absl::Status StreamSink::Commit() {
   // The journal first: a finding that is in the event file is then never missing from it.
-  if (lane_ == v1::LANE_URGENT) {
-    if (const absl::Status journal = run_->CommitIncidents(); !journal.ok() && batch_status_.ok()) {
+  if (counts_.written > 0) Tell(run_->alerts().Hear(header_, last_step_));
+  if (lane_ == v1::LANE_URGENT || run_->alerts().has_changes()) {
+    if (const absl::Status journal = run_->alerts().Commit(); !journal.ok() && batch_status_.ok()) {
       Notify("journal " + header_.run(), "warning: the incident journal: " + MessageOf(journal));
     }
   }
@@ -173,7 +198,7 @@ absl::Status StreamSink::LeaveFolder() {
 
 void StreamSink::Close(bool silent) {
   run_->folders().Leave(std::exchange(placement_, {})).IgnoreError();
-  run_->Disconnect(header_, silent ? std::optional(last_step_) : std::nullopt);
+  run_->alerts().Disconnect(header_, silent ? std::optional(last_step_) : std::nullopt);
   run_->context().board.Count(run_->label(), {.open_streams = -1});
 }
 

@@ -31,6 +31,8 @@ class StreamSink {
   void Refuse(uint64_t sequence, const absl::Status& why);
 
   absl::Status Commit();
+  // No more data follows: settles the incidents about its values.
+  void EndValues();
   absl::Status Sync();
   // Syncs and lets go of the folder.
   absl::Status LeaveFolder();
@@ -50,6 +52,8 @@ class StreamSink {
   absl::Status Place(bool late);
   // An error is why the record was refused. Trouble with the disk goes to batch_status_.
   absl::Status Store(v1::Record& record, const Annotation* annotation);
+  // Tells the trainer of an incident's news, if there is any, and returns that for TensorBoard.
+  std::optional<Annotation> Tell(const v1::Incident* news);
   void NoteGap(v1::Record& record);
   absl::Status Report(absl::Status status);
 
@@ -60,6 +64,8 @@ class StreamSink {
   v1::Positions synced_;
   std::vector<v1::Notice> notices_;
   int64_t last_step_ = 0;
+  std::shared_ptr<const Policy> policy_;
+  std::unique_ptr<ValueMonitor> monitor_;  // Borrows the policy's rules. Null if none needs it.
 
   // Of the current batch.
   v1::Lane lane_ = v1::LANE_DATA;

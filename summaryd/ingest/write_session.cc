@@ -31,11 +31,13 @@ v1::StreamHeader HeaderFor(const v1::WriteRequest& request) {
 }
 
 // Of a scalar, histogram or image.
-std::optional<Counts> CountsIn(const v1::Record& record) {
-  if (record.has_scalar()) return CountsOf(record.scalar());
-  if (record.has_histogram()) return FromProto(record.histogram().nonfinite());
-  if (record.has_image()) return FromProto(record.image().nonfinite());
-  return std::nullopt;
+std::optional<Reading> ReadingOf(const v1::Record& record) {
+  if (record.has_scalar()) return Reading::Of(record.scalar());
+  if (record.has_image()) return Reading{.counts = FromProto(record.image().nonfinite())};
+  if (!record.has_histogram()) return std::nullopt;
+  const v1::Histogram& histogram = record.histogram();
+  return Reading{.counts = FromProto(histogram.nonfinite()),
+                 .value = std::max(-histogram.min(), histogram.max())};
 }
 
 }  // namespace
@@ -107,11 +109,13 @@ absl::StatusOr<v1::WriteResponse> WriteSession::Write(const v1::WriteRequest& re
     response.set_refused(response.refused() + 1);
   }
   // Journalled first: a retry skips the records that were stored, and would not find these again.
-  for (const v1::Record& fact : facts_) sink_.run().Judge(sink_.header(), fact);
-  if (!facts_.empty()) sink_.run().CommitIncidents().IgnoreError();  // CommitFacts() tries again.
+  for (const v1::Record& fact : facts_) sink_.run().alerts().Judge(sink_.header(), fact);
+  if (!facts_.empty()) sink_.run().alerts().Commit().IgnoreError();  // CommitFacts() tries again.
   absl::Status status = sink_.Commit();
   status.Update(CommitFacts());
   if (status.ok() && request.sync()) status = sink_.Sync();
+  if (auto stop = sink_.run().alerts().StopFor(sink_.header()))
+    *response.mutable_stop() = *std::move(stop);
   sink_.TakeNotices();  // They are for a trainer's stderr.
   if (exited_ || sink_.run().context().draining) {
     Close();
@@ -128,23 +132,23 @@ absl::StatusOr<v1::WriteResponse> WriteSession::Write(const v1::WriteRequest& re
 absl::Status WriteSession::Add(v1::Record& record) {
   if (record.has_exit()) {
     exited_ = true;
+    sink_.EndValues();
     record.set_wall_time_unix_seconds(UnixSeconds());
     AddFact(record);
     return absl::OkStatus();
   }
-  if (const std::optional<Counts> counts = CountsIn(record);
-      counts && !sink_.Has(record.sequence())) {
-    Observe(record.tag(), record.step(), *counts, record.has_scalar());
+  if (const std::optional<Reading> reading = ReadingOf(record);
+      reading && !sink_.Has(record.sequence())) {
+    Observe(record.tag(), record.step(), *reading);
   }
   return sink_.Add(record);
 }
 
-void WriteSession::Observe(const std::string& tag, int64_t step, const Counts& counts,
-                           bool scalar) {
+void WriteSession::Observe(const std::string& tag, int64_t step, const Reading& reading) {
   const uint64_t hash = StableHash(tag);
   TagHealth& health = tags_[tags_.size() < kMaxTagsPerRun || tags_.contains(hash) ? hash : 0];
   const double now = UnixSeconds();
-  if (const std::optional<Finding> finding = tracker_.Observe(health, counts, scalar, step, now)) {
+  if (const std::optional<Finding> finding = tracker_.Observe(health, reading, step, now)) {
     v1::Record fact;
     fact.ParseFromString(
         EncodeFinding({.tag = tag, .step = step, .wall_time_unix_seconds = now}, *finding));

@@ -31,7 +31,7 @@ class WriteSession final : public Session, public std::enable_shared_from_this<W
 
  private:
   absl::Status Add(v1::Record& record);
-  void Observe(const std::string& tag, int64_t step, const Counts& counts, bool scalar);
+  void Observe(const std::string& tag, int64_t step, const Reading& reading);
   void AddFact(v1::Record fact);
   absl::Status CommitFacts();
   void SyncLater();

@@ -79,12 +79,13 @@ void AppendStreamEvent(const v1::StreamHeader& header, double unix_seconds, std:
   *event.mutable_stream() = header;
   event.mutable_stream()->clear_address();
   event.mutable_stream()->clear_webhook();
+  event.mutable_stream()->clear_config();
   AppendFrame(event, out);
 }
 
 void RecordEncoder::Append(v1::Record& record, const std::string& tag, const Position& position,
                            const Annotation* annotation, std::string& out) {
-  if (record.has_scalar()) {
+  if (record.has_scalar() && annotation == nullptr) {
     if (!scalar_event_.has_summary()) AddValue(scalar_event_, tag);
     tb::Summary::Value& value = *scalar_event_.mutable_summary()->mutable_value(0);
     value.set_tag(tag);
@@ -95,7 +96,9 @@ void RecordEncoder::Append(v1::Record& record, const std::string& tag, const Pos
   }
   tb::Event event;
   Stamp(record, position, event);
-  if (record.has_histogram()) {
+  if (record.has_scalar()) {
+    AddValue(event, tag).set_simple_value(static_cast<float>(WithinFloat(record.scalar())));
+  } else if (record.has_histogram()) {
     SetHistogram(*record.mutable_histogram(), *AddValue(event, tag).mutable_histo());
   } else if (record.has_image()) {
     SetImage(*record.mutable_image(), *AddValue(event, tag).mutable_image());

@@ -34,7 +34,6 @@ void AppendStreamEvent(const v1::StreamHeader& header, double unix_seconds, std:
 class RecordEncoder {
  public:
   // `record` has passed CheckRecord(). A summary is stored under `tag`, and its bulk is moved out.
-  // Only a finding or an exit can have an `annotation`.
   void Append(v1::Record& record, const std::string& tag, const Position& position,
               const Annotation* annotation, std::string& out);
 

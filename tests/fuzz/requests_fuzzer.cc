@@ -4,6 +4,7 @@
 #include <future>
 
 #include "runtime/base/text.h"
+#include "summaryd/config/config_file.h"
 #include "summaryd/ingest/write_session.h"
 #include "tests/fuzz/fuzzing.h"
 #include "tests/support/fake_call.h"
@@ -33,6 +34,11 @@ void Fuzz(std::string_view input) {
   options.logdir = "/logs";
   options.disk = &disk;
   options.threads = 1;
+  static const std::vector<Rule> kRules =
+      ParseConfig(R"(rule = [{on = "bound", max = 1}, {on = "spike", window = 5}, {stop = true}])",
+                  "")
+          .config.rules;
+  options.config.rules = kRules;
   RunRegistry runs(options);
 
   // As a call's first request, and as a later one in each lane.

@@ -3,6 +3,9 @@
 set -euo pipefail
 repo=$(dirname "$0")/../..
 case $1 in
+  config_fuzzer)
+    awk -v to="$2" '/^```/ { on = /toml/; n++; next } on { print >(to "/recipe" n) }' "$repo"/docs/*.md
+    ;;
   names_fuzzer)
     printf 'runs/é/../x' >"$2/run"
     printf '[::1]:7006' >"$2/address"

@@ -1,8 +1,11 @@
 // Journals, indexes and event files, as a daemon recovers them.
 #include "runtime/base/text.h"
 #include "summaryd/alerts/incident_book.h"
+#include "summaryd/alerts/incident_json.h"
 #include "summaryd/alerts/journal.h"
 #include "summaryd/alerts/render.h"
+#include "summaryd/alerts/story.h"
+#include "summaryd/notify/payloads.h"
 #include "summaryd/store/folder.h"
 #include "summaryd/store/framing.h"
 #include "tests/fuzz/fuzzing.h"
@@ -27,12 +30,17 @@ void Fuzz(std::string_view input) {
   reader.Read(WithAFrame<v1::JournalEntry>(input), "journal");
   IncidentBook book;
   book.Load(reader.Incidents());
-  book.Connect(HeaderOf(1, 0));
-  book.Apply(HeaderOf(1, 0), NanFinding(1, 0));
-  book.Apply(HeaderOf(1, 0), ExitAt(0, v1::Exit::KIND_DIED));
+  book.Connect(HeaderOf(1, 0), 0);
+  book.Apply(HeaderOf(1, 0), NanFinding(1, 0), {});
+  book.Apply(HeaderOf(1, 0), ExitAt(0, v1::Exit::KIND_DIED), {});
   for (const v1::Incident& incident : book.incidents()) {
-    Require(IsUtf8(Report(incident) + AlertLine(incident) + AlertMarkdown(incident) +
-                   ToJson(incident)));
+    Require(IsUtf8(Story(incident, {}) + AlertLine(incident) + AlertMarkdown(incident)));
+    const std::vector<Message> one = {{.event = {}, .incident = incident}};
+    for (const std::string& json :
+         {SlackPayload(one), DiscordPayload(one), PagerDutyPayload({}, one[0]),
+          AlertmanagerPayload({}, one, 0)}) {
+      Require(Json::accept(json));
+    }
   }
 
   FakeDisk disk;

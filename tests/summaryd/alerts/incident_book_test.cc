@@ -1,6 +1,9 @@
 #include "summaryd/alerts/incident_book.h"
 
+#include "summaryd/alerts/incident_json.h"
 #include "summaryd/alerts/render.h"
+#include "summaryd/alerts/story.h"
+#include "summaryd/config/config_file.h"
 #include "tests/support/records.h"
 #include "tests/support/testing.h"
 
@@ -28,13 +31,13 @@ class IncidentBookTest : public testing::Test {
  protected:
   v1::StreamHeader Connect(uint64_t stream_id, uint32_t rank = 0, uint64_t job_id = 1) {
     v1::StreamHeader header = HeaderOf(stream_id, job_id, rank);
-    book_.Connect(header);
+    book_.Connect(header, 0);
     return header;
   }
 
   // Whether the record is news.
   bool Apply(const v1::StreamHeader& stream, const v1::Record& record) {
-    return book_.Apply(stream, record).incident != nullptr;
+    return book_.Apply(stream, record, config_.rules).incident != nullptr;
   }
 
   // Such as "loss@5 CRITICAL FIRING", or "DIED@5 WARNING ENDED".
@@ -52,6 +55,13 @@ class IncidentBookTest : public testing::Test {
     return lines;
   }
 
+  void Configure(const std::string& toml) {
+    LoadedConfig loaded = ParseConfig(toml, "test.toml");
+    ASSERT_THAT(loaded.errors, ElementsAre());
+    config_ = loaded.config;
+  }
+
+  Config config_;
   IncidentBook book_;
   v1::StreamHeader main_ = Connect(1);
 };
@@ -63,7 +73,7 @@ TEST_F(IncidentBookTest, WhatFollowsIsListedAndIsNoNews) {
     EXPECT_FALSE(Apply(main_, NanFinding(2 + i, 3, "w" + std::to_string(i))));
   EXPECT_THAT(Summary(), ElementsAre("loss@500 CRITICAL FIRING"));
   EXPECT_EQ(book_.incidents()[0].followed_size(), 50);
-  EXPECT_THAT(Report(book_.incidents()[0]), HasSubstr("then 55 more tensors"));
+  EXPECT_THAT(Story(book_.incidents()[0], {}), HasSubstr("10 more tensors"));
 }
 
 TEST_F(IncidentBookTest, AnEarlierStepOnAnotherRankRevisesTheFirst) {
@@ -79,9 +89,9 @@ TEST_F(IncidentBookTest, AReplayIntoARestartedBookChangesNothing) {
   for (const v1::Record& record : records) Apply(main_, record);
   IncidentBook restarted;
   restarted.Load(book_.TakeChanges());
-  restarted.Connect(main_);
+  restarted.Connect(main_, 0);
   for (const v1::Record& record : records) {
-    const IncidentBook::News news = restarted.Apply(main_, record);
+    const IncidentBook::News news = restarted.Apply(main_, record, {});
     EXPECT_TRUE(news.replayed);
     EXPECT_EQ(news.incident != nullptr, record.sequence() == 1);
   }
@@ -90,8 +100,8 @@ TEST_F(IncidentBookTest, AReplayIntoARestartedBookChangesNothing) {
 
 TEST_F(IncidentBookTest, TheIdComesFromThePositionAlone) {
   IncidentBook other;
-  EXPECT_EQ(other.Apply(main_, NanFinding(4, 5)).incident->id(),
-            book_.Apply(main_, NanFinding(4, 5)).incident->id());
+  EXPECT_EQ(other.Apply(main_, NanFinding(4, 5), {}).incident->id(),
+            book_.Apply(main_, NanFinding(4, 5), {}).incident->id());
 }
 
 TEST_F(IncidentBookTest, AHarmlessNanDoesNotHideALaterCause) {
@@ -118,13 +128,81 @@ TEST_F(IncidentBookTest, AFailureIsNotPutDownToABestLoss) {
   EXPECT_THAT(Summary(), ElementsAre("best@0 WARNING ENDED", "FAILED@9 CRITICAL ENDED"));
 }
 
-TEST_F(IncidentBookTest, ResolvesWhenEveryTensorHasAndThenOpensAnew) {
+TEST_F(IncidentBookTest, ResolvesWhenEveryTensorHasAndSoonAfterIsTheSameIncident) {
   Apply(main_, NanFinding(1, 5));
   Apply(main_, NanFinding(2, 5, "w"));
   EXPECT_FALSE(Apply(main_, Recovery(3, 50, "loss")));
   EXPECT_TRUE(Apply(main_, Recovery(4, 60, "w")));
   EXPECT_TRUE(Apply(main_, NanFinding(5, 70)));
-  EXPECT_THAT(Summary(), ElementsAre("loss@5 CRITICAL RESOLVED", "loss@70 CRITICAL FIRING"));
+  EXPECT_THAT(Summary(), ElementsAre("loss@5 CRITICAL FIRING"));
+  EXPECT_THAT(Title(book_.incidents()[0]), HasSubstr("again at step 70"));
+  EXPECT_TRUE(Apply(main_, Recovery(6, 100, "loss")));
+  EXPECT_TRUE(Apply(main_, NanFinding(7, 1001)));  // A step takes a second.
+  EXPECT_THAT(Summary(), ElementsAre("loss@5 CRITICAL RESOLVED", "loss@1001 CRITICAL FIRING"));
+}
+
+TEST_F(IncidentBookTest, EachKindMeetsItsOwnFirstRule) {
+  Configure(R"(
+    rule = [{name = "masks", tensors = "*mask*", kinds = "-inf", severity = "ignore"},
+            {name = "rest", tensors = "*mask*", severity = "warning"},
+            {name = "never", severity = "info"}])");
+  v1::Record mask = NanFinding(1, 5, "attn/mask");
+  mask.mutable_finding()->mutable_counts()->set_nan(0);
+  mask.mutable_finding()->mutable_counts()->set_neg_inf(1);
+  EXPECT_FALSE(Apply(main_, mask));
+  mask.set_sequence(2);
+  mask.mutable_finding()->mutable_counts()->set_nan(1);
+  EXPECT_TRUE(Apply(main_, mask));
+  EXPECT_THAT(Summary(), ElementsAre("attn/mask@5 WARNING FIRING"));
+  EXPECT_EQ(book_.incidents()[0].rule(), "rest");
+}
+
+TEST_F(IncidentBookTest, InfoTakesNoBlameAndKeepsNothingFromResolving) {
+  Configure(R"(rule = {tensors = "precision*", severity = "info"})");
+  Apply(main_, NanFinding(1, 5, "precision"));
+  Apply(main_, NanFinding(2, 5));
+  Apply(main_, NanFinding(3, 6, "precision2"));
+  Apply(main_, Recovery(4, 50, "loss"));
+  EXPECT_THAT(Summary(), ElementsAre("precision@5 INFO FIRING", "loss@5 CRITICAL RESOLVED"));
+}
+
+TEST_F(IncidentBookTest, RegradedTensorsAreStillOneIncident) {
+  Configure(R"(rule = {severity = "warning"})");
+  Apply(main_, NanFinding(1, 5));
+  EXPECT_FALSE(Apply(main_, NanFinding(2, 50, "w")));
+  EXPECT_THAT(Summary(), ElementsAre("loss@5 WARNING FIRING"));
+}
+
+TEST_F(IncidentBookTest, WhatFollowsDoesNotUndoARulesRoute) {
+  Configure(R"(receiver = {name = "a", type = "command", command = "true"}
+               rule = {tensors = "loss", notify = "a"})");
+  Apply(main_, NanFinding(1, 5));
+  Apply(main_, NanFinding(2, 5, "w"));
+  Apply(main_, ExitAt(5, v1::Exit::KIND_FAILED));
+  EXPECT_THAT(book_.incidents()[0].notify(), ElementsAre("a"));
+  EXPECT_TRUE(book_.incidents()[0].routed_only());
+}
+
+TEST_F(IncidentBookTest, AMetricThatIsRoutedToNobodyDoesNotMuteTheLoss) {
+  Configure(R"(rule = {tensors = "precision", notify = []})");
+  Apply(main_, NanFinding(1, 5, "precision"));
+  EXPECT_TRUE(book_.incidents()[0].routed_only());
+  Apply(main_, NanFinding(2, 5));
+  EXPECT_FALSE(book_.incidents()[0].routed_only());
+}
+
+TEST_F(IncidentBookTest, ABreachThatIsReplayedChangesNothing) {
+  Breach breach = {.reason = Incident::REASON_BOUND,
+                   .recovered = false,
+                   .verdict = VerdictOf(nullptr, Incident::SEVERITY_WARNING),
+                   .tensor = {}};
+  const std::string id = book_.Apply(main_, breach, 7, 1000).incident->id();
+  IncidentBook restarted;
+  restarted.Load(book_.TakeChanges());
+  const IncidentBook::News news = restarted.Apply(main_, breach, 7, 1000);
+  EXPECT_TRUE(news.replayed);
+  EXPECT_EQ(news.incident->id(), id);
+  EXPECT_FALSE(restarted.has_changes());
 }
 
 TEST_F(IncidentBookTest, EndsWithTheLastStreamOfItsJob) {
@@ -153,7 +231,7 @@ TEST_F(IncidentBookTest, ARelaunchWithTheSameJobIdDoesNotJoinAStaleIncident) {
   book_.Disconnect(main_.stream_id());
   v1::StreamHeader relaunch = HeaderOf(2);
   relaunch.set_started_unix_seconds(2000);
-  book_.Connect(relaunch);
+  book_.Connect(relaunch, 0);
   EXPECT_TRUE(Apply(relaunch, NanFinding(1, 1005)));
   EXPECT_EQ(book_.incidents().size(), 2);
 }
@@ -161,7 +239,7 @@ TEST_F(IncidentBookTest, ARelaunchWithTheSameJobIdDoesNotJoinAStaleIncident) {
 TEST_F(IncidentBookTest, NamesFromUsersAreNoMarkup) {
   Apply(main_, NanFinding(1, 5, "`<b>\n\"x"));
   EXPECT_THAT(AlertMarkdown(book_.incidents()[0]), HasSubstr("`'<b>\\x0a\"x` is not finite"));
-  EXPECT_THAT(ToJson(book_.incidents()[0]), HasSubstr(R"("name":"`<b>\n\"x")"));
+  EXPECT_THAT(Dump(ToJson(book_.incidents()[0])), HasSubstr(R"("name":"`<b>\n\"x")"));
 }
 
 }  // namespace

@@ -65,6 +65,17 @@ TEST_F(JournalTest, GoesOnInANewFileAfterATornWriteButNotAfterNone) {
   EXPECT_EQ(ReadAll().Incidents().size(), 1);
 }
 
+TEST_F(JournalTest, TheFirstReleasesWebhookStateBecomesADelivery) {
+  v1::Incident old = Entry("a", 1);
+  old.set_notified_severity(v1::Incident::SEVERITY_WARNING);
+  old.set_post_failed(true);
+  ASSERT_OK(writer_.Append({old}));
+  const v1::Incident::Delivery delivery = ReadAll().Incidents()[0].deliveries(0);
+  EXPECT_EQ(delivery.receiver(), "default-webhook");
+  EXPECT_EQ(delivery.severity(), v1::Incident::SEVERITY_WARNING);
+  EXPECT_TRUE(delivery.pending());
+}
+
 TEST_F(JournalTest, SaysSoOfALaterFormat) {
   v1::JournalEntry entry;
   entry.set_format_version(kJournalFormatVersion + 1);

@@ -3,6 +3,8 @@
 
 #include <future>
 
+#include "summaryd/alerts/incident_json.h"
+#include "summaryd/config/config_file.h"
 #include "summaryd/ingest/write_session.h"
 #include "tests/support/fake_call.h"
 #include "tests/support/fake_disk.h"
@@ -40,13 +42,14 @@ class SessionTest : public testing::Test {
   SessionTest() {
     options_.logdir = "/logs";
     options_.disk = &disk_;
-    options_.webhook = "http://unused";
+    AddDefaultWebhook("http://unused", options_.config);
+    options_.receiver_patience = std::chrono::hours(1);
     options_.sync_interval = std::chrono::hours(1);
-    options_.notifications.group_wait = options_.notifications.first_retry = {};
-    options_.notifications.post = [this](const std::string& /*url*/, const std::string& json) {
+    options_.config.group_wait = options_.couriers.first_retry = {};
+    options_.couriers.send = [this](const auto& /*receiver*/, auto messages, const auto& /*stop*/) {
       const MutexLock lock(mutex_);
-      posts_.push_back(json);
-      return std::exchange(next_answer_, absl::OkStatus());
+      posts_.push_back(Dump(ToJson(messages[0].incident)));
+      return Outcome{.status = std::exchange(next_answer_, {}), .pause = {}, .answer = ""};
     };
   }
 
@@ -142,9 +145,9 @@ TEST_F(SessionTest, ABadRecordLeavesAGapAndIsCountedOnce) {
 
 TEST_F(SessionTest, AFindingStaysInTheSpoolUntilItsAlertWasTried) {
   std::promise<void> answer;
-  options_.notifications.post = [answered = answer.get_future().share()](const auto&...) {
+  options_.couriers.send = [answered = answer.get_future().share()](const auto&...) {
     answered.wait();
-    return absl::FailedPreconditionError("HTTP 404");
+    return Outcome{.status = absl::FailedPreconditionError("HTTP 404"), .pause = {}, .answer = ""};
   };
   RunRegistry runs(options_);
   FakeCall call(runs);
@@ -194,6 +197,38 @@ TEST_F(SessionTest, AHostThatFallsSilentIsLostUntilItReturns) {
   EXPECT_TRUE(HasOneIncident(Incident::REASON_LOST, Incident::STATE_RESOLVED));
   EXPECT_THAT(Posts(), ElementsAre(HasSubstr(R"("severity":"warning","state":"firing","step":41)"),
                                    HasSubstr("resolved")));
+}
+
+TEST_F(SessionTest, ARuleRegradesALostHost) {
+  options_.lost_after = {};
+  options_.config.rules =
+      ParseConfig(R"(rule = {on = "lost", severity = "critical"})", "").config.rules;
+  RunRegistry runs(options_);
+  FakeCall(runs).Send(Scalars(0, 42));
+  ASSERT_TRUE(Eventually([&] { return !Posts().empty(); }));
+  EXPECT_THAT(Posts()[0], HasSubstr(R"("rule":"rule-1","reason":"lost","severity":"critical")"));
+}
+
+TEST_F(SessionTest, ConfigsComeAndGoWhileMessagesAreOnTheirWay) {
+  RunRegistry runs(options_);
+  FakeCall call(runs);
+  std::jthread reloads([&](const std::stop_token& stop) {
+    for (int i = 0; !stop.stop_requested() && i < 200; ++i) {
+      runs.Reconfigure(i % 2 == 0 ? Config() : options_.config);
+    }
+  });
+  for (int i = 0; i < 20; ++i) {
+    v1::Record finding = NanFinding(i + 1, 1000 * i, "tag" + std::to_string(i));
+    finding.mutable_finding()->set_finite_steps_since_onset(1000);
+    call.Send(Urgent({finding}));
+  }
+  reloads = {};
+  runs.Reconfigure(options_.config);
+  EXPECT_TRUE(Eventually([&] {
+    return std::ranges::count_if(Journalled(), [](const Incident& incident) {
+             return DeliveryOf(incident, kDefaultWebhook).told_unix_seconds() > 0;
+           }) == 20;
+  }));
 }
 
 TEST_F(SessionTest, AnOldCallThatOutlivesTheExitIsNoLostHost) {

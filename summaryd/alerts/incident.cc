@@ -1,0 +1,99 @@
+#include "summaryd/alerts/incident.h"
+
+#include <algorithm>
+
+#include "runtime/base/checksum.h"
+
+namespace summaryd {
+namespace {
+
+constexpr int kMaxListed = 50;
+
+}  // namespace
+
+using v1::Incident;
+
+const Incident::Member* MemberOf(const Incident& incident, uint64_t stream_id) {
+  const auto member =
+      std::ranges::find(incident.members(), stream_id, &Incident::Member::stream_id);
+  return member == incident.members().end() ? nullptr : &*member;
+}
+
+bool HoldsAsBad(const Incident& incident, uint64_t stream_id, const std::string& tag) {
+  const Incident::Member* member = MemberOf(incident, stream_id);
+  return member != nullptr && std::ranges::count(member->bad_tags(), StableHash(tag)) > 0;
+}
+
+// Within a stream, findings arrive in order. Ranks keep step with each other but not their clocks,
+// while the processes of one rank share a clock but not what their steps count.
+bool RanBefore(const Incident::Tensor& newcomer, const Incident::Tensor& other) {
+  if (newcomer.stream_id() == other.stream_id()) return false;
+  if (newcomer.rank() != other.rank() && newcomer.step() != other.step()) {
+    return newcomer.step() < other.step();
+  }
+  return newcomer.seen_unix_seconds() < other.seen_unix_seconds();
+}
+
+bool AddTensor(Incident& incident, Incident::Tensor tensor) {
+  const auto same = [&](const Incident::Tensor& other) {
+    return other.name() == tensor.name() && other.rank() == tensor.rank();
+  };
+  if (!incident.has_first()) {
+    *incident.mutable_first() = std::move(tensor);
+    return true;
+  }
+  const bool earlier = RanBefore(tensor, incident.first());
+  if (earlier) incident.mutable_first()->Swap(&tensor);
+  if (same(incident.first()) || std::ranges::any_of(incident.followed(), same)) return earlier;
+  incident.set_followed_count(incident.followed_count() + 1);
+  auto& followed = *incident.mutable_followed();
+  *followed.Add() = std::move(tensor);
+  for (int i = followed.size() - 1; i > 0 && RanBefore(followed[i], followed[i - 1]); --i) {
+    followed.SwapElements(i, i - 1);
+  }
+  if (followed.size() > kMaxListed) followed.RemoveLast();
+  return earlier;
+}
+
+void Blame(Incident& incident, const std::string& tag) {
+  if (incident.first().name() == tag) return;
+  const auto listed = std::ranges::find(*incident.mutable_followed(), tag, &Incident::Tensor::name);
+  if (listed != incident.mutable_followed()->end()) incident.mutable_first()->Swap(&*listed);
+}
+
+bool Escalate(Incident& incident, const Verdict& verdict) {
+  const bool raised = verdict.severity > incident.severity();
+  if (incident.severity() < Incident::SEVERITY_WARNING) incident.set_routed_only(true);
+  if (verdict.severity >= Incident::SEVERITY_WARNING) {
+    // What merely follows does not undo a rule's choice of receivers, unless that chose none.
+    if (!verdict.routed_only && (raised || incident.notify().empty())) incident.clear_routed_only();
+    for (const std::string& name : verdict.notify) {
+      if (std::ranges::count(incident.notify(), name) == 0) incident.add_notify(name);
+    }
+  }
+  if (raised) {
+    incident.set_severity(verdict.severity);
+    incident.set_rule(verdict.rule);
+  }
+  const bool stops = incident.stop_rule().empty() && !verdict.stop_rule.empty();
+  if (stops) incident.set_stop_rule(verdict.stop_rule);
+  return raised || stops;
+}
+
+bool MarkActive(Incident& incident, int64_t step, double unix_seconds) {
+  const bool relapse = incident.state() == Incident::STATE_RESOLVED;
+  if (relapse) {
+    incident.set_relapses(incident.relapses() + 1);
+    incident.set_relapse_step(step);
+  }
+  incident.set_state(Incident::STATE_FIRING);
+  incident.set_updated_unix_seconds(std::max(incident.updated_unix_seconds(), unix_seconds));
+  return relapse;
+}
+
+void MarkResolved(Incident& incident, double unix_seconds) {
+  incident.set_state(Incident::STATE_RESOLVED);
+  incident.set_resolved_unix_seconds(unix_seconds);
+}
+
+}  // namespace summaryd

@@ -1,0 +1,127 @@
+#include "summaryd/alerts/silences.h"
+
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+
+#include "runtime/base/checksum.h"
+#include "runtime/base/limits.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "summaryd/config/words.h"
+#include "summaryd/store/framing.h"
+
+namespace summaryd {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kFolder = ".summaryd-silences";
+constexpr size_t kMaxSilenceBytes = 64 * kKiB;
+constexpr size_t kMaxSilences = 1000;
+
+// Each is a file named by its id, with one frame. One that is torn is passed over.
+std::vector<v1::Silence> ReadFolder(const std::string& folder) {
+  std::vector<v1::Silence> silences;
+  const auto directory =
+      RealDisk().Open({.root = folder, .relative = kFolder}, Disk::IfMissing::kFail);
+  if (!directory.ok()) return silences;
+  for (const std::string& name : (*directory)->List().value_or(std::vector<std::string>())) {
+    const std::string bytes = (*directory)->ReadFile(name, 2 * kMaxSilenceBytes).value_or("");
+    const ParsedFrame frame = ParseTfRecord(bytes);
+    v1::Silence silence;
+    if (frame.state == ParsedFrame::State::kWhole &&
+        silence.ParseFromString(std::string(frame.payload)) && silence.id() == name) {
+      silences.push_back(std::move(silence));
+    }
+  }
+  return silences;
+}
+
+bool InForce(const v1::Silence& silence) { return silence.until_unix_seconds() > UnixSeconds(); }
+
+absl::Status Write(const std::string& folder, v1::Silence& silence) {
+  if (!InForce(silence) || std::isinf(silence.until_unix_seconds())) {
+    return Invalid("the silence needs an end that is in the future");
+  }
+  if (silence.ByteSizeLong() > kMaxSilenceBytes) return Invalid("the silence is over 64 KiB");
+  for (std::string& word : *silence.mutable_reasons()) {
+    SUMMARYD_ASSIGN_OR_RETURN(const int reason, ParseKeyword(word, ReasonWords(), "reason"));
+    word = ReasonWords()[reason];
+  }
+  silence.set_id(Hex(RandomId()).substr(0, 8));
+  std::string bytes;
+  AppendFrame(silence, bytes);
+  SUMMARYD_ASSIGN_OR_RETURN(
+      const std::unique_ptr<Directory> directory,
+      RealDisk().Open({.root = folder, .relative = kFolder}, Disk::IfMissing::kCreate));
+  SUMMARYD_ASSIGN_OR_RETURN(const std::unique_ptr<File> file,
+                            directory->Open(silence.id(), Directory::Mode::kCreate));
+  SUMMARYD_RETURN_IF_ERROR(file->Append(bytes));
+  SUMMARYD_RETURN_IF_ERROR(file->Sync());
+  return directory->Sync();
+}
+
+}  // namespace
+
+absl::StatusOr<v1::UpdateSilencesResponse> UpdateSilences(
+    const std::string& folder, const v1::UpdateSilencesRequest& request) {
+  v1::UpdateSilencesResponse response;
+  bool removed = false;
+  for (v1::Silence& silence : ReadFolder(folder)) {
+    const bool unwanted = silence.id() == request.remove();
+    if (!unwanted && InForce(silence)) {
+      *response.add_silences() = std::move(silence);
+      continue;
+    }
+    const fs::path path = fs::path(folder) / kFolder / silence.id();
+    std::error_code error;
+    fs::remove(path, error);
+    if (unwanted && error) return SystemError("remove", path.string(), error.value());
+    removed |= unwanted;
+  }
+  if (!request.remove().empty() && !removed) {
+    return absl::NotFoundError("there is no silence " + Quoted(request.remove()));
+  }
+  if (request.has_add()) {
+    if (std::cmp_greater_equal(response.silences_size(), kMaxSilences)) {
+      return absl::ResourceExhaustedError("there are 1,000 silences already");
+    }
+    v1::Silence& added = *response.add_silences() = request.add();
+    SUMMARYD_RETURN_IF_ERROR(Write(folder, added));
+    response.set_added(added.id());
+  }
+  std::ranges::sort(*response.mutable_silences(), {}, &v1::Silence::until_unix_seconds);
+  return response;
+}
+
+std::vector<v1::Silence> SilencesOver(const Location& run, bool past_root) {
+  std::vector<v1::Silence> silences;
+  for (fs::path folder = run.path();; folder = folder.parent_path()) {
+    std::error_code ignored;
+    if (folder.native().size() < run.root.size() &&
+        (!past_root || (fs::status(folder, ignored).permissions() & fs::perms::others_write) !=
+                           fs::perms::none)) {
+      break;
+    }
+    std::ranges::copy_if(ReadFolder(folder), std::back_inserter(silences), InForce);
+    if (!folder.has_relative_path()) break;
+  }
+  return silences;
+}
+
+bool Mutes(const v1::Silence& silence, const v1::Incident& incident) {
+  // All of them, or muting a harmless metric would mute the loss that is listed under it.
+  const auto matches = [&](const v1::Incident::Tensor& tensor) {
+    return AnyGlobMatches(silence.tensors(), tensor.name());
+  };
+  const bool tensors_match =
+      silence.tensors().empty() || (incident.has_first() && matches(incident.first()) &&
+                                    std::ranges::all_of(incident.followed(), matches));
+  return tensors_match && incident.id().starts_with(silence.incident()) &&
+         AnyGlobMatches(silence.runs(), incident.run()) &&
+         AnyGlobMatches(silence.reasons(), WordOf(incident.reason())) &&
+         AnyGlobMatches(silence.rules(), incident.rule().empty() ? "default" : incident.rule());
+}
+
+}  // namespace summaryd

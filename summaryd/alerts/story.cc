@@ -1,0 +1,123 @@
+#include "summaryd/alerts/story.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "runtime/base/text.h"
+#include "summaryd/alerts/render.h"
+#include "summaryd/config/words.h"
+
+namespace summaryd {
+namespace {
+
+using Lines = std::vector<std::string>;
+using v1::Incident;
+
+constexpr size_t kMaxRelated = 10;
+
+Lines Beginning(const Incident& incident) {
+  return {Headline(incident),
+          absl::StrFormat("%s, on host %s, rank %d", Timestamp(incident.opened_unix_seconds()),
+                          Quoted(HostOf(incident)), RankOf(incident))};
+}
+
+Lines LeadUp(const Incident::Tensor& tensor) {
+  Lines lines;
+  for (const v1::Sample& sample : tensor.recent()) {
+    lines.push_back(absl::StrFormat("step %-8d %.6g", sample.step(), sample.value()));
+  }
+  return lines;
+}
+
+Lines Sequel(const Incident& incident) {
+  Lines lines;
+  for (const Incident::Tensor& tensor : incident.followed()) lines.push_back(Describe(tensor));
+  if (std::cmp_greater(incident.followed_count(), incident.followed_size())) {
+    lines.push_back(Plural(incident.followed_count() - incident.followed_size(), "more tensor"));
+  }
+  if (incident.relapses() > 0) {
+    lines.push_back(absl::StrFormat("it resolved and came back %s, last at step %d",
+                                    Plural(incident.relapses(), "time"), incident.relapse_step()));
+  }
+  if (!incident.stop_rule().empty()) {
+    lines.push_back("rule " + Quoted(incident.stop_rule()) + " asked the job to stop");
+  }
+  if (incident.has_exit() &&
+      (incident.has_first() || incident.reason() == Incident::REASON_QUIET)) {
+    lines.push_back(Describe(incident.exit()));
+  }
+  if (incident.state() == Incident::STATE_RESOLVED) {
+    const double at = incident.resolved_unix_seconds();
+    lines.push_back(at > 0 ? "it resolved at " + Timestamp(at) : "it resolved");
+  } else if (incident.state() == Incident::STATE_FIRING) {
+    lines.emplace_back("it is still firing");
+  } else if (!incident.has_exit()) {
+    lines.emplace_back("the job ended while it fired");
+  }
+  return lines;
+}
+
+std::string Outcome(const Incident::Delivery& delivery) {
+  const std::string error = Printable(delivery.error(), 400);
+  if (delivery.pending()) return error.empty() ? "waiting" : "to be tried again: " + error;
+  if (!error.empty()) return "failed: " + error;
+  if (delivery.severity() == Incident::SEVERITY_UNSPECIFIED) return "not told";
+  return absl::StrCat("told ", delivery.resolved() ? "that it resolved " : "", "at ",
+                      Timestamp(delivery.told_unix_seconds()));
+}
+
+Lines Notifications(const Incident& incident) {
+  Lines lines;
+  for (const Incident::Delivery& delivery : incident.deliveries()) {
+    lines.push_back(Printable(delivery.receiver()) + ": " + Outcome(delivery));
+  }
+  if (!incident.silenced_by().empty()) {
+    lines.push_back("held back by silence " + Printable(incident.silenced_by()));
+  } else if (lines.empty()) {
+    lines.emplace_back(incident.severity() < Incident::SEVERITY_WARNING
+                           ? "none: info is only recorded"
+                           : "none: no receiver was set up for it");
+  }
+  return lines;
+}
+
+Lines Related(const Incident& incident, std::span<const Incident> others) {
+  Lines lines;
+  for (const Incident& other : others) {
+    if (other.id() == incident.id() || other.job_id() != incident.job_id() ||
+        other.run() != incident.run()) {
+      continue;
+    }
+    const bool before = other.opened_unix_seconds() < incident.opened_unix_seconds();
+    if (lines.size() == kMaxRelated && !before) break;
+    if (lines.size() == kMaxRelated) lines.erase(lines.begin());
+    lines.push_back(absl::StrFormat("%s, %s (%s): %s", before ? "before" : "after",
+                                    Printable(other.id()), WordOf(other.severity()),
+                                    Headline(other)));
+  }
+  return lines;
+}
+
+}  // namespace
+
+std::string Story(const Incident& incident, std::span<const Incident> others) {
+  std::string story = absl::StrFormat("Incident %s in run %s\n%s, %s, %s; rule %s\n",
+                                      Printable(incident.id()), Quoted(incident.run()),
+                                      WordOf(incident.severity()), WordOf(incident.reason()),
+                                      WordOf(incident.state()), Quoted(RuleOf(incident)));
+  const auto section = [&](const std::string& heading, const Lines& lines) {
+    if (!lines.empty()) absl::StrAppend(&story, "\n", heading, "\n");
+    for (const std::string& line : lines) absl::StrAppend(&story, "  ", line, "\n");
+  };
+  section("What went first", Beginning(incident));
+  section("Its " + RecentLabel(incident.first()), LeadUp(incident.first()));
+  section("What followed", Sequel(incident));
+  section("Other incidents of this job", Related(incident, others));
+  section("Notifications", Notifications(incident));
+  if (!incident.link().empty()) section("TensorBoard", {Printable(incident.link(), 900)});
+  return story;
+}
+
+}  // namespace summaryd

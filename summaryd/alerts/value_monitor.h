@@ -1,0 +1,77 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
+#include "runtime/findings/tracker.h"
+#include "summaryd/alerts/verdict.h"
+
+namespace summaryd {
+
+// A tag is out of its bound or has spiked, or is in order again.
+struct Breach {
+  Reason reason;
+  bool recovered;
+  Verdict verdict;
+  v1::Incident::Tensor tensor;  // Its name, step, counts, value, complaint and recent values.
+};
+
+// A tag's recent values, and how far a new one lies from them. Medians make it deaf to earlier
+// spikes.
+class SpikeDetector {
+ public:
+  // If `value` is a spike, returns the median that it jumped from. Either way it joins the window,
+  // so that a new level stops being news.
+  std::optional<double> Observe(const Rule& rule, double value);
+
+ private:
+  void Measure();
+
+  std::vector<double> window_;
+  size_t seen_ = 0;
+  double median_ = 0;
+  double spread_ = 0;
+};
+
+// Applies the `bound` and `spike` rules to one stream's values. Not thread-safe.
+class ValueMonitor {
+ public:
+  using IsHeld = std::function<bool(Reason reason, const std::string& tag)>;
+  using OnBreach = absl::FunctionRef<void(const Breach&)>;
+
+  // Whether any of those rules applies to the run.
+  static bool IsNeeded(Rules rules, const std::string& run);
+
+  // `rules` outlive the monitor. `is_held` tells whether an incident waits for a tag to recover.
+  ValueMonitor(Rules rules, std::string run, IsHeld is_held)
+      : rules_(rules), run_(std::move(run)), is_held_(std::move(is_held)) {}
+
+  // Takes any record of the data lane.
+  void Observe(const v1::Record& record, OnBreach on_breach);
+  // For the end of the stream, as FindingTracker::Settle().
+  void Settle(OnBreach on_breach);
+
+ private:
+  static constexpr std::array kReasons = {v1::Incident::REASON_BOUND, v1::Incident::REASON_SPIKE};
+  struct Check {
+    const Rule* rule = nullptr;  // Null if the rule that opened its incident is gone.
+    TagHealth health;
+    SpikeDetector spikes;
+  };
+  using Checks = std::vector<std::pair<Reason, Check>>;
+
+  Checks& ChecksOf(const std::string& tag);
+
+  Rules rules_;
+  std::string run_;
+  IsHeld is_held_;
+  FindingTracker tracker_;
+  absl::flat_hash_map<std::string, Checks> tags_;
+};
+
+}  // namespace summaryd

@@ -1,0 +1,120 @@
+#include "summaryd/config/config_file.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+
+#include "runtime/base/limits.h"
+#include "runtime/base/posix.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "summaryd/base/url.h"
+#include "summaryd/config/sections.h"
+
+namespace summaryd {
+namespace {
+
+using std::string_view_literals::operator""sv;
+
+absl::StatusOr<std::string> ReadSmallFile(const std::string& path) {
+  // Without O_NONBLOCK, a FIFO with no writer would hang the caller.
+  const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!file.valid()) return SystemError("read", Printable(path, 600));
+  fcntl(file.get(), F_SETFL, 0);
+  std::string text(kMiB + 1, '\0');
+  size_t size = 0;
+  for (ssize_t count = 1; count != 0 && size < text.size(); size += count) {
+    count = read(file.get(), &text[size], text.size() - size);
+    if (count < 0) return SystemError("read", Printable(path, 600));
+  }
+  if (size > kMiB)
+    return Invalid("%s is over 1 MiB, so it is no config file", Printable(path, 600));
+  return text.substr(0, size);
+}
+
+std::vector<std::string> Lines(std::vector<Complaint> complaints, const std::string& path) {
+  std::ranges::stable_sort(complaints, {}, &Complaint::line);
+  std::vector<std::string> lines;
+  for (const Complaint& complaint : complaints) {
+    lines.push_back(
+        absl::StrFormat("%s:%d: %s", Printable(path, 600), complaint.line, complaint.text));
+  }
+  const auto repeats = std::ranges::unique(lines);
+  lines.erase(repeats.begin(), repeats.end());
+  return lines;
+}
+
+// Rules and receivers each need names of their own, since incidents refer to them.
+void CheckNames(const std::vector<const Table*>& tables, std::string_view what) {
+  std::map<std::string, uint32_t> lines;
+  for (const Table* table : tables) {
+    const std::optional<std::string> name = table->String("name");
+    if (!name) continue;
+    const auto [first, is_new] = lines.emplace(*name, table->LineOf("name"));
+    if (!is_new) {
+      table->Complain("name", absl::StrFormat("line %d already has a %s named %s", first->second,
+                                              what, Quoted(*name)));
+    } else if (name->empty() || Printable(*name, 100) != *name) {
+      table->Complain("name", "a name is 1 to 100 bytes of text on one line");
+    }
+  }
+}
+
+}  // namespace
+
+LoadedConfig ParseConfig(std::string_view text, const std::string& path) {
+  std::vector<Complaint> errors;
+  std::vector<Complaint> unset;
+  const Table top = Table::Parse(text, errors);
+  top.AllowOnly(std::array{"group_wait"sv, "repeat"sv, "tensorboard_url"sv, "receiver"sv, "rule"sv},
+                "at the top");
+  Config config;
+  config.group_wait = top.Time("group_wait").value_or(config.group_wait);
+  config.repeat = ReadRepeat(top, config.repeat);
+  config.tensorboard_url = top.String("tensorboard_url").value_or("");
+  if (top.Has("tensorboard_url") && !ParseHttpUrl(config.tensorboard_url)) {
+    top.Complain("tensorboard_url", "tensorboard_url is not an http:// or https:// URL");
+  }
+
+  std::error_code ignored;
+  const std::string folder = std::filesystem::absolute(path, ignored).parent_path();
+  const std::vector<const Table*> receivers = top.Tables("receiver");
+  const std::vector<const Table*> rules = top.Tables("rule");
+  CheckNames(receivers, "receiver");
+  CheckNames(rules, "rule");
+  for (const Table* table : receivers) {
+    const Receiver& receiver =
+        config.receivers.emplace_back(ReadReceiver(*table, config, folder, unset));
+    if (std::ranges::count(config.receivers, receiver.name, &Receiver::name) > 1 &&
+        !table->Has("name")) {
+      table->Complain("name", "two receivers of one type need names");
+    }
+  }
+  for (size_t i = 0; i < rules.size(); ++i) {
+    std::ranges::move(ReadRules(*rules[i], i + 1, config), std::back_inserter(config.rules));
+  }
+  if (!errors.empty()) return {.config = {}, .errors = Lines(errors, path), .unset = {}};
+  return {.config = std::move(config), .errors = {}, .unset = Lines(unset, path)};
+}
+
+LoadedConfig LoadConfig(const std::string& path) {
+  const absl::StatusOr<std::string> text = ReadSmallFile(path);
+  if (text.ok()) return ParseConfig(*text, path);
+  return {.config = {}, .errors = {MessageOf(text.status())}, .unset = {}};
+}
+
+void AddDefaultWebhook(const std::string& url, Config& config) {
+  const bool known = std::ranges::any_of(config.receivers, [&](const Receiver& receiver) {
+    return receiver.url == url && receiver.is_default;
+  });
+  if (url.empty() || known) return;
+  Receiver& receiver = config.receivers.emplace_back();
+  receiver.name = kDefaultWebhook;
+  receiver.url = url;
+  receiver.repeat = config.repeat;
+}
+
+}  // namespace summaryd

@@ -1,0 +1,299 @@
+#include "summaryd/ingest/run_alerts.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "summaryd/alerts/render.h"
+#include "summaryd/alerts/silences.h"
+#include "summaryd/config/config_file.h"
+
+namespace summaryd {
+namespace {
+
+using v1::Incident;
+
+constexpr Duration kJournalRetry = std::chrono::seconds(1);
+constexpr int kMaxQuietDoublings = 4;
+
+Outbox::Patience PatienceOf(const DaemonOptions& options) {
+  if (options.embedded())
+    return {.to_start = 2 * options.receiver_patience, .in_all = std::nullopt};
+  return {.to_start = options.receiver_patience, .in_all = options.receiver_patience};
+}
+
+std::string RegexFor(std::string_view text) {
+  std::string regex;
+  for (const char c : text) {
+    if (std::string_view(R"(\^$.|?*+()[]{})").find(c) != std::string_view::npos) regex += '\\';
+    regex += c;
+  }
+  return regex;
+}
+
+}  // namespace
+
+bool HasPendingDelivery(const Incident& incident) {
+  return std::ranges::any_of(incident.deliveries(), &Incident::Delivery::pending);
+}
+
+RunAlerts::RunAlerts(Owner& owner, DaemonContext& context, const Location& base, std::string label)
+    : owner_(&owner),
+      context_(&context),
+      base_(base),
+      label_(std::move(label)),
+      journal_(*context.options.disk, base),
+      outbox_(*this, book_, PatienceOf(context.options)) {}
+
+void RunAlerts::LoadJournal() {
+  if (std::exchange(journal_loaded_, true)) return;
+  JournalReader reader;
+  reader.ReadFolder(*context_->options.disk, base_);
+  for (const std::string& problem : reader.problems()) context_->board.NoteError(label_, problem);
+  book_.Load(reader.Incidents());
+}
+
+void RunAlerts::ResumeDeliveries() {
+  LoadJournal();
+  const std::vector<Incident*> pending = book_.Find(HasPendingDelivery);
+  for (const Incident* incident : pending) jobs_.try_emplace(incident->job_id());
+  outbox_.Adopt(pending);
+  Commit().IgnoreError();
+}
+
+void RunAlerts::OnNewConfig() {
+  outbox_.ForgetRefusals();
+  WatchForQuiet();
+  Commit().IgnoreError();
+}
+
+std::string RunAlerts::AdoptConfig(const v1::StreamHeader& stream) {
+  const std::string key = stream.config() + "\n" + stream.webhook();
+  jobs_[stream.job_id()].policy_key = key;
+  LoadedConfig loaded = stream.config().empty() ? LoadedConfig() : LoadConfig(stream.config());
+  const bool bad = !loaded.errors.empty();
+  const bool keep_old = bad && context_->policies.Has(key);
+  AddDefaultWebhook(stream.webhook(), loaded.config);
+  if (!keep_old) context_->policies.Set(key, std::move(loaded.config));
+  if (!bad) {
+    return loaded.unset.empty() ? ""
+                                : absl::StrJoin(loaded.unset, "; ") + ", so that receiver is OFF";
+  }
+  return absl::StrCat(
+      "SUMMARYD_CONFIG is NOT in force, so its rules and receivers are off and the default rules "
+      "hold: ",
+      loaded.errors[0],
+      loaded.errors.size() == 1 ? "" : ". `summaryd config check` lists the other errors");
+}
+
+std::string RunAlerts::Connect(const v1::StreamHeader& stream) {
+  LoadJournal();
+  jobs_[stream.job_id()].heard = Now();
+  std::string problem = context_->options.embedded() ? AdoptConfig(stream) : "";
+  if (!problem.empty()) context_->board.NoteError("", problem);
+  Presence& presence = streams_[stream.stream_id()];
+  presence.header = stream;
+  ++presence.connections;
+  Announce(book_.Connect(stream, UnixSeconds()));
+  outbox_.Adopt(book_.Find([&](const Incident& incident) {
+    return incident.job_id() == stream.job_id() &&
+           (HasPendingDelivery(incident) ||
+            (incident.state() == Incident::STATE_FIRING && book_.IsLive(incident)));
+  }));
+  WatchForQuiet();
+  Commit().IgnoreError();
+  return problem;
+}
+
+void RunAlerts::Disconnect(const v1::StreamHeader& stream, std::optional<int64_t> silent_at_step) {
+  Presence& presence = streams_[stream.stream_id()];
+  if (--presence.connections > 0) return;
+  book_.Disconnect(stream.stream_id());
+  // The embedded daemon shares its host with the job, so there is no silence for it to report.
+  if (!silent_at_step || presence.exited || context_->options.embedded()) {
+    streams_.erase(stream.stream_id());
+    return;
+  }
+  presence.departure = ++departures_;
+  Scheduler()(context_->options.lost_after, [this, stream, step = *silent_at_step,
+                                             departure = departures_] {
+    const auto found = streams_.find(stream.stream_id());
+    if (found == streams_.end() || found->second.connections > 0 ||
+        found->second.departure != departure) {
+      return;
+    }
+    streams_.erase(found);
+    Announce(book_.Lose(stream, step, UnixSeconds(), PolicyOf(stream.job_id())->config.rules));
+  });
+}
+
+const Incident* RunAlerts::Announce(const Incident* news) {
+  if (news == nullptr) return nullptr;
+  const bool calm =
+      news->state() == Incident::STATE_RESOLVED || news->severity() < Incident::SEVERITY_WARNING;
+  spdlog::log(calm ? spdlog::level::info : spdlog::level::warn, "{}", AlertLine(*news));
+  // The job's other streams have to hear of it too.
+  if (!news->stop_rule().empty()) Scheduler()({}, [] {});
+  return news;
+}
+
+const Incident* RunAlerts::Judge(const v1::StreamHeader& stream, const v1::Record& record) {
+  if (record.has_exit()) streams_[stream.stream_id()].exited = true;
+  const IncidentBook::News news =
+      book_.Apply(stream, record, PolicyOf(stream.job_id())->config.rules);
+  return news.replayed ? news.incident : Announce(news.incident);
+}
+
+const Incident* RunAlerts::Judge(const v1::StreamHeader& stream, const Breach& breach,
+                                 uint64_t sequence, double unix_seconds) {
+  const IncidentBook::News news = book_.Apply(stream, breach, sequence, unix_seconds);
+  return news.replayed ? news.incident : Announce(news.incident);
+}
+
+const Incident* RunAlerts::Hear(const v1::StreamHeader& stream, int64_t step) {
+  Job& job = jobs_[stream.job_id()];
+  job.heard = Now();
+  job.step = step;
+  const Incident* resolved = book_.Hear(stream, UnixSeconds());
+  if (resolved != nullptr) ++job.quiet_spells;
+  return Announce(resolved);
+}
+
+void RunAlerts::Finish(const v1::StreamHeader& stream) {
+  if (streams_[stream.stream_id()].exited) book_.End(stream);
+}
+
+void RunAlerts::WatchForQuiet() {
+  if (quiet_timer_set_) return;
+  std::optional<Duration> sleep;
+  for (const auto& [id, presence] : streams_) {
+    const v1::StreamHeader& stream = presence.header;
+    if (presence.connections == 0 || presence.exited) continue;
+    const std::shared_ptr<const Policy> policy = PolicyOf(stream.job_id());
+    const Rule* rule = FindRule(policy->config.rules, Incident::REASON_QUIET, stream.run());
+    const Verdict verdict = VerdictOf(rule, Incident::SEVERITY_WARNING);
+    if (rule == nullptr || verdict.ignored()) continue;
+    // A job whose rhythm is just slower than the rule's would otherwise never stop notifying.
+    const Job& job = jobs_[stream.job_id()];
+    const Duration after = rule->after * (1 << std::min(job.quiet_spells, kMaxQuietDoublings));
+    sleep = std::min(
+        {sleep.value_or(Duration::max()), rule->after / 4, Duration(std::chrono::seconds(2))});
+    if (Now() < job.heard + after) continue;
+    const double seconds = std::chrono::duration<double>(after).count();
+    if (const Incident* news =
+            Announce(book_.FallQuiet(stream, job.step, UnixSeconds(), seconds, verdict))) {
+      v1::Notice notice;
+      notice.set_key(AlertLine(*news));
+      notice.set_text(notice.key());
+      Commit().IgnoreError();
+      // Later, since a session that is told may leave streams_.
+      owner_->Timer()(
+          {}, [this, job_id = stream.job_id(), notice] { owner_->TellSessions(job_id, notice); });
+    }
+  }
+  if (!sleep) return;
+  quiet_timer_set_ = true;
+  owner_->Timer()(*sleep, [this] {
+    quiet_timer_set_ = false;
+    WatchForQuiet();
+  });
+}
+
+absl::Status RunAlerts::Commit() {
+  outbox_.Review();
+  absl::Status status = WriteJournal();
+  if (status.ok()) return status;
+  context_->board.NoteError(label_, "the incident journal: " + MessageOf(status));
+  if (!std::exchange(journal_retry_scheduled_, true)) {
+    Scheduler()(kJournalRetry, [this] { journal_retry_scheduled_ = false; });
+  }
+  return status;
+}
+
+absl::Status RunAlerts::WriteJournal() {
+  if (journal_.WasDeleted()) {
+    // Whoever deleted the run meant its past, but what still fires is its present.
+    book_.Repeat(
+        [](const Incident& incident) { return incident.state() == Incident::STATE_FIRING; });
+  }
+  if (!book_.has_changes()) return absl::OkStatus();
+  const std::vector<Incident> changes = book_.TakeChanges();
+  absl::Status status = journal_.Append(changes);
+  if (!status.ok()) {
+    book_.Repeat([&](const Incident& incident) {
+      return std::ranges::find(changes, incident.id(), &Incident::id) != changes.end();
+    });
+  }
+  return status;
+}
+
+bool RunAlerts::Settled(uint64_t job_id) const {
+  return !book_.has_changes() && outbox_.AllTried(job_id);
+}
+
+std::optional<v1::Stop> RunAlerts::StopFor(const v1::StreamHeader& stream) {
+  const Incident* incident = book_.StopFor(stream);
+  if (incident == nullptr) return std::nullopt;
+  v1::Stop stop;
+  stop.set_incident(incident->id());
+  stop.set_text(StopLine(*incident));
+  return stop;
+}
+
+std::shared_ptr<const Policy> RunAlerts::PolicyOf(uint64_t job_id) const {
+  const auto job = jobs_.find(job_id);
+  return job == jobs_.end() ? nullptr : context_->policies.Get(job->second.policy_key);
+}
+
+std::unique_ptr<ValueMonitor> RunAlerts::MonitorFor(const v1::StreamHeader& stream,
+                                                    const Policy& policy) {
+  if (!ValueMonitor::IsNeeded(policy.config.rules, stream.run()) && !book_.HoldsBreachOf(stream)) {
+    return nullptr;
+  }
+  return std::make_unique<ValueMonitor>(policy.config.rules, stream.run(),
+                                        [this, stream](Reason reason, const std::string& tag) {
+                                          return book_.HolderOf(stream, reason, tag) != nullptr;
+                                        });
+}
+
+std::string RunAlerts::Link(const Config& config) const {
+  std::string url = context_->policies.TensorBoardUrl(config);
+  url = url.substr(0, url.find_first_of("?#"));
+  if (url.empty()) return "";
+  // Which folder above a job's own TensorBoard was started on is not known.
+  const std::string run = context_->options.embedded()
+                              ? std::filesystem::path(base_.root).filename().string()
+                              : base_.relative;
+  return absl::StrCat(url, url.ends_with('/') ? "" : "/",
+                      "?runFilter=", PercentEncode(RegexFor(RepairUtf8(run, 200)), "-/"),
+                      "#timeseries");
+}
+
+std::vector<v1::Silence> RunAlerts::Silences() const {
+  return SilencesOver(base_, /*past_root=*/context_->options.embedded());
+}
+
+void RunAlerts::Warn(uint64_t job_id, const std::string& key, const std::string& text) {
+  context_->board.NoteError(label_, text);
+  v1::Notice notice;
+  notice.set_key(key);
+  notice.set_text("warning: " + text);
+  owner_->TellSessions(job_id, notice);
+}
+
+std::function<void(Duration, Task)> RunAlerts::Scheduler() {
+  return [this, timer = owner_->Timer()](Duration delay, const Task& task) {
+    timer(delay, [this, task] {
+      task();
+      Commit().IgnoreError();
+      owner_->TellSessions(0, std::nullopt);
+    });
+  };
+}
+
+}  // namespace summaryd

@@ -1,0 +1,212 @@
+#include "summaryd/notify/payloads.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/time/time.h"
+#include "runtime/base/checksum.h"
+#include "runtime/base/text.h"
+#include "summaryd/alerts/incident_json.h"
+#include "summaryd/alerts/render.h"
+#include "summaryd/config/words.h"
+
+namespace summaryd {
+namespace {
+
+using Event = Message::Event;
+using Lines = std::vector<std::string>;
+using v1::Incident;
+
+std::string TitleOf(const Message& message, Quoting quoting = Quoting::kPlain) {
+  const char* prefix = message.event == Event::kRepeated ? "Still firing: " : "";
+  return (message.event == Event::kEscalated ? "Escalated: " : prefix) +
+         Title(message.incident, quoting);
+}
+
+// The gravest first, so that they are what a cut leaves.
+Lines Digest(std::span<const Message> messages, Quoting quoting) {
+  const auto rank = [](const Message* message) {
+    return message->event == Event::kResolved ? 0 : static_cast<int>(message->incident.severity());
+  };
+  std::vector<const Message*> sorted;
+  std::set<std::string> runs;
+  for (const Message& message : messages) {
+    sorted.push_back(&message);
+    runs.insert(message.incident.run());
+  }
+  std::ranges::stable_sort(sorted, std::greater(), rank);
+  Lines counts;
+  for (int level = Incident::SEVERITY_CRITICAL; level >= 0; --level) {
+    if (const auto count = std::ranges::count(sorted, level, rank); count > 0) {
+      counts.push_back(
+          absl::StrCat(count, " ", level == 0 ? "resolved" : WordOf(static_cast<Severity>(level))));
+    }
+  }
+  Lines lines = {absl::StrFormat("%s in %s: %s", Plural(messages.size(), "incident"),
+                                 Plural(runs.size(), "run"), absl::StrJoin(counts, ", "))};
+  for (const Message* message : sorted) {
+    lines.push_back(absl::StrFormat("- %s [%s]", TitleOf(*message, quoting),
+                                    Printable(message->incident.id())));
+  }
+  return lines;
+}
+
+Lines LinesOf(std::span<const Message> messages, Quoting quoting) {
+  if (messages.size() > 1) return Digest(messages, quoting);
+  Lines lines = Details(messages[0].incident, quoting);
+  lines.insert(lines.begin(), TitleOf(messages[0], quoting));
+  return lines;
+}
+
+// Leaves out whole lines, so that no code span or entity is ever cut open. Services count
+// characters, and bytes are never fewer.
+std::string Fit(const Lines& lines, size_t max_bytes, bool digest) {
+  constexpr size_t kRoomForTheEnd = 60;
+  std::string text = lines[0];
+  size_t left_out = 0;
+  for (const std::string& line : std::span(lines).subspan(1)) {
+    if (text.size() + line.size() + kRoomForTheEnd <= max_bytes && !(digest && left_out > 0)) {
+      absl::StrAppend(&text, "\n", line);
+    } else {
+      ++left_out;
+    }
+  }
+  if (digest && left_out > 0) {
+    absl::StrAppend(&text, "\nand ", left_out, " more; see summaryd alerts");
+  }
+  return text;
+}
+
+std::string Body(const Incident& incident) { return absl::StrJoin(Details(incident), "\n"); }
+
+// RFC 2047, where the text is more than a short line of ASCII.
+std::string MailHeaderText(std::string_view text) {
+  if (text.size() < 900 && std::ranges::all_of(text, absl::ascii_isprint) &&
+      text.find("=?") == std::string_view::npos) {
+    return std::string(text);
+  }
+  Lines words;
+  while (!text.empty()) {
+    const std::string part = RepairUtf8(text, 39);
+    words.push_back("=?utf-8?B?" + absl::Base64Escape(part) + "?=");
+    text.remove_prefix(std::min(part.size(), text.size()));
+  }
+  return absl::StrJoin(words, "\r\n ");
+}
+
+}  // namespace
+
+std::string WordOf(Event event) {
+  return std::array{"opened", "escalated", "repeated", "resolved"}[static_cast<size_t>(event)];
+}
+
+std::string SlackPayload(std::span<const Message> messages) {
+  constexpr size_t kMaxBytes = 3000;
+  Lines lines = LinesOf(messages, Quoting::kPlain);
+  for (std::string& line : lines) {
+    // Cut before it is escaped, by as much as that makes it grow.
+    std::string escaped;
+    for (size_t kept = line.size(); kept == line.size() || escaped.size() > kMaxBytes - 100;
+         kept = kept * 3 / 4) {
+      escaped = absl::StrReplaceAll(RepairUtf8(line, kept),
+                                    {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}});
+    }
+    line = escaped;
+  }
+  return Dump({{"text", Fit(lines, kMaxBytes, messages.size() > 1)},
+               {"mrkdwn", false},
+               {"unfurl_links", false},
+               {"unfurl_media", false}});
+}
+
+std::string DiscordPayload(std::span<const Message> messages) {
+  constexpr int kSuppressEmbeds = 4;
+  return Dump({{"content", Fit(LinesOf(messages, Quoting::kMarkdown), 2000, messages.size() > 1)},
+               {"allowed_mentions", {{"parse", Json::array()}}},
+               {"flags", kSuppressEmbeds}});
+}
+
+std::string PagerDutyPayload(const Receiver& receiver, const Message& message) {
+  const Incident& incident = message.incident;
+  const bool resolved = message.event == Event::kResolved;
+  Json event = {{"routing_key", receiver.secret},
+                {"event_action", resolved ? "resolve" : "trigger"},
+                {"dedup_key", "summaryd-" + Printable(incident.id())}};
+  if (resolved) return Dump(event);
+  Json details = ToJson(incident);
+  details["text"] = Body(incident);
+  event["payload"] = {
+      {"summary", RepairUtf8(Title(incident), 1024)},
+      {"source", HostOf(incident).empty() ? "summaryd" : Printable(HostOf(incident))},
+      {"severity", WordOf(incident.severity())},
+      {"timestamp", Timestamp(incident.opened_unix_seconds())},
+      {"component", Printable(incident.run())},
+      {"class", WordOf(incident.reason())},
+      {"custom_details", std::move(details)}};
+  event["client"] = "summaryd";
+  if (!incident.link().empty()) {
+    event["links"] = Json::array({{{"href", incident.link()}, {"text", "TensorBoard"}}});
+  }
+  return Dump(event);
+}
+
+std::string AlertmanagerPayload(const Receiver& receiver, std::span<const Message> messages,
+                                double now_unix_seconds) {
+  using Seconds = std::chrono::duration<double>;
+  Json alerts = Json::array();
+  for (const auto& [event, incident] : messages) {
+    // The trainer's clock may be ahead of Alertmanager's.
+    const double start = std::min(incident.opened_unix_seconds(), now_unix_seconds);
+    // One that ends within Alertmanager's own group_wait would notify nobody, hence the hold.
+    const auto told =
+        std::ranges::find(incident.deliveries(), receiver.name, &Incident::Delivery::receiver);
+    const double since = told == incident.deliveries().end() ? start : told->told_unix_seconds();
+    const double end = event == Event::kResolved
+                           ? std::max(now_unix_seconds, since + Seconds(receiver.hold).count())
+                           : now_unix_seconds + Seconds(4 * kAlertmanagerRenewal).count();
+    Json alert = {{"labels",
+                   {{"alertname", "SummarydIncident"},
+                    {"incident", incident.id()},
+                    {"run", Printable(incident.run(), 1100)},
+                    {"rule", RuleOf(incident)},
+                    {"reason", WordOf(incident.reason())},
+                    {"severity", WordOf(incident.severity())}}},
+                  {"annotations",
+                   {{"summary", Title(incident)},
+                    {"description", Body(incident)},
+                    {"step", absl::StrCat(incident.step())}}},
+                  {"startsAt", Timestamp(start)},
+                  {"endsAt", Timestamp(end)}};
+    if (!incident.link().empty()) alert["generatorURL"] = incident.link();
+    alerts.push_back(std::move(alert));
+  }
+  return Dump(alerts);
+}
+
+std::string MailPayload(const Receiver& receiver, std::span<const Message> messages,
+                        double now_unix_seconds) {
+  const Lines lines = LinesOf(messages, Quoting::kPlain);
+  const auto now = absl::FromUnixSeconds(static_cast<int64_t>(now_unix_seconds));
+  std::string mail = absl::StrCat(
+      "From: summaryd <", receiver.from, ">\r\nTo: ", absl::StrJoin(receiver.to, ",\r\n "),
+      "\r\nSubject: ", MailHeaderText("[summaryd] " + Printable(lines[0], 250)),
+      "\r\nDate: ", absl::FormatTime("%a, %d %b %Y %H:%M:%S +0000", now, absl::UTCTimeZone()),
+      "\r\nMessage-ID: <", Hex(RandomId()), receiver.from.substr(receiver.from.find('@')),
+      ">\r\nAuto-Submitted: auto-generated\r\nMIME-Version: 1.0\r\n"
+      "Content-Type: text/plain; charset=utf-8\r\nContent-Transfer-Encoding: base64\r\n\r\n");
+  const std::string text = Fit(lines, 200'000, messages.size() > 1) + "\n";
+  const std::string body = absl::Base64Escape(absl::StrReplaceAll(text, {{"\n", "\r\n"}}));
+  for (size_t at = 0; at < body.size(); at += 76)
+    absl::StrAppend(&mail, body.substr(at, 76), "\r\n");
+  return mail;
+}
+
+}  // namespace summaryd

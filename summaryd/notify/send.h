@@ -1,0 +1,19 @@
+#pragma once
+
+#include "summaryd/notify/message.h"
+
+namespace summaryd {
+
+// The real SendFunction. Thread-safe.
+Outcome Send(const Receiver& receiver, std::span<const Message> messages,
+             const std::atomic<bool>& cancel);
+
+// How a kind of receiver likes to be sent to.
+struct Manners {
+  size_t max_batch = 1;  // Messages that can go as one.
+  Duration spacing{};    // Between two sends.
+  bool read_by_people = false;
+};
+Manners MannersOf(Receiver::Type type);
+
+}  // namespace summaryd
