@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 from support.sandbox import Sandbox
@@ -12,10 +14,27 @@ def box(tmp_path):
 
 
 @pytest.fixture
-def webhook():
-    receiver = Webhook()
-    yield receiver
-    receiver.close()
+def serving():
+    """Passes a server through, and closes it after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda server: stack.enter_context(contextlib.closing(server))
+
+
+@pytest.fixture
+def webhook(serving):
+    return serving(Webhook())
+
+
+@pytest.fixture(params=["embedded", "served"])
+def configure(request, box, webhook):
+    """Puts a config in force, with and without a server. By default alerts go to `webhook`."""
+
+    def apply(*rules, receivers=({"type": "webhook", "url": webhook.url},), **top):
+        box.configure(receivers, rules, **top)
+        if request.param == "served":
+            box.serve()
+
+    return apply
 
 
 @pytest.fixture(params=["embedded", "served"])

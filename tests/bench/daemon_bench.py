@@ -4,6 +4,8 @@ import re
 import time
 from pathlib import Path
 
+from verdicts import verdict
+
 from support import events
 from support.waiting import wait_for
 
@@ -16,10 +18,6 @@ def memory_mib(pid, field="VmRSS"):
     return (
         int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
     )
-
-
-def verdict(met):
-    return "met" if met else "MISSED"
 
 
 def streams(box):

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import alert_bench
 import daemon_bench
 import writer_bench
 
@@ -13,6 +14,7 @@ from support.sandbox import Sandbox
 
 BENCHES = {
     "writer": writer_bench.writer,
+    "alerts": alert_bench.alerts,
     "streams": daemon_bench.streams,
     "scalars": daemon_bench.scalars,
 }

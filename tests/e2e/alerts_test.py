@@ -178,7 +178,7 @@ def test_a_death_is_noticed_while_forked_children_live_on(box):
     [
         "w.close(); os._exit(1)",
         "sys.exit(3)",
-        "os.kill(os.getpid(), signal.SIGINT); signal.pause()",
+        "signal.signal(2, signal.default_int_handler); os.kill(os.getpid(), 2); signal.pause()",
         "try:\n    1 / 0\nexcept Exception:\n    (lambda: sys.excepthook(*sys.exc_info()))()",
         "import threading; threading.Thread(target=lambda: 1 / 0).start()",
         "sys.modules['ipykernel'] = sys.ps1 = ''; summaryd.SummaryWriter('run'); os._exit(0)",

@@ -31,6 +31,10 @@ for line in sys.stdin:
 """
 
 
+def _toml_lines(table):
+    return [f"{key} = {json.dumps(value)}" for key, value in table.items()]
+
+
 class Child:
     """A process whose stderr goes to a file."""
 
@@ -86,7 +90,8 @@ class Sandbox:
         self.spool = self.path / "spool"
         self.logdir = self.path / "logs"
         # Clients never connect from such an address, so its port stays free across restarts.
-        self.address = "127.{}.{}.{}:7006".format(*random.SystemRandom().sample(range(2, 250), 3))
+        self.host = "127.{}.{}.{}".format(*random.SystemRandom().sample(range(2, 250), 3))
+        self.address = f"{self.host}:7006"
         foreign = ("SUMMARYD_", "SLURM_", "OMPI_", "PMI", "MASTER_", "RANK", "WORLD_SIZE")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(foreign)}
         self.env["SUMMARYD_SPOOL"] = str(self.spool)
@@ -107,6 +112,17 @@ class Sandbox:
         child.do("None")
         return child
 
+    def configure(self, receivers=(), rules=(), **top):
+        """Writes the config file of later daemons and trainers. Returns its path."""
+        path = self.path / "alerts.toml"
+        lines = _toml_lines({"group_wait": "0s", **top})
+        for name, tables in (("receiver", receivers), ("rule", rules)):
+            for table in tables:
+                lines += [f"[[{name}]]", *_toml_lines(table)]
+        path.write_text("\n".join(lines))
+        self.env["SUMMARYD_CONFIG"] = str(path)
+        return path
+
     def use_daemon(self):
         """From now on, trainers send to this sandbox's address."""
         self.env["SUMMARYD_ADDRESS"] = self.address
@@ -121,8 +137,8 @@ class Sandbox:
     def cli(self, *arguments, expect=0):
         return Child(self, [SUMMARYD, *arguments]).finish(expect)
 
-    def alerts(self, logdir="."):
-        return json.loads(self.cli("alerts", "--logdir", logdir, "--json").stdout)
+    def alerts(self, logdir=".", *filters):
+        return json.loads(self.cli("alerts", "--logdir", logdir, "--json", *filters).stdout)
 
     def status(self):
         return json.loads(self.cli("status", "--json", expect=None).stdout)
