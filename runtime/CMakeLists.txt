@@ -2,11 +2,11 @@
 add_library(summaryd_core STATIC
   base/checksum.cc base/names.cc base/posix.cc base/spawn.cc base/text.cc
   findings/tracker.cc
-  numerics/blocks.cc numerics/default_buckets.cc numerics/histogram.cc numerics/image.cc
-  numerics/kernels.cc numerics/stats.cc
+  numerics/audio.cc numerics/blocks.cc numerics/default_buckets.cc numerics/histogram.cc
+  numerics/image.cc numerics/kernels.cc numerics/pr_curve.cc numerics/stats.cc
   spool/format.cc spool/job_dir.cc spool/lane_reader.cc spool/lane_writer.cc spool/root.cc
   spool/shared_memory.cc spool/stream_reader.cc spool/stream_writer.cc
-  wire/encode.cc
+  wire/encode.cc wire/plugins.cc
   writer/destination.cc writer/identity.cc writer/job_link.cc writer/open_stream.cc
   writer/process.cc writer/writer_core.cc)
 target_include_directories(summaryd_core PUBLIC ${PROJECT_SOURCE_DIR} include)
@@ -35,11 +35,11 @@ add_library(summaryd_shipper STATIC
   shipper/shipment.cc shipper/shipper.cc)
 target_link_libraries(summaryd_shipper
   PUBLIC summaryd_core summaryd_proto spdlog::spdlog
-  PRIVATE gRPC::grpc++ PkgConfig::spng)
+  PRIVATE gRPC::grpc++ PkgConfig::isal)
 
 if(SUMMARYD_PYTHON)
   nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN summaryd
-                      python/add_scalar.cc python/arguments.cc python/module.cc)
+                      python/add_scalar.cc python/arguments.cc python/media.cc python/module.cc)
   target_link_libraries(_native PRIVATE summaryd_core)
   target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/python/exports.map)
 endif()

@@ -5,7 +5,7 @@ add_library(summaryd_daemon STATIC
   base/executor.cc base/sockets.cc base/url.cc
   config/config_file.cc config/receiver_section.cc config/rule_section.cc config/table.cc
   config/words.cc
-  ingest/client_gate.cc ingest/requests.cc ingest/run.cc ingest/run_alerts.cc
+  ingest/client_gate.cc ingest/record_checks.cc ingest/requests.cc ingest/run.cc ingest/run_alerts.cc
   ingest/run_registry.cc ingest/ship_session.cc ingest/status_board.cc ingest/stream_sink.cc
   ingest/write_session.cc
   notify/command.cc notify/courier.cc notify/network.cc notify/outbox.cc notify/owed.cc

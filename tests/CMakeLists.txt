@@ -1,5 +1,6 @@
 find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
+pkg_check_modules(spng REQUIRED IMPORTED_TARGET spng)
 include(GoogleTest)
 
 # Test code gains nothing from being optimized hard, and compiles in half the time.
@@ -36,7 +37,8 @@ add_test_program(daemon_test
           summaryd/alerts/value_monitor_test.cc summaryd/config/config_file_test.cc
           summaryd/notify/pacer_test.cc
           summaryd/ingest/client_gate_test.cc summaryd/store/folder_test.cc
-          summaryd/store/run_names_test.cc)
+          summaryd/store/event_encoder_test.cc summaryd/store/run_names_test.cc
+  LIBRARIES rapidcheck)
 add_test_program(session_test THREADED
   SOURCES runtime/shipper/shipper_test.cc summaryd/base/executor_test.cc
           summaryd/ingest/ship_session_test.cc
@@ -59,3 +61,7 @@ foreach(name config names requests spool storage)
   target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
   add_dependencies(fuzzers ${name}_fuzzer)
 endforeach()
+
+add_executable(kernels_bench bench/kernels_bench.cc)
+target_compile_options(kernels_bench PRIVATE -O3)
+target_link_libraries(kernels_bench PRIVATE summaryd_core Eigen3::Eigen)

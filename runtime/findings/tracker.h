@@ -74,13 +74,18 @@ class FindingTracker {
   std::optional<Finding> Observe(TagHealth& tag, const Reading& reading, int64_t step,
                                  double unix_seconds) {
     if (reading.counts.nonfinite() > 0) return ObserveBad(tag, reading, step, unix_seconds);
-    tag.recent[tag.finite_values++ % tag.recent.size()] = {.step = step, .value = reading.value};
+    NoteFinite(tag, step, reading.value);
+    if (tag.occurrences == 0) return std::nullopt;
+    return ObserveRespite(tag, unix_seconds);
+  }
+
+  // All that Observe() does with a finite value of a tag that has no occurrences.
+  void NoteFinite(TagHealth& tag, int64_t step, double value) const {
+    tag.recent[tag.finite_values++ % tag.recent.size()] = {.step = step, .value = value};
     if (tag.onset_seen != onsets_) {
       tag.onset_seen = onsets_;
       tag.first_finite_step = step;
     }
-    if (tag.occurrences == 0) return std::nullopt;
-    return ObserveRespite(tag, unix_seconds);
   }
 
   // For the end of a stream, when no more time will pass: the recovery of a tag that has enough

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdlib>
 #include <cstring>
 #include <ranges>
@@ -41,9 +42,10 @@ void ForEachRow(const char* data, std::span<const Dimension> outer, const Visit&
 }
 
 // Passes the tensor's elements to `emit` as blocks of T: in place where rows are long, dense and
-// aligned, and gathered into a buffer otherwise.
+// aligned, and gathered into a buffer otherwise. Blocks in place hold up to `longest` elements.
 template <typename T>
-void ForEachRawBlock(const TensorView& tensor, absl::FunctionRef<void(std::span<const T>)> emit) {
+void ForEachRawBlock(const TensorView& tensor, absl::FunctionRef<void(std::span<const T>)> emit,
+                     size_t longest = kBlockSize) {
   const std::vector<Dimension> dimensions = Coalesce(tensor);
   const auto row_size = static_cast<size_t>(dimensions.back().size);
   const int64_t stride = dimensions.back().stride_bytes;
@@ -57,14 +59,15 @@ void ForEachRawBlock(const TensorView& tensor, absl::FunctionRef<void(std::span<
                           reinterpret_cast<uintptr_t>(row) % alignof(T) == 0;
     if (in_place) drain();
     for (size_t done = 0; done < row_size;) {
-      const size_t count = std::min(kBlockSize - filled, row_size - done);
+      const size_t count = std::min(in_place ? longest : kBlockSize - filled, row_size - done);
       const char* from = row + (static_cast<int64_t>(done) * stride);
       done += count;
       if (in_place) {
         emit({reinterpret_cast<const T*>(from), count});
         continue;
       }
-      for (size_t i = 0; i < count; ++i) {
+      if (stride == sizeof(T)) std::memcpy(&buffer[filled], from, count * sizeof(T));
+      for (size_t i = 0; stride != sizeof(T) && i < count; ++i) {
         std::memcpy(&buffer[filled + i], from + (static_cast<int64_t>(i) * stride), sizeof(T));
       }
       filled += count;
@@ -95,6 +98,15 @@ void ForEachWidenedBlock(const TensorView& tensor,
     widen(block, wide.data());
     emit({wide.data(), block.size()});
   });
+}
+
+template <typename Bits>
+Bits MaxMagnitudeBitsOf(const TensorView& tensor) {
+  Bits high = 0;
+  ForEachRawBlock<Bits>(
+      tensor, [&](std::span<const Bits> block) { high = std::max(high, MaxMagnitudeBits(block)); },
+      SIZE_MAX);
+  return high;
 }
 
 }  // namespace
@@ -148,10 +160,43 @@ void ForEachBlock(const TensorView& tensor,
   }
 }
 
+void CopyBytes(const TensorView& tensor, uint8_t* out) {
+  if (ElementCount(tensor) == 0) return;
+  ForEachRawBlock<uint8_t>(
+      tensor, [&](std::span<const uint8_t> block) { out = std::ranges::copy(block, out).out; },
+      SIZE_MAX);
+}
+
 Stats ComputeStats(const TensorView& tensor) {
   Stats stats;
-  ForEachBlock(InMemoryOrder(tensor), [&](auto block) { Accumulate(block, stats); });
+  const TensorView ordered = InMemoryOrder(tensor);
+  if (tensor.type != DataType::kBFloat16 || ElementCount(tensor) == 0) {
+    ForEachBlock(ordered, [&](auto block) { Accumulate(block, stats); });
+    return stats;
+  }
+  std::array<float, kBlockSize> wide;
+  ForEachRawBlock<uint16_t>(ordered, [&](std::span<const uint16_t> block) {
+    if (TryAccumulateBFloat16(block, stats)) return;
+    WidenBFloat16(block, wide.data());
+    Accumulate(std::span<const float>(wide.data(), block.size()), stats);
+  });
   return stats;
+}
+
+double MaxMagnitude(const TensorView& tensor) {
+  if (ElementCount(tensor) == 0) return 0;
+  const TensorView ordered = InMemoryOrder(tensor);
+  if (tensor.type == DataType::kFloat64)
+    return std::bit_cast<double>(MaxMagnitudeBitsOf<int64_t>(ordered));
+  if (tensor.type == DataType::kFloat32)
+    return std::bit_cast<float>(MaxMagnitudeBitsOf<int32_t>(ordered));
+  if (tensor.type != DataType::kFloat16 && tensor.type != DataType::kBFloat16) {
+    return ComputeStats(ordered).magnitude();
+  }
+  const auto bits = static_cast<uint16_t>(MaxMagnitudeBitsOf<int16_t>(ordered));
+  float wide = 0;
+  (tensor.type == DataType::kFloat16 ? WidenFloat16 : WidenBFloat16)({&bits, 1}, &wide);
+  return wide;
 }
 
 }  // namespace summaryd

@@ -38,6 +38,13 @@ void ForEachBlock(const TensorView& tensor, const Visit& visit) {
   ForEachBlock(tensor, visit, visit);
 }
 
+// Copies a tensor of one-byte elements, in row-major order.
+void CopyBytes(const TensorView& tensor, uint8_t* out);
+
 Stats ComputeStats(const TensorView& tensor);
+
+// The finite check, as fast as memory: the largest absolute value, which is NaN or Inf if any
+// element is. 0 if there is none.
+double MaxMagnitude(const TensorView& tensor);
 
 }  // namespace summaryd

@@ -1,7 +1,8 @@
 #include "runtime/numerics/image.h"
 
 #include <algorithm>
-#include <cstring>
+#include <cstdlib>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "runtime/base/status.h"
@@ -11,25 +12,28 @@
 namespace summaryd {
 namespace {
 
-constexpr int64_t kGridColumns = 8;
-
 // Writes the elements in row-major order, each as one byte.
-void Quantize(const TensorView& tensor, char* out, Stats& stats) {
-  const float scale = tensor.type == DataType::kUint8 ? 1 : 255;
+void Quantize(const TensorView& tensor, uint8_t* out, Stats& stats) {
+  if (tensor.type == DataType::kUint8) {
+    CopyBytes(tensor, out);
+    stats.counts.size += ElementCount(tensor);
+    return;
+  }
   ForEachBlock(tensor, [&](auto block) {
     Accumulate(block, stats);
-    out = std::ranges::transform(block, out, [scale](auto value) {
+    out = std::ranges::transform(block, out, [](auto value) {
             // In float, as PyTorch does. The comparisons send NaN to 0.
-            const float scaled = static_cast<float>(value) * scale;
+            const float scaled = static_cast<float>(value) * 255;
             const float floored = scaled > 0 ? scaled : 0;
-            return static_cast<char>(static_cast<int>(floored < 255 ? floored : 255));
+            return static_cast<uint8_t>(static_cast<int>(floored < 255 ? floored : 255));
           }).out;
   });
 }
 
 }  // namespace
 
-absl::StatusOr<ImageLayout> ImageLayout::Of(const TensorView& tensor, std::string_view format) {
+absl::StatusOr<ImageLayout> ImageLayout::Of(const TensorView& tensor, std::string_view format,
+                                            int64_t columns) {
   const std::string letters = absl::AsciiStrToUpper(std::string(format));
   std::string sorted = letters;
   std::ranges::sort(sorted);
@@ -52,14 +56,14 @@ absl::StatusOr<ImageLayout> ImageLayout::Of(const TensorView& tensor, std::strin
         "is the format right?",
         ShapeOf(tensor), letters, channels);
   }
-  return ImageLayout(std::move(nhwc));
+  return ImageLayout(std::move(nhwc), columns);
 }
 
 Image ImageLayout::Blank() const {
   const int64_t count = nhwc_.dimensions[0].size;
   const int64_t channels = nhwc_.dimensions[3].size;
-  return {.height = nhwc_.dimensions[1].size * ((count + kGridColumns - 1) / kGridColumns),
-          .width = nhwc_.dimensions[2].size * std::min(count, kGridColumns),
+  return {.height = nhwc_.dimensions[1].size * ((count + columns_ - 1) / columns_),
+          .width = nhwc_.dimensions[2].size * std::min(count, columns_),
           .channels = channels == 1 ? 3 : channels,
           .pixels = {}};
 }
@@ -70,32 +74,52 @@ uint64_t ImageLayout::bytes() const {
 }
 
 Image ImageLayout::Render(Stats& stats) const {
-  std::string dense(static_cast<size_t>(ElementCount(nhwc_)), '\0');
-  Quantize(nhwc_, dense.data(), stats);
-  const int64_t count = nhwc_.dimensions[0].size;
-  const int64_t height = nhwc_.dimensions[1].size;
-  const int64_t width = nhwc_.dimensions[2].size;
-  const int64_t channels = nhwc_.dimensions[3].size;
   Image image = Blank();
-  if (count == 1 && channels == image.channels) {
-    image.pixels = std::move(dense);
-    return image;
-  }
   image.pixels.resize(bytes());
-  const char* from = dense.data();
-  for (int64_t n = 0; n < count; ++n) {
-    for (int64_t y = 0; y < height; ++y, from += width * channels) {
-      const int64_t row = (n / kGridColumns * height) + y;
-      char* to = image.pixels.data() +
-                 (((row * image.width) + (n % kGridColumns * width)) * image.channels);
-      if (channels == image.channels) {
-        std::copy_n(from, width * channels, to);
-      } else {
-        for (int64_t x = 0; x < width; ++x) std::fill_n(to + (3 * x), 3, from[x]);
+  RenderInto(image.pixels.data(), stats);
+  return image;
+}
+
+void ImageLayout::RenderInto(char* out, Stats& stats) const {
+  const Dimension n = nhwc_.dimensions[0];
+  const Dimension h = nhwc_.dimensions[1];
+  const Dimension w = nhwc_.dimensions[2];
+  const Dimension c = nhwc_.dimensions[3];
+  const Image image = Blank();
+  if (bytes() == 0) return;
+  auto* const pixels = reinterpret_cast<uint8_t*>(out);
+  if (n.size > columns_ && n.size % columns_ != 0) std::fill_n(pixels, bytes(), 0);
+  // Planes are read as they lie and interleaved afterwards, which is far faster than gathering.
+  const bool planar =
+      c.size == 1 || (c.size == 3 && std::abs(c.stride_bytes) > std::abs(w.stride_bytes));
+  if (!planar && n.size == 1) {
+    Quantize(nhwc_, pixels, stats);
+    return;
+  }
+  // A band of rows at a time, so that it is still in the cache.
+  const int64_t band = std::max<int64_t>(16 * 1024 / std::max<int64_t>(w.size, 1), 1);
+  std::vector<uint8_t> dense(std::min(band, h.size) * w.size * c.size);
+  for (int64_t i = 0; i < n.size; ++i) {
+    for (int64_t top = 0; top < h.size; top += band) {
+      const Dimension rows = {.size = std::min(band, h.size - top), .stride_bytes = h.stride_bytes};
+      Quantize({.data = static_cast<const char*>(nhwc_.data) + (i * n.stride_bytes) +
+                        (top * h.stride_bytes),
+                .type = nhwc_.type,
+                .dimensions = planar ? std::vector{c, rows, w} : std::vector{rows, w, c}},
+               dense.data(), stats);
+      const int64_t plane = c.size == 1 ? 0 : rows.size * w.size;
+      for (int64_t y = 0; y < rows.size; ++y) {
+        const int64_t row = (i / columns_ * h.size) + top + y;
+        uint8_t* to = pixels + (((row * image.width) + (i % columns_ * w.size)) * image.channels);
+        if (planar) {
+          const uint8_t* from = &dense[y * w.size];
+          Interleave(from, from + plane, from + (2 * plane), w.size, to);
+        } else {
+          std::copy_n(&dense[y * w.size * c.size], w.size * c.size, to);
+        }
       }
     }
   }
-  return image;
 }
 
 }  // namespace summaryd

@@ -19,24 +19,28 @@ struct Image {
 };
 
 // An image or a batch of them, and how it becomes one picture, as in PyTorch: a batch is a grid
-// up to 8 wide, and grey becomes RGB.
+// up to `columns` wide, and grey becomes RGB.
 class ImageLayout {
  public:
   // `format` names each dimension of `tensor`: H and W, and optionally C and N, in any order.
-  static absl::StatusOr<ImageLayout> Of(const TensorView& tensor, std::string_view format);
+  static absl::StatusOr<ImageLayout> Of(const TensorView& tensor, std::string_view format,
+                                        int64_t columns = 8);
 
   // The size of Render()'s pixels.
   uint64_t bytes() const;
 
   // uint8 is kept. Every other type is multiplied by 255, clipped and truncated; NaN gives 0.
-  // Adds the values, as they were before that, to `stats`.
+  // Adds the values, as they were before that, to `stats`; of uint8, only their number.
   Image Render(Stats& stats) const;
+  // The same in two parts: the shape with no pixels, and the pixels into bytes() at `out`.
+  Image Blank() const;
+  void RenderInto(char* out, Stats& stats) const;
 
  private:
-  explicit ImageLayout(TensorView nhwc) : nhwc_(std::move(nhwc)) {}
-  Image Blank() const;
+  ImageLayout(TensorView nhwc, int64_t columns) : nhwc_(std::move(nhwc)), columns_(columns) {}
 
   TensorView nhwc_;
+  int64_t columns_;
 };
 
 }  // namespace summaryd

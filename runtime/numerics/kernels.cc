@@ -2,7 +2,10 @@
 
 #include <Eigen/Core>
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <cstring>
+#include <limits>
 
 // Highway includes this file again for each instruction set.
 #undef HWY_TARGET_INCLUDE
@@ -137,6 +140,102 @@ void AccumulateDoubles(const double* values, size_t count, Stats* stats) {
   AccumulateAny(values, count, *stats);
 }
 
+// Sums are kept in float, two values to a lane. That is exact enough for values of 8 bits, but only
+// while their squares are far from float's ends; otherwise nothing is added, and the result is
+// false.
+bool AccumulateBrainFloats(const uint16_t* bits, size_t count, Stats* stats) {
+#if HWY_TARGET == HWY_SCALAR
+  (void)bits, (void)count, (void)stats;
+  return false;
+#else
+  const hn::ScalableTag<float> d;
+  const hn::RebindToUnsigned<decltype(d)> words;
+  const hn::Repartition<uint16_t, decltype(d)> halves;
+  const size_t lanes = hn::Lanes(halves);
+  if (count == 0 || count % (2 * lanes) != 0) return false;
+  const auto high_half = hn::Set(words, 0xFFFF0000U);
+  auto low = hn::Set(d, HUGE_VALF);
+  auto high = hn::Neg(low);
+  auto sum0 = hn::Zero(d);
+  auto sum1 = sum0;
+  auto squares0 = sum0;
+  auto squares1 = sum0;
+  auto squares2 = sum0;
+  auto squares3 = sum0;
+  for (size_t i = 0; i < count; i += 2 * lanes) {
+    const auto first = hn::BitCast(words, hn::LoadU(halves, bits + i));
+    const auto second = hn::BitCast(words, hn::LoadU(halves, bits + i + lanes));
+    const auto v0 = hn::BitCast(d, hn::ShiftLeft<16>(first));
+    const auto v1 = hn::BitCast(d, hn::And(first, high_half));
+    const auto v2 = hn::BitCast(d, hn::ShiftLeft<16>(second));
+    const auto v3 = hn::BitCast(d, hn::And(second, high_half));
+    low = hn::Min(low, hn::Min(hn::Min(v0, v1), hn::Min(v2, v3)));
+    high = hn::Max(high, hn::Max(hn::Max(v0, v1), hn::Max(v2, v3)));
+    sum0 = hn::Add(sum0, hn::Add(v0, v1));
+    sum1 = hn::Add(sum1, hn::Add(v2, v3));
+    squares0 = hn::MulAdd(v0, v0, squares0);
+    squares1 = hn::MulAdd(v1, v1, squares1);
+    squares2 = hn::MulAdd(v2, v2, squares2);
+    squares3 = hn::MulAdd(v3, v3, squares3);
+  }
+  const float squares = hn::GetLane(
+      hn::SumOfLanes(d, hn::Add(hn::Add(squares0, squares1), hn::Add(squares2, squares3))));
+  if (!std::isfinite(squares) || squares < 1e-25F) return false;
+  stats->counts.size += count;
+  stats->sum += hn::GetLane(hn::SumOfLanes(d, hn::Add(sum0, sum1)));
+  stats->sum_squares += squares;
+  stats->min = std::min<double>(stats->min, hn::GetLane(hn::MinOfLanes(d, low)));
+  stats->max = std::max<double>(stats->max, hn::GetLane(hn::MaxOfLanes(d, high)));
+  return true;
+#endif
+}
+
+// Without its sign, a float's bits grow with its magnitude, and NaN and Inf come last.
+template <typename Bits>
+HWY_INLINE Bits MaxWithoutSign(const Bits* bits, size_t count) {
+  const hn::ScalableTag<Bits> d;
+  const size_t lanes = hn::Lanes(d);
+  constexpr Bits kMask = std::numeric_limits<Bits>::max();
+  const auto mask = hn::Set(d, kMask);
+  auto high0 = hn::Zero(d);
+  auto high1 = high0;
+  size_t i = 0;
+  for (; i + (4 * lanes) <= count; i += 4 * lanes) {
+    const auto at = [&](size_t n)
+                        HWY_ATTR { return hn::And(hn::LoadU(d, bits + i + (n * lanes)), mask); };
+    high0 = hn::Max(high0, hn::Max(at(0), at(1)));
+    high1 = hn::Max(high1, hn::Max(at(2), at(3)));
+  }
+  std::array<Bits, hn::MaxLanes(d)> last{};
+  hn::StoreU(hn::Max(high0, high1), d, last.data());
+  Bits high = std::ranges::max(last);
+  for (; i < count; ++i) {
+    Bits value = 0;
+    std::memcpy(&value, bits + i, sizeof value);
+    high = std::max<Bits>(high, value & kMask);
+  }
+  return high;
+}
+
+int16_t MaxOf16(const int16_t* bits, size_t count) { return MaxWithoutSign(bits, count); }
+int32_t MaxOf32(const int32_t* bits, size_t count) { return MaxWithoutSign(bits, count); }
+int64_t MaxOf64(const int64_t* bits, size_t count) { return MaxWithoutSign(bits, count); }
+
+void InterleaveBytes(const uint8_t* red, const uint8_t* green, const uint8_t* blue, size_t count,
+                     uint8_t* out) {
+  const hn::ScalableTag<uint8_t> d;
+  size_t i = 0;
+  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
+    hn::StoreInterleaved3(hn::LoadU(d, red + i), hn::LoadU(d, green + i), hn::LoadU(d, blue + i), d,
+                          out + (3 * i));
+  }
+  for (; i < count; ++i) {
+    out[3 * i] = red[i];
+    out[(3 * i) + 1] = green[i];
+    out[(3 * i) + 2] = blue[i];
+  }
+}
+
 // Works on the bits: Highway's own emulation of this conversion turns NaN and Inf finite.
 void WidenHalves(const uint16_t* bits, size_t count, float* out) {
   const hn::ScalableTag<float> floats;
@@ -179,6 +278,11 @@ namespace summaryd {
 
 HWY_EXPORT(AccumulateFloats);
 HWY_EXPORT(AccumulateDoubles);
+HWY_EXPORT(AccumulateBrainFloats);
+HWY_EXPORT(MaxOf16);
+HWY_EXPORT(MaxOf32);
+HWY_EXPORT(MaxOf64);
+HWY_EXPORT(InterleaveBytes);
 HWY_EXPORT(WidenHalves);
 HWY_EXPORT(WidenBrainFloats);
 
@@ -188,6 +292,27 @@ void Accumulate(std::span<const float> values, Stats& stats) {
 
 void Accumulate(std::span<const double> values, Stats& stats) {
   HWY_DYNAMIC_DISPATCH(AccumulateDoubles)(values.data(), values.size(), &stats);
+}
+
+bool TryAccumulateBFloat16(std::span<const uint16_t> bits, Stats& stats) {
+  return HWY_DYNAMIC_DISPATCH(AccumulateBrainFloats)(bits.data(), bits.size(), &stats);
+}
+
+int16_t MaxMagnitudeBits(std::span<const int16_t> bits) {
+  return HWY_DYNAMIC_DISPATCH(MaxOf16)(bits.data(), bits.size());
+}
+
+int32_t MaxMagnitudeBits(std::span<const int32_t> bits) {
+  return HWY_DYNAMIC_DISPATCH(MaxOf32)(bits.data(), bits.size());
+}
+
+int64_t MaxMagnitudeBits(std::span<const int64_t> bits) {
+  return HWY_DYNAMIC_DISPATCH(MaxOf64)(bits.data(), bits.size());
+}
+
+void Interleave(const uint8_t* red, const uint8_t* green, const uint8_t* blue, size_t count,
+                uint8_t* out) {
+  HWY_DYNAMIC_DISPATCH(InterleaveBytes)(red, green, blue, count, out);
 }
 
 void WidenFloat16(std::span<const uint16_t> bits, float* out) {

@@ -13,11 +13,11 @@ constexpr const char* kDoc =
     "add_scalar($self, /, tag, scalar_value, global_step=None, walltime=None, new_style=False, "
     "double_precision=False)\n--\n\n"
     "Logs one number.\n\n"
-    "The last two arguments have no effect: float32 is all that both of TensorBoard's loaders\n"
-    "show. A finite value beyond its range is stored as its largest.";
+    "It is stored as float32, which is all that both of TensorBoard's loaders show, so\n"
+    "`double_precision` has no effect. A finite value beyond that range is stored as its largest.";
 
-constexpr std::array kNames = {"tag",      "scalar_value", "global_step",
-                               "walltime", "new_style",    "double_precision"};
+constexpr std::array<std::string_view, 6> kNames = {"tag",      "scalar_value", "global_step",
+                                                    "walltime", "new_style",    "double_precision"};
 using Arguments = std::array<PyObject*, kNames.size()>;
 
 // Those that were not given are null.
@@ -50,9 +50,18 @@ PyObject* AddScalar(PyObject* self, PyObject* const* values, Py_ssize_t count, P
     const Arguments arguments = Bind(values, count, keywords);
     const nb::handle tag = arguments[0];
     const std::string_view name = ToTag(tag);
+    PythonWriter& writer = *nb::inst_ptr<PythonWriter>(self);
+    if (writer.awaits_device || (arguments[4] != nullptr && arguments[4] != Py_False) ||
+        IsOnDevice(arguments[1])) [[unlikely]] {
+      return nb::handle(self)
+          .attr("_add_scalar_slowly")(tag, OrNone(arguments[1]), OrNone(arguments[2]),
+                                      OrNone(arguments[3]), OrNone(arguments[4]))
+          .release()
+          .ptr();
+    }
     const double value = ToScalar(tag, arguments[1], "value");
     const When when = ToWhen(tag, OrNone(arguments[2]), OrNone(arguments[3]));
-    RaiseIfError(nb::inst_ptr<PythonWriter>(self)->core->AddScalar(name, value, when));
+    RaiseIfError(writer.core->AddScalar(name, value, when));
     Py_RETURN_NONE;
   } catch (nb::python_error& error) {
     error.restore();

@@ -11,6 +11,8 @@ namespace summaryd::python {
 // The C++ side of summaryd._native.Writer, which SummaryWriter inherits from.
 struct PythonWriter {
   std::unique_ptr<WriterCore> core;
+  // Values are still on their way from a device, so each call must first look for them.
+  bool awaits_device = false;
 };
 
 // Type slots that give that class its `add_scalar`. It is a plain CPython method, since a Python

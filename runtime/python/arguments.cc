@@ -1,5 +1,6 @@
 #include "runtime/python/arguments.h"
 
+#include <algorithm>
 #include <bit>
 #include <optional>
 
@@ -14,7 +15,7 @@ nb::object Convert(const char* function) {
   // Guarded by the GIL. A static's own guard would deadlock, since an import lets go of the GIL.
   static PyObject* module = nullptr;
   if (module == nullptr) {
-    module = nb::module_::import_("summaryd._lazy").attr("arrays")().release().ptr();
+    module = nb::module_::import_("summaryd._lazy").attr("load")("arrays").release().ptr();
   }
   return nb::handle(module).attr(function);
 }
@@ -87,6 +88,15 @@ std::string_view ToTag(nb::handle tag) {
   return {text, static_cast<size_t>(size)};
 }
 
+bool IsOnDevice(nb::handle value) {
+  if (PyFloat_CheckExact(value.ptr()) || PyLong_Check(value.ptr()) ||
+      std::string_view(Py_TYPE(value.ptr())->tp_name).starts_with("numpy.")) {
+    return false;
+  }
+  static PyObject* const kIsCpu = PyUnicode_InternFromString("is_cpu");
+  return nb::getattr(value, kIsCpu, nb::none()).is(Py_False);
+}
+
 double ToScalar(nb::handle tag, nb::handle value, const char* what) {
   if (PyFloat_Check(value.ptr())) return PyFloat_AS_DOUBLE(value.ptr());
   const nb::object plain = Unwrap(value);
@@ -104,6 +114,29 @@ When ToWhen(nb::handle tag, nb::handle step, nb::handle walltime) {
   if (!step.is_none()) when.step = ToStep(tag, step);
   if (!walltime.is_none()) when.wall_time_unix_seconds = ToScalar(tag, walltime, "walltime");
   return when;
+}
+
+Stats FromTuple(const StatsTuple& numbers) {
+  const auto count = [&](size_t i) {
+    return numbers[i] > 0 ? static_cast<uint64_t>(std::min(numbers[i], 1e18)) : 0;
+  };
+  return {.counts = {.nan = count(0), .pos_inf = count(1), .neg_inf = count(2), .size = count(3)},
+          .min = numbers[4],
+          .max = numbers[5],
+          .sum = numbers[6],
+          .sum_squares = numbers[7]};
+}
+
+StatsTuple ToTuple(const Stats& stats) {
+  const auto& [nan, pos_inf, neg_inf, size] = stats.counts;
+  return {static_cast<double>(nan),
+          static_cast<double>(pos_inf),
+          static_cast<double>(neg_inf),
+          static_cast<double>(size),
+          stats.min,
+          stats.max,
+          stats.sum,
+          stats.sum_squares};
 }
 
 Array::Array(nb::handle tag, nb::handle values) {

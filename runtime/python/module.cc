@@ -1,32 +1,16 @@
 // The extension module summaryd._native.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
+#include <algorithm>
+#include <cmath>
 
-#include "runtime/python/add_scalar.h"
-#include "runtime/python/arguments.h"
-#include "runtime/python/gil.h"
-#include "runtime/writer/writer_core.h"
+#include "runtime/base/names.h"
+#include "runtime/base/status.h"
+#include "runtime/numerics/default_buckets.h"
+#include "runtime/python/binding.h"
 
 namespace summaryd::python {
 namespace {
 
 using nb::literals::operator""_a;
-
-std::string ToString(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
-// Releasing the GIL can cost a whole switch interval, so only long work does.
-template <typename Work>
-void RunOn(const Array& array, const Work& work) {
-  constexpr int64_t kManyElements = int64_t{1} << 17U;
-  std::optional<ReleasedGil> released;
-  if (ElementCount(array.view()) >= kManyElements) released.emplace();
-  const absl::Status status = work(array.view());
-  released.reset();
-  RaiseIfError(status);
-}
 
 // Runs `wait` without the GIL. A signal handler that raises, as Ctrl-C's does, ends it.
 template <typename Wait>
@@ -55,22 +39,108 @@ void Open(PythonWriter* self, const nb::bytes& log_dir, const nb::bytes& comment
   new (self) PythonWriter{.core = *std::move(writer)};
 }
 
+void AddScalar(PythonWriter& writer, nb::handle tag, nb::handle value, nb::handle step,
+               nb::handle walltime, bool new_style) {
+  const std::string_view name = ToTag(tag);
+  const double number = ToScalar(tag, value, "value");
+  const When when = ToWhen(tag, step, walltime);
+  const auto encode = [&](const Point& point) {
+    return EncodeScalar(point, number, /*new_style=*/true);
+  };
+  RaiseIfError(new_style ? writer.core->Add(name, Reading::Of(number), when, encode)
+                         : writer.core->AddScalar(name, number, when));
+}
+
+// With `main_tag`, each goes to a sub-run of its own. False, with nothing logged, if a value is on
+// a device.
+bool AddScalars(PythonWriter& writer, const nb::dict& values, nb::handle step, nb::handle walltime,
+                nb::handle main_tag) {
+  // Converting a value runs Python code, which could change the dict and free its keys.
+  const auto items = nb::steal<nb::dict>(PyDict_Copy(values.ptr()));
+  std::vector<WriterCore::TaggedScalar> scalars;
+  scalars.reserve(items.size());
+  nb::handle some_tag = main_tag;
+  for (const auto [tag, value] : items) {
+    if (IsOnDevice(value)) return false;
+    scalars.emplace_back(ToTag(tag), 0).second = ToScalar(tag, value, "value");
+    some_tag = tag;
+  }
+  if (scalars.empty()) return true;
+  When when = ToWhen(some_tag, step, walltime);
+  if (main_tag.is_none()) {
+    RaiseIfError(writer.core->AddScalars(scalars, when));
+    return true;
+  }
+  const std::string_view tag = ToTag(main_tag);
+  RaiseIfError(CheckTag(tag));
+  if (!when.wall_time_unix_seconds) when.wall_time_unix_seconds = UnixSeconds();
+  std::string prefix = std::string(tag) + "_";
+  std::ranges::replace(prefix, '/', '_');
+  std::vector<WriterCore*> subruns;
+  for (const auto& [key, value] : scalars) {
+    const absl::StatusOr<WriterCore*> subrun = writer.core->SubRun(prefix + std::string(key));
+    if (!subrun.ok()) RaiseIfError(About(tag, subrun.status()));
+    subruns.push_back(*subrun);
+  }
+  absl::Status status;
+  for (size_t i = 0; i < scalars.size(); ++i)
+    status.Update(subruns[i]->AddScalar(tag, scalars[i].second, when));
+  RaiseIfError(status);
+  return true;
+}
+
 void AddHistogram(PythonWriter& writer, nb::handle tag, nb::handle values, nb::handle step,
                   nb::handle walltime, std::vector<double> edges, int64_t equal_count,
                   int64_t max_bins) {
   const std::string_view name = ToTag(tag);
   const When when = ToWhen(tag, step, walltime);
   const Bins bins = {.edges = std::move(edges), .equal_count = equal_count, .max_bins = max_bins};
-  RunOn(Array(tag, values),
-        [&](const TensorView& view) { return writer.core->AddHistogram(name, view, bins, when); });
+  RaiseIfError(RunOn(Array(tag, values), [&](const TensorView& view) {
+    return writer.core->AddHistogram(name, view, bins, when);
+  }));
+}
+
+void AddCountedHistogram(PythonWriter& writer, nb::handle tag, const StatsTuple& stats,
+                         std::vector<double> edges, std::vector<uint64_t> counts, int64_t max_bins,
+                         nb::handle step, nb::handle walltime) {
+  if (edges.size() < 2 || counts.size() != edges.size() + 1) throw nb::value_error("bad buckets");
+  const Histogram histogram = HistogramOf(
+      FromTuple(stats), {.edges = std::move(edges), .counts = std::move(counts)}, max_bins);
+  RaiseIfError(writer.core->AddHistogram(ToTag(tag), histogram, ToWhen(tag, step, walltime)));
+}
+
+void AddRawHistogram(PythonWriter& writer, nb::handle tag, const StatsTuple& stats,
+                     std::vector<double> limits, std::vector<double> counts, nb::handle step,
+                     nb::handle walltime) {
+  const Histogram histogram = RawHistogram(
+      {.stats = FromTuple(stats), .limits = std::move(limits), .counts = std::move(counts)});
+  RaiseIfError(writer.core->AddHistogram(ToTag(tag), histogram, ToWhen(tag, step, walltime)));
 }
 
 void AddImage(PythonWriter& writer, nb::handle tag, nb::handle pixels, nb::handle step,
-              nb::handle walltime, std::string_view format) {
+              nb::handle walltime, std::string_view format,
+              const std::optional<StatsTuple>& original) {
   const std::string_view name = ToTag(tag);
   const When when = ToWhen(tag, step, walltime);
-  RunOn(Array(tag, pixels),
-        [&](const TensorView& view) { return writer.core->AddImage(name, view, format, when); });
+  const std::optional<Stats> stats = original ? std::optional(FromTuple(*original)) : std::nullopt;
+  RaiseIfError(RunOn(Array(tag, pixels), [&](const TensorView& view) {
+    return writer.core->AddImage(name, view, format, when, stats);
+  }));
+}
+
+// For a call whose value comes later: raises now what that call would, and fixes its time.
+std::pair<std::optional<int64_t>, double> CheckCall(nb::handle tag, nb::handle step,
+                                                    nb::handle walltime) {
+  RaiseIfError(CheckTag(ToTag(tag)));
+  const When when = ToWhen(tag, step, walltime);
+  const double time = when.wall_time_unix_seconds.value_or(UnixSeconds());
+  if (!std::isfinite(time)) RaiseIfError(About(ToTag(tag), Invalid("the wall time is %f", time)));
+  return {when.step, time};
+}
+
+void CheckEdges(std::string_view tag, std::vector<double> edges, int64_t equal_count) {
+  const absl::Status status = CheckBins({.edges = std::move(edges), .equal_count = equal_count});
+  if (!status.ok()) RaiseIfError(About(tag, status));
 }
 
 void AddText(PythonWriter& writer, nb::handle tag, const nb::bytes& text, nb::handle step,
@@ -96,20 +166,37 @@ void Define(nb::module_& module) {
   nb::set_leak_warnings(false);
   module.attr("VERSION") = SUMMARYD_VERSION;
 
-  nb::class_<PythonWriter>(module, "Writer", nb::type_slots(AddScalarSlots()))
+  nb::class_<PythonWriter> writer_class(module, "Writer", nb::type_slots(AddScalarSlots()));
+  DefineMethod(writer_class, "_add_scalar", AddScalar);
+  DefineMethod(writer_class, "_add_scalars", AddScalars);
+  DefineMethod(writer_class, "_add_histogram", AddHistogram);
+  DefineMethod(writer_class, "_add_counted_histogram", AddCountedHistogram);
+  DefineMethod(writer_class, "_add_raw_histogram", AddRawHistogram);
+  DefineMethod(writer_class, "_add_image", AddImage);
+  DefineMethod(writer_class, "_add_text", AddText);
+  DefineMedia(module, writer_class);
+  writer_class
       .def("__init__", Open, "log_dir"_a, "comment"_a, "address"_a, "run"_a, "rank"_a.none(),
            "purge_step"_a.none(), "filename_suffix"_a, "program"_a)
-      .def("_add_histogram", AddHistogram, "tag"_a.none(), "values"_a.none(), "step"_a.none(),
-           "walltime"_a.none(), "edges"_a, "equal_count"_a, "max_bins"_a)
-      .def("_add_image", AddImage, "tag"_a.none(), "pixels"_a.none(), "step"_a.none(),
-           "walltime"_a.none(), "format"_a)
-      .def("_add_text", AddText, "tag"_a.none(), "text"_a, "step"_a.none(), "walltime"_a.none())
+      .def_rw("_awaits_device", &PythonWriter::awaits_device)
       .def("_flush", Flush)
       .def("_close", Close)
+      .def("_has_address", [](const PythonWriter& writer) { return writer.core->has_address(); })
       .def("_log_dir", [](const PythonWriter& writer) {
         return nb::bytes(writer.core->log_dir().data(), writer.core->log_dir().size());
       });
 
+  DefineFunction(module, "check_call", CheckCall);
+  module.def("warn", [](const std::string& text) { Tell("warning: " + text); });
+  module.def("check_bins", CheckEdges);
+  module.def("default_edges",
+             [] { return std::vector(DefaultEdges().begin(), DefaultEdges().end()); });
+  module.def("stats", [](nb::handle tag, nb::handle values) {
+    return ToTuple(RunOn(Array(tag, values), ComputeStats));
+  });
+  module.def("max_magnitude", [](nb::handle tag, nb::handle values) {
+    return RunOn(Array(tag, values), MaxMagnitude);
+  });
   module.def("excuse_ending", [] { Process::Get().ExcuseEnding(); });
   module.def("fail", [](const nb::bytes& type, const nb::bytes& message, const nb::bytes& source) {
     Process::Get().Fail(ToString(type), ToString(message), ToString(source));

@@ -33,8 +33,8 @@ void Batch::Add(const spool::Entry& entry) {
                                         ? v1::Gap::CAUSE_SPOOL_FULL
                                         : v1::Gap::CAUSE_SPOOL_DAMAGED);
   } else if (!record.ParseFromArray(entry.record.data(), static_cast<int>(entry.record.size())) ||
-             !EncodePng(*record.mutable_image()).ok()) {
-    AddBytes(entry.sequence, entry.record);  // The daemon refuses it, and says why.
+             !record.image().has_pixels() || !EncodePng(*record.mutable_image()).ok()) {
+    AddBytes(entry.sequence, entry.record);  // If it is bad, the daemon refuses it and says why.
     return;
   }
   record.set_sequence(entry.sequence);

@@ -37,15 +37,19 @@ uint32_t PreambleCrc(std::string_view bytes, size_t stream_header_bytes) {
   return Crc32c(bytes.substr(kFrom, sizeof(PreambleHeader) - kFrom + stream_header_bytes));
 }
 
+void Seal(char* frame, uint64_t stream_id, uint64_t sequence, uint32_t flag, size_t payload_bytes) {
+  const FrameHeader header = {.crc = 0,
+                              .length_and_flag = static_cast<uint32_t>(payload_bytes) | flag,
+                              .sequence = sequence};
+  std::memcpy(frame, &header, sizeof header);
+  const uint32_t crc = FrameCrc(frame, payload_bytes, stream_id);
+  std::memcpy(frame, &crc, sizeof crc);
+}
+
 void WriteFrame(char* out, uint64_t stream_id, uint64_t sequence, uint32_t flag,
                 std::string_view payload) {
-  const FrameHeader header = {.crc = 0,
-                              .length_and_flag = static_cast<uint32_t>(payload.size()) | flag,
-                              .sequence = sequence};
-  std::memcpy(out, &header, sizeof header);
-  payload.copy(out + sizeof header, payload.size());
-  const uint32_t crc = FrameCrc(out, payload.size(), stream_id);
-  std::memcpy(out, &crc, sizeof crc);
+  payload.copy(out + kFrameHeaderBytes, payload.size());
+  Seal(out, stream_id, sequence, flag, payload.size());
 }
 
 std::string_view LanePrefix(Lane lane) { return lane == Lane::kData ? "data-" : "urgent-"; }
@@ -92,6 +96,18 @@ std::optional<Preamble> ParsePreamble(std::string_view bytes) {
 
 void WriteRecordFrame(char* out, uint64_t stream_id, uint64_t sequence, std::string_view record) {
   WriteFrame(out, stream_id, sequence, 0, record);
+}
+
+void SealRecordFrame(char* frame, uint64_t stream_id, uint64_t sequence, size_t record_bytes) {
+  Seal(frame, stream_id, sequence, 0, record_bytes);
+}
+
+std::array<char, kFrameHeaderBytes> RecordFrameHeader(uint64_t stream_id, uint64_t sequence,
+                                                      std::string_view record) {
+  FrameHeader header = {
+      .crc = 0, .length_and_flag = static_cast<uint32_t>(record.size()), .sequence = sequence};
+  header.crc = Crc32c(record, FrameCrc(reinterpret_cast<const char*>(&header), 0, stream_id));
+  return std::bit_cast<std::array<char, kFrameHeaderBytes>>(header);
 }
 
 void WriteGapFrame(char* out, uint64_t stream_id, uint64_t first_sequence, uint64_t last_sequence) {

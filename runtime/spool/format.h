@@ -126,6 +126,12 @@ inline constexpr size_t kGapFrameBytes = kFrameHeaderBytes + 8;
 void WriteRecordFrame(char* out, uint64_t stream_id, uint64_t sequence, std::string_view record);
 void WriteGapFrame(char* out, uint64_t stream_id, uint64_t first_sequence, uint64_t last_sequence);
 
+// For a record that is already in its place.
+void SealRecordFrame(char* frame, uint64_t stream_id, uint64_t sequence, size_t record_bytes);
+// What comes before the record in its frame.
+std::array<char, kFrameHeaderBytes> RecordFrameHeader(uint64_t stream_id, uint64_t sequence,
+                                                      std::string_view record);
+
 // A record, or a gap: sequence numbers that the writer had no room for.
 struct Frame {
   uint64_t first_sequence;

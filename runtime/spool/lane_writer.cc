@@ -1,8 +1,10 @@
 #include "runtime/spool/lane_writer.h"
 
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <tuple>
 
 #include "runtime/base/limits.h"
 #include "runtime/base/status.h"
@@ -14,6 +16,18 @@ namespace {
 constexpr size_t kFirstSegmentBytes = 32 * kKiB;
 constexpr size_t kMaxSegmentBytes = 4 * kMiB;
 constexpr size_t kPageBytes = 4 * kKiB;
+constexpr size_t kLargeRecordBytes = 64 * kKiB;
+
+// Pages that write() has made come in large pieces, and map at half the cost of fresh ones. A
+// failure here only loses that.
+void WarmUp(const std::string& path, size_t size) {
+  static std::array<char, 64 * kKiB> zeros;
+  const absl::StatusOr<Fd> file = OpenRegularFile(path, O_WRONLY);
+  const std::vector<iovec> parts(size / zeros.size(),
+                                 {.iov_base = zeros.data(), .iov_len = zeros.size()});
+  if (file.ok())
+    std::ignore = pwritev(file->get(), parts.data(), static_cast<int>(parts.size()), 0);
+}
 
 }  // namespace
 
@@ -25,9 +39,25 @@ bool LaneWriter::AppendSlowly(std::string_view record, Weight weight) {
     return false;
   }
   FlushGap();
-  Commit(record);
+  if (record.size() < kLargeRecordBytes || !CommitThroughFile(record)) Commit(record);
   // The Shipper never deletes a lane's last segment, so that must not be an outsize one.
   if (bytes > kFirstSegmentBytes && Room() < kPageBytes) Reserve(Weight::kSmall).IgnoreError();
+  return true;
+}
+
+// The mapping would take a fault for each page, and have it zeroed first: over twice the time.
+bool LaneWriter::CommitThroughFile(std::string_view record) {
+  const absl::StatusOr<Fd> file = OpenRegularFile(segment_path_, O_WRONLY);
+  std::array header = RecordFrameHeader(stream_->id, sequence_ + 1, record);
+  const std::array<iovec, 2> parts = {
+      {{.iov_base = header.data(), .iov_len = header.size()},
+       {.iov_base = const_cast<char*>(record.data()), .iov_len = record.size()}}};
+  if (!file.ok() || pwritev(file->get(), parts.data(), parts.size(), static_cast<off_t>(offset_)) !=
+                        std::ssize(header) + std::ssize(record)) {
+    return false;
+  }
+  ++sequence_;
+  Publish(FrameBytes(record.size()));
   return true;
 }
 
@@ -97,6 +127,8 @@ absl::Status LaneWriter::StartSegment(size_t bytes, Weight weight) {
   }
   stream_->job->page().used_bytes += static_cast<int64_t>(size);
   ++segments_made_;
+  segment_path_ = path;
+  if (weight == Weight::kSmall && bytes > 0 && size > kLargeRecordBytes) WarmUp(path, size);
   segment_ = *std::move(segment);
   offset_ = stream_->preamble.copy(segment_.data(), size);
   return absl::OkStatus();

@@ -47,6 +47,19 @@ class LaneWriter {
     return true;
   }
 
+  // The short way for a small record: `encode` writes up to `max_bytes` at the address that it is
+  // given, and returns its end. False, with nothing done, if Append() is needed.
+  template <typename Encode>
+  bool TryAppendInPlace(size_t max_bytes, const Encode& encode) {
+    if (sequence_ != accounted_ || FrameBytes(max_bytes) > Room()) [[unlikely]]
+      return false;
+    char* const frame = segment_.data() + offset_;
+    const size_t bytes = encode(frame + kFrameHeaderBytes) - (frame + kFrameHeaderBytes);
+    SealRecordFrame(frame, stream_->id, ++sequence_, bytes);
+    Publish(FrameBytes(bytes));
+    return true;
+  }
+
   // Records the gap of the latest drops now, if there is room, and not with the next record.
   void FlushGap();
 
@@ -70,6 +83,7 @@ class LaneWriter {
   }
 
   bool AppendSlowly(std::string_view record, Weight weight);
+  bool CommitThroughFile(std::string_view record);
   bool MakeRoom(size_t bytes, Weight weight);
   absl::Status CheckAllowance(size_t more_bytes, uint64_t allowance, Weight weight) const;
   absl::Status StartSegment(size_t bytes, Weight weight);
@@ -77,6 +91,7 @@ class LaneWriter {
   const Stream* stream_;
   Lane lane_;
   Mapping segment_;
+  std::string segment_path_;
   size_t offset_ = 0;
   uint64_t segments_made_ = 0;
   uint64_t sequence_ = 0;   // The last one spent.

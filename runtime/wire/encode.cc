@@ -1,9 +1,9 @@
 #include "runtime/wire/encode.h"
 
-#include <cstring>
 #include <protozero/pbf_writer.hpp>
 
 #include "runtime/base/text.h"
+#include "runtime/wire/raw_fields.h"
 
 namespace summaryd {
 namespace {
@@ -22,6 +22,10 @@ constexpr uint32_t kText = 8;
 constexpr uint32_t kPurge = 9;
 constexpr uint32_t kFinding = 10;
 constexpr uint32_t kGap = 11;
+constexpr uint32_t kAudio = 13;
+constexpr uint32_t kTensor = 14;
+constexpr uint32_t kGraph = 15;
+constexpr uint32_t kNewStyle = 16;
 
 void AddBytes(pbf_writer& message, uint32_t field, std::string_view bytes) {
   if (!bytes.empty()) message.add_bytes(field, bytes.data(), bytes.size());
@@ -40,32 +44,22 @@ std::string EncodeRecord(const Point& point, size_t expected_bytes, const AddKin
   return bytes;
 }
 
-char* PutKey(char* out, uint32_t field, pbf_wire_type type) {
-  *out = static_cast<char>((field << 3U) | static_cast<uint32_t>(type));
-  return out + 1;
-}
-
-char* PutVarint(char* out, uint32_t field, pbf_wire_type type, uint64_t value) {
-  out = PutKey(out, field, type);
-  return out + protozero::add_varint_to_buffer(out, value);
-}
-
-char* PutDouble(char* out, uint32_t field, double value) {
-  out = PutKey(out, field, pbf_wire_type::fixed64);
-  std::memcpy(out, &value, sizeof value);
-  return out + sizeof value;
-}
-
 }  // namespace
 
 // The hot path: no allocation, and no bounds check that the buffer's size does not already settle.
-std::string_view EncodeScalar(const Point& point, double value, ScalarBuffer& buffer) {
-  char* out = PutVarint(buffer.data(), kTag, pbf_wire_type::length_delimited, point.tag.size());
+char* PutScalar(const Point& point, double value, char* out) {
+  out = PutVarint(out, kTag, pbf_wire_type::length_delimited, point.tag.size());
   out = std::ranges::copy(point.tag, out).out;
   out = PutVarint(out, kStep, pbf_wire_type::varint, static_cast<uint64_t>(point.step));
-  out = PutDouble(out, kWallTime, point.wall_time_unix_seconds);
-  out = PutDouble(out, kScalar, value);
-  return {buffer.data(), out};
+  out = PutFixed(out, kWallTime, point.wall_time_unix_seconds);
+  return PutFixed(out, kScalar, value);
+}
+
+std::string EncodeScalar(const Point& point, double value, bool new_style) {
+  return EncodeRecord(point, 0, [&](pbf_writer& record) {
+    record.add_double(kScalar, value);
+    if (new_style) record.add_bool(kNewStyle, true);
+  });
 }
 
 std::string EncodeHistogram(const Point& point, const Histogram& histogram) {
@@ -78,16 +72,57 @@ std::string EncodeHistogram(const Point& point, const Histogram& histogram) {
     message.add_double(5, histogram.stats.sum_squares);
     message.add_packed_double(6, histogram.limits.begin(), histogram.limits.end());
     message.add_packed_double(7, histogram.counts.begin(), histogram.counts.end());
+    if (histogram.raw) message.add_bool(9, true);
   });
 }
 
-std::string EncodeImage(const Point& point, const Image& image) {
-  return EncodeRecord(point, image.pixels.size(), [&](pbf_writer& record) {
-    pbf_writer message(record, kImage);
-    message.add_int64(1, image.height);
-    message.add_int64(2, image.width);
-    message.add_int64(3, image.channels);
-    AddBytes(message, 5, image.pixels);
+std::string EncodeImagePrefix(const Point& point, const Image& shape, size_t bytes,
+                              ImageFormat format) {
+  std::array<char, 64> fields;
+  char* out = PutVarint(fields.data(), 1, pbf_wire_type::varint, shape.height);
+  out = PutVarint(out, 2, pbf_wire_type::varint, shape.width);
+  out = PutVarint(out, 3, pbf_wire_type::varint, shape.channels);
+  out = PutVarint(out, std::array{5, 4, 7}[static_cast<size_t>(format)],
+                  pbf_wire_type::length_delimited, bytes);
+  std::array<char, 16> key;
+  char* const key_end =
+      PutVarint(key.data(), kImage, pbf_wire_type::length_delimited, out - fields.data() + bytes);
+  return EncodeRecord(point, 0, [](pbf_writer&) {})
+      .append(key.data(), key_end)
+      .append(fields.data(), out);
+}
+
+std::string EncodeImage(const Point& point, const Image& image, ImageFormat format) {
+  return EncodeImagePrefix(point, image, image.pixels.size(), format) + image.pixels;
+}
+
+std::string EncodeAudio(const Point& point, const Audio& audio) {
+  return EncodeRecord(point, audio.wav.size(), [&](pbf_writer& record) {
+    pbf_writer message(record, kAudio);
+    AddBytes(message, 1, audio.wav);
+    message.add_float(2, audio.sample_rate_hz);
+    message.add_uint32(3, audio.channels);
+    message.add_uint64(4, audio.frames);
+  });
+}
+
+std::string EncodeTensor(const Point& point, const PluginTensor& tensor) {
+  return EncodeRecord(point, tensor.data.size(), [&](pbf_writer& record) {
+    pbf_writer message(record, kTensor);
+    AddBytes(message, 1, tensor.plugin);
+    AddBytes(message, 2, tensor.plugin_content);
+    AddBytes(message, 3, tensor.display_name);
+    message.add_uint32(4, tensor.data_class);
+    message.add_uint32(5, tensor.dtype);
+    message.add_packed_int64(6, tensor.shape.begin(), tensor.shape.end());
+    AddBytes(message, 7, tensor.data);
+    for (const std::string& text : tensor.strings) message.add_bytes(8, text);
+  });
+}
+
+std::string EncodeGraph(const Point& point, std::string_view bytes, bool is_run_metadata) {
+  return EncodeRecord(point, bytes.size(), [&](pbf_writer& record) {
+    pbf_writer(record, kGraph).add_bytes(is_run_metadata ? 2 : 1, std::string(bytes));
   });
 }
 
@@ -163,6 +198,7 @@ std::string EncodeStreamHeader(const StreamHeader& header) {
   AddBytes(message, 14, header.webhook);
   message.add_double(15, header.opened_unix_seconds);
   AddBytes(message, 16, header.config);
+  AddBytes(message, 17, header.subrun);
   return bytes;
 }
 

@@ -7,10 +7,10 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/base/limits.h"
 #include "runtime/findings/tracker.h"
 #include "runtime/numerics/histogram.h"
 #include "runtime/numerics/image.h"
+#include "runtime/wire/plugins.h"
 #include "runtime/wire/stream_header.h"
 
 namespace summaryd {
@@ -22,13 +22,33 @@ struct Point {
   double wall_time_unix_seconds = 0;
 };
 
-// Room for a scalar record with the longest tag.
-using ScalarBuffer = std::array<char, kMaxTagBytes + 40>;
+// What Image::pixels holds.
+enum class ImageFormat : uint8_t { kPixels, kPng, kGif };
+
+// As summaryd.v1.Audio.
+struct Audio {
+  std::string wav;
+  float sample_rate_hz = 0;
+  uint32_t channels = 1;
+  uint64_t frames = 0;
+};
+
+// Writes a scalar's record, of at most this many bytes more than its tag, and returns its end.
+inline constexpr size_t kScalarOverheadBytes = 40;
+char* PutScalar(const Point& point, double value, char* out);
+
+// All of an image's record but its last `bytes`, which are the pixels or the file.
+std::string EncodeImagePrefix(const Point& point, const Image& shape, size_t bytes,
+                              ImageFormat format = ImageFormat::kPixels);
 
 // Each returns a summaryd.v1.Record with no sequence number. Tags and texts must be UTF-8.
-std::string_view EncodeScalar(const Point& point, double value, ScalarBuffer& buffer);
+std::string EncodeScalar(const Point& point, double value, bool new_style = false);
 std::string EncodeHistogram(const Point& point, const Histogram& histogram);
-std::string EncodeImage(const Point& point, const Image& image);
+std::string EncodeImage(const Point& point, const Image& image,
+                        ImageFormat format = ImageFormat::kPixels);
+std::string EncodeAudio(const Point& point, const Audio& audio);
+std::string EncodeTensor(const Point& point, const PluginTensor& tensor);
+std::string EncodeGraph(const Point& point, std::string_view bytes, bool is_run_metadata);
 std::string EncodeText(const Point& point, std::string_view text);
 std::string EncodePurge(const Point& point);
 // A gap in place of a summary that cannot be stored.

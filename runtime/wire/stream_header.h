@@ -23,6 +23,7 @@ struct StreamHeader {
   std::string webhook;
   double opened_unix_seconds = 0;
   std::string config;
+  std::string subrun;
 };
 
 }  // namespace summaryd

@@ -38,8 +38,9 @@ Process::Process() : ending_is_excused_(IsForkedChild()) {
 }
 
 void Process::Add(Member* writer, const StreamHeader& header) {
-  if (std::ranges::any_of(writers_,
-                          [&](const Member* other) { return other->CollidesWith(header); })) {
+  if (header.subrun.empty() && std::ranges::any_of(writers_, [&](const Member* other) {
+        return other->CollidesWith(header);
+      })) {
     Tell(
         absl::StrFormat("warning: two writers with different log_dirs both have the name %s, so "
                         "TensorBoard shows them as one run. Give each its own run=",

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <filesystem>
+#include <ranges>
 
 #include "runtime/base/limits.h"
 #include "runtime/base/names.h"
@@ -17,10 +18,7 @@ using spool::Weight;
 
 constexpr double kMaintenanceSeconds = 0.05;
 constexpr size_t kMaxWarnings = 20;
-
-absl::Status About(std::string_view tag, const absl::Status& status) {
-  return Invalid("tag %s: %s", Quoted(tag), status.message());
-}
+constexpr size_t kKeptImageBytes = 8 * kMiB;
 
 std::string TooLarge(std::string_view tag) {
   return absl::StrFormat("%s is over the summary size limit of %d MiB", Quoted(tag),
@@ -28,6 +26,10 @@ std::string TooLarge(std::string_view tag) {
 }
 
 }  // namespace
+
+absl::Status About(std::string_view tag, const absl::Status& status) {
+  return Invalid("tag %s: %s", Quoted(tag), status.message());
+}
 
 StopRequest ParseStop(const std::string& message) {
   const size_t space = message.find(' ');
@@ -41,16 +43,49 @@ absl::StatusOr<std::unique_ptr<WriterCore>> WriterCore::Create(const WriterOptio
     std::error_code ignored;
     std::filesystem::create_directories(destination.header.log_dir, ignored);
   }
+  return Open(std::move(destination), options.purge_step);
+}
+
+std::unique_ptr<WriterCore> WriterCore::Open(Destination destination,
+                                             std::optional<int64_t> purge_step) {
   std::unique_ptr<WriterCore> writer(new WriterCore(std::move(destination)));
   Process& process = Process::Get();
   const WritersLock lock;
   process.Add(writer.get(), writer->destination_.header);
-  writer->pending_purge_step_ = options.purge_step;
+  writer->pending_purge_step_ = purge_step;
   writer->Maintain(UnixSeconds());
   return writer;
 }
 
+absl::StatusOr<std::unique_ptr<WriterCore>> WriterCore::OpenSubRun(std::string_view name) {
+  const absl::StatusOr<RunName> path = RunName::Parse(name);
+  SUMMARYD_RETURN_IF_ERROR(path.status());
+  Destination destination;
+  {
+    const WritersLock lock;
+    // A flush() or a close() reaches the sub-runs by way of this writer's own stream.
+    if (!stream_) Maintain(UnixSeconds());
+    destination = destination_;
+  }
+  destination.header.subrun = path->path();
+  return Open(std::move(destination), std::nullopt);
+}
+
+absl::StatusOr<WriterCore*> WriterCore::SubRun(const std::string& name) {
+  {
+    const WritersLock lock;
+    if (const auto known = subruns_.find(name); known != subruns_.end()) {
+      if (!stream_) Maintain(UnixSeconds());
+      return known->second.get();
+    }
+  }
+  SUMMARYD_ASSIGN_OR_RETURN(std::unique_ptr<WriterCore> opened, OpenSubRun(name));
+  const WritersLock lock;
+  return subruns_.try_emplace(name, std::move(opened)).first->second.get();
+}
+
 WriterCore::~WriterCore() {
+  subruns_.clear();
   const WritersLock lock;
   EndStream("");
   Process::Get().Remove(this);
@@ -67,22 +102,61 @@ WriterCore::Call WriterCore::MakeCall(std::string_view tag, const When& when) {
 
 absl::Status WriterCore::AddScalar(std::string_view tag, double value, const When& when) {
   const Call call = MakeCall(tag, when);
-  if (tag.size() > kMaxTagBytes) return CheckTag(tag);  // It would not fit the buffer.
-  ScalarBuffer buffer;
-  return Log(call, Reading::Of(value), EncodeScalar(call.point, value, buffer), Weight::kSmall);
+  const WritersLock lock;
+  return LogScalar(call, value);
+}
+
+// The first part is LogLocked() for the usual case, in which nothing needs saying.
+absl::Status WriterCore::LogScalar(const Call& call, double value) {
+  const Point& point = call.point;
+  const auto known = tags_.find(absl::string_view(point.tag.data(), point.tag.size()));
+  if (known != tags_.end() && known->second.health.occurrences == 0 && call.has_step && stream_ &&
+      std::isfinite(value + point.wall_time_unix_seconds) &&
+      std::abs(call.now_unix_seconds - maintained_unix_seconds_) <= kMaintenanceSeconds)
+      [[likely]] {
+    spool::StreamWriter& spool = *stream_->writer;
+    if (spool.control().stop_requested.load(std::memory_order_relaxed) == 0 &&
+        spool.lane(Weight::kSmall)
+            .TryAppendInPlace(point.tag.size() + kScalarOverheadBytes,
+                              [&](char* out) { return PutScalar(point, value, out); })) {
+      spool.control().last_step.store(point.step, std::memory_order_relaxed);
+      tracker_.NoteFinite(known->second.health, point.step, value);
+      return absl::OkStatus();
+    }
+  }
+  return LogLocked(call, Reading::Of(value), EncodeScalar(point, value), Weight::kSmall);
+}
+
+absl::Status WriterCore::AddScalars(std::span<const TaggedScalar> scalars, const When& when) {
+  Call call = MakeCall("", when);
+  const WritersLock lock;
+  for (const auto& [tag, value] : scalars) {
+    if (!tags_.contains(absl::string_view(tag.data(), tag.size())))
+      SUMMARYD_RETURN_IF_ERROR(CheckTag(tag));
+  }
+  absl::Status status;
+  for (const auto& [tag, value] : scalars) {
+    call.point.tag = tag;
+    status.Update(LogScalar(call, value));
+  }
+  return status;
 }
 
 absl::Status WriterCore::AddHistogram(std::string_view tag, const TensorView& values,
                                       const Bins& bins, const When& when) {
-  const Call call = MakeCall(tag, when);
   const absl::StatusOr<Histogram> histogram = ComputeHistogram(values, bins);
-  if (!histogram.ok()) return About(tag, histogram.status());
-  return Log(call, Reading::Of(histogram->stats), EncodeHistogram(call.point, *histogram),
-             Weight::kBulky);
+  return histogram.ok() ? AddHistogram(tag, *histogram, when) : About(tag, histogram.status());
+}
+
+absl::Status WriterCore::AddHistogram(std::string_view tag, const Histogram& histogram,
+                                      const When& when) {
+  return Add(tag, Reading::Of(histogram.stats), when,
+             [&](const Point& point) { return EncodeHistogram(point, histogram); });
 }
 
 absl::Status WriterCore::AddImage(std::string_view tag, const TensorView& pixels,
-                                  std::string_view format, const When& when) {
+                                  std::string_view format, const When& when,
+                                  const std::optional<Stats>& original) {
   const Call call = MakeCall(tag, when);
   const absl::StatusOr<ImageLayout> layout = ImageLayout::Of(pixels, format);
   if (!layout.ok()) return About(tag, layout.status());
@@ -90,11 +164,29 @@ absl::Status WriterCore::AddImage(std::string_view tag, const TensorView& pixels
     return Log(call, {}, "", Weight::kBulky, "the image " + Quoted(tag) + " has no pixels");
   }
   if (layout->bytes() > kMaxSummaryBytes) {
-    return Log(call, Reading::Of(ComputeStats(pixels)), "", Weight::kBulky, TooLarge(tag));
+    return Log(call, Reading::Of(original ? *original : ComputeStats(pixels)), "", Weight::kBulky,
+               TooLarge(tag));
   }
   Stats stats;
-  const std::string record = EncodeImage(call.point, layout->Render(stats));
-  return Log(call, Reading::Of(stats), record, Weight::kBulky);
+  const std::string prefix = EncodeImagePrefix(call.point, layout->Blank(), layout->bytes());
+  const size_t size = prefix.size() + layout->bytes();
+  // Fresh memory would cost a fault for each page, which is more than the rendering.
+  thread_local std::string kept;
+  std::string once;
+  std::string& record = size <= kKeptImageBytes ? kept : once;
+  record.resize(std::max(size, record.size()));
+  layout->RenderInto(record.data() + prefix.copy(record.data(), size), stats);
+  return Log(call, Reading::Of(original.value_or(stats)), {record.data(), size}, Weight::kBulky);
+}
+
+absl::Status WriterCore::Add(std::string_view tag, const Reading& reading, const When& when,
+                             absl::FunctionRef<std::string(const Point&)> encode) {
+  const Call call = MakeCall(tag, when);
+  const std::string record = encode(call.point);
+  if (record.empty() || record.size() > kMaxSummaryBytes) {
+    return Log(call, reading, "", Weight::kBulky, TooLarge(tag));
+  }
+  return Log(call, reading, record, reading.scalar ? Weight::kSmall : Weight::kBulky);
 }
 
 absl::Status WriterCore::AddText(std::string_view tag, std::string_view text, const When& when) {
@@ -107,11 +199,17 @@ absl::Status WriterCore::AddText(std::string_view tag, std::string_view text, co
 
 absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::string_view record,
                              Weight weight, std::string_view reason) {
+  const WritersLock lock;
+  return LogLocked(call, reading, record, weight, reason);
+}
+
+absl::Status WriterCore::LogLocked(const Call& call, const Reading& reading,
+                                   std::string_view record, Weight weight,
+                                   std::string_view reason) {
   const Point& point = call.point;
   if (!std::isfinite(point.wall_time_unix_seconds)) {
     return About(point.tag, Invalid("the wall time is %f", point.wall_time_unix_seconds));
   }
-  const WritersLock lock;
   const auto known = tags_.find(absl::string_view(point.tag.data(), point.tag.size()));
   TagState* tag = known == tags_.end() ? nullptr : &known->second;
   if (tag == nullptr) [[unlikely]] {
@@ -256,15 +354,21 @@ bool WriterCore::Flush(double timeout_seconds, Interrupted interrupted) {
 
 void WriterCore::Close(Interrupted interrupted) {
   if (WritersLock::Reentered()) return;
-  std::shared_ptr<OpenStream> stream;
+  std::vector<std::shared_ptr<OpenStream>> streams;
   {
     const WritersLock lock;
-    stream = stream_;
-    EndStream("");
-    if (!stream) return;
-    stream->awaited = true;
+    const auto end = [&](WriterCore& writer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) {
+      if (writer.stream_) streams.emplace_back(writer.stream_)->awaited = true;
+      writer.EndStream("");
+    };
+    for (const auto& [name, subrun] : subruns_) end(*subrun);
+    end(*this);
   }
-  AwaitDelivery(*stream, Now(), interrupted);
+  const Instant since = Now();
+  // If the run's own stream is not delivered, its sub-runs have nothing to add.
+  for (const std::shared_ptr<OpenStream>& stream : std::views::reverse(streams)) {
+    if (!AwaitDelivery(*stream, since, interrupted)) break;
+  }
   const WritersLock lock;
   Process::Get().Prune();
 }

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -22,6 +23,9 @@ struct When {
   std::optional<int64_t> step;
   std::optional<double> wall_time_unix_seconds;
 };
+
+// A wrong call's error, with its tag in front.
+absl::Status About(std::string_view tag, const absl::Status& status);
 
 struct StopRequest {
   std::string incident;
@@ -44,11 +48,24 @@ class WriterCore final : public Process::Member {
   ~WriterCore() override;
 
   absl::Status AddScalar(std::string_view tag, double value, const When& when);
+  // With a wrong tag among them, none is logged.
+  using TaggedScalar = std::pair<std::string_view, double>;
+  absl::Status AddScalars(std::span<const TaggedScalar> scalars, const When& when);
   absl::Status AddHistogram(std::string_view tag, const TensorView& values, const Bins& bins,
                             const When& when);
+  absl::Status AddHistogram(std::string_view tag, const Histogram& histogram, const When& when);
+  // `original` is for pixels that were made elsewhere, from values that are to be checked.
   absl::Status AddImage(std::string_view tag, const TensorView& pixels, std::string_view format,
-                        const When& when);
+                        const When& when, const std::optional<Stats>& original = std::nullopt);
   absl::Status AddText(std::string_view tag, std::string_view text, const When& when);
+  // Any other kind. An empty result from `encode` stands for a record that would be too large.
+  absl::Status Add(std::string_view tag, const Reading& reading, const When& when,
+                   absl::FunctionRef<std::string(const Point&)> encode);
+
+  // A writer for a folder below this one's, whose incidents are this run's. Flush() and Close()
+  // cover it. The first kind is kept for as long as this writer; the second is the caller's.
+  absl::StatusOr<WriterCore*> SubRun(const std::string& name);
+  absl::StatusOr<std::unique_ptr<WriterCore>> OpenSubRun(std::string_view name);
 
   // Whether readers can now see all that this writer and its forked copies have logged.
   bool Flush(double timeout_seconds, Interrupted interrupted = NeverInterrupted);
@@ -57,6 +74,7 @@ class WriterCore final : public Process::Member {
   void Close(Interrupted interrupted = NeverInterrupted);
 
   const std::string& log_dir() const { return log_dir_; }
+  bool has_address() const { return has_address_; }
 
  private:
   struct TagState {
@@ -72,8 +90,12 @@ class WriterCore final : public Process::Member {
   };
 
   explicit WriterCore(Destination destination)
-      : log_dir_(destination.log_dir), destination_(std::move(destination)) {}
+      : log_dir_(destination.log_dir),
+        has_address_(!destination.header.address.empty()),
+        destination_(std::move(destination)) {}
 
+  static std::unique_ptr<WriterCore> Open(Destination destination,
+                                          std::optional<int64_t> purge_step);
   static Call MakeCall(std::string_view tag, const When& when);
 
   // Looks for a finding in `reading` and appends `record`. An empty record is one that cannot be
@@ -81,6 +103,11 @@ class WriterCore final : public Process::Member {
   absl::Status Log(const Call& call, const Reading& reading, std::string_view record,
                    spool::Weight weight, std::string_view reason = "")
       ABSL_LOCKS_EXCLUDED(WritersMutex());
+  absl::Status LogLocked(const Call& call, const Reading& reading, std::string_view record,
+                         spool::Weight weight, std::string_view reason = "")
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  absl::Status LogScalar(const Call& call, double value)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   absl::Status TakeStop() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void Report(const Point& point, const Finding& finding)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
@@ -101,6 +128,7 @@ class WriterCore final : public Process::Member {
   void ForgetStream() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) override;
 
   const std::string log_dir_;
+  const bool has_address_;
   Destination destination_ ABSL_GUARDED_BY(WritersMutex());
   bool open_ ABSL_GUARDED_BY(WritersMutex()) = false;
   // Null while closed, while no spool works, and in a forked child that has not logged.
@@ -112,6 +140,9 @@ class WriterCore final : public Process::Member {
   std::string no_stream_cause_ ABSL_GUARDED_BY(WritersMutex());
   std::optional<int64_t> pending_purge_step_ ABSL_GUARDED_BY(WritersMutex());
   double maintained_unix_seconds_ ABSL_GUARDED_BY(WritersMutex()) = 0;
+
+  absl::flat_hash_map<std::string, std::unique_ptr<WriterCore>> subruns_
+      ABSL_GUARDED_BY(WritersMutex());
 
   absl::flat_hash_map<std::string, TagState> tags_ ABSL_GUARDED_BY(WritersMutex());
   // Stands in for all tags beyond the limit, so that they can still raise an alert.

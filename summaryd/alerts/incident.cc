@@ -36,7 +36,8 @@ bool RanBefore(const Incident::Tensor& newcomer, const Incident::Tensor& other) 
 
 bool AddTensor(Incident& incident, Incident::Tensor tensor) {
   const auto same = [&](const Incident::Tensor& other) {
-    return other.name() == tensor.name() && other.rank() == tensor.rank();
+    return other.name() == tensor.name() && other.rank() == tensor.rank() &&
+           other.subrun() == tensor.subrun();
   };
   if (!incident.has_first()) {
     *incident.mutable_first() = std::move(tensor);

@@ -210,6 +210,7 @@ Incident::Tensor IncidentBook::Hold(Incident& incident, const v1::StreamHeader& 
   if (member.bad_tags_size() < kMaxBadTags) member.add_bad_tags(StableHash(tensor.name()));
   tensor.set_rank(stream.rank());
   tensor.set_host(stream.host());
+  tensor.set_subrun(stream.subrun());
   tensor.set_seen_unix_seconds(unix_seconds);
   tensor.set_stream_id(stream.stream_id());
   return tensor;

@@ -17,6 +17,7 @@ Json ToObject(const Incident::Tensor& tensor) {
                  {"pos_inf", tensor.counts().pos_inf()},
                  {"neg_inf", tensor.counts().neg_inf()},
                  {"size", tensor.counts().size()}};
+  if (!tensor.subrun().empty()) object["subrun"] = tensor.subrun();
   if (tensor.has_value()) object["value"] = tensor.value();
   return object;
 }

@@ -28,6 +28,11 @@ std::string Name(std::string_view name, Quoting quoting) {
   return quoting == Quoting::kPlain ? Quoted(name) : AsCode(Printable(name));
 }
 
+std::string Name(const Incident::Tensor& tensor, Quoting quoting) {
+  return Name(tensor.name(), quoting) +
+         (tensor.subrun().empty() ? "" : " of " + Name(tensor.subrun(), quoting));
+}
+
 std::string Prose(std::string text, Quoting quoting) {
   std::ranges::replace(text, '\n', ' ');
   text = Printable(text, 600);
@@ -55,7 +60,7 @@ std::string FollowersLine(const Incident& incident, Quoting quoting) {
   std::string line;
   for (int i = 0; i < shown; ++i) {
     const Incident::Tensor& tensor = incident.followed(i);
-    absl::StrAppend(&line, i == 0 ? "Then: " : ", ", Name(tensor.name(), quoting), " at step ",
+    absl::StrAppend(&line, i == 0 ? "Then: " : ", ", Name(tensor, quoting), " at step ",
                     tensor.step(), OnRank(tensor.rank()));
   }
   if (std::cmp_greater(incident.followed_count(), shown)) {
@@ -69,11 +74,11 @@ std::string FollowersLine(const Incident& incident, Quoting quoting) {
 std::string Describe(const Incident::Tensor& tensor, Quoting quoting) {
   const std::string when = absl::StrCat(" at step ", tensor.step(), OnRank(tensor.rank()));
   if (tensor.has_value()) {
-    return absl::StrFormat("%s %s %g%s, %s", Name(tensor.name(), quoting),
+    return absl::StrFormat("%s %s %g%s, %s", Name(tensor, quoting),
                            tensor.counts().size() > 1 ? "reaches" : "is", tensor.value(), when,
                            Printable(tensor.complaint()));
   }
-  return absl::StrFormat("%s is not finite%s (%s)", Name(tensor.name(), quoting), when,
+  return absl::StrFormat("%s is not finite%s (%s)", Name(tensor, quoting), when,
                          Describe(FromProto(tensor.counts())));
 }
 
@@ -132,7 +137,7 @@ std::string Title(const Incident& incident, Quoting quoting) {
   const char* bold = quoting == Quoting::kMarkdown ? "**" : "";
   if (incident.state() == Incident::STATE_RESOLVED) {
     return absl::StrCat(bold, "Resolved", bold, " in run ", run, ": healthy again after ",
-                        incident.has_first() ? absl::StrCat(Name(incident.first().name(), quoting),
+                        incident.has_first() ? absl::StrCat(Name(incident.first(), quoting),
                                                             " went bad at step ", incident.step())
                                              : Headline(incident, quoting));
   }

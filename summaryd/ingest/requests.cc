@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <cstring>
 #include <protozero/pbf_reader.hpp>
 
 #include "runtime/base/limits.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "runtime/shipper/png.h"
+#include "summaryd/ingest/record_checks.h"
 
 namespace summaryd {
 namespace {
@@ -86,80 +86,6 @@ absl::Status Diagnose(std::string_view bytes, v1::Record& record) {
   return status;
 }
 
-absl::Status CheckCounts(const v1::Counts& counts) {
-  const uint64_t size = counts.size();
-  if (counts.nan() > size || counts.pos_inf() > size - counts.nan() ||
-      counts.neg_inf() > size - counts.nan() - counts.pos_inf()) {
-    return Invalid("the non-finite counts add up to more than their size of %d", size);
-  }
-  return absl::OkStatus();
-}
-
-absl::Status CheckHistogram(const v1::Histogram& histogram) {
-  const auto& limits = histogram.bucket_limits();
-  const auto& counts = histogram.bucket_counts();
-  const auto finite = [](double value) { return std::isfinite(value); };
-  if (limits.size() != counts.size()) {
-    return Invalid("the histogram has %d bucket limits and %d bucket counts", limits.size(),
-                   counts.size());
-  }
-  const std::array totals = {histogram.min(), histogram.max(), histogram.num(), histogram.sum(),
-                             histogram.sum_squares()};
-  if (!std::ranges::all_of(totals, finite) || !std::ranges::all_of(limits, finite) ||
-      !std::ranges::all_of(counts, finite)) {
-    return Invalid(
-        "the histogram holds NaN or Inf; bucket the finite values, and count the rest in "
-        "`nonfinite`");
-  }
-  if (!std::ranges::is_sorted(limits))
-    return Invalid("the histogram's bucket limits do not ascend");
-  if (histogram.min() > histogram.max()) return Invalid("the histogram's min is above its max");
-  if (std::ranges::any_of(counts, [](double count) { return count < 0; })) {
-    return Invalid("the histogram has a negative bucket count");
-  }
-  const double total = std::accumulate(counts.begin(), counts.end(), 0.0);
-  if (total > histogram.num() * (1 + 1e-9)) {
-    return Invalid("the histogram's buckets hold %g values, but its num is %g", total,
-                   histogram.num());
-  }
-  return CheckCounts(histogram.nonfinite());
-}
-
-absl::Status PrepareImage(v1::Image& image) {
-  if (std::min(image.height(), image.width()) == 0 ||
-      std::max(image.height(), image.width()) > INT32_MAX || image.channels() < 1 ||
-      image.channels() > 4) {
-    return Invalid("the image is %d x %d x %d, and needs a height, a width and 1 to 4 channels",
-                   image.height(), image.width(), image.channels());
-  }
-  SUMMARYD_RETURN_IF_ERROR(CheckCounts(image.nonfinite()));
-  if (image.has_pixels()) return EncodePng(image);
-  if (!image.png().starts_with("\x89PNG\r\n\x1a\n"))
-    return Invalid("the image has neither pixels nor a PNG");
-  return absl::OkStatus();
-}
-
-absl::Status PrepareKind(v1::Record& record, size_t bytes) {
-  // The slack is for a PNG that came out larger than its pixels, and for the other fields.
-  if (bytes > kMaxSummaryBytes + (record.image().has_png() ? kMiB : 2 * kMaxTagBytes)) {
-    return Invalid("%d bytes are over the summary size limit of %d MiB", bytes,
-                   kMaxSummaryBytes / kMiB);
-  }
-  if (!std::isfinite(record.wall_time_unix_seconds())) {
-    return Invalid("the wall time is %f", record.wall_time_unix_seconds());
-  }
-  if (record.has_histogram()) return CheckHistogram(record.histogram());
-  if (record.has_image()) return PrepareImage(*record.mutable_image());
-  if (record.has_finding()) return CheckCounts(record.finding().counts());
-  if ((record.has_exit() || record.has_gap()) && bytes > 8 * kKiB) {
-    return Invalid("an exit's or a gap's texts are over the limit of 8 KiB");
-  }
-  if (record.kind_case() == v1::Record::KIND_NOT_SET) {
-    return Invalid("the record holds no value of a kind that this daemon knows");
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 bool RecordCursor::Next(std::string_view& record) {
@@ -197,14 +123,54 @@ absl::StatusOr<RunName> CheckHeader(const v1::StreamHeader& header) {
   if (!std::isfinite(header.started_unix_seconds()))
     return Invalid("the stream's start time is not finite");
   SUMMARYD_RETURN_IF_ERROR(CheckFilenameSuffix(header.filename_suffix()));
+  if (!header.subrun().empty()) {
+    SUMMARYD_ASSIGN_OR_RETURN(const RunName subrun, RunName::Parse(header.subrun()));
+    if (subrun.path() != header.subrun())
+      return Invalid("the sub-run's name is not in normal form");
+  }
   return RunName::Parse(header.run());
+}
+
+bool ParsePlainScalar(std::string_view bytes, PlainScalar& scalar) {
+  constexpr auto kKey = [](int field, pbf_wire_type type) {
+    return static_cast<char>((field << 3) | static_cast<int>(type));
+  };
+  const char* at = bytes.data();
+  const char* const end = at + bytes.size();
+  const auto varint = [&](char key, uint64_t& value) {
+    if (at == end || *at++ != key) return false;
+    value = 0;
+    for (unsigned shift = 0; at != end && shift < 64; shift += 7) {
+      const auto byte = static_cast<uint8_t>(*at++);
+      value |= uint64_t{byte & 0x7FU} << shift;
+      if (byte < 0x80) return true;
+    }
+    return false;
+  };
+  uint64_t tag_bytes = 0;
+  uint64_t step = 0;
+  if (!varint(kKey(v1::Record::kSequenceFieldNumber, pbf_wire_type::varint), scalar.sequence) ||
+      !varint(kKey(v1::Record::kTagFieldNumber, pbf_wire_type::length_delimited), tag_bytes) ||
+      std::cmp_greater(tag_bytes, end - at)) {
+    return false;
+  }
+  scalar.tag = {std::exchange(at, at + tag_bytes), tag_bytes};
+  if (!varint(kKey(v1::Record::kStepFieldNumber, pbf_wire_type::varint), step) || end - at != 18 ||
+      at[0] != kKey(v1::Record::kWallTimeUnixSecondsFieldNumber, pbf_wire_type::fixed64) ||
+      at[9] != kKey(v1::Record::kScalarFieldNumber, pbf_wire_type::fixed64)) {
+    return false;
+  }
+  scalar.step = static_cast<int64_t>(step);
+  std::memcpy(&scalar.wall_time_unix_seconds, at + 1, sizeof(double));
+  std::memcpy(&scalar.value, at + 10, sizeof(double));
+  return scalar.sequence != 0 && std::isfinite(scalar.wall_time_unix_seconds);
 }
 
 absl::Status ParseRecord(std::string_view bytes, double now_unix_seconds, v1::Record& record) {
   if (!record.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())))
     return Diagnose(bytes, record);
   if (!record.has_wall_time_unix_seconds()) record.set_wall_time_unix_seconds(now_unix_seconds);
-  if (record.has_purge() || record.has_gap() || record.has_exit())
+  if (record.has_purge() || record.has_gap() || record.has_exit() || record.has_graph())
     return PrepareKind(record, bytes.size());
   SUMMARYD_RETURN_IF_ERROR(CheckTag(record.tag()));
   const absl::Status status = PrepareKind(record, bytes.size());

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "runtime/base/names.h"
+#include "summaryd/store/event_encoder.h"
 #include "summaryd/v1/ingest.pb.h"
 
 namespace summaryd {
@@ -33,6 +34,10 @@ absl::StatusOr<v1::WriteRequest> ParseWriteRequest(std::string_view bytes,
                                                    std::string_view run_metadata);
 
 absl::StatusOr<RunName> CheckHeader(const v1::StreamHeader& header);
+
+// The short way, for a scalar whose fields lie exactly as our Shipper sends them. False for any
+// other record. The tag is not checked.
+bool ParsePlainScalar(std::string_view bytes, PlainScalar& scalar);
 
 // Parses a record and makes it fit to store, or says what is wrong with it. Even then, `record`
 // has the sequence number if that could be read.

@@ -105,8 +105,10 @@ absl::Status ShipSession::Store(const v1::ShipRequest& request, const std::strin
   const double now = UnixSeconds();
   RecordCursor records(can_store || request.lane() == v1::LANE_URGENT ? std::string_view(bytes)
                                                                       : "");
+  PlainScalar scalar;
   v1::Record record;
   for (std::string_view record_bytes; records.Next(record_bytes);) {
+    if (ParsePlainScalar(record_bytes, scalar) && sink_->TryAdd(scalar)) continue;
     absl::Status status = ParseRecord(record_bytes, now, record);
     if (status.ok() && record.sequence() == 0)
       status = Invalid("the record has no sequence number");

@@ -96,6 +96,17 @@ absl::Status StreamSink::Add(v1::Record& record) {
   return refusal;
 }
 
+bool StreamSink::TryAdd(const PlainScalar& scalar) {
+  if (lane_ != v1::LANE_DATA || monitor_ || superseded_ || !batch_status_.ok() ||
+      Has(scalar.sequence) || !placement_.folder->TryAdd(scalar, header_.stream_id())) {
+    return false;
+  }
+  stored_ = highest_ = scalar.sequence;
+  last_step_ = scalar.step;
+  ++counts_.written;
+  return true;
+}
+
 std::optional<Annotation> StreamSink::Tell(const v1::Incident* news) {
   if (news == nullptr || news->severity() < v1::Incident::SEVERITY_WARNING) return std::nullopt;
   Notify(AlertLine(*news), AlertLine(*news));

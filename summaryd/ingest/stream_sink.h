@@ -27,6 +27,8 @@ class StreamSink {
 
   // Stores a record that passed ParseRecord(), unless Has() it. An error is why it was refused.
   absl::Status Add(v1::Record& record);
+  // The short way of Add(). False, with nothing done, if anything is out of the ordinary.
+  bool TryAdd(const PlainScalar& scalar);
   // Counts a refused record and, if it has a position, stores a gap in its place.
   void Refuse(uint64_t sequence, const absl::Status& why);
 

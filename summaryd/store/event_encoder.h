@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "summaryd/tb/event.pb.h"
 #include "summaryd/v1/ingest.pb.h"
@@ -10,8 +11,17 @@ namespace summaryd {
 
 // Where a record stands in its stream. With sequence 0 it has no position.
 struct Position {
-  uint64_t stream_id = 0;
+  uint64_t stream_id = 0;  // In an event, 0 is the stream that the file last named.
   v1::Lane lane = v1::LANE_DATA;
+  uint64_t sequence = 0;
+};
+
+// Nearly every record is one of these, of the data lane.
+struct PlainScalar {
+  std::string_view tag;
+  int64_t step = 0;
+  double wall_time_unix_seconds = 0;
+  double value = 0;
   uint64_t sequence = 0;
 };
 
@@ -30,15 +40,10 @@ void AppendVersionEvent(double unix_seconds, std::string& out);
 void AppendStartEvent(int64_t step, double unix_seconds, std::string& out);
 void AppendStreamEvent(const v1::StreamHeader& header, double unix_seconds, std::string& out);
 
-// Reuses a message between calls. Not thread-safe.
-class RecordEncoder {
- public:
-  // `record` has passed CheckRecord(). A summary is stored under `tag`, and its bulk is moved out.
-  void Append(v1::Record& record, const std::string& tag, const Position& position,
-              const Annotation* annotation, std::string& out);
-
- private:
-  tb::Event scalar_event_;
-};
+// `record` has passed ParseRecord(). A summary is stored under `tag`, and its bulk is moved out.
+void AppendRecordEvent(v1::Record& record, const std::string& tag, const Position& position,
+                       const Annotation* annotation, std::string& out);
+// The tag has passed CheckTag(). `stream_id` is as in Position.
+void AppendScalarEvent(const PlainScalar& scalar, uint64_t stream_id, std::string& out);
 
 }  // namespace summaryd

@@ -18,10 +18,9 @@ namespace {
 // Bounds what a restart has to read of each folder.
 constexpr uint64_t kCheckpointBytes = 8 * kMiB;
 
-const char* KindName(v1::Record::KindCase kind) {
-  if (kind == v1::Record::kScalar) return "scalar";
-  if (kind == v1::Record::kHistogram) return "histogram";
-  return kind == v1::Record::kImage ? "image" : "text";
+bool HasCard(const v1::Record& record) {
+  return record.has_scalar() || record.has_histogram() || record.has_image() || record.has_text() ||
+         record.has_audio() || record.has_tensor();
 }
 
 }  // namespace
@@ -50,6 +49,7 @@ absl::Status Folder::Join(const v1::StreamHeader& header) {
     if (absl::Status status = StartFile(header); !status.ok()) return Fail(std::move(status));
   }
   last_attempt_ = header.attempt_id();
+  last_stream_ = nullptr;
   if (!index_.streams().contains(header.stream_id())) {
     v1::FolderIndex::Stream& stream = (*index_.mutable_streams())[header.stream_id()];
     stream.set_attempt_id(header.attempt_id());
@@ -113,21 +113,25 @@ absl::StatusOr<std::string> Folder::Add(v1::Record& record, const Position& posi
   const std::string text_tag = record.has_text() ? record.tag() + "/text_summary" : "";
   const std::string& tag = record.has_text() ? text_tag : record.tag();
   std::string renamed;
-  if (record.has_scalar() || record.has_histogram() || record.has_image() || record.has_text()) {
+  if (HasCard(record)) {
     SUMMARYD_ASSIGN_OR_RETURN(bool claimed, ClaimTag(tag, record.kind_case()));
     if (!claimed) {
-      renamed = absl::StrCat(tag, "/", KindName(record.kind_case()));
+      renamed = absl::StrCat(
+          tag, "/", v1::Record::descriptor()->FindFieldByNumber(record.kind_case())->name());
       SUMMARYD_ASSIGN_OR_RETURN(claimed, ClaimTag(renamed, record.kind_case()));
     }
     if (!claimed) return Invalid("tag %s already holds another kind of summary", Quoted(tag));
+    if (record.has_scalar() && renamed.empty()) scalar_tags_.insert(tag);
   } else if (record.has_purge() && !index_.primed()) {
     // One of two equal STARTs purges, whether or not there was one before them.
     AppendStartEvent(record.step(), record.wall_time_unix_seconds(), queued_);
     index_.set_primed(true);
   }
-  encoder_.Append(record, renamed.empty() ? tag : renamed, position, annotation, queued_);
+  Position stamp = position;
+  if (position.sequence != 0) stamp.stream_id = IdToStamp(position.stream_id);
+  AppendRecordEvent(record, renamed.empty() ? tag : renamed, stamp, annotation, queued_);
   if (position.sequence != 0) {
-    v1::FolderIndex::Stream& stream = (*index_.mutable_streams())[position.stream_id];
+    v1::FolderIndex::Stream& stream = *last_stream_;
     if (position.lane == v1::LANE_DATA) {
       stream.set_data_sequence(position.sequence);
     } else {
@@ -135,6 +139,21 @@ absl::StatusOr<std::string> Folder::Add(v1::Record& record, const Position& posi
     }
   }
   return renamed;
+}
+
+bool Folder::TryAdd(const PlainScalar& scalar, uint64_t stream_id) {
+  if (!scalar_tags_.contains(absl::string_view(scalar.tag.data(), scalar.tag.size()))) return false;
+  if (queued_.empty()) queued_.reserve(last_flush_bytes_);
+  AppendScalarEvent(scalar, IdToStamp(stream_id), queued_);
+  last_stream_->set_data_sequence(scalar.sequence);
+  return true;
+}
+
+uint64_t Folder::IdToStamp(uint64_t stream_id) {
+  if (last_stream_ != nullptr && stream_id == index_.last_stream_id()) return 0;
+  index_.set_last_stream_id(stream_id);
+  last_stream_ = &(*index_.mutable_streams())[stream_id];
+  return stream_id;
 }
 
 absl::Status Folder::Check() {
@@ -149,6 +168,7 @@ absl::Status Folder::Flush() {
   // Given up each time, since a daemon has many folders and few of them are busy at once.
   const std::string bytes = std::exchange(queued_, std::string());
   if (bytes.empty() || !first_error_.ok()) return first_error_;
+  last_flush_bytes_ = std::min(bytes.size() + (bytes.size() / 8), 256 * kKiB);
   if (absl::Status status = file_->Append(bytes); !status.ok()) return Fail(std::move(status));
   index_.set_offset_bytes(index_.offset_bytes() + bytes.size());
   return absl::OkStatus();

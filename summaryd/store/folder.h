@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "summaryd/store/disk.h"
 #include "summaryd/store/event_encoder.h"
@@ -26,11 +27,13 @@ class Folder {
   // Comes before a stream's records, and starts the event file if need be.
   absl::Status Join(const v1::StreamHeader& header);
 
-  // Queues `record`, which has passed CheckRecord(), for Flush(). An error refuses this record
+  // Queues `record`, which has passed ParseRecord(), for Flush(). An error refuses this record
   // alone. A tag that already holds another kind would break its card, so the record goes under a
   // longer one, which is returned; the result is otherwise empty.
   absl::StatusOr<std::string> Add(v1::Record& record, const Position& position,
                                   const Annotation* annotation = nullptr);
+  // The short way, for a tag that Add() has already stored a scalar under. False for any other.
+  bool TryAdd(const PlainScalar& scalar, uint64_t stream_id);
 
   // On success, readers can see all that was added.
   absl::Status Flush();
@@ -56,15 +59,19 @@ class Folder {
   absl::Status StartFile(const v1::StreamHeader& header);
   // Whether `tag` holds `kind`, or is new and now does.
   absl::StatusOr<bool> ClaimTag(const std::string& tag, v1::Record::KindCase kind);
+  // Makes that stream the last one, and returns 0 if it was already: the id is then left out.
+  uint64_t IdToStamp(uint64_t stream_id);
   absl::Status Fail(absl::Status status);
   void Checkpoint();
 
   Location location_;
   std::unique_ptr<Directory> directory_;
   std::unique_ptr<File> file_;
-  v1::FolderIndex index_;  // Its offset is the end of what was flushed.
-  RecordEncoder encoder_;
+  v1::FolderIndex index_;                           // Its offset is the end of what was flushed.
+  v1::FolderIndex::Stream* last_stream_ = nullptr;  // In index_. Null after a Join().
+  absl::flat_hash_set<std::string> scalar_tags_;
   std::string queued_;
+  size_t last_flush_bytes_ = 0;
   uint64_t last_attempt_ = 0;
   uint64_t synced_bytes_ = 0;
   uint64_t next_checkpoint_bytes_ = 0;

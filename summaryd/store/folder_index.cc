@@ -4,6 +4,7 @@
 
 #include "runtime/base/checksum.h"
 #include "runtime/base/limits.h"
+#include "runtime/base/names.h"
 #include "runtime/base/status.h"
 #include "summaryd/store/event_file_name.h"
 #include "summaryd/store/framing.h"
@@ -32,7 +33,11 @@ v1::FolderIndex LoadIndex(Directory& directory) {
 uint32_t KindOf(const tb::Summary::Value& value) {
   if (value.has_simple_value()) return v1::Record::kScalar;
   if (value.has_histo()) return v1::Record::kHistogram;
-  return value.has_image() ? v1::Record::kImage : v1::Record::kText;
+  if (value.has_image()) return v1::Record::kImage;
+  if (value.has_audio()) return v1::Record::kAudio;
+  const std::string& plugin = value.metadata().plugin_data().plugin_name();
+  if (plugin == "scalars") return v1::Record::kScalar;
+  return plugin == "text" ? v1::Record::kText : v1::Record::kTensor;
 }
 
 void Absorb(const tb::Event& event, v1::FolderIndex& index) {
@@ -41,14 +46,15 @@ void Absorb(const tb::Event& event, v1::FolderIndex& index) {
     stream.set_attempt_id(event.stream().attempt_id());
     stream.set_started_unix_seconds(event.stream().started_unix_seconds());
   }
-  if (event.stream_id() != 0) {
-    v1::FolderIndex::Stream& stream = (*index.mutable_streams())[event.stream_id()];
+  if (event.stream_id() != 0) index.set_last_stream_id(event.stream_id());
+  if (event.data_sequence() != 0 || event.urgent_sequence() != 0) {
+    v1::FolderIndex::Stream& stream = (*index.mutable_streams())[index.last_stream_id()];
     stream.set_data_sequence(std::max(stream.data_sequence(), event.data_sequence()));
     stream.set_urgent_sequence(std::max(stream.urgent_sequence(), event.urgent_sequence()));
   }
   if (event.has_session_log()) index.set_primed(true);
-  if (event.has_fact()) return;  // Its text is ours, and does not count as one of the run's tags.
   for (const tb::Summary::Value& value : event.summary().value()) {
+    if (value.tag().starts_with(kReservedTagPrefix)) continue;  // Ours are none of the run's tags.
     index.mutable_tag_kinds()->insert({StableHash(value.tag()), KindOf(value)});
   }
 }

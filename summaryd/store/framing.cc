@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t kLengthBytes = 8;
 constexpr size_t kCrcBytes = 4;
-constexpr size_t kHeaderBytes = kLengthBytes + kCrcBytes;
+static_assert(kFrameHeaderBytes == kLengthBytes + kCrcBytes);
 
 uint32_t MaskedCrc(std::string_view bytes) { return std::rotr(Crc32c(bytes), 15) + 0xA282EAD8U; }
 
@@ -34,33 +34,38 @@ bool CrcHolds(std::string_view bytes, size_t size) {
 void AppendFrame(const google::protobuf::MessageLite& message, std::string& out) {
   const uint64_t length = message.ByteSizeLong();
   const size_t begin = out.size();
-  out.resize(begin + kHeaderBytes + length + kCrcBytes);
-  char* frame = &out[begin];
-  std::memcpy(frame, &length, kLengthBytes);
+  out.resize(begin + kFrameHeaderBytes + length + kCrcBytes);
+  message.SerializeWithCachedSizesToArray(
+      reinterpret_cast<uint8_t*>(&out[begin + kFrameHeaderBytes]));
+  SealFrame(&out[begin], length);
+}
+
+size_t SealFrame(char* frame, uint64_t payload_bytes) {
+  std::memcpy(frame, &payload_bytes, kLengthBytes);
   PutCrc(frame, kLengthBytes);
-  message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(frame + kHeaderBytes));
-  PutCrc(frame + kHeaderBytes, length);
+  PutCrc(frame + kFrameHeaderBytes, payload_bytes);
+  return kFrameHeaderBytes + payload_bytes + kCrcBytes;
 }
 
 ParsedFrame ParseTfRecord(std::string_view bytes) {
   using enum ParsedFrame::State;
-  if (bytes.size() < kHeaderBytes)
-    return {.state = kIncomplete, .size = kHeaderBytes, .payload = {}};
+  if (bytes.size() < kFrameHeaderBytes)
+    return {.state = kIncomplete, .size = kFrameHeaderBytes, .payload = {}};
   uint64_t length = 0;
   std::memcpy(&length, bytes.data(), kLengthBytes);
   if (length > kMaxMessageBytes || !CrcHolds(bytes, kLengthBytes)) {
     return {.state = kCorrupt, .size = 0, .payload = {}};
   }
-  const size_t size = kHeaderBytes + length + kCrcBytes;
+  const size_t size = kFrameHeaderBytes + length + kCrcBytes;
   if (bytes.size() < size) return {.state = kIncomplete, .size = size, .payload = {}};
-  if (!CrcHolds(bytes.substr(kHeaderBytes), length))
+  if (!CrcHolds(bytes.substr(kFrameHeaderBytes), length))
     return {.state = kCorrupt, .size = size, .payload = {}};
-  return {.state = kWhole, .size = size, .payload = bytes.substr(kHeaderBytes, length)};
+  return {.state = kWhole, .size = size, .payload = bytes.substr(kFrameHeaderBytes, length)};
 }
 
 absl::StatusOr<uint64_t> ScanFrames(File& file, uint64_t offset, uint64_t end,
                                     absl::FunctionRef<void(std::string_view)> visit) {
-  for (size_t needed = kHeaderBytes; offset + needed <= end;) {
+  for (size_t needed = kFrameHeaderBytes; offset + needed <= end;) {
     const size_t size = std::min<uint64_t>(std::max(needed, 256 * kKiB), end - offset);
     SUMMARYD_ASSIGN_OR_RETURN(const std::string chunk, file.Read(offset, size));
     if (chunk.size() < needed) break;

@@ -16,6 +16,11 @@ namespace summaryd {
 
 void AppendFrame(const google::protobuf::MessageLite& message, std::string& out);
 
+inline constexpr size_t kFrameHeaderBytes = 12;
+
+// Fills in the header, and the 4 bytes that follow the payload. Returns the size of the frame.
+size_t SealFrame(char* frame, uint64_t payload_bytes);
+
 struct ParsedFrame {
   enum class State : uint8_t { kWhole, kIncomplete, kCorrupt };
 

@@ -10,8 +10,8 @@ namespace summaryd {
 
 absl::StatusOr<Placement> RunFolders::Place(const v1::StreamHeader& header, bool late) {
   using enum Placement::Kind;
-  const Location home =
-      header.rank() == 0 ? base_ : base_.Below(absl::StrCat("rank_", header.rank()));
+  Location home = header.rank() == 0 ? base_ : base_.Below(absl::StrCat("rank_", header.rank()));
+  if (!header.subrun().empty()) home = home.Below(header.subrun());
   const std::string id = Hex(header.attempt_id()).substr(0, 8);
   const std::map<Placement::Kind, Location> candidates = {
       {kHome, home}, {kBeside, home.Below("job_" + id)}, {kLate, home.Below("late_" + id)}};

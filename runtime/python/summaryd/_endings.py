@@ -6,7 +6,7 @@ import atexit
 import sys
 from types import TracebackType
 
-from summaryd import _native
+from summaryd import _later, _native
 from summaryd._errors import Stopped
 
 _installed = False
@@ -58,6 +58,7 @@ def _at_exit() -> None:
     error = getattr(sys, "last_value", None)
     if error is not None:
         _report_if_fatal(error, getattr(sys, "last_traceback", None))
+    _later.finish()
     _native.finish()
 
 
@@ -82,4 +83,5 @@ def _report(error: BaseException, trace: TracebackType | None) -> None:
         message = ""
     kind = "summaryd.Stopped" if isinstance(error, Stopped) else type(error).__qualname__
     parts = (kind, message, source)
+    _later.finish()
     _native.fail(*(part.encode(errors="replace") for part in parts))

@@ -1,8 +1,9 @@
-"""Imports the array code on first use, since NumPy takes longer to import than all the rest."""
+"""Imports our larger modules on first use, since NumPy alone takes longer than all the rest."""
 
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import threading
 from typing import Any
@@ -17,8 +18,7 @@ os.register_at_fork(
 
 
 @functools.cache
-def arrays() -> Any:
+def load(name: str) -> Any:
+    """The module summaryd._`name`."""
     with importing:
-        from summaryd import _arrays
-
-    return _arrays
+        return importlib.import_module(f"summaryd._{name}")

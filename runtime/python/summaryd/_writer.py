@@ -1,4 +1,4 @@
-"""The Python face of the Writer. `add_scalar` is inherited from C++, for speed."""
+"""The Python face of the Writer: its life. The `add_*` methods are inherited."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ import operator
 import os
 from typing import Any
 
-from summaryd import _endings, _lazy, _native, _program
+from summaryd import _endings, _later, _lazy, _native, _program
+from summaryd._media import MediaWriter
 
 
-class SummaryWriter(_native.Writer):
+class SummaryWriter(MediaWriter):
     """Logs summaries to one run, and raises an alert when one of them is not finite.
 
     The arguments are those of PyTorch's writer, and three more. `max_queue` and `flush_secs` have
-    no effect: when an `add_*` call returns, its summary already outlives this process.
+    no effect: when an `add_*` call returns, its summary already outlives this process. The
+    exception is a PyTorch tensor on a GPU, which is logged by a later call, once it has arrived.
 
     Values are Python numbers and lists, or NumPy, PyTorch, TensorFlow or JAX arrays. A wrong type
     or shape raises at the call and names the tag. The values themselves, the daemon, the disk and
@@ -45,7 +47,9 @@ class SummaryWriter(_native.Writer):
         run: str | None = None,
         rank: int | None = None,
     ) -> None:
-        del max_queue, flush_secs
+        self.purge_step, self.filename_suffix = purge_step, filename_suffix
+        self.max_queue, self.flush_secs = max_queue, flush_secs
+        self._queue = _later.Queue()
         super().__init__(
             _option_bytes("log_dir", log_dir),
             _option_bytes("comment", comment),
@@ -69,60 +73,19 @@ class SummaryWriter(_native.Writer):
     def get_logdir(self) -> str:
         return self.log_dir
 
-    def add_histogram(
-        self,
-        tag: str,
-        values: Any,
-        global_step: Any = None,
-        bins: Any = "tensorflow",
-        walltime: float | None = None,
-        max_bins: int | None = None,
-    ) -> None:
-        """Logs the distribution of the finite values.
+    @property
+    def default_bins(self) -> list[float]:
+        """The edges of the default buckets."""
+        return _native.default_edges()
 
-        `bins` is "tensorflow" for PyTorch's default buckets, or what `numpy.histogram` takes.
-        """
-        arrays = _lazy.arrays()
-        values = arrays.without_masked(values)
-        edges, count = [], 0
-        if not (isinstance(bins, str) and bins == "tensorflow"):
-            with _lazy.importing:  # NumPy's rules for bins import more of it.
-                edges, count = arrays.to_bins(tag, values, bins)
-        most = 0 if max_bins is None else arrays.to_count(tag, max_bins, "max_bins")
-        self._add_histogram(tag, values, global_step, walltime, edges, count, most)
+    @property
+    def file_writer(self) -> Any:
+        """Has `add_summary(summary, global_step=None, walltime=None)`, for ready-made summaries."""
+        return _lazy.load("file_writer").FileWriter(self)
 
-    def add_image(
-        self,
-        tag: str,
-        img_tensor: Any,
-        global_step: Any = None,
-        walltime: float | None = None,
-        dataformats: str = "CHW",
-    ) -> None:
-        """Logs an image. uint8 runs from 0 to 255, and every other type from 0 to 1.
-
-        `dataformats` names the dimensions, in any order: "CHW", "HWC", "HW" and so on.
-        """
-        _check_str(tag, "dataformats", dataformats)
-        self._add_image(tag, img_tensor, global_step, walltime, dataformats)
-
-    def add_images(
-        self,
-        tag: str,
-        img_tensor: Any,
-        global_step: Any = None,
-        walltime: float | None = None,
-        dataformats: str = "NCHW",
-    ) -> None:
-        """Logs a batch of images as one grid, 8 wide."""
-        self.add_image(tag, img_tensor, global_step, walltime, dataformats)
-
-    def add_text(
-        self, tag: str, text_string: str, global_step: Any = None, walltime: float | None = None
-    ) -> None:
-        """Logs Markdown, under `tag`/text_summary."""
-        _check_str(tag, "the text", text_string)
-        self._add_text(tag, text_string.encode(errors="replace"), global_step, walltime)
+    def _get_file_writer(self) -> Any:
+        """Lightning and others call this on PyTorch's writer, although it is private."""
+        return self.file_writer
 
     def flush(self, timeout: float | None = 2) -> bool:
         """Waits until the event files and `summaryd alerts` show all that was logged.
@@ -130,6 +93,7 @@ class SummaryWriter(_native.Writer):
         That includes what forked children logged. Returns False after `timeout` seconds, and at
         once while the daemon is known to be away.
         """
+        self._queue.catch_up(self, wait=True)
         return self._flush(float("inf") if timeout is None else timeout)
 
     def close(self) -> None:
@@ -137,18 +101,16 @@ class SummaryWriter(_native.Writer):
 
         A normal exit does the same. Logging again reopens the writer.
         """
-        self._close()
+        try:
+            self._queue.catch_up(self, wait=True)
+        finally:
+            self._close()
 
     def __enter__(self) -> SummaryWriter:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
-
-
-def _check_str(tag: str, what: str, value: object) -> None:
-    if not isinstance(value, str):
-        raise TypeError(f'tag "{tag}": {what} must be a str, not {type(value).__name__}')
 
 
 def _option_bytes(name: str, value: str | os.PathLike[str] | None) -> bytes:

@@ -154,6 +154,50 @@ TEST_P(KernelsTest, StatsDoNotDependOnTheLayout) {
   }));
 }
 
+template <typename T, typename Drawn>
+void MagnitudeProperty(DataType type) {
+  std::vector<T> values;
+  double expected = 0;
+  for (const Drawn value : DrawValues<Drawn>()) {
+    const auto magnitude = std::abs(static_cast<double>(values.emplace_back(value)));
+    expected = std::isnan(magnitude) ? magnitude : std::max(expected, magnitude);
+  }
+  const double found =
+      MaxMagnitude({.data = values.data(),
+                    .type = type,
+                    .dimensions = {{.size = std::ssize(values), .stride_bytes = sizeof(T)}}});
+  RC_ASSERT((std::isnan(expected) ? std::isnan(found) : found == expected));
+}
+
+TEST_P(KernelsTest, TheFiniteCheckGivesTheLargestMagnitudeOfEachType) {
+  EXPECT_TRUE(rc::check([] {
+    MagnitudeProperty<double, double>(DataType::kFloat64);
+    MagnitudeProperty<float, float>(DataType::kFloat32);
+    MagnitudeProperty<Eigen::half, float>(DataType::kFloat16);
+    MagnitudeProperty<Eigen::bfloat16, float>(DataType::kBFloat16);
+  }));
+}
+
+TEST_P(KernelsTest, StatsOfBFloat16MatchThoseOfItsWidenedValues) {
+  EXPECT_TRUE(rc::check([] {
+    const float scale = *rc::gen::element(1e-30F, 1e-15F, 1.0F, 1e17F, 1e30F);
+    std::vector<Eigen::bfloat16> values;
+    std::vector<float> wide;
+    for (const float value : DrawValues<float>())
+      wide.push_back(values.emplace_back(value * scale));
+    Stats expected;
+    Accumulate(wide, expected);
+    const Stats stats =
+        ComputeStats({.data = values.data(),
+                      .type = DataType::kBFloat16,
+                      .dimensions = {{.size = std::ssize(values), .stride_bytes = 2}}});
+    RC_ASSERT(Describe(stats.counts) == Describe(expected.counts));
+    RC_ASSERT(std::pair(stats.min, stats.max) == std::pair(expected.min, expected.max));
+    RC_ASSERT(std::abs(stats.sum - expected.sum) <= 1e-4 * std::sqrt(expected.sum_squares));
+    RC_ASSERT(std::abs(stats.sum_squares - expected.sum_squares) <= 1e-5 * expected.sum_squares);
+  }));
+}
+
 template <typename T>
 void BucketsProperty() {
   const std::span<const double> edges = DefaultEdges();

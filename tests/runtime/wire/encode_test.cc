@@ -3,6 +3,7 @@
 
 #include <google/protobuf/text_format.h>
 
+#include "runtime/base/limits.h"
 #include "summaryd/v1/records.pb.h"
 #include "tests/support/testing.h"
 
@@ -26,10 +27,15 @@ void ExpectRecord(std::string_view bytes, const std::string& kind) {
 }
 
 TEST(EncodeTest, Scalar) {
-  ScalarBuffer buffer;
-  ExpectRecord(EncodeScalar(kPoint, 0, buffer), "scalar: 0");
+  std::array<char, kMaxTagBytes + kScalarOverheadBytes> buffer{};
+  const auto put = [&](const Point& point, double value) {
+    return std::string(buffer.data(), PutScalar(point, value, buffer.data()));
+  };
+  ExpectRecord(put(kPoint, 0), "scalar: 0");
+  EXPECT_EQ(put(kPoint, 1.5), EncodeScalar(kPoint, 1.5));
+  ExpectRecord(EncodeScalar(kPoint, 0, /*new_style=*/true), "scalar: 0 new_style: true");
   const std::string longest(kMaxTagBytes, 'x');
-  ExpectEncodes(EncodeScalar({.tag = longest, .step = -1}, NAN, buffer),
+  ExpectEncodes(put({.tag = longest, .step = -1}, NAN),
                 "tag: '" + longest + "' step: -1 wall_time_unix_seconds: 0 scalar: nan");
 }
 
@@ -90,11 +96,12 @@ TEST(EncodeTest, StreamHeader) {
                           .address = "a",
                           .webhook = "w",
                           .opened_unix_seconds = 7,
-                          .config = "c"}),
+                          .config = "c",
+                          .subrun = "s"}),
       "stream_id: 1 job_id: 2 attempt_id: 3 started_unix_seconds: 4 run: 'r' explicit_run: true "
       "rank: 5 "
       "log_dir: 'l' user: 'u' host: 'h' pid: 6 filename_suffix: 'f' address: 'a' webhook: 'w' "
-      "opened_unix_seconds: 7 config: 'c'");
+      "opened_unix_seconds: 7 config: 'c' subrun: 's'");
 }
 
 }  // namespace

@@ -1,0 +1,91 @@
+"""Values that are on their way from a device, and are logged once they have arrived."""
+
+from __future__ import annotations
+
+import collections
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from summaryd._errors import Stopped
+
+# A device that is this far behind is waited for, so that memory stays bounded.
+_MAX_WAITING = 10_000
+
+
+class Copy(Protocol):
+    """A copy to main memory that was started."""
+
+    def ready(self) -> bool: ...
+    def result(self) -> Any:
+        """Waits if it must."""
+
+
+class _Entry(NamedTuple):
+    tags: tuple[str, ...]
+    copy: Copy
+    log: Callable[[Any], object]
+
+
+class Queue:
+    """One writer's waiting values, in the order of their calls. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._entries: collections.deque[_Entry] = collections.deque()
+        self._tags: collections.Counter[str] = collections.Counter()
+        self._lock = threading.RLock()
+        self._stop: Stopped | None = None
+        self._pid = os.getpid()
+
+    def put(
+        self, writer: Any, tags: tuple[str, ...], copy: Copy, log: Callable[[Any], object]
+    ) -> None:
+        with self._own_lock():
+            self._entries.append(_Entry(tags, copy, log))
+            self._tags.update(tags)
+            writer._awaits_device = True
+            _waiting[id(self)] = (self, writer)
+
+    def catch_up(self, writer: Any, tags: tuple[str, ...] = (), wait: bool = False) -> None:
+        """Logs what has arrived. Waits for `tags`, whose order matters, or with `wait` for all."""
+        with self._own_lock():
+            while self._entries and (
+                wait
+                or len(self._entries) > _MAX_WAITING
+                or any(isinstance(tag, str) and self._tags[tag] for tag in tags)
+                or self._entries[0].copy.ready()
+            ):
+                entry = self._entries.popleft()
+                self._tags.subtract(entry.tags)
+                try:
+                    entry.log(entry.copy.result())
+                except Stopped as stop:
+                    self._stop = stop
+            if not self._entries:
+                writer._awaits_device = self._stop is not None
+                _waiting.pop(id(self), None)
+
+    def raise_stop(self) -> None:
+        """A stop that met an earlier call's value is for the present call to raise."""
+        stop, self._stop = self._stop, None
+        if stop is not None:
+            raise stop
+
+    def _own_lock(self) -> threading.RLock:
+        if self._pid != os.getpid():  # The values, and the device, are the parent's.
+            Queue.__init__(self)
+        return self._lock
+
+
+# Keeps a writer alive for as long as it has values to log.
+_waiting: dict[int, tuple[Queue, Any]] = {}
+
+
+def finish() -> None:
+    """For the end of the process. A device that has failed has nothing more to give."""
+    for queue, writer in list(_waiting.values()):
+        try:
+            queue.catch_up(writer, wait=True)
+        except RuntimeError:
+            continue
