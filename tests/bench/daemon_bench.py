@@ -1,10 +1,8 @@
 """The daemon's memory, and the time that it takes to restart."""
 
-import re
 import time
-from pathlib import Path
 
-from verdicts import verdict
+from verdicts import cpu_of, memory_mib, verdict
 
 from support import events
 from support.waiting import wait_for
@@ -12,12 +10,6 @@ from support.waiting import wait_for
 JOBS = 10
 STREAMS = 1000
 SCALARS = 20_000_000
-
-
-def memory_mib(pid, field="VmRSS"):
-    return (
-        int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
-    )
 
 
 def streams(box):
@@ -64,6 +56,10 @@ def scalars(box):
     assert box.status()["daemon"]["runs"][0]["written"] == SCALARS
     size = sum(path.stat().st_size for path in events.event_files(box.logdir / "run"))
     print(f"{SCALARS:,} scalars in {seconds:.1f} s, {size / SCALARS:.0f} bytes each on disk")
+    rate = SCALARS / cpu_of(daemon.process.pid)
+    print(
+        f"{rate / 1e6:.1f} million for each second of the daemon's CPU; goal 2: {verdict(rate >= 2e6)}"
+    )
     flat = memory[-1] <= 1.1 * memory[4]
     print("daemon's memory after 1, 5, 10, 15 and 20 million:", end=" ")
     print(

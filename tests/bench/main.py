@@ -7,13 +7,20 @@ import tempfile
 from pathlib import Path
 
 import alert_bench
+import chart
 import daemon_bench
+import footprint_bench
+import verdicts
 import writer_bench
 
-from support.sandbox import Sandbox
+from support.sandbox import BUILD, Sandbox
 
 BENCHES = {
     "writer": writer_bench.writer,
+    "scaling": writer_bench.scaling,
+    "outages": writer_bench.outages,
+    "kernels": footprint_bench.kernels,
+    "footprint": footprint_bench.footprint,
     "alerts": alert_bench.alerts,
     "streams": daemon_bench.streams,
     "scalars": daemon_bench.scalars,
@@ -37,6 +44,9 @@ def main():
                 BENCHES[name](box)
             finally:
                 box.close()
+    if verdicts.FIGURES:
+        chart.draw(verdicts.FIGURES, BUILD.parent / "speed.svg")
+        print("\nThe chart for docs/ is build/speed.svg")
 
 
 if __name__ == "__main__":

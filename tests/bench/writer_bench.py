@@ -1,87 +1,190 @@
-"""The cost of a call, against PyTorch's writer."""
+"""The cost of a call, against PyTorch's writer and tensorboardX."""
 
+import contextlib
 import os
 import signal
 import statistics
 import time
 
+import numpy as np
+import tensorboardX
 import torch
+from PIL import Image
+from sklearn.datasets import load_sample_image
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
+from verdicts import FIGURES, cpu_seconds, goal, memory_mib, verdict
 
 import summaryd
 from support import events
 from support.waiting import wait_for
 
-ROUNDS = 15
-TAGS = [f"layer{i}/loss" for i in range(200)]
+ROUNDS = 9
 
 
-def log_scalars(value):
+def tags_of(count):
+    return [f"layer{i}/loss" for i in range(count)]
+
+
+def log_scalars(value, tags=200, steps=50):
+    names = tags_of(tags)
+
     def log(writer):
-        for step in range(50):
-            for tag in TAGS:
+        for step in range(steps):
+            for tag in names:
                 writer.add_scalar(tag, value, step)
-        return 50 * len(TAGS)
+        return steps * tags
 
     return log
 
 
-def log_arrays(method, array):
+def log_dicts(writer):
+    values = dict.fromkeys(tags_of(200), 1.5)
+    for step in range(50):
+        writer.add_scalar_dict(values, step)
+    return 50 * 200
+
+
+def log_arrays(method, array, count=5, **options):
     def log(writer):
-        for step in range(5):
-            getattr(writer, method)(method, array, step)
-        return 5
+        for step in range(count):
+            getattr(writer, method)(method, array, step, **options)
+        return count
 
     return log
 
 
-def measure(log, writers):
-    """For each writer, the median seconds a call: in the caller, and until readers can see it."""
-    samples = [[] for _ in writers]
-    for _ in range(ROUNDS):
-        for writer, times in zip(writers, samples, strict=True):
-            started = time.perf_counter()
-            calls = log(writer)
-            returned = time.perf_counter()
-            writer.flush()
-            times.append(((returned - started) / calls, (time.perf_counter() - started) / calls))
-    return [[statistics.median(column) for column in zip(*times, strict=True)] for times in samples]
+def photo():
+    picture = Image.fromarray(load_sample_image("china.jpg")).resize((768, 512), Image.LANCZOS)
+    return np.ascontiguousarray(np.asarray(picture)[:, :512])
+
+
+class Contest:
+    """Writers that take turns. A peer is tried with its default queue and with one that never fills."""
+
+    def __init__(self, box):
+        os.environ["SUMMARYD_SPOOL"] = str(box.spool)
+        os.environ.pop("SUMMARYD_ADDRESS", None)
+        torch.set_num_threads(1)
+        self.box = box
+        self.writers = {
+            name + suffix: make(box.path / (name + suffix), **options)
+            for name, make in (
+                ("PyTorch", TorchWriter),
+                ("tensorboardX", tensorboardX.SummaryWriter),
+            )
+            for suffix, options in (("", {}), (", long queue", {"max_queue": 1_000_000}))
+        }
+        self.writers["summaryd"] = summaryd.SummaryWriter(box.path / "summaryd")
+        assert self.writers["summaryd"].flush(30)
+        (self.helper,) = box.helpers()
+        self.logged = dict.fromkeys(self.writers, 0)
+
+    def size(self, name):
+        return sum(path.stat().st_size for path in events.event_files(self.box.path / name))
+
+    def settle(self, name):
+        writer = self.writers[name]
+        if name.startswith("tensorboardX"):  # Its flush() does not wait for its queue.
+            while not writer.file_writer.event_writer._event_queue.empty():
+                time.sleep(0.001)
+        writer.flush()
+
+    def measure(self, log, names=None, rounds=ROUNDS):
+        """For each writer, the median of a value's seconds in the caller, CPU in all, and bytes."""
+        samples = {name: [] for name in names or self.writers}
+        for _ in range(rounds):
+            for name, rows in samples.items():
+                helpers = [self.helper] if name == "summaryd" else []
+                size, cpu, started = self.size(name), cpu_seconds(helpers), time.perf_counter()
+                count = log(self.writers[name])
+                caller = time.perf_counter() - started
+                self.settle(name)
+                total = cpu_seconds(helpers) - cpu
+                rows.append((caller / count, total / count, (self.size(name) - size) / count))
+                self.logged[name] += count
+        return {
+            name: [statistics.median(c) for c in zip(*rows, strict=True)]
+            for name, rows in samples.items()
+        }
+
+    def close(self):
+        for name, writer in self.writers.items():
+            writer.close()
+            stored = sum(len(event.summary.value) for event in events.events(self.box.path / name))
+            assert stored == self.logged[name], f"{name} stored {stored} of {self.logged[name]}"
+
+
+def compare(contest, name, log, caller_goal=None, total_goal=None, either=False, **options):
+    results = contest.measure(log, **options)
+    ours = results["summaryd"]
+    peers = [
+        row for n, row in results.items() if n.startswith(("PyTorch", "tensorboardX")[: 1 + either])
+    ]
+    best = [min(column) for column in zip(*peers, strict=True)]
+    print(f"\n{name}")
+    for writer, (caller, total, size) in results.items():
+        print(
+            f"  {writer:25}{caller * 1e6:12.3f} us in the caller{total * 1e6:12.3f} us CPU in all{size:11.0f} bytes"
+        )
+    ratios = [best[i] / ours[i] for i in (0, 1)]
+    FIGURES[name] = ratios
+    print(f"  faster by {ratios[0]:.0f}x in the caller{goal(ratios[0], caller_goal)};", end=" ")
+    print(f"{ratios[1]:.1f}x in all{goal(ratios[1], total_goal)}")
+    return best[2], ours[2]
 
 
 def writer(box):
-    os.environ["SUMMARYD_SPOOL"] = str(box.spool)
-    os.environ.pop("SUMMARYD_ADDRESS", None)
-    torch.set_num_threads(1)
     torch.manual_seed(0)
-    weights = torch.randn(1 << 20)
-    ramp = torch.linspace(0, 1, 512)
-    picture = (ramp[:, None] * ramp + 0.02 * torch.randn(3, 512, 512)).clamp(0, 1)
-    cases = [
-        ("add_scalar, a float", log_scalars(1.5), 100),
-        ("add_scalar, a tensor", log_scalars(torch.tensor(1.5)), None),
-        ("add_histogram, 2^20 float32", log_arrays("add_histogram", weights), 15),
-        ("add_histogram, 2^20 bfloat16", log_arrays("add_histogram", weights.bfloat16()), None),
-        ("add_image, 3x512x512 float32", log_arrays("add_image", picture), None),
-    ]
-    print(f"{'':30}{'PyTorch':>12}{'summaryd':>12}{'in caller':>11}{'to flush':>10}")
-    with TorchWriter(box.path / "torch") as peer, summaryd.SummaryWriter(box.path / "ours") as ours:
-        assert ours.flush(30)
-        for name, log, goal in cases:
-            (peer_call, peer_flush), (our_call, our_flush) = measure(log, [peer, ours])
-            ratio = peer_call / our_call
-            verdict = (
-                "" if goal is None else f"  goal {goal}x: {'met' if ratio >= goal else 'MISSED'}"
-            )
-            print(
-                f"{name:30}{peer_call * 1e6:9.2f} us{our_call * 1e6:9.2f} us"
-                f"{ratio:10.0f}x{peer_flush / our_flush:9.1f}x{verdict}"
-            )
-    counts = [
-        sum(len(event.summary.value) for event in events.events(box.path / name))
-        for name in ("torch", "ours")
-    ]
-    assert counts[0] == counts[1], f"the writers stored {counts} values"
-    outages(box)
+    weights, large, picture = torch.randn(1 << 20), torch.randn(1 << 24), photo()
+    planes = torch.from_numpy(picture).permute(2, 0, 1).contiguous()
+    with contextlib.closing(Contest(box)) as contest:
+        theirs, ours = compare(contest, "Scalar, a float", log_scalars(1.5), 200, 50)
+        print(f"  {ours - theirs:.0f} bytes more; goal 12: {verdict(ours - theirs <= 12)}")
+        caller = contest.measure(log_dicts, ["summaryd"])["summaryd"][0]
+        print(f"  in dicts of 200: {caller * 1e6:.3f} us in the caller")
+        compare(contest, "Scalar, a 0-d tensor", log_scalars(torch.tensor(1.5)), 20)
+        compare(contest, "Histogram, 1M float32", log_arrays("add_histogram", weights), 30)
+        with open("/proc/self/clear_refs", "w") as peak:
+            peak.write("5")
+        before = memory_mib("self", "VmHWM")
+        contest.measure(log_arrays("add_histogram", large, 1), ["summaryd"], 3)
+        grown = memory_mib("self", "VmHWM") - before
+        compare(
+            contest, "Histogram, 16M float32", log_arrays("add_histogram", large, 1), 30, rounds=5
+        )
+        print(
+            f"  peak memory grew {grown:.1f} MiB over a 64 MiB tensor; goal no copy: {verdict(grown < 8)}"
+        )
+        for name, log in [
+            ("Photo, uint8 HWC", log_arrays("add_image", picture, dataformats="HWC")),
+            ("Photo, uint8 CHW", log_arrays("add_image", planes)),
+        ]:
+            theirs, ours = compare(contest, name, log, 100, 5, either=True)
+            print(f"  {ours / theirs:.2f}x the bytes; goal 1.3x: {verdict(ours <= 1.3 * theirs)}")
+        compare(contest, "Photo, float32 CHW", log_arrays("add_image", planes / 255), either=True)
+
+
+def scaling(box):
+    """Ten times the work should cost no more for each value."""
+    torch.manual_seed(0)
+    with contextlib.closing(Contest(box)) as contest:
+        for name, per, logs in [
+            ("200 and 2,000 tags", 1, (log_scalars(1.5, steps=500), log_scalars(1.5, tags=2000))),
+            ("50 and 500 steps", 1, (log_scalars(1.5), log_scalars(1.5, steps=500))),
+            (
+                "histograms of 1M and 10M",
+                10,
+                [log_arrays("add_histogram", torch.randn(n << 20)) for n in (1, 10)],
+            ),
+            (
+                "images of 0.1M and 1M pixels",
+                10,
+                [log_arrays("add_image", torch.rand(3, n, 1000)) for n in (100, 1000)],
+            ),
+        ]:
+            small, large = (contest.measure(log, ["summaryd"])["summaryd"] for log in logs)
+            caller, total = (large[i] / per / small[i] for i in (0, 1))
+            print(f"{name:30} cost a value: {caller:.2f}x in the caller, {total:.2f}x in all")
 
 
 def outages(box):
@@ -92,9 +195,9 @@ def outages(box):
         def one_round():
             started = time.perf_counter()
             for step in range(50):
-                for tag in {tuple(TAGS)}:
+                for tag in {tuple(tags_of(200))}:
                     w.add_scalar(tag, 1.5, step)
-            return (time.perf_counter() - started) / {50 * len(TAGS)}
+            return (time.perf_counter() - started) / {50 * 200}
     """)
     rounds = "statistics.median(one_round() for _ in range(100))"
     costs = {"absent": trainer.do(rounds)}

@@ -123,3 +123,35 @@ def test_with_an_address_log_dir_is_made_when_the_script_asks_for_it(box):
     assert not (box.path / "run").exists()
     trainer.do("open(w.log_dir + '/config.json', 'w').close()")
     assert (box.path / "run/config.json").exists()
+
+
+def test_sub_runs_have_folders_of_their_own_and_share_the_runs_incident(box, folder, webhook):
+    trainer = box.trainer()
+    trainer.do("""
+        for step in range(3):
+            w.add_scalars("loss", {"train": 1.0, "val": nan if step else 1.0, "test": inf if step else 1}, step)
+        w.add_hparams({"lr": 0.1}, {"acc": 0.5}, run_name="trial")
+    """)
+    assert trainer.do("w.flush(30)")
+    assert events.steps(folder / "loss_train") == events.steps(folder / "loss_val") == [0, 1, 2]
+    assert events.scalars(folder / "trial", "acc") == [(0, 0.5)]
+    trainer.kill()
+    box.wait_until_delivered()
+    (alert,) = box.alerts()
+    assert (alert["run"], alert["first"]["subrun"], alert["followed_count"]) == (
+        "run",
+        "loss_val",
+        1,
+    )
+    assert len(webhook.posts) == 1
+
+
+def test_embeddings_stay_on_the_trainers_host_and_say_so_once(box):
+    box.serve()
+    trainer = box.run("""
+        w = summaryd.SummaryWriter("run")
+        for step in range(2):
+            w.add_embedding([[1, 2]], global_step=step)
+    """)
+    assert trainer.stderr.count("do not reach the daemon") == 1
+    assert (box.path / "run/00001/default/tensors.tsv").read_text() == "1.0\t2.0\n"

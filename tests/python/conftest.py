@@ -11,3 +11,12 @@ def writer(box, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     with summaryd.SummaryWriter(box.path / "run") as opened:
         yield opened
+
+
+@pytest.fixture
+def device(monkeypatch):
+    from support.device import Device
+
+    simulated = Device()
+    monkeypatch.setattr("torch.cpu.Event", simulated.Event)
+    return simulated

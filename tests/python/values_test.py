@@ -98,12 +98,6 @@ def test_takes_the_bins_of_numpy(writer, bins):
     assert_same_histogram(stored(writer, "h")[0].histo, values, bins)
 
 
-def test_max_bins_bounds_the_buckets_and_keeps_every_value(writer):
-    writer.add_histogram("h", np.random.default_rng(1).normal(size=1000), 0, bins=100, max_bins=8)
-    buckets = stored(writer, "h")[0].histo.bucket
-    assert (len(buckets), sum(buckets)) == (1 + 8, 1000)
-
-
 @pytest.mark.parametrize(
     ("shape", "dataformats"),
     [

@@ -38,6 +38,23 @@ from support import events
         ("add_image", np.zeros((3, 8, 8)), {"dataformats": 3}, TypeError, "dataformats"),
         ("add_images", np.zeros((3, 8, 8)), {}, ValueError, "NCHW names 4"),
         ("add_text", 5, {}, TypeError, "int"),
+        ("add_audio", np.zeros((2, 8)), {}, ValueError, r"one channel, not shape \(2, 8\)"),
+        ("add_audio", np.zeros(8), {"sample_rate": 0}, ValueError, "sample_rate"),
+        ("add_video", np.zeros((4, 3, 8, 8)), {}, ValueError, r"\(N, T, C, H, W\)"),
+        ("add_video", np.zeros((1, 4, 3, 8, 8)), {"fps": 0}, ValueError, "fps"),
+        ("add_figure", "plot.png", {}, TypeError, "Matplotlib"),
+        ("add_mesh", np.zeros((1, 4, 3)), {"colors": np.zeros((4, 3))}, ValueError, r"\[4, 3\]"),
+        ("add_pr_curve", [0, 1], {"predictions": [0.5]}, ValueError, "1 predictions, 2 labels"),
+        (
+            "add_pr_curve",
+            [0, 1],
+            {"predictions": [0, 1], "weights": [1] * 3},
+            ValueError,
+            "weights",
+        ),
+        ("add_image_with_boxes", np.zeros((3, 8, 8)), {"box_tensor": [1, 2]}, ValueError, "boxes"),
+        ("add_tensor", ["a"], {}, TypeError, "holds text"),
+        ("add_scalars", {"/../../up": 1}, {}, ValueError, "leave the logdir"),
     ],
 )
 def test_a_wrong_call_names_the_tag_and_the_cause(writer, method, value, options, error, cause):
@@ -93,7 +110,7 @@ def test_add_scalar_binds_its_arguments_as_pytorchs_does(writer):
         parameter.replace(annotation=parameter.empty)
         for parameter in list(inspect.signature(TorchWriter.add_scalar).parameters.values())[1:]
     ]
-    writer.add_scalar(global_step=3, scalar_value=2, tag="loss", new_style=True)
+    writer.add_scalar(global_step=3, scalar_value=2, tag="loss", double_precision=True)
     for arguments, keywords in [
         (["x"], {}),
         (["x", 1], {"tag": "y"}),

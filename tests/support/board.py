@@ -37,8 +37,11 @@ class Board:
 
     def get(self, route, **query):
         """The body, or None while TensorBoard does not know the run or tag."""
+        return self.fetch(f"{route}?{urllib.parse.urlencode(query)}")
+
+    def fetch(self, path):
         try:
-            with _OPENER.open(f"{self.url}data/{route}?{urllib.parse.urlencode(query)}") as reply:
+            with _OPENER.open(f"{self.url}data/{path}") as reply:
                 return reply.read()
         except urllib.error.HTTPError as error:
             if error.code not in (400, 404):
