@@ -1,14 +1,15 @@
 # All that runs inside a training process. It must not link gRPC or libprotobuf.
 add_library(summaryd_core STATIC
   base/checksum.cc base/names.cc base/posix.cc base/spawn.cc base/text.cc
-  findings/tracker.cc
+  findings/skip_gate.cc findings/tracker.cc
   numerics/audio.cc numerics/blocks.cc numerics/default_buckets.cc numerics/histogram.cc
   numerics/image.cc numerics/kernels.cc numerics/pr_curve.cc numerics/stats.cc
   spool/format.cc spool/job_dir.cc spool/lane_reader.cc spool/lane_writer.cc spool/root.cc
   spool/shared_memory.cc spool/stream_reader.cc spool/stream_writer.cc
+  watch/diagnosis.cc watch/watcher.cc
   wire/encode.cc wire/plugins.cc
   writer/destination.cc writer/identity.cc writer/job_link.cc writer/open_stream.cc
-  writer/process.cc writer/writer_core.cc)
+  writer/process.cc writer/writer_core.cc writer/writer_findings.cc)
 target_include_directories(summaryd_core PUBLIC ${PROJECT_SOURCE_DIR} include)
 target_link_libraries(summaryd_core
   PUBLIC absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::statusor absl::str_format
@@ -39,7 +40,8 @@ target_link_libraries(summaryd_shipper
 
 if(SUMMARYD_PYTHON)
   nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN summaryd
-                      python/add_scalar.cc python/arguments.cc python/media.cc python/module.cc)
+                      python/add_scalar.cc python/arguments.cc python/media.cc python/module.cc
+                      python/watching.cc)
   target_link_libraries(_native PRIVATE summaryd_core)
   target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/python/exports.map)
 endif()

@@ -1,7 +1,7 @@
 # The daemon without its network, which is what most tests and fuzzers need.
 add_library(summaryd_daemon STATIC
   alerts/incident.cc alerts/incident_book.cc alerts/incident_json.cc alerts/journal.cc
-  alerts/render.cc alerts/silences.cc alerts/story.cc alerts/value_monitor.cc alerts/verdict.cc
+  alerts/remedies.cc alerts/render.cc alerts/silences.cc alerts/story.cc alerts/value_monitor.cc alerts/verdict.cc
   base/executor.cc base/sockets.cc base/url.cc
   config/config_file.cc config/receiver_section.cc config/rule_section.cc config/table.cc
   config/words.cc

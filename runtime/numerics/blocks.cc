@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstdlib>
 #include <cstring>
 #include <ranges>
@@ -181,6 +182,14 @@ Stats ComputeStats(const TensorView& tensor) {
     Accumulate(std::span<const float>(wide.data(), block.size()), stats);
   });
   return stats;
+}
+
+Stats CheckFinite(const TensorView& tensor) {
+  const double magnitude = MaxMagnitude(tensor);
+  if (!std::isfinite(magnitude)) return ComputeStats(tensor);
+  return {.counts = {.size = static_cast<uint64_t>(ElementCount(tensor))},
+          .min = -magnitude,
+          .max = magnitude};
 }
 
 double MaxMagnitude(const TensorView& tensor) {

@@ -60,15 +60,6 @@ Buckets CountBetween(const TensorView& tensor, std::vector<double> edges) {
   return {.edges = std::move(edges), .counts = std::move(counts)};
 }
 
-Buckets CountDefault(const TensorView& tensor, Stats& stats) {
-  const auto counter = std::make_unique<DefaultBucketCounter>();
-  ForEachBlock(tensor, [&](auto block) {
-    Accumulate(block, stats);
-    counter->Add(block);
-  });
-  return {.edges = {DefaultEdges().begin(), DefaultEdges().end()}, .counts = counter->Finish()};
-}
-
 Buckets JoinNeighbours(const Buckets& buckets, size_t max_bins) {
   const size_t inner = buckets.edges.size() - 1;
   const size_t group = std::max<size_t>(inner / max_bins, 1);
@@ -89,6 +80,15 @@ double ClampToFinite(double sum) {
 }
 
 }  // namespace
+
+Buckets CountDefault(const TensorView& tensor, Stats& stats) {
+  const auto counter = std::make_unique<DefaultBucketCounter>();
+  ForEachBlock(InMemoryOrder(tensor), [&](auto block) {
+    Accumulate(block, stats);
+    counter->Add(block);
+  });
+  return {.edges = {DefaultEdges().begin(), DefaultEdges().end()}, .counts = counter->Finish()};
+}
 
 absl::Status CheckBins(const Bins& bins) {
   if (bins.equal_count < 0 || bins.equal_count > kMaxBins || std::ssize(bins.edges) > kMaxBins) {

@@ -32,6 +32,9 @@ struct Buckets {
   std::vector<uint64_t> counts;
 };
 
+// Into the default buckets. Also adds the values to `stats`.
+Buckets CountDefault(const TensorView& tensor, Stats& stats);
+
 absl::Status CheckBins(const Bins& bins);
 
 // Gives the buckets that PyTorch's writer would: the occupied range, and one empty bucket on its

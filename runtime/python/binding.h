@@ -35,4 +35,7 @@ void DefineFunction(nb::module_& module, const char* name, Result (*function)(Ar
 // All that is neither a scalar, a histogram, a plain image nor text.
 void DefineMedia(nb::module_& module, nb::class_<PythonWriter>& writer_class);
 
+// What `watch` and `tap` need.
+void DefineWatching(nb::module_& module, nb::class_<PythonWriter>& writer_class);
+
 }  // namespace summaryd::python

@@ -102,11 +102,13 @@ void AddHistogram(PythonWriter& writer, nb::handle tag, nb::handle values, nb::h
 
 void AddCountedHistogram(PythonWriter& writer, nb::handle tag, const StatsTuple& stats,
                          std::vector<double> edges, std::vector<uint64_t> counts, int64_t max_bins,
-                         nb::handle step, nb::handle walltime) {
+                         nb::handle step, nb::handle walltime, bool checked) {
   if (edges.size() < 2 || counts.size() != edges.size() + 1) throw nb::value_error("bad buckets");
   const Histogram histogram = HistogramOf(
       FromTuple(stats), {.edges = std::move(edges), .counts = std::move(counts)}, max_bins);
-  RaiseIfError(writer.core->AddHistogram(ToTag(tag), histogram, ToWhen(tag, step, walltime)));
+  When when = ToWhen(tag, step, walltime);
+  when.checked = checked;
+  RaiseIfError(writer.core->AddHistogram(ToTag(tag), histogram, when));
 }
 
 void AddRawHistogram(PythonWriter& writer, nb::handle tag, const StatsTuple& stats,
@@ -175,6 +177,7 @@ void Define(nb::module_& module) {
   DefineMethod(writer_class, "_add_image", AddImage);
   DefineMethod(writer_class, "_add_text", AddText);
   DefineMedia(module, writer_class);
+  DefineWatching(module, writer_class);
   writer_class
       .def("__init__", Open, "log_dir"_a, "comment"_a, "address"_a, "run"_a, "rank"_a.none(),
            "purge_step"_a.none(), "filename_suffix"_a, "program"_a)
@@ -193,9 +196,6 @@ void Define(nb::module_& module) {
              [] { return std::vector(DefaultEdges().begin(), DefaultEdges().end()); });
   module.def("stats", [](nb::handle tag, nb::handle values) {
     return ToTuple(RunOn(Array(tag, values), ComputeStats));
-  });
-  module.def("max_magnitude", [](nb::handle tag, nb::handle values) {
-    return RunOn(Array(tag, values), MaxMagnitude);
   });
   module.def("excuse_ending", [] { Process::Get().ExcuseEnding(); });
   module.def("fail", [](const nb::bytes& type, const nb::bytes& message, const nb::bytes& source) {

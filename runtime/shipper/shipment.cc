@@ -307,7 +307,7 @@ void Shipment::TellOfUndeliveredFindings() {
   while (const auto entry = undelivered_findings_->Next(extent).value_or(std::nullopt)) {
     if (entry->sequence <= stream_.control().written[Lane::kUrgent].Load() ||
         !record.ParseFromString(std::string(entry->record)) || !record.finding().has_counts() ||
-        record.finding().inf_from_start()) {
+        record.finding().inf_from_start() || record.finding().harm() == v1::Finding::HARM_NONE) {
       continue;
     }
     notices_->Post(

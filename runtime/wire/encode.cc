@@ -31,6 +31,32 @@ void AddBytes(pbf_writer& message, uint32_t field, std::string_view bytes) {
   if (!bytes.empty()) message.add_bytes(field, bytes.data(), bytes.size());
 }
 
+void AddSamples(pbf_writer& message, uint32_t field, const std::vector<Sample>& samples) {
+  for (const Sample& sample : samples) {
+    pbf_writer entry(message, field);
+    entry.add_int64(1, sample.step);
+    entry.add_double(2, sample.value);
+  }
+}
+
+void AddWatched(pbf_writer message, const Watched& watched) {
+  message.add_enum(1, static_cast<int32_t>(watched.phase));
+  message.add_enum(2, static_cast<int32_t>(watched.subject));
+  AddBytes(message, 3, watched.dtype);
+  message.add_packed_int64(4, watched.shape.begin(), watched.shape.end());
+  AddBytes(message, 5, watched.op);
+  AddBytes(message, 6, watched.source);
+  message.add_bool(7, watched.made);
+  message.add_bool(8, watched.uncounted);
+  AddBytes(message, 9, watched.evidence);
+  for (const Growth& growth : watched.lead_up) {
+    pbf_writer entry(message, 10);
+    AddBytes(entry, 1, growth.name);
+    entry.add_enum(2, static_cast<int32_t>(growth.subject));
+    AddSamples(entry, 3, growth.recent);
+  }
+}
+
 // Writes the common fields; `add_kind` adds the rest.
 template <typename AddKind>
 std::string EncodeRecord(const Point& point, size_t expected_bytes, const AddKind& add_kind) {
@@ -158,13 +184,21 @@ std::string EncodeFinding(const Point& point, const Finding& finding) {
     message.add_bool(3, finding.inf_from_start);
     message.add_bool(4, finding.recovered);
     message.add_uint64(5, finding.finite_steps_since_onset);
-    message.add_uint64(6, finding.streak);
-    if (finding.streak > 1) message.add_int64(7, finding.streak_start_step);
-    for (const Sample& sample : finding.recent) {
-      pbf_writer recent(message, 8);
-      recent.add_int64(1, sample.step);
-      recent.add_double(2, sample.value);
+    for (const Streak& streak : finding.streaks) {
+      if (streak.length == 0) {
+        message.add_message(6, "", 0);
+        continue;
+      }
+      pbf_writer entry(message, 6);
+      entry.add_uint64(1, streak.length);
+      entry.add_int64(2, streak.start_step);
+      entry.add_double(3, streak.start_unix_seconds);
     }
+    message.add_double(7, finding.finite_unix_seconds);
+    AddSamples(message, 8, finding.recent);
+    message.add_bool(9, finding.receded);
+    message.add_enum(10, static_cast<int32_t>(finding.harm));
+    if (finding.watched) AddWatched(pbf_writer(message, 11), *finding.watched);
   });
 }
 

@@ -83,6 +83,10 @@ bool Writer::Flush(std::chrono::duration<double> timeout) { return core_->Flush(
 
 void Writer::Close() { core_->Close(); }
 
+void Writer::LogTap(std::string_view name, const TensorView& values, int64_t step) {
+  ThrowIfError(core_->Tap(name, CheckFinite(values), step, UnixSeconds()));
+}
+
 void Writer::LogHistogram(std::string_view tag, const TensorView& values, int64_t step) {
   ThrowIfError(core_->AddHistogram(tag, values, {}, At(step)));
 }

@@ -97,7 +97,8 @@ WriterCore::Call WriterCore::MakeCall(std::string_view tag, const When& when) {
                     .step = when.step.value_or(0),
                     .wall_time_unix_seconds = when.wall_time_unix_seconds.value_or(now)},
           .now_unix_seconds = now,
-          .has_step = when.step.has_value()};
+          .has_step = when.step.has_value(),
+          .checked = when.checked};
 }
 
 absl::Status WriterCore::AddScalar(std::string_view tag, double value, const When& when) {
@@ -110,8 +111,8 @@ absl::Status WriterCore::AddScalar(std::string_view tag, double value, const Whe
 absl::Status WriterCore::LogScalar(const Call& call, double value) {
   const Point& point = call.point;
   const auto known = tags_.find(absl::string_view(point.tag.data(), point.tag.size()));
-  if (known != tags_.end() && known->second.health.occurrences == 0 && call.has_step && stream_ &&
-      std::isfinite(value + point.wall_time_unix_seconds) &&
+  if (known != tags_.end() && known->second.health.occurrences == 0 && !known->second.harmless &&
+      call.has_step && stream_ && std::isfinite(value + point.wall_time_unix_seconds) &&
       std::abs(call.now_unix_seconds - maintained_unix_seconds_) <= kMaintenanceSeconds)
       [[likely]] {
     spool::StreamWriter& spool = *stream_->writer;
@@ -120,7 +121,7 @@ absl::Status WriterCore::LogScalar(const Call& call, double value) {
             .TryAppendInPlace(point.tag.size() + kScalarOverheadBytes,
                               [&](char* out) { return PutScalar(point, value, out); })) {
       spool.control().last_step.store(point.step, std::memory_order_relaxed);
-      tracker_.NoteFinite(known->second.health, point.step, value);
+      tracker_.NoteFinite(known->second.health, point.step, value, call.now_unix_seconds);
       return absl::OkStatus();
     }
   }
@@ -210,26 +211,11 @@ absl::Status WriterCore::LogLocked(const Call& call, const Reading& reading,
   if (!std::isfinite(point.wall_time_unix_seconds)) {
     return About(point.tag, Invalid("the wall time is %f", point.wall_time_unix_seconds));
   }
-  const auto known = tags_.find(absl::string_view(point.tag.data(), point.tag.size()));
-  TagState* tag = known == tags_.end() ? nullptr : &known->second;
-  if (tag == nullptr) [[unlikely]] {
-    SUMMARYD_RETURN_IF_ERROR(CheckTag(point.tag));
-    tag = tags_.size() < kMaxTagsPerRun ? &tags_[std::string(point.tag)] : &surplus_tags_;
-  }
-  // The absolute value keeps this going when the clock is set back.
-  if (std::abs(call.now_unix_seconds - maintained_unix_seconds_) > kMaintenanceSeconds) {
-    Maintain(call.now_unix_seconds);
-  }
+  SUMMARYD_ASSIGN_OR_RETURN(TagState* const tag, StateOf(point.tag));
+  MaintainIfDue(call.now_unix_seconds);
   if (stream_) stream_->writer->control().last_step.store(point.step, std::memory_order_relaxed);
 
-  if (reading.counts.size > 0) {
-    if (const auto finding =
-            tracker_.Observe(tag->health, reading, point.step, call.now_unix_seconds)) {
-      Report(
-          {.tag = point.tag, .step = point.step, .wall_time_unix_seconds = call.now_unix_seconds},
-          *finding);
-    }
-  }
+  if (call.checked) Observe(*tag, point.tag, reading, point.step, call.now_unix_seconds);
   if (tag == &surplus_tags_) {
     Refuse(point, absl::StrFormat("the run is at its limit of %d tags", kMaxTagsPerRun));
   } else if (record.empty()) {
@@ -242,33 +228,20 @@ absl::Status WriterCore::LogLocked(const Call& call, const Reading& reading,
                                Quoted(point.tag)));
     }
   }
-  if (stream_ && stream_->writer->control().stop_requested.load(std::memory_order_acquire) != 0)
-      [[unlikely]] {
-    return TakeStop();
-  }
-  return absl::OkStatus();
+  return call.checked ? TakeStop() : absl::OkStatus();
 }
 
-absl::Status WriterCore::TakeStop() {
-  spool::StreamControl& control = stream_->writer->control();
-  control.stop_requested = 0;
-  const std::string stop = RepairUtf8(control.stop.Load());
-  stream_->link->PrintNotices();
-  // Once, so that whoever catches it can still log, through any of the process's writers.
-  return Process::Get().IsNewStop(ParseStop(stop).incident) ? absl::AbortedError(stop)
-                                                            : absl::OkStatus();
+absl::StatusOr<WriterCore::TagState*> WriterCore::StateOf(std::string_view tag) {
+  const auto known = tags_.find(absl::string_view(tag.data(), tag.size()));
+  if (known != tags_.end()) return &known->second;
+  SUMMARYD_RETURN_IF_ERROR(CheckTag(tag));
+  return tags_.size() < kMaxTagsPerRun ? &tags_[std::string(tag)] : &surplus_tags_;
 }
 
-void WriterCore::Report(const Point& point, const Finding& finding) {
-  const bool spooled = Append(EncodeFinding(point, finding), Weight::kUrgent);
-  if (finding.recovered || finding.occurrences > 1) return;
-  if (spooled) {
-    stream_->link->dir()->RingUrgently();
-  } else {
-    // No daemon will hear of it.
-    Tell(absl::StrFormat("ALERT in run %s: %s is not finite at step %d (%s)",
-                         Quoted(destination_.header.run), Quoted(point.tag), point.step,
-                         Describe(finding.counts)));
+void WriterCore::MaintainIfDue(double now_unix_seconds) {
+  // The absolute value keeps this going when the clock is set back.
+  if (std::abs(now_unix_seconds - maintained_unix_seconds_) > kMaintenanceSeconds) {
+    Maintain(now_unix_seconds);
   }
 }
 
@@ -326,6 +299,7 @@ void WriterCore::Maintain(double now_unix_seconds) {
   stream_->writer->control().alive_unix_seconds = now_unix_seconds;
   stream_->link->PrintNotices();
   stream_->link->SuperviseHelper();
+  ReleaseHeld(now_unix_seconds - SkipGate::kLongestHoldSeconds, /*skipped=*/false);
 }
 
 bool WriterCore::Flush(double timeout_seconds, Interrupted interrupted) {
@@ -338,6 +312,7 @@ bool WriterCore::Flush(double timeout_seconds, Interrupted interrupted) {
   {
     const WritersLock lock;
     if (open_) Maintain(UnixSeconds());
+    ReleaseHeld(HUGE_VAL, /*skipped=*/false);
     stream = open_ ? stream_ : closed_stream_.lock();
     if (!stream) return !open_;
     request = stream->writer->RequestFlush();
@@ -376,13 +351,9 @@ void WriterCore::Close(Interrupted interrupted) {
 bool WriterCore::EndStream(std::string_view exit) {
   if (!std::exchange(open_, false)) return false;
   if (stream_) {
-    const int64_t step = stream_->writer->control().last_step;
-    for (auto& [name, tag] : tags_) {
-      // A job that fails has not recovered, whatever its last values were.
-      if (const auto finding = exit.empty() ? FindingTracker::Settle(tag.health) : std::nullopt) {
-        Report({.tag = name, .step = step, .wall_time_unix_seconds = UnixSeconds()}, *finding);
-      }
-    }
+    ReleaseHeld(HUGE_VAL, /*skipped=*/false);
+    // A job that fails has not recovered, whatever its last values were.
+    if (exit.empty()) SettleTags();
     closed_stream_ = stream_;
     Process::Get().CloseStream(std::move(stream_), destination_, exit);
   }
@@ -410,6 +381,7 @@ void WriterCore::ForgetStream() {
   }
   closed_stream_.reset();
   pending_purge_step_.reset();
+  gate_ = {};
   maintained_unix_seconds_ = 0;
   dropped_ = 0;
 }

@@ -10,6 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
+#include "runtime/findings/skip_gate.h"
 #include "runtime/findings/tracker.h"
 #include "runtime/numerics/histogram.h"
 #include "runtime/wire/encode.h"
@@ -22,6 +23,8 @@ namespace summaryd {
 struct When {
   std::optional<int64_t> step;
   std::optional<double> wall_time_unix_seconds;
+  // False for what a watch or a tap logs: it has judged the values itself, and no stop is raised.
+  bool checked = true;
 };
 
 // A wrong call's error, with its tag in front.
@@ -62,6 +65,23 @@ class WriterCore final : public Process::Member {
   absl::Status Add(std::string_view tag, const Reading& reading, const When& when,
                    absl::FunctionRef<std::string(const Point&)> encode);
 
+  // Checks a tensor and stores nothing of it. One whose only bad kind is -Inf is taken for a mask.
+  // `unix_seconds` is when it was computed. Never gives Aborted.
+  absl::Status Tap(std::string_view tag, const Stats& stats, int64_t step, double unix_seconds);
+
+  // For a watch. While any watches a loss scaler, what is logged waits to hear if its step counted.
+  void WatchScaler(bool watching);
+  // Reports a step that ended at that time.
+  void ReportStep(std::span<const TaggedFinding> findings, int64_t step, double unix_seconds,
+                  bool skipped);
+  // Before a flush in the middle of a step that the scaler is about to skip.
+  void ExcuseHeld();
+  // Aborted if a rule asks the job to end, as from an Add call.
+  absl::Status CheckStop();
+
+  // Of the latest summary or watched step. Nothing if the writer is closed.
+  std::optional<int64_t> LatestStep() const;
+
   // A writer for a folder below this one's, whose incidents are this run's. Flush() and Close()
   // cover it. The first kind is kept for as long as this writer; the second is the caller's.
   absl::StatusOr<WriterCore*> SubRun(const std::string& name);
@@ -79,6 +99,7 @@ class WriterCore final : public Process::Member {
  private:
   struct TagState {
     TagHealth health;
+    std::unique_ptr<TagHealth> harmless;  // For masks and skipped steps, while there are any.
     bool logged_without_step = false;
   };
 
@@ -87,6 +108,7 @@ class WriterCore final : public Process::Member {
     Point point;
     double now_unix_seconds;
     bool has_step;
+    bool checked;
   };
 
   explicit WriterCore(Destination destination)
@@ -108,9 +130,23 @@ class WriterCore final : public Process::Member {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   absl::Status LogScalar(const Call& call, double value)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  absl::StatusOr<TagState*> StateOf(std::string_view tag)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  void MaintainIfDue(double now_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+
+  // These are in writer_findings.cc.
+  void Observe(TagState& state, std::string_view tag, const Reading& reading, int64_t step,
+               double unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  void Track(TagState& state, Harm harm, const Point& point, const Reading& reading)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  void Release(const SkipGate::Held& held, bool skipped) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+  void ReleaseHeld(double before_unix_seconds, bool skipped)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  void SettleTags() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   absl::Status TakeStop() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void Report(const Point& point, const Finding& finding)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+
   bool Append(std::string_view record, spool::Weight weight)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   // Leaves a gap in place of a summary that cannot be stored.
@@ -148,6 +184,7 @@ class WriterCore final : public Process::Member {
   // Stands in for all tags beyond the limit, so that they can still raise an alert.
   TagState surplus_tags_ ABSL_GUARDED_BY(WritersMutex());
   FindingTracker tracker_ ABSL_GUARDED_BY(WritersMutex());
+  SkipGate gate_ ABSL_GUARDED_BY(WritersMutex());
 
   uint64_t dropped_ ABSL_GUARDED_BY(WritersMutex()) = 0;
   std::string drop_cause_ ABSL_GUARDED_BY(WritersMutex());

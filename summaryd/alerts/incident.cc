@@ -19,15 +19,27 @@ const Incident::Member* MemberOf(const Incident& incident, uint64_t stream_id) {
   return member == incident.members().end() ? nullptr : &*member;
 }
 
-bool HoldsAsBad(const Incident& incident, uint64_t stream_id, const std::string& tag) {
-  const Incident::Member* member = MemberOf(incident, stream_id);
-  return member != nullptr && std::ranges::count(member->bad_tags(), StableHash(tag)) > 0;
+uint64_t KeyOf(const v1::Record& record) {
+  const v1::Finding& finding = record.finding();
+  const uint64_t subject =
+      finding.has_watched() ? static_cast<uint32_t>(finding.watched().subject()) + 1 : 0;
+  return StableHash(record.tag()) + (subject << 8U) + static_cast<uint32_t>(finding.harm());
 }
 
-// Within a stream, findings arrive in order. Ranks keep step with each other but not their clocks,
-// while the processes of one rank share a clock but not what their steps count.
+const Incident::Tensor& LatestTensor(const Incident& incident) {
+  return incident.followed().empty() ? incident.first() : *incident.followed().rbegin();
+}
+
+bool HoldsAsBad(const Incident& incident, uint64_t stream_id, uint64_t key) {
+  const Incident::Member* member = MemberOf(incident, stream_id);
+  return member != nullptr && std::ranges::count(member->bad_tags(), key) > 0;
+}
+
+// Within a stream, findings arrive in order unless they say otherwise. Ranks keep step with each
+// other but not their clocks, while the processes of one rank share a clock but not what their
+// steps count.
 bool RanBefore(const Incident::Tensor& newcomer, const Incident::Tensor& other) {
-  if (newcomer.stream_id() == other.stream_id()) return false;
+  if (newcomer.stream_id() == other.stream_id() && !newcomer.backdated()) return false;
   if (newcomer.rank() != other.rank() && newcomer.step() != other.step()) {
     return newcomer.step() < other.step();
   }
@@ -37,7 +49,8 @@ bool RanBefore(const Incident::Tensor& newcomer, const Incident::Tensor& other) 
 bool AddTensor(Incident& incident, Incident::Tensor tensor) {
   const auto same = [&](const Incident::Tensor& other) {
     return other.name() == tensor.name() && other.rank() == tensor.rank() &&
-           other.subrun() == tensor.subrun();
+           other.subrun() == tensor.subrun() && other.has_watched() == tensor.has_watched() &&
+           other.watched().subject() == tensor.watched().subject();
   };
   if (!incident.has_first()) {
     *incident.mutable_first() = std::move(tensor);
@@ -52,7 +65,12 @@ bool AddTensor(Incident& incident, Incident::Tensor tensor) {
   for (int i = followed.size() - 1; i > 0 && RanBefore(followed[i], followed[i - 1]); --i) {
     followed.SwapElements(i, i - 1);
   }
-  if (followed.size() > kMaxListed) followed.RemoveLast();
+  if (followed.size() <= kMaxListed) return earlier;
+  // The loss ends the chain that people look for, however deep the model is.
+  if (followed[kMaxListed].watched().subject() == v1::Watched::SUBJECT_LOSS) {
+    followed.SwapElements(kMaxListed, kMaxListed - 1);
+  }
+  followed.RemoveLast();
   return earlier;
 }
 
@@ -67,7 +85,8 @@ bool Escalate(Incident& incident, const Verdict& verdict) {
   if (incident.severity() < Incident::SEVERITY_WARNING) incident.set_routed_only(true);
   if (verdict.severity >= Incident::SEVERITY_WARNING) {
     // What merely follows does not undo a rule's choice of receivers, unless that chose none.
-    if (!verdict.routed_only && (raised || incident.notify().empty())) incident.clear_routed_only();
+    if (!verdict.routed_only && (raised || !verdict.rule.empty() || incident.notify().empty()))
+      incident.clear_routed_only();
     for (const std::string& name : verdict.notify) {
       if (std::ranges::count(incident.notify(), name) == 0) incident.add_notify(name);
     }
@@ -77,7 +96,10 @@ bool Escalate(Incident& incident, const Verdict& verdict) {
     incident.set_rule(verdict.rule);
   }
   const bool stops = incident.stop_rule().empty() && !verdict.stop_rule.empty();
-  if (stops) incident.set_stop_rule(verdict.stop_rule);
+  if (stops) {
+    incident.set_stop_rule(verdict.stop_rule);
+    incident.set_alarms(incident.alarms() + 1);
+  }
   return raised || stops;
 }
 

@@ -10,8 +10,19 @@ namespace summaryd {
 
 const v1::Incident::Member* MemberOf(const v1::Incident& incident, uint64_t stream_id);
 
-// Whether the incident waits for this tag of this stream to recover.
-bool HoldsAsBad(const v1::Incident& incident, uint64_t stream_id, const std::string& tag);
+// What a finding is about, in a stream. For a logged tensor that does damage, the hash of its tag.
+uint64_t KeyOf(const v1::Record& record);
+
+// Whether the job ended because a rule asked it to.
+inline bool IsStop(const v1::Exit& exit) {
+  return exit.type() == "summaryd.Stopped" || exit.type() == "summaryd::Stopped";
+}
+
+// The last of those that it lists.
+const v1::Incident::Tensor& LatestTensor(const v1::Incident& incident);
+
+// Whether the incident waits for that tensor of that stream to recover.
+bool HoldsAsBad(const v1::Incident& incident, uint64_t stream_id, uint64_t key);
 
 // Whether `newcomer` came earlier in execution order.
 bool RanBefore(const v1::Incident::Tensor& newcomer, const v1::Incident::Tensor& other);

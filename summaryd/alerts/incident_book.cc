@@ -1,7 +1,9 @@
 #include "summaryd/alerts/incident_book.h"
 
 #include <algorithm>
+#include <cmath>
 #include <ranges>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "runtime/base/checksum.h"
@@ -39,6 +41,32 @@ uint64_t Distance(int64_t a, int64_t b) {
   return static_cast<uint64_t>(std::max(a, b)) - static_cast<uint64_t>(std::min(a, b));
 }
 
+// Whether the tag stayed finite for long after the incident last spread.
+bool HasOwnCause(const v1::Record& record, const Incident& incident) {
+  constexpr uint64_t kLong = IncidentBook::kSeparateCause;
+  const v1::Finding& finding = record.finding();
+  if (Distance(record.step(), incident.step()) < kLong) return false;
+  if (finding.finite_steps_since_onset() >= kLong) return true;
+  // The writer measures from the last onset of any tag, which a rule may have ignored.
+  const Incident::Tensor& latest = LatestTensor(incident);
+  return incident.has_first() && !finding.recent().empty() &&
+         finding.finite_unix_seconds() > latest.seen_unix_seconds() &&
+         finding.recent().rbegin()->step() > latest.step() &&
+         Distance(finding.recent().rbegin()->step(), latest.step()) >= kLong;
+}
+
+Incident::Tensor TensorOf(const v1::Record& record) {
+  const v1::Finding& finding = record.finding();
+  Incident::Tensor tensor;
+  tensor.set_name(record.tag());
+  tensor.set_step(record.step());
+  *tensor.mutable_counts() = finding.counts();
+  *tensor.mutable_recent() = finding.recent();
+  if (finding.has_watched()) *tensor.mutable_watched() = finding.watched();
+  tensor.set_backdated(finding.has_watched());
+  return tensor;
+}
+
 // Where no record opens an incident, the time stands in for a sequence number.
 uint64_t SequenceAt(double unix_seconds) {
   return static_cast<uint64_t>(std::clamp(unix_seconds, 0.0, 1e10) * 1e6);
@@ -71,14 +99,32 @@ IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const v1:
                           return member.applied_sequence() >= record.sequence();
                         }) != nullptr;
   Incident* news = nullptr;
+  const auto note = [&](Incident& incident) {
+    Touch(incident, stream.stream_id(), record.sequence());
+  };
+  const bool stalled = record.finding().harm() == v1::Finding::HARM_STALLED;
   if (replayed) {
     news = AnnouncedAt(stream, record.sequence());
   } else if (record.finding().recovered()) {
-    news = Recover(
-        stream, Incident::REASON_NONFINITE, record.tag(), record.wall_time_unix_seconds(),
-        [&](Incident& incident) { Touch(incident, stream.stream_id(), record.sequence()); });
+    news = Recover(stream, stalled ? Incident::REASON_SCALER : Incident::REASON_NONFINITE,
+                   KeyOf(record), record.wall_time_unix_seconds(), note);
+  } else if (stalled) {
+    const Breach breach = {
+        .reason = Incident::REASON_SCALER,
+        .recovered = false,
+        .verdict = VerdictOf(FindRule(rules, Incident::REASON_SCALER, stream.run()),
+                             Incident::SEVERITY_CRITICAL),
+        .tensor = TensorOf(record)};
+    news = OnBreach(stream, breach, KeyOf(record), record.sequence(),
+                    record.wall_time_unix_seconds(), note);
   } else if (record.has_finding()) {
-    news = OnBadValue(stream, record, GradeFinding(rules, stream.run(), record));
+    const Verdict verdict = GradeFinding(rules, stream.run(), record);
+    const Incident* holder = HolderOf(stream, Incident::REASON_NONFINITE, KeyOf(record));
+    const bool over = record.finding().receded() && verdict.severity < Incident::SEVERITY_WARNING &&
+                      holder != nullptr && holder->severity() > verdict.severity;
+    news = over ? Recover(stream, Incident::REASON_NONFINITE, KeyOf(record),
+                          record.wall_time_unix_seconds(), note)
+                : OnBadValue(stream, record, verdict);
   } else if (record.exit().kind() != v1::Exit::KIND_NORMAL) {
     news = OnFailure(stream, record, rules);
   }
@@ -103,36 +149,40 @@ IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const Bre
   };
   // The caller may have chosen the time.
   const double seen = std::max(unix_seconds, stream.started_unix_seconds());
-  const std::string& tag = breach.tensor.name();
-  if (breach.recovered) {
-    Incident* resolved = Recover(stream, breach.reason, tag, seen, note);
-    return {.incident = Announce(resolved, stream, position)};
-  }
+  const uint64_t key = StableHash(breach.tensor.name());
+  Incident* news = breach.recovered ? Recover(stream, breach.reason, key, seen, note)
+                                    : OnBreach(stream, breach, key, position, seen, note);
+  return {.incident = Announce(news, stream, position)};
+}
 
-  Incident* incident = HolderOf(stream, breach.reason, tag);
+Incident* IncidentBook::OnBreach(const v1::StreamHeader& stream, const Breach& breach, uint64_t key,
+                                 uint64_t position, double seen,
+                                 absl::FunctionRef<void(Incident&)> note) {
+  if (breach.verdict.ignored()) return nullptr;
+  Incident* incident = HolderOf(stream, breach.reason, key);
   if (incident == nullptr) {
     incident = LatestOf(stream, [&](const Incident& other) {
       return other.reason() == breach.reason && other.rule() == breach.verdict.rule &&
              Distance(other.step(), breach.tensor.step()) < kSeparateCause;
     });
   }
-  if (incident == nullptr) incident = RelapseOf(stream, breach.reason, tag, seen);
+  if (incident == nullptr) incident = RelapseOf(stream, breach.reason, key, seen);
   if (incident == nullptr) incident = &Open(stream, position, breach.tensor.step(), seen);
   note(*incident);
   incident->set_reason(breach.reason);
   bool news = MarkActive(*incident, breach.tensor.step(), seen);
   news |= Escalate(*incident, breach.verdict);
-  if (!HoldsAsBad(*incident, stream.stream_id(), tag)) {
-    news |= AddTensor(*incident, Hold(*incident, stream, breach.tensor, seen));
+  if (!HoldsAsBad(*incident, stream.stream_id(), key)) {
+    news |= AddTensor(*incident, Hold(*incident, stream, key, breach.tensor, seen));
   }
   incident->set_step(incident->first().step());
-  return {.incident = Announce(news ? incident : nullptr, stream, position)};
+  return news ? incident : nullptr;
 }
 
 Incident* IncidentBook::IncidentFor(const v1::StreamHeader& stream, const v1::Record& record,
                                     const Verdict& verdict) {
   const v1::Finding& finding = record.finding();
-  Incident* holder = HolderOf(stream, Incident::REASON_NONFINITE, record.tag());
+  Incident* holder = HolderOf(stream, Incident::REASON_NONFINITE, KeyOf(record));
   if (verdict.severity == Incident::SEVERITY_INFO) {
     // What does no damage neither takes the blame for anything, nor keeps it from resolving.
     if (holder != nullptr) return holder;
@@ -146,10 +196,7 @@ Incident* IncidentBook::IncidentFor(const v1::StreamHeader& stream, const v1::Re
   if (holder != nullptr && (explains(*holder) || finding.inf_from_start())) return holder;
 
   Incident* cause = LatestOf(stream, explains);
-  if (cause != nullptr && (finding.finite_steps_since_onset() < kSeparateCause ||
-                           Distance(record.step(), cause->step()) < kSeparateCause)) {
-    return cause;
-  }
+  if (cause != nullptr && !HasOwnCause(record, *cause)) return cause;
   if (holder != nullptr) return holder;
   // A best_loss that starts at Inf causes nothing, but a loss that does is followed at once.
   return LatestOf(stream, [&](const Incident& incident) {
@@ -165,33 +212,44 @@ Incident* IncidentBook::OnBadValue(const v1::StreamHeader& stream, const v1::Rec
   const v1::Finding& finding = record.finding();
   const double seen = record.wall_time_unix_seconds();
   const bool excused = finding.inf_from_start();
+  const uint64_t key = KeyOf(record);
   Incident* incident = IncidentFor(stream, record, verdict);
   if (incident == nullptr) {
-    incident = RelapseOf(stream, Incident::REASON_NONFINITE, record.tag(), seen);
+    incident = RelapseOf(stream, Incident::REASON_NONFINITE, key, seen);
     if (incident != nullptr && incident->severity() != verdict.severity) incident = nullptr;
   }
   if (incident == nullptr) {
     incident = &Open(stream, record.sequence(), record.step(), seen);
     incident->set_excused(true);
   }
-  Incident::Member& member = Touch(*incident, stream.stream_id(), record.sequence());
-  member.set_exited(false);
+  const auto standing = [&] {
+    return std::tuple(incident->state(), incident->excused(), incident->routed_only(),
+                      incident->notify_size());
+  };
+  const auto before = standing();
   bool news = MarkActive(*incident, record.step(), seen);
   const bool worse = incident->excused() && !excused;
   incident->set_excused(incident->excused() && excused);
-  const bool escalated = Escalate(*incident, verdict);
-  news |= escalated;
+  news |= Escalate(*incident, verdict);
+  const bool held = HoldsAsBad(*incident, stream.stream_id(), key);
+  // More of the same is not worth a journal entry, and a replay of it changes nothing.
+  if (held && !news && standing() == before) return nullptr;
+  Incident::Member& member = Touch(*incident, stream.stream_id(), record.sequence());
+  member.set_exited(false);
 
-  if (HoldsAsBad(*incident, stream.stream_id(), record.tag())) {
+  if (held) {
     // Of several scalars that were Inf from the start, the one that got worse is to blame.
     if (worse) Blame(*incident, record.tag());
   } else if (member.bad_tags_size() < kMaxBadTags || finding.occurrences() <= 1) {
-    Incident::Tensor tensor;
-    tensor.set_name(record.tag());
-    tensor.set_step(finding.has_streak_start_step() ? finding.streak_start_step() : record.step());
-    *tensor.mutable_counts() = finding.counts();
-    *tensor.mutable_recent() = finding.recent();
-    tensor = Hold(*incident, stream, std::move(tensor), seen);
+    Incident::Tensor tensor = TensorOf(record);
+    const bool counted =
+        verdict.streak.length() > 1 && std::isfinite(verdict.streak.start_unix_seconds());
+    if (counted) {
+      tensor.set_step(verdict.streak.start_step());
+      tensor.set_backdated(true);
+    }
+    tensor = Hold(*incident, stream, key, std::move(tensor),
+                  counted ? verdict.streak.start_unix_seconds() : seen);
     // An excused Inf that arrives late must not take the blame from a real fault.
     if (excused && !incident->excused() && incident->has_first() &&
         RanBefore(tensor, incident->first())) {
@@ -205,9 +263,9 @@ Incident* IncidentBook::OnBadValue(const v1::StreamHeader& stream, const v1::Rec
 }
 
 Incident::Tensor IncidentBook::Hold(Incident& incident, const v1::StreamHeader& stream,
-                                    Incident::Tensor tensor, double unix_seconds) {
+                                    uint64_t key, Incident::Tensor tensor, double unix_seconds) {
   Incident::Member& member = Touch(incident, stream.stream_id());
-  if (member.bad_tags_size() < kMaxBadTags) member.add_bad_tags(StableHash(tensor.name()));
+  if (member.bad_tags_size() < kMaxBadTags) member.add_bad_tags(key);
   tensor.set_rank(stream.rank());
   tensor.set_host(stream.host());
   tensor.set_subrun(stream.subrun());
@@ -216,17 +274,15 @@ Incident::Tensor IncidentBook::Hold(Incident& incident, const v1::StreamHeader& 
   return tensor;
 }
 
-Incident* IncidentBook::Recover(const v1::StreamHeader& stream, Reason reason,
-                                const std::string& tag, double unix_seconds,
-                                absl::FunctionRef<void(Incident&)> note) {
+Incident* IncidentBook::Recover(const v1::StreamHeader& stream, Reason reason, uint64_t key,
+                                double unix_seconds, absl::FunctionRef<void(Incident&)> note) {
   Incident* news = nullptr;
-  const uint64_t hash = StableHash(tag);
-  while (Incident* incident = HolderOf(stream, reason, tag)) {
+  while (Incident* incident = HolderOf(stream, reason, key)) {
     note(*incident);
     Incident::Member& member = Touch(*incident, stream.stream_id());
-    member.mutable_bad_tags()->erase(std::ranges::find(member.bad_tags(), hash));
-    if (member.recovered_tags_size() < kMaxBadTags && !Contains(member.recovered_tags(), hash)) {
-      member.add_recovered_tags(hash);
+    member.mutable_bad_tags()->erase(std::ranges::find(member.bad_tags(), key));
+    if (member.recovered_tags_size() < kMaxBadTags && !Contains(member.recovered_tags(), key)) {
+      member.add_recovered_tags(key);
     }
     const bool healthy =
         std::ranges::all_of(incident->members(),
@@ -246,17 +302,28 @@ Incident* IncidentBook::OnFailure(const v1::StreamHeader& stream, const v1::Reco
   Verdict verdict = VerdictOf(FindRule(rules, reason, stream.run()),
                               failed ? Incident::SEVERITY_CRITICAL : Incident::SEVERITY_WARNING);
   // A job that was asked to end has not failed anew by ending, however its ranks go.
-  Incident* incident = LatestOf(
-      stream, [](const Incident& other) { return !other.stop_rule().empty() && !IsEnding(other); });
-  const std::string& type = record.exit().type();
-  if (incident != nullptr || type == "summaryd.Stopped" || type == "summaryd::Stopped")
-    verdict = {};
+  const bool stopped = IsStop(record.exit());
+  Incident* incident = LatestOf(stream, [&](const Incident& other) {
+    return !other.stop_rule().empty() && !IsEnding(other) &&
+           (stopped || IsStop(other.exit()) ||
+            Distance(record.step(), LatestTensor(other).step()) < 2 * kSeparateCause);
+  });
+  if (incident != nullptr || stopped) verdict = {};
+  const auto is_recent = [&](const Incident& other) {
+    return !other.has_first() ||
+           Distance(record.step(), LatestTensor(other).step()) < kSeparateCause;
+  };
   if (incident == nullptr) {
     incident = LatestOf(stream, [&](const Incident& other) {
-      return CanExplain(other, verdict.severity) ||
-             (CanExplain(other, Incident::SEVERITY_WARNING) &&
-              Distance(record.step(), other.step()) < kSeparateCause);
+      return CanExplain(other, is_recent(other) ? Incident::SEVERITY_WARNING : verdict.severity);
     });
+  }
+  // A job that went on for long may have ended for another reason, so people hear of that too.
+  const bool alarming = incident != nullptr && !incident->has_exit() && !is_recent(*incident) &&
+                        verdict.severity >= Incident::SEVERITY_WARNING;
+  if (alarming) {
+    incident->set_alarms(incident->alarms() + 1);
+    if (!verdict.routed_only) incident->clear_routed_only();
   }
   if (incident == nullptr && verdict.ignored()) return nullptr;
   const double seen = record.wall_time_unix_seconds();
@@ -276,7 +343,7 @@ Incident* IncidentBook::OnFailure(const v1::StreamHeader& stream, const v1::Reco
       incident->set_host(stream.host());
     }
   }
-  return Escalate(*incident, verdict) ? incident : nullptr;
+  return Escalate(*incident, verdict) || alarming ? incident : nullptr;
 }
 
 void IncidentBook::End(const v1::StreamHeader& stream, uint64_t sequence) {
@@ -322,6 +389,7 @@ const Incident* IncidentBook::FallQuiet(const v1::StreamHeader& stream, int64_t 
   if (incident != nullptr && incident->state() == Incident::STATE_FIRING) return nullptr;
   if (incident == nullptr) incident = &Open(stream, SequenceAt(unix_seconds), step, unix_seconds);
   incident->set_reason(Incident::REASON_QUIET);
+  incident->set_step(step);
   incident->set_quiet_seconds(quiet_seconds);
   Touch(*incident, stream.stream_id());
   MarkActive(*incident, step, unix_seconds);
@@ -350,27 +418,26 @@ bool IncidentBook::IsLive(const Incident& incident) const {
 
 bool IncidentBook::HoldsBreachOf(const v1::StreamHeader& stream) {
   return LatestWith(stream, [](const Incident& incident, const Incident::Member& member) {
-           return !IsNonfinite(incident) && !member.bad_tags().empty();
+           return incident.first().has_value() && !member.bad_tags().empty();
          }) != nullptr;
 }
 
-Incident* IncidentBook::HolderOf(const v1::StreamHeader& stream, Reason reason,
-                                 const std::string& tag) {
+Incident* IncidentBook::HolderOf(const v1::StreamHeader& stream, Reason reason, uint64_t key) {
   return Latest([&](const Incident& incident) {
-    return incident.reason() == reason && HoldsAsBad(incident, stream.stream_id(), tag);
+    return incident.reason() == reason && HoldsAsBad(incident, stream.stream_id(), key);
   });
 }
 
 bool IncidentBook::CanRelapse(const Incident& incident, double unix_seconds) {
   return incident.state() == Incident::STATE_RESOLVED &&
-         unix_seconds - incident.resolved_unix_seconds() < kRelapseSeconds;
+         unix_seconds - incident.resolved_unix_seconds() < FindingTracker::kRelapseSeconds;
 }
 
-Incident* IncidentBook::RelapseOf(const v1::StreamHeader& stream, Reason reason,
-                                  const std::string& tag, double unix_seconds) {
+Incident* IncidentBook::RelapseOf(const v1::StreamHeader& stream, Reason reason, uint64_t key,
+                                  double unix_seconds) {
   return LatestWith(stream, [&](const Incident& incident, const Incident::Member& member) {
     return incident.reason() == reason && CanRelapse(incident, unix_seconds) &&
-           Contains(member.recovered_tags(), StableHash(tag));
+           Contains(member.recovered_tags(), key);
   });
 }
 

@@ -23,8 +23,6 @@ class IncidentBook {
   // A tensor that stayed finite for this many steps after the last trouble began has a
   // cause of its own. Otherwise one harmless NaN metric would hide every later alert.
   static constexpr uint64_t kSeparateCause = 100;
-  // Trouble that returns within this time of resolving is the same incident.
-  static constexpr double kRelapseSeconds = 15 * 60;
 
   using Predicate = absl::FunctionRef<bool(const v1::Incident&)>;
 
@@ -60,8 +58,8 @@ class IncidentBook {
   const v1::Incident* StopFor(const v1::StreamHeader& stream);
   // Whether a stream of the incident's attempt is live.
   bool IsLive(const v1::Incident& incident) const;
-  // The incident that waits for a tag of the stream to recover, if any.
-  v1::Incident* HolderOf(const v1::StreamHeader& stream, Reason reason, const std::string& tag);
+  // The incident that waits for a tensor of the stream to recover, if any. `key` is as KeyOf().
+  v1::Incident* HolderOf(const v1::StreamHeader& stream, Reason reason, uint64_t key);
   // Whether any does so for a bound or a spike.
   bool HoldsBreachOf(const v1::StreamHeader& stream);
 
@@ -91,14 +89,18 @@ class IncidentBook {
   v1::Incident* IncidentFor(const v1::StreamHeader& stream, const v1::Record& record,
                             const Verdict& verdict);
   v1::Incident* OnFailure(const v1::StreamHeader& stream, const v1::Record& record, Rules rules);
+  // `note` is called with the incident that takes it.
+  v1::Incident* OnBreach(const v1::StreamHeader& stream, const Breach& breach, uint64_t key,
+                         uint64_t position, double seen,
+                         absl::FunctionRef<void(v1::Incident&)> note);
   // Has the incident wait for the tensor to recover. Returns it with its origin filled in.
-  v1::Incident::Tensor Hold(v1::Incident& incident, const v1::StreamHeader& stream,
+  v1::Incident::Tensor Hold(v1::Incident& incident, const v1::StreamHeader& stream, uint64_t key,
                             v1::Incident::Tensor tensor, double unix_seconds);
   // `note` is called for each incident that held the tag.
-  v1::Incident* Recover(const v1::StreamHeader& stream, Reason reason, const std::string& tag,
+  v1::Incident* Recover(const v1::StreamHeader& stream, Reason reason, uint64_t key,
                         double unix_seconds, absl::FunctionRef<void(v1::Incident&)> note);
   static bool CanRelapse(const v1::Incident& incident, double unix_seconds);
-  v1::Incident* RelapseOf(const v1::StreamHeader& stream, Reason reason, const std::string& tag,
+  v1::Incident* RelapseOf(const v1::StreamHeader& stream, Reason reason, uint64_t key,
                           double unix_seconds);
   // Remembers which record had the news, for a replay. Returns `news`, which may be null.
   v1::Incident* Announce(v1::Incident* news, const v1::StreamHeader& stream, uint64_t position);

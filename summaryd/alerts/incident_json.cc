@@ -10,7 +10,7 @@ using v1::Incident;
 
 Json ToObject(const Incident::Tensor& tensor) {
   Json object = {{"name", tensor.name()},
-                 {"phase", "summary"},
+                 {"phase", PhaseOf(tensor)},
                  {"step", tensor.step()},
                  {"rank", tensor.rank()},
                  {"nan", tensor.counts().nan()},
@@ -19,7 +19,22 @@ Json ToObject(const Incident::Tensor& tensor) {
                  {"size", tensor.counts().size()}};
   if (!tensor.subrun().empty()) object["subrun"] = tensor.subrun();
   if (tensor.has_value()) object["value"] = tensor.value();
+  if (!tensor.has_watched()) return object;
+  const v1::Watched& watched = tensor.watched();
+  object["dtype"] = watched.dtype();
+  object["shape"] = std::vector(watched.shape().begin(), watched.shape().end());
+  object["made"] = watched.made();
+  if (!watched.op().empty()) object["op"] = watched.op();
+  if (!watched.source().empty()) object["source"] = watched.source();
+  if (watched.uncounted()) object["uncounted"] = true;
   return object;
+}
+
+Json ToArray(const google::protobuf::RepeatedPtrField<v1::Sample>& samples) {
+  Json array = Json::array();
+  for (const v1::Sample& sample : samples)
+    array.push_back({{"step", sample.step()}, {"value", sample.value()}});
+  return array;
 }
 
 Json ToObject(const v1::Exit& exit) {
@@ -35,9 +50,11 @@ Json ToObject(const v1::Exit& exit) {
 Json ToJson(const Incident& incident) {
   Json followed = Json::array();
   for (const Incident::Tensor& tensor : incident.followed()) followed.push_back(ToObject(tensor));
-  Json recent = Json::array();
-  for (const v1::Sample& sample : incident.first().recent()) {
-    recent.push_back({{"step", sample.step()}, {"value", sample.value()}});
+  Json lead_up = Json::array();
+  for (const v1::Watched::Growth& growth : incident.first().watched().lead_up()) {
+    lead_up.push_back({{"name", growth.name()},
+                       {"what", Subject(growth.name(), growth.subject())},
+                       {"last_values", ToArray(growth.recent())}});
   }
   return {{"id", incident.id()},
           {"run", incident.run()},
@@ -47,7 +64,9 @@ Json ToJson(const Incident& incident) {
           {"state", WordOf(incident.state())},
           {"step", incident.step()},
           {"first", incident.has_first() ? ToObject(incident.first()) : Json()},
-          {"last_values", std::move(recent)},
+          {"last_values", ToArray(incident.first().recent())},
+          {"lead_up", std::move(lead_up)},
+          {"evidence", OrNull(incident.first().watched().evidence())},
           {"followed", std::move(followed)},
           {"followed_count", incident.followed_count()},
           {"exit", incident.has_exit() ? ToObject(incident.exit()) : Json()},

@@ -1,13 +1,16 @@
 #include "summaryd/alerts/render.h"
 
 #include <algorithm>
+#include <array>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "runtime/base/text.h"
 #include "runtime/shipper/counts.h"
+#include "summaryd/alerts/incident.h"
 #include "summaryd/config/words.h"
 
 namespace summaryd {
@@ -29,6 +32,7 @@ std::string Name(std::string_view name, Quoting quoting) {
 }
 
 std::string Name(const Incident::Tensor& tensor, Quoting quoting) {
+  if (tensor.has_watched()) return Subject(tensor.name(), tensor.watched().subject(), quoting);
   return Name(tensor.name(), quoting) +
          (tensor.subrun().empty() ? "" : " of " + Name(tensor.subrun(), quoting));
 }
@@ -40,6 +44,24 @@ std::string Prose(std::string text, Quoting quoting) {
 }
 
 std::string OnRank(uint32_t rank) { return rank == 0 ? "" : absl::StrCat(" on rank ", rank); }
+
+// Such as "3 NaN, 0 +Inf, 0 -Inf of 32, float16 [8, 4]".
+std::string Contents(const Incident::Tensor& tensor) {
+  const v1::Watched& watched = tensor.watched();
+  const Counts counts = FromProto(tensor.counts());
+  std::string text = Describe(counts);
+  if (watched.uncounted()) {
+    text = absl::StrCat("some", counts.nan > 0 ? " NaN" : "", counts.pos_inf > 0 ? " +Inf" : "",
+                        counts.neg_inf > 0 ? " -Inf" : "", " of ", counts.size);
+  }
+  std::string dtype = watched.dtype().substr(0, 30);
+  std::erase_if(dtype, [](char c) { return !absl::ascii_isalnum(c) && c != '_'; });
+  if (dtype.empty()) return text;
+  const auto& shape = watched.shape();
+  return absl::StrCat(text, ", ", dtype, " [",
+                      absl::StrJoin(shape.begin(), shape.begin() + std::min(shape.size(), 8), ", "),
+                      "]");
+}
 
 std::string RecentLine(const Incident::Tensor& tensor) {
   const auto& all = tensor.recent();
@@ -78,14 +100,31 @@ std::string Describe(const Incident::Tensor& tensor, Quoting quoting) {
                            tensor.counts().size() > 1 ? "reaches" : "is", tensor.value(), when,
                            Printable(tensor.complaint()));
   }
-  return absl::StrFormat("%s is not finite%s (%s)", Name(tensor, quoting), when,
-                         Describe(FromProto(tensor.counts())));
+  const v1::Watched& watched = tensor.watched();
+  return absl::StrCat(
+      Name(tensor, quoting), " is not finite", when, " (", Contents(tensor), ")",
+      watched.op().empty() ? "" : ", from " + Prose(watched.op().substr(0, 100), quoting),
+      watched.source().empty() ? "" : " at " + Prose(watched.source(), quoting));
+}
+
+std::string Subject(const std::string& name, v1::Watched::Subject subject, Quoting quoting) {
+  constexpr std::array<const char*, v1::Watched::Subject_ARRAYSIZE> kWords = {
+      "input ",           "a value in ", "the output of ",  "buffer ", "", "the gradient from ",
+      "the gradient of ", "weight ",     "optimizer state "};
+  return (v1::Watched::Subject_IsValid(subject) ? kWords[subject] : "") + Name(name, quoting);
+}
+
+std::string PhaseOf(const Incident::Tensor& tensor) {
+  constexpr std::array<const char*, v1::Watched::Phase_ARRAYSIZE> kWords = {
+      "summary", "input", "forward", "loss", "backward", "update"};
+  return v1::Watched::Phase_IsValid(tensor.watched().phase()) ? kWords[tensor.watched().phase()]
+                                                              : "unknown";
 }
 
 std::string Describe(const v1::Exit& exit, const std::string& when, Quoting quoting) {
   if (exit.kind() != v1::Exit::KIND_FAILED)
     return "the job died" + when + ", of a fatal signal or _exit()";
-  if (exit.type() == "summaryd.Stopped" || exit.type() == "summaryd::Stopped") {
+  if (IsStop(exit)) {
     return "the job stopped" + when + ", as a rule asked";
   }
   const std::string what =
@@ -118,6 +157,9 @@ std::string Timestamp(double unix_seconds) {
 }
 
 std::string Headline(const Incident& incident, Quoting quoting) {
+  if (incident.reason() == Incident::REASON_SCALER) {
+    return "the loss scaler keeps skipping steps, since " + Describe(incident.first(), quoting);
+  }
   if (incident.has_first()) return Describe(incident.first(), quoting);
   const std::string when = absl::StrCat(" after step ", incident.step(), OnRank(incident.rank()));
   if (incident.reason() == Incident::REASON_QUIET) {
@@ -162,6 +204,10 @@ std::vector<std::string> Details(const Incident& incident, Quoting quoting) {
     } else if (!incident.stop_rule().empty()) {
       lines.push_back("Rule " + Name(incident.stop_rule(), quoting) + " asks the job to stop");
     }
+  }
+  if (const std::string& evidence = incident.first().watched().evidence();
+      !evidence.empty() && incident.state() != Incident::STATE_RESOLVED) {
+    lines.push_back("The batch is in " + Prose(evidence, quoting));
   }
   if (!incident.link().empty()) lines.push_back("TensorBoard: " + Printable(incident.link(), 900));
   lines.push_back("More: " + Prose("summaryd explain " + incident.id(), quoting));

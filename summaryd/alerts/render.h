@@ -30,6 +30,11 @@ std::string Describe(const v1::Incident::Tensor& tensor, Quoting quoting = Quoti
 // `when` follows the verb, as in " after step 5".
 std::string Describe(const v1::Exit& exit, const std::string& when = "",
                      Quoting quoting = Quoting::kPlain);
+// Such as `the output of "fc"`.
+std::string Subject(const std::string& name, v1::Watched::Subject subject,
+                    Quoting quoting = Quoting::kPlain);
+// Such as "forward".
+std::string PhaseOf(const v1::Incident::Tensor& tensor);
 // What Tensor.recent holds, such as "last finite values".
 std::string RecentLabel(const v1::Incident::Tensor& tensor);
 

@@ -8,6 +8,7 @@
 #include "runtime/base/limits.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "summaryd/alerts/incident.h"
 #include "summaryd/config/words.h"
 #include "summaryd/store/framing.h"
 
@@ -115,8 +116,9 @@ bool Mutes(const v1::Silence& silence, const v1::Incident& incident) {
   const auto matches = [&](const v1::Incident::Tensor& tensor) {
     return AnyGlobMatches(silence.tensors(), tensor.name());
   };
+  const bool failed = incident.has_exit() && !IsStop(incident.exit());
   const bool tensors_match =
-      silence.tensors().empty() || (incident.has_first() && matches(incident.first()) &&
+      silence.tensors().empty() || (incident.has_first() && !failed && matches(incident.first()) &&
                                     std::ranges::all_of(incident.followed(), matches));
   return tensors_match && incident.id().starts_with(silence.incident()) &&
          AnyGlobMatches(silence.runs(), incident.run()) &&

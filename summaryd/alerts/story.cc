@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "runtime/base/text.h"
+#include "summaryd/alerts/remedies.h"
 #include "summaryd/alerts/render.h"
 #include "summaryd/config/words.h"
 
@@ -18,9 +19,31 @@ using v1::Incident;
 constexpr size_t kMaxRelated = 10;
 
 Lines Beginning(const Incident& incident) {
-  return {Headline(incident),
-          absl::StrFormat("%s, on host %s, rank %d", Timestamp(incident.opened_unix_seconds()),
-                          Quoted(HostOf(incident)), RankOf(incident))};
+  const v1::Watched& watched = incident.first().watched();
+  Lines lines = {
+      Headline(incident),
+      absl::StrFormat(
+          "%s, on host %s, rank %d%s", Timestamp(incident.opened_unix_seconds()),
+          Quoted(HostOf(incident)), RankOf(incident),
+          incident.first().has_watched() ? ", in phase " + PhaseOf(incident.first()) : "")};
+  if (!watched.evidence().empty()) {
+    lines.push_back("the batch and the RNG state are on that host, in " +
+                    Printable(watched.evidence(), 1000));
+  }
+  return lines;
+}
+
+Lines Growths(const v1::Watched& watched) {
+  Lines lines;
+  for (const v1::Watched::Growth& growth : watched.lead_up()) {
+    if (growth.recent().empty()) continue;
+    lines.push_back(absl::StrFormat("%s, steps %d to %d:", Subject(growth.name(), growth.subject()),
+                                    growth.recent(0).step(), growth.recent().rbegin()->step()));
+    lines.emplace_back();
+    for (const v1::Sample& sample : growth.recent())
+      absl::StrAppendFormat(&lines.back(), "  %.3g", sample.value());
+  }
+  return lines;
 }
 
 Lines LeadUp(const Incident::Tensor& tensor) {
@@ -33,7 +56,11 @@ Lines LeadUp(const Incident::Tensor& tensor) {
 
 Lines Sequel(const Incident& incident) {
   Lines lines;
-  for (const Incident::Tensor& tensor : incident.followed()) lines.push_back(Describe(tensor));
+  for (const Incident::Tensor& tensor : incident.followed()) {
+    const bool is_output = tensor.watched().subject() == v1::Watched::SUBJECT_OUTPUT;
+    const char* role = tensor.watched().made() ? "; made here" : "; passed on";
+    lines.push_back(Describe(tensor) + (is_output ? role : ""));
+  }
   if (std::cmp_greater(incident.followed_count(), incident.followed_size())) {
     lines.push_back(Plural(incident.followed_count() - incident.followed_size(), "more tensor"));
   }
@@ -113,7 +140,9 @@ std::string Story(const Incident& incident, std::span<const Incident> others) {
   };
   section("What went first", Beginning(incident));
   section("Its " + RecentLabel(incident.first()), LeadUp(incident.first()));
+  section("What had grown the most, by largest magnitude", Growths(incident.first().watched()));
   section("What followed", Sequel(incident));
+  section("What usually helps", Remedies(incident));
   section("Other incidents of this job", Related(incident, others));
   section("Notifications", Notifications(incident));
   if (!incident.link().empty()) section("TensorBoard", {Printable(incident.link(), 900)});

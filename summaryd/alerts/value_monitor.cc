@@ -70,6 +70,9 @@ std::optional<double> SpikeDetector::Observe(const Rule& rule, double value) {
     Measure();
     spike = jumps();
   }
+  // Or its own values would end a streak before the rule had counted it.
+  streak_ = spike ? streak_ + 1 : 0;
+  if (spike && streak_ < rule.in_a_row) return median_;
   if (window_.size() < rule.window) window_.emplace_back();
   window_[seen_++ % rule.window] = value;
   return spike ? std::optional(median_) : std::nullopt;
@@ -121,7 +124,7 @@ void ValueMonitor::Observe(const v1::Record& record, OnBreach on_breach) {
         tracker_.Observe(check.health, Reading::Of(complaint ? NAN : value), record.step(),
                          record.wall_time_unix_seconds());
     if (finding && finding->recovered) on_breach(Recovery(reason, record.tag()));
-    if (!finding || !complaint || finding->streak < check.rule->in_a_row) continue;
+    if (!finding || !complaint || finding->streaks.back().length < check.rule->in_a_row) continue;
 
     Breach breach = {.reason = reason,
                      .recovered = false,

@@ -34,6 +34,7 @@ class SpikeDetector {
 
   std::vector<double> window_;
   size_t seen_ = 0;
+  uint64_t streak_ = 0;
   double median_ = 0;
   double spread_ = 0;
 };

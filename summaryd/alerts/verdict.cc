@@ -1,6 +1,8 @@
 #include "summaryd/alerts/verdict.h"
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
 #include "runtime/shipper/counts.h"
 #include "summaryd/config/words.h"
@@ -22,6 +24,9 @@ Verdict VerdictOf(const Rule* rule, Severity usual) {
   Verdict verdict;
   verdict.severity = usual;
   if (rule == nullptr) return verdict;
+  // A rule about everything means the trouble, not the masks and skipped steps of a healthy job.
+  const bool aimed = !rule->tensors.empty() || rule->kinds != Rule().kinds;
+  if (usual == Incident::SEVERITY_INFO && !aimed && rule->severity > usual) return verdict;
   verdict.severity = rule->severity.value_or(usual);
   verdict.rule = rule->name;
   verdict.notify = rule->notify.value_or(std::vector<std::string>());
@@ -35,16 +40,29 @@ Verdict VerdictOf(const Rule* rule, Severity usual) {
 
 Verdict GradeFinding(Rules rules, const std::string& run, const v1::Record& record) {
   const v1::Finding& finding = record.finding();
-  const Severity usual =
-      finding.inf_from_start() ? Incident::SEVERITY_WARNING : Incident::SEVERITY_CRITICAL;
-  // The first release's writers did not count streaks.
-  const uint64_t streak = finding.streak() > 0 ? finding.streak() : finding.occurrences();
+  Severity usual = Incident::SEVERITY_CRITICAL;
+  if (finding.inf_from_start() || finding.harm() == v1::Finding::HARM_CONTAINED)
+    usual = Incident::SEVERITY_WARNING;
+  if (finding.harm() == v1::Finding::HARM_NONE) usual = Incident::SEVERITY_INFO;
+  constexpr std::array kKinds = {kNan, kPosInf, kNegInf};
+  std::array<const Rule*, kKinds.size()> matched{};
+  std::ranges::transform(kKinds, matched.begin(), [&](unsigned kind) {
+    return FindRule(rules, Incident::REASON_NONFINITE, run, record.tag(), kind);
+  });
   Verdict lead;
-  for (const unsigned kind : {kNan, kPosInf, kNegInf}) {
-    if ((FromProto(finding.counts()).kinds() & kind) == 0) continue;
-    const Rule* rule = FindRule(rules, Incident::REASON_NONFINITE, run, record.tag(), kind);
-    if (rule != nullptr && std::max<uint64_t>(streak, 1) < rule->in_a_row) continue;
+  for (size_t i = 0; i < kKinds.size(); ++i) {
+    if ((FromProto(finding.counts()).kinds() & kKinds[i]) == 0) continue;
+    const Rule* rule = matched[i];
     Verdict other = VerdictOf(rule, usual);
+    // A streak is of the kinds that this rule is for.
+    unsigned kinds = 0;
+    for (size_t j = 0; j < kKinds.size(); ++j) kinds |= matched[j] == rule ? kKinds[j] : 0;
+    if (std::cmp_less_equal(kinds, finding.streaks_size()))
+      other.streak = finding.streaks(static_cast<int>(kinds) - 1);
+    // The first release's writers did not count streaks.
+    const uint64_t length =
+        finding.streaks().empty() ? finding.occurrences() : other.streak.length();
+    if (rule != nullptr && std::max<uint64_t>(length, 1) < rule->in_a_row) continue;
     if (other.severity > lead.severity) std::swap(lead, other);
     if (lead.stop_rule.empty()) lead.stop_rule = other.stop_rule;
     if (other.severity < Incident::SEVERITY_WARNING) continue;

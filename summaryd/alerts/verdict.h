@@ -19,6 +19,8 @@ struct Verdict {
   std::vector<std::string> notify;
   bool routed_only = false;  // It is not for the default receivers.
   std::string stop_rule;
+  // For a finding: the bad values in a row that the rule counted. Unset if that is not known.
+  v1::Streak streak;
 };
 
 // The first rule for a condition that matches, if any.

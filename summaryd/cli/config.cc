@@ -56,6 +56,7 @@ int ConfigCheck(const std::string& path) {
   for (const std::string& unset : loaded.unset) {
     std::cerr << unset << " here; it must be where the file is used\n";
   }
+  for (const std::string& warning : loaded.warnings) std::cerr << warning << '\n';
   std::vector<std::string> rules;
   for (const Rule& rule : loaded.config.rules) rules.push_back(rule.name);
   const auto repeats = std::ranges::unique(rules);

@@ -47,6 +47,17 @@ std::vector<std::string> Lines(std::vector<Complaint> complaints, const std::str
   return lines;
 }
 
+// Whether `wide` matches all that `narrow` does, as far as is plain to see.
+bool Covers(const Rule& wide, const Rule& narrow) {
+  const auto covers = [](const std::vector<std::string>& outer,
+                         const std::vector<std::string>& inner) {
+    const auto within = [&](const std::string& glob) { return AnyGlobMatches(outer, glob); };
+    return inner.empty() ? AnyGlobMatches(outer, "") : std::ranges::all_of(inner, within);
+  };
+  return wide.on == narrow.on && (narrow.kinds & ~wide.kinds & 7U) == 0 &&
+         covers(wide.runs, narrow.runs) && covers(wide.tensors, narrow.tensors);
+}
+
 // Rules and receivers each need names of their own, since incidents refer to them.
 void CheckNames(const std::vector<const Table*>& tables, std::string_view what) {
   std::map<std::string, uint32_t> lines;
@@ -68,6 +79,7 @@ void CheckNames(const std::vector<const Table*>& tables, std::string_view what) 
 LoadedConfig ParseConfig(std::string_view text, const std::string& path) {
   std::vector<Complaint> errors;
   std::vector<Complaint> unset;
+  std::vector<Complaint> warnings;
   const Table top = Table::Parse(text, errors);
   top.AllowOnly(std::array{"group_wait"sv, "repeat"sv, "tensorboard_url"sv, "receiver"sv, "rule"sv},
                 "at the top");
@@ -94,16 +106,31 @@ LoadedConfig ParseConfig(std::string_view text, const std::string& path) {
     }
   }
   for (size_t i = 0; i < rules.size(); ++i) {
-    std::ranges::move(ReadRules(*rules[i], i + 1, config), std::back_inserter(config.rules));
+    for (Rule& rule : ReadRules(*rules[i], i + 1, config)) {
+      const auto wider = std::ranges::find_if(
+          config.rules, [&](const Rule& earlier) { return Covers(earlier, rule); });
+      if (wider != config.rules.end()) {
+        warnings.push_back(
+            {.line = rules[i]->LineOf("name"),
+             .text = absl::StrFormat("rule %s never matches on %s, since rule %s comes first and "
+                                     "takes all that it would",
+                                     Quoted(rule.name), WordOf(rule.on), Quoted(wider->name))});
+      }
+      config.rules.push_back(std::move(rule));
+    }
   }
-  if (!errors.empty()) return {.config = {}, .errors = Lines(errors, path), .unset = {}};
-  return {.config = std::move(config), .errors = {}, .unset = Lines(unset, path)};
+  if (!errors.empty())
+    return {.config = {}, .errors = Lines(errors, path), .unset = {}, .warnings = {}};
+  return {.config = std::move(config),
+          .errors = {},
+          .unset = Lines(unset, path),
+          .warnings = Lines(warnings, path)};
 }
 
 LoadedConfig LoadConfig(const std::string& path) {
   const absl::StatusOr<std::string> text = ReadSmallFile(path);
   if (text.ok()) return ParseConfig(*text, path);
-  return {.config = {}, .errors = {MessageOf(text.status())}, .unset = {}};
+  return {.config = {}, .errors = {MessageOf(text.status())}, .unset = {}, .warnings = {}};
 }
 
 void AddDefaultWebhook(const std::string& url, Config& config) {

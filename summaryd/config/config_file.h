@@ -16,6 +16,8 @@ struct LoadedConfig {
   std::vector<std::string> errors;
   // Environment variables that are not set. Their receivers are `unusable`; the rest works.
   std::vector<std::string> unset;
+  // Rules that can never match.
+  std::vector<std::string> warnings;
 };
 
 // `path` names the file in problems, and its folder anchors relative paths.

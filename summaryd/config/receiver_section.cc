@@ -114,7 +114,12 @@ class ReceiverReader {
     if (const auto value = GetEnv(name->c_str())) {
       return std::string(absl::StripAsciiWhitespace(*value));
     }
-    receiver_.unusable = "the environment variable " + Printable(*name) + " is not set";
+    // A secret that was pasted here by mistake would not look like NAME_OF_IT.
+    const bool conventional =
+        absl::StrContains(*name, "_") && std::ranges::none_of(*name, absl::ascii_islower);
+    receiver_.unusable = "the environment variable " +
+                         (conventional ? Printable(*name) : "that " + Printable(key) + " names") +
+                         " is not set";
     unset_->push_back({table.LineOf(key), receiver_.unusable});
     return std::nullopt;
   }

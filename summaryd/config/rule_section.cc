@@ -83,7 +83,7 @@ void ReadActions(const Table& table, const Config& config, Rule& rule) {
   names.reserve(config.receivers.size());
   for (const Receiver& receiver : config.receivers) names.emplace_back(receiver.name);
   for (const std::string& name : *rule.notify) {
-    if (std::ranges::find(names, name) != names.end()) continue;
+    if (std::ranges::find(names, name) != names.end() || name == kDefaultWebhook) continue;
     table.Complain("notify", absl::StrFormat("no receiver is named %s; %s", Quoted(name),
                                              Suggest(name, names)));
   }

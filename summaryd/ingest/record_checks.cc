@@ -126,6 +126,8 @@ absl::Status PrepareKind(v1::Record& record, size_t bytes) {
                              !IsProtocolBuffer(record.graph().run_metadata()))) {
     return Invalid("the graph is not a protocol buffer");
   }
+  if (record.has_finding() && bytes > 32 * kKiB)
+    return Invalid("a finding is over the limit of 32 KiB");
   if (record.has_finding()) return CheckCounts(record.finding().counts());
   if ((record.has_exit() || record.has_gap()) && bytes > 8 * kKiB) {
     return Invalid("an exit's or a gap's texts are over the limit of 8 KiB");

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "runtime/base/checksum.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "summaryd/alerts/render.h"
@@ -38,8 +39,17 @@ std::string RegexFor(std::string_view text) {
 
 }  // namespace
 
-bool HasPendingDelivery(const Incident& incident) {
-  return std::ranges::any_of(incident.deliveries(), &Incident::Delivery::pending);
+bool IsLeftFor(const Policy& served, const Incident& incident) {
+  constexpr double kStaleSeconds = 7 * 24 * 3600;
+  return UnixSeconds() <
+             std::max(incident.updated_unix_seconds(), incident.resolved_unix_seconds()) +
+                 kStaleSeconds &&
+         std::ranges::any_of(
+             incident.deliveries(),
+             [&](const Incident::Delivery& delivery) {
+               return delivery.pending() && !delivery.embedded() &&
+                      served.couriers.contains(delivery.receiver());
+             });
 }
 
 RunAlerts::RunAlerts(Owner& owner, DaemonContext& context, const Location& base, std::string label)
@@ -60,7 +70,10 @@ void RunAlerts::LoadJournal() {
 
 void RunAlerts::ResumeDeliveries() {
   LoadJournal();
-  const std::vector<Incident*> pending = book_.Find(HasPendingDelivery);
+  const std::vector<Incident*> pending =
+      book_.Find([policy = context_->policies.Get("")](const Incident& incident) {
+        return IsLeftFor(*policy, incident);
+      });
   for (const Incident* incident : pending) jobs_.try_emplace(incident->job_id());
   outbox_.Adopt(pending);
   Commit().IgnoreError();
@@ -85,8 +98,9 @@ std::string RunAlerts::AdoptConfig(const v1::StreamHeader& stream) {
                                 : absl::StrJoin(loaded.unset, "; ") + ", so that receiver is OFF";
   }
   return absl::StrCat(
-      "SUMMARYD_CONFIG is NOT in force, so its rules and receivers are off and the default rules "
-      "hold: ",
+      "SUMMARYD_CONFIG is NOT in force, so ",
+      keep_old ? "this job goes on with the config that it had: "
+               : "its rules and receivers are off and the default rules hold: ",
       loaded.errors[0],
       loaded.errors.size() == 1 ? "" : ". `summaryd config check` lists the other errors");
 }
@@ -102,7 +116,7 @@ std::string RunAlerts::Connect(const v1::StreamHeader& stream) {
   Announce(book_.Connect(stream, UnixSeconds()));
   outbox_.Adopt(book_.Find([&](const Incident& incident) {
     return incident.job_id() == stream.job_id() &&
-           (HasPendingDelivery(incident) ||
+           (std::ranges::any_of(incident.deliveries(), &Incident::Delivery::pending) ||
             (incident.state() == Incident::STATE_FIRING && book_.IsLive(incident)));
   }));
   WatchForQuiet();
@@ -134,9 +148,10 @@ void RunAlerts::Disconnect(const v1::StreamHeader& stream, std::optional<int64_t
 
 const Incident* RunAlerts::Announce(const Incident* news) {
   if (news == nullptr) return nullptr;
-  const bool calm =
-      news->state() == Incident::STATE_RESOLVED || news->severity() < Incident::SEVERITY_WARNING;
-  spdlog::log(calm ? spdlog::level::info : spdlog::level::warn, "{}", AlertLine(*news));
+  const bool resolved = news->state() == Incident::STATE_RESOLVED;
+  if (news->severity() >= Incident::SEVERITY_WARNING) {
+    spdlog::log(resolved ? spdlog::level::info : spdlog::level::warn, "{}", AlertLine(*news));
+  }
   // The job's other streams have to hear of it too.
   if (!news->stop_rule().empty()) Scheduler()({}, [] {});
   return news;
@@ -255,10 +270,10 @@ std::unique_ptr<ValueMonitor> RunAlerts::MonitorFor(const v1::StreamHeader& stre
   if (!ValueMonitor::IsNeeded(policy.config.rules, stream.run()) && !book_.HoldsBreachOf(stream)) {
     return nullptr;
   }
-  return std::make_unique<ValueMonitor>(policy.config.rules, stream.run(),
-                                        [this, stream](Reason reason, const std::string& tag) {
-                                          return book_.HolderOf(stream, reason, tag) != nullptr;
-                                        });
+  return std::make_unique<ValueMonitor>(
+      policy.config.rules, stream.run(), [this, stream](Reason reason, const std::string& tag) {
+        return book_.HolderOf(stream, reason, StableHash(tag)) != nullptr;
+      });
 }
 
 std::string RunAlerts::Link(const Config& config) const {

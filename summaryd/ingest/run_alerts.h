@@ -90,6 +90,7 @@ class RunAlerts final : private Outbox::Host {
 
   std::string Link(const Config& config) const override;
   std::vector<v1::Silence> Silences() const override;
+  bool embedded() const override { return context_->options.embedded(); }
   bool draining() const override { return context_->draining; }
   void Warn(uint64_t job_id, const std::string& key, const std::string& text) override;
   std::function<void(Duration, Task)> Scheduler() override;
@@ -111,7 +112,8 @@ class RunAlerts final : private Outbox::Host {
   Outbox outbox_;
 };
 
-// Whether a message about the incident is on its way to some receiver.
-bool HasPendingDelivery(const v1::Incident& incident);
+// Whether a `serve` left a message about the incident, in the last week, for one of these
+// receivers.
+bool IsLeftFor(const Policy& served, const v1::Incident& incident);
 
 }  // namespace summaryd

@@ -51,7 +51,10 @@ void RunRegistry::ResumeDeliveries() {
         {.root = context_.options.logdir, .relative = ""}, [this](const Location& folder) {
           JournalReader reader;
           reader.ReadFolder(*context_.options.disk, folder);
-          if (std::ranges::any_of(reader.Incidents(), HasPendingDelivery)) {
+          const auto is_left = [policy = context_.policies.Get("")](const v1::Incident& incident) {
+            return IsLeftFor(*policy, incident);
+          };
+          if (std::ranges::any_of(reader.Incidents(), is_left)) {
             const std::shared_ptr<Run> run = RunAt(folder, folder.relative).value_or(nullptr);
             if (run) run->strand().Post([run] { run->alerts().ResumeDeliveries(); });
           }

@@ -70,9 +70,12 @@ bool Outbox::ReviewIncident(Incident& incident, Slots& slots, Round& round) {
   for (const Receiver& receiver : policy->config.receivers) {
     const std::optional<Owed> owed = OwedTo(receiver, incident, live);
     const bool due = owed && owed->due_unix_seconds <= now;
-    // Whoever was told of an incident hears of its end, silence or not.
-    if (due && (owed->event == Event::kResolved || !IsMuted(incident, round))) {
-      Advance(incident, receiver, owed->event, *policy, slots[receiver.name], round);
+    std::optional<Event> event = due ? std::optional(owed->event) : std::nullopt;
+    if (due && event != Event::kResolved && IsMuted(incident, round)) {
+      event = DespiteSilence(receiver, incident, now);
+    }
+    if (event) {
+      Advance(incident, receiver, *event, *policy, slots[receiver.name], round);
       continue;
     }
     Cancel(incident, receiver.name, slots);
@@ -143,7 +146,9 @@ void Outbox::Cancel(Incident& incident, const std::string& receiver, Slots& slot
 
 void Outbox::SetPending(Incident& incident, const std::string& receiver, bool pending) {
   if (DeliveryOf(incident, receiver).pending() == pending) return;
-  MutableDeliveryOf(book_->Edit(incident), receiver).set_pending(pending);
+  Incident::Delivery& delivery = MutableDeliveryOf(book_->Edit(incident), receiver);
+  delivery.set_pending(pending);
+  if (pending) delivery.set_embedded(host_->embedded());
 }
 
 void Outbox::OnTried(Incident& incident, const std::string& receiver, const Message& sent,
@@ -169,6 +174,7 @@ void Outbox::OnTried(Incident& incident, const std::string& receiver, const Mess
   }
   slots.erase(receiver);
   delivery.set_severity(sent.incident.severity());
+  delivery.set_alarms(sent.incident.alarms());
   delivery.set_resolved(sent.event == Event::kResolved);
   delivery.set_told_unix_seconds(UnixSeconds());
   delivery.set_pending(false);

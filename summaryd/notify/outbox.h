@@ -30,6 +30,7 @@ class Outbox {
     // To the run in TensorBoard. Empty if its URL is not known.
     virtual std::string Link(const Config& config) const = 0;
     virtual std::vector<v1::Silence> Silences() const = 0;
+    virtual bool embedded() const = 0;
     virtual bool draining() const = 0;
     // `key` is the same for repeats of one warning.
     virtual void Warn(uint64_t job_id, const std::string& key, const std::string& text) = 0;

@@ -31,7 +31,8 @@ std::optional<Owed> OwedTo(const Receiver& receiver, const Incident& incident, b
     if (!routed || incident.severity() < receiver.min_severity) return std::nullopt;
     return Owed{.event = Event::kOpened};
   }
-  if (told.severity() < incident.severity()) return Owed{.event = Event::kEscalated};
+  if (told.severity() < incident.severity() || told.alarms() < incident.alarms())
+    return Owed{.event = Event::kEscalated};
   const bool resolved = incident.state() == Incident::STATE_RESOLVED;
   if (resolved != told.resolved())
     return Owed{.event = resolved ? Event::kResolved : Event::kOpened};
@@ -42,6 +43,18 @@ std::optional<Owed> OwedTo(const Receiver& receiver, const Incident& incident, b
   return Owed{
       .event = Event::kRepeated,
       .due_unix_seconds = told.told_unix_seconds() + std::chrono::duration<double>(period).count()};
+}
+
+std::optional<Event> DespiteSilence(const Receiver& receiver, const Incident& incident,
+                                    double now_unix_seconds) {
+  const Incident::Delivery& told = DeliveryOf(incident, receiver.name);
+  if (told.severity() == Incident::SEVERITY_UNSPECIFIED || told.resolved()) return std::nullopt;
+  if (incident.state() == Incident::STATE_RESOLVED) return Event::kResolved;
+  const bool renew = receiver.type == Receiver::Type::kAlertmanager &&
+                     incident.state() == Incident::STATE_FIRING &&
+                     std::chrono::duration<double>(now_unix_seconds - told.told_unix_seconds()) >=
+                         kAlertmanagerRenewal;
+  return renew ? std::optional(Event::kRepeated) : std::nullopt;
 }
 
 Message MakeMessage(Event event, const Incident& incident) {

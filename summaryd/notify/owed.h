@@ -20,6 +20,11 @@ struct Owed {
 // Reminders are owed only while the incident's job is `live`.
 std::optional<Owed> OwedTo(const Receiver& receiver, const v1::Incident& incident, bool live);
 
+// A receiver that was told before a silence still hears of the incident's end, and Alertmanager
+// would take a missing renewal for that.
+std::optional<Message::Event> DespiteSilence(const Receiver& receiver, const v1::Incident& incident,
+                                             double now_unix_seconds);
+
 // A receiver hears that an incident fires before it hears anything else, however brief it was.
 Message MakeMessage(Message::Event event, const v1::Incident& incident);
 

@@ -97,6 +97,13 @@ class __attribute__((visibility("default"))) Writer {
                        [&](const internal::TensorView& view) { LogImage(tag, view, step, shape); });
   }
 
+  // Checks an array and stores nothing of it: a NaN or +Inf in it raises an alert under `name`. One
+  // whose only bad values are -Inf is taken for a mask, and is only recorded.
+  template <typename Array>
+  void Tap(std::string_view name, const Array& values, int64_t step) {
+    internal::WithView(values, [&](const internal::TensorView& view) { LogTap(name, view, step); });
+  }
+
   // Markdown.
   void AddText(std::string_view tag, std::string_view text, int64_t step);
 
@@ -109,6 +116,7 @@ class __attribute__((visibility("default"))) Writer {
   void Close();
 
  private:
+  void LogTap(std::string_view name, const internal::TensorView& values, int64_t step);
   void LogHistogram(std::string_view tag, const internal::TensorView& values, int64_t step);
   void LogImage(std::string_view tag, const internal::TensorView& pixels, int64_t step,
                 std::string_view format);

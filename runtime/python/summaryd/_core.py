@@ -62,7 +62,7 @@ class CoreWriter(_native.Writer):
 
         def log_counted(parts: Any, step: Any, time: Any) -> None:
             totals, edges, counts = (part.tolist() for part in parts)
-            self._add_counted_histogram(tag, totals, edges, counts, most, step, time)
+            self._add_counted_histogram(tag, totals, edges, counts, most, step, time, True)
 
         if not is_on_device(values):
             with self._in_order(tag):

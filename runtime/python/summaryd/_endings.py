@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import atexit
 import sys
+from collections.abc import Callable
 from types import TracebackType
 
 from summaryd import _later, _native
 from summaryd._errors import Stopped
 
-_installed = False
+_before_end: Callable[[], None] | None = None
 
 
-def install() -> None:
+def install(before_end: Callable[[], None]) -> None:
     """Called for each new writer, so that merely importing summaryd changes nothing."""
-    global _installed
+    global _before_end
     if "ipykernel" in sys.modules and hasattr(sys, "ps1"):
         _native.excuse_ending()
-    if _installed:
+    if _before_end is not None:
         return
-    _installed = True
+    _before_end = before_end
     previous = sys.excepthook
 
     # Reports at once: a stuck thread can keep the interpreter from ever reaching its exit handlers.
@@ -53,12 +54,18 @@ def _watch_child_process() -> None:
         multiprocessing.util.Finalize(None, finalize, exitpriority=0)
 
 
+def _wind_up() -> None:
+    if _before_end is not None:
+        _before_end()
+    _later.finish()
+
+
 def _at_exit() -> None:
     # For when another library replaced the hook.
     error = getattr(sys, "last_value", None)
     if error is not None:
         _report_if_fatal(error, getattr(sys, "last_traceback", None))
-    _later.finish()
+    _wind_up()
     _native.finish()
 
 
@@ -83,5 +90,5 @@ def _report(error: BaseException, trace: TracebackType | None) -> None:
         message = ""
     kind = "summaryd.Stopped" if isinstance(error, Stopped) else type(error).__qualname__
     parts = (kind, message, source)
-    _later.finish()
+    _wind_up()
     _native.fail(*(part.encode(errors="replace") for part in parts))

@@ -15,3 +15,9 @@ class Stopped(RuntimeError):
     def __init__(self, message: str, incident: str = "") -> None:
         super().__init__(message)
         self.incident = incident
+
+
+class NonFiniteError(FloatingPointError):
+    """A watch with `on_nonfinite="raise"` found damage. Its incident is already recorded."""
+
+    __module__ = "summaryd"

@@ -6,10 +6,14 @@ import contextlib
 import functools
 import operator
 import os
+import weakref
 from typing import Any
 
 from summaryd import _endings, _later, _lazy, _native, _program
 from summaryd._media import MediaWriter
+
+# By id, oldest first.
+_writers: weakref.WeakValueDictionary[int, SummaryWriter] = weakref.WeakValueDictionary()
 
 
 class SummaryWriter(MediaWriter):
@@ -50,6 +54,8 @@ class SummaryWriter(MediaWriter):
         self.purge_step, self.filename_suffix = purge_step, filename_suffix
         self.max_queue, self.flush_secs = max_queue, flush_secs
         self._queue = _later.Queue()
+        self._watches: list[Any] = []
+        self._taps: dict[str, Any] = {}
         super().__init__(
             _option_bytes("log_dir", log_dir),
             _option_bytes("comment", comment),
@@ -60,7 +66,8 @@ class SummaryWriter(MediaWriter):
             _option_bytes("filename_suffix", filename_suffix),
             os.fsencode(_program.PATH),
         )
-        _endings.install()
+        _endings.install(_close_watches)
+        _writers[id(self)] = self
 
     @functools.cached_property
     def log_dir(self) -> str:
@@ -94,23 +101,49 @@ class SummaryWriter(MediaWriter):
         once while the daemon is known to be away.
         """
         self._queue.catch_up(self, wait=True)
+        for watch in self._watches:
+            watch._before_flush()
         return self._flush(float("inf") if timeout is None else timeout)
 
     def close(self) -> None:
         """Waits, 10 s at most, until all is on stable storage and its alerts have been tried.
 
-        A normal exit does the same. Logging again reopens the writer.
+        A normal exit does the same. It closes its watches. Logging again reopens the writer.
         """
         try:
+            for watch in self._watches[::-1]:
+                watch.close()
             self._queue.catch_up(self, wait=True)
         finally:
             self._close()
+
+    def _current_step(self) -> int:
+        return self._watches[-1].next_step if self._watches else self._latest_step() or 0  # type: ignore[no-any-return]
 
     def __enter__(self) -> SummaryWriter:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+
+def newest_open() -> SummaryWriter | None:
+    for reference in reversed(_writers.valuerefs()):
+        if (writer := reference()) is not None and writer._latest_step() is not None:
+            return writer
+    return None
+
+
+def with_id(number: int) -> SummaryWriter | None:
+    return _writers.get(number)
+
+
+def _close_watches() -> None:
+    """For the end of the process: a step that was cut short may hold the cause."""
+    for writer in list(_writers.values()):
+        for watch in writer._watches[::-1]:
+            with contextlib.suppress(RuntimeError):  # A device that has failed has no more to give.
+                watch.close()
 
 
 def _option_bytes(name: str, value: str | os.PathLike[str] | None) -> bytes:

@@ -26,18 +26,44 @@ TEST_F(TrackerTest, TenThousandBadStepsMakeAHundredAndSevenFindings) {
 
 TEST_F(TrackerTest, ScatteredBadValuesMakeFewFindingsUntilAStreakIsLonger) {
   int findings = 0;
-  for (int i = 0; i < 1000; ++i) findings += Log(loss_, i % 2 == 0 ? NAN : 1).streak > 0 ? 1 : 0;
+  for (int i = 0; i < 1000; ++i)
+    findings += Log(loss_, i % 2 == 0 ? NAN : 1).occurrences > 0 ? 1 : 0;
   EXPECT_EQ(findings, 9);
-  EXPECT_EQ(Log(loss_, NAN).streak, 0);
+  EXPECT_EQ(Log(loss_, NAN).occurrences, 0);
   const Finding second = Log(loss_, NAN);
-  EXPECT_EQ(second.streak, 2);
-  EXPECT_EQ(second.streak_start_step, step_ - 10);
+  EXPECT_EQ(second.streaks.back().length, 2);
+  EXPECT_EQ(second.streaks.back().start_step, step_ - 10);
 }
 
 TEST_F(TrackerTest, ReportsANewKindAtOnce) {
   for (int i = 0; i < 200; ++i) Log(loss_, INFINITY);
   EXPECT_EQ(Log(loss_, INFINITY).occurrences, 0);
   EXPECT_EQ(Log(loss_, NAN).occurrences, 202);
+}
+
+TEST_F(TrackerTest, CountsAStreakForEachSetOfKinds) {
+  for (const double value : {-INFINITY, INFINITY, NAN}) Log(loss_, value);
+  const std::vector<Streak> streaks = Log(loss_, NAN).streaks;
+  EXPECT_EQ(streaks[kNan - 1].length, 2);
+  EXPECT_EQ(streaks[(kNan | kPosInf) - 1].length, 3);
+  EXPECT_EQ(streaks[kNegInf - 1].length, 0);
+  EXPECT_EQ(streaks.back().length, 4);
+}
+
+TEST_F(TrackerTest, ALastingTagIsReportedEachMinuteAndWhenAKindIsGone) {
+  Log(loss_, NAN);
+  for (int i = 0; i < 300; ++i) Log(loss_, -INFINITY);
+  EXPECT_TRUE(Log(loss_, -INFINITY, 30).receded);
+  EXPECT_EQ(Log(loss_, -INFINITY, 89).occurrences, 0);
+  EXPECT_GT(Log(loss_, -INFINITY, 90).occurrences, 0);
+}
+
+TEST_F(TrackerTest, TheHoldDoublesOnlyForARelapse) {
+  for (int start = 0; start < 20 * 3600; start += 3600) {
+    Log(loss_, NAN, start);
+    for (int i = 0; i < 9; ++i) Log(loss_, 1, start);
+    ASSERT_TRUE(Log(loss_, 1, start + 30).recovered) << start;
+  }
 }
 
 TEST_F(TrackerTest, KeepsTheLastEightFiniteValuesInOrder) {

@@ -1,0 +1,79 @@
+// summaryd.v1.Finding and its parts, for code that may not link libprotobuf. The schema describes
+// the fields, and the enumerators have its numbers.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "runtime/numerics/stats.h"
+
+namespace summaryd {
+
+struct Sample {
+  int64_t step = 0;
+  double value = 0;
+};
+
+struct Streak {
+  uint64_t length = 0;
+  int64_t start_step = 0;
+  double start_unix_seconds = 0;
+};
+
+enum class Harm : uint8_t { kDamage, kContained, kNone, kStalled };
+enum class Phase : uint8_t { kSummary, kInput, kForward, kLoss, kBackward, kUpdate };
+enum class Subject : uint8_t {
+  kInput,
+  kInner,
+  kOutput,
+  kBuffer,
+  kLoss,
+  kFlow,
+  kGradient,
+  kWeight,
+  kState
+};
+
+struct Growth {
+  std::string name;
+  Subject subject = Subject::kOutput;
+  std::vector<Sample> recent;
+};
+
+struct Watched {
+  Phase phase = Phase::kSummary;
+  Subject subject = Subject::kOutput;
+  std::string dtype;
+  std::vector<int64_t> shape;
+  std::string op;
+  std::string source;
+  bool made = false;
+  bool uncounted = false;
+  std::string evidence;
+  std::vector<Growth> lead_up;
+};
+
+struct Finding {
+  Counts counts;
+  uint64_t occurrences = 0;
+  bool inf_from_start = false;
+  bool recovered = false;
+  uint64_t finite_steps_since_onset = 0;
+  std::vector<Streak> streaks;
+  double finite_unix_seconds = 0;
+  std::vector<Sample> recent;
+  bool receded = false;
+  Harm harm = Harm::kDamage;
+  std::optional<Watched> watched;
+};
+
+struct TaggedFinding {
+  std::string tag;
+  int64_t step = 0;
+  double unix_seconds = 0;
+  Finding finding;
+};
+
+}  // namespace summaryd

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "runtime/findings/tracker.h"
+
+namespace summaryd {
+
+// A gradient norm that is Inf on a step that a loss scaler skips does no harm, but it is often
+// logged before anyone knows of the skip. So while a scaler is watched, bad readings wait here for
+// their step's outcome. Not thread-safe.
+class SkipGate {
+ public:
+  struct Held {
+    std::string tag;
+    Reading reading;
+    int64_t step = 0;
+    double unix_seconds = 0;
+  };
+  using Release = absl::FunctionRef<void(const Held& held, bool skipped)>;
+
+  // For a reading that no step follows, as in an evaluation loop.
+  static constexpr double kLongestHoldSeconds = 60;
+
+  void Watch(bool watching) { watchers_ += watching ? 1 : -1; }
+  bool active() const { return watchers_ > 0; }
+
+  // Releases it at once if its step's outcome is known already.
+  void Hold(Held held, Release release);
+
+  // A training step ended at that time, and has now been judged.
+  void OnStep(int64_t step, double ended_unix_seconds, bool skipped, Release release);
+  // Lets go of what was logged before that time.
+  void Drain(double before_unix_seconds, bool skipped, Release release);
+
+ private:
+  // Some loops count the step on before they log.
+  bool FollowsASkip(int64_t step) const {
+    return last_skipped_ && static_cast<uint64_t>(step) - static_cast<uint64_t>(last_step_) <= 1;
+  }
+
+  int watchers_ = 0;
+  std::deque<Held> held_;
+  int64_t last_step_ = 0;
+  bool last_skipped_ = false;
+};
+
+}  // namespace summaryd

@@ -1,0 +1,1 @@
+"""`watch`, `tap` and `capture` for PyTorch. These modules gather; C++ judges."""

@@ -1,0 +1,96 @@
+"""Keeps a step's batches and RNG states, and saves them if the step goes wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from summaryd import _native
+from summaryd._watching.record import Record
+
+_MAX_BATCHES = 256
+
+
+class Batch(NamedTuple):
+    inputs: dict[str, Any]
+    rng: dict[str, Tensor]
+    marks_before: int
+    evaluating: bool
+    size: int
+
+
+def keep(record: Record, named: list[tuple[str, Any]], cap: int, evaluating: bool) -> None:
+    """Holds on to the tensors themselves, and copies nothing."""
+    if cap <= 0:
+        return
+    inputs = {name: value for name, value in named if isinstance(value, (Tensor, int, float, str))}
+    held = [value for value in inputs.values() if isinstance(value, Tensor)]
+    inputs.update(
+        {name: value.detach() for name, value in inputs.items() if getattr(value, "grad_fn", None)}
+    )
+    rng = {"cpu": torch.get_rng_state()}
+    for device in {tensor.device for tensor in held if tensor.is_cuda}:
+        if not torch.cuda.is_current_stream_capturing():
+            rng[str(device)] = torch.cuda.get_rng_state(device)
+    batches: list[Batch] = record.batches
+    batches.append(Batch(inputs, rng, len(record.marks), evaluating, sum(map(_size, held))))
+    if len(batches) == 1:
+        return
+    # First to go are those after which nothing was marked.
+    spent = batches[-2].evaluating and batches[-2].marks_before == len(record.marks)
+    if spent:
+        del batches[-2]
+    while len(batches) > 1 and (len(batches) > _MAX_BATCHES or sum(b.size for b in batches) > cap):
+        quiet = (
+            i for i, b in enumerate(batches[:-1]) if b.marks_before == batches[i + 1].marks_before
+        )
+        del batches[next(quiet, -2)]
+
+
+def save(record: Record, folder: str, step: int, cap: int) -> str:
+    """Gives the file's path, or nothing. Only tensors and plain values go in, so no code is needed to load it."""
+    if not record.batches:
+        return ""
+    batches, left_out = [], []
+    for batch in record.batches:
+        inputs = {}
+        for name, value in sorted(batch.inputs.items(), key=lambda item: _size(item[1])):
+            if _size(value) > cap:
+                left_out.append(name)
+                continue
+            cap -= _size(value)
+            inputs[name] = plain(value)
+        batches.append(
+            {"inputs": {n: inputs[n] for n in batch.inputs if n in inputs}, "rng": batch.rng}
+        )
+    path = ""
+    try:
+        os.makedirs(folder, exist_ok=True)
+        descriptor, path = tempfile.mkstemp(".pt", f"summaryd-evidence-step{step}-", folder)
+        with os.fdopen(descriptor, "wb") as file:
+            torch.save({"step": step, "batches": batches, "left_out": left_out}, file)
+    except (OSError, RuntimeError) as error:
+        _native.warn(f"the batch of step {step} was not saved: {error}")
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        return ""
+    return path
+
+
+def plain(value: Any) -> Any:
+    """In main memory, of a built-in type, and without the rest of a storage that it is a view of."""
+    if isinstance(value, Tensor):
+        copy = getattr(value, "_local_tensor", value).detach().to("cpu", copy=True)
+        return copy if type(copy) is Tensor else copy.as_subclass(Tensor)
+    return next(kind(value) for kind in (bool, int, float, str) if isinstance(value, kind))
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, Tensor):
+        return value.numel() * value.element_size()
+    return len(value) if isinstance(value, str) else 0

@@ -1,0 +1,397 @@
+"""`summaryd.watch`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from summaryd import _arrays, _device, _native, _writer
+from summaryd._errors import NonFiniteError
+from summaryd._watching import calls, evidence, tensors
+from summaryd._watching.distributions import Distributions
+from summaryd._watching.forward import Forward
+from summaryd._watching.ops import OpTracer
+from summaryd._watching.record import Phase, Record, Subject
+from summaryd._watching.session import Session
+from summaryd._watching.state import State
+
+T = TypeVar("T")
+_MODES = ("alert", "skip", "raise")
+
+
+def watch(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
+    *,
+    writer: _writer.SummaryWriter | None = None,
+    scaler: Any = None,
+    ops: bool = False,
+    on_nonfinite: Literal["alert", "skip", "raise"] = "alert",
+    log_every: int = 100,
+    evidence_mb: float = 64,
+) -> Watch:
+    """Checks every step of a model, and reports which tensor stopped being finite first.
+
+    Call `step(loss)` on the result after each training step.
+
+    Args:
+        model: For several, pass a `torch.nn.ModuleDict` of them.
+        optimizer: One, or a list.
+        writer: Default: the newest open one, or else a new one.
+        scaler: The job's `GradScaler`, whose skipped steps are then no cause for an alert.
+        ops: Also name the op and the source line. That is slow.
+        on_nonfinite: "alert" changes nothing. "skip" also drops an update that would do damage,
+            and "raise" raises `NonFiniteError` before it. Those two wait for the device.
+        log_every: The steps between histograms and norms of the weights and gradients; 0 for none.
+        evidence_mb: The cap on the batch that is saved at the first trouble; 0 to save none.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"the model must be a torch.nn.Module, or a ModuleDict of several, not {type(model).__name__}"
+        )
+    given = (
+        []
+        if optimizer is None
+        else optimizer
+        if isinstance(optimizer, (list, tuple))
+        else [optimizer]
+    )
+    optimizers = [_innermost(one) for one in given]
+    if on_nonfinite not in _MODES:
+        raise ValueError(f"on_nonfinite must be one of {_MODES}, not {on_nonfinite!r}")
+    if on_nonfinite != "alert" and not optimizers:
+        raise ValueError(
+            f"on_nonfinite={on_nonfinite!r} needs the optimizer, whose update it stops"
+        )
+    if not isinstance(log_every, int) or log_every < 0:
+        raise ValueError(f"log_every must be a number of steps, or 0, not {log_every!r}")
+    if scaler is not None and not hasattr(scaler, "is_enabled"):
+        raise TypeError(f"the scaler must be a GradScaler, not {type(scaler).__name__}")
+    if writer is not None and not isinstance(writer, _writer.SummaryWriter):
+        raise TypeError(
+            f"the writer must be a summaryd.SummaryWriter, not {type(writer).__module__}.{type(writer).__name__}"
+        )
+    writer = writer or _writer.newest_open() or _writer.SummaryWriter()
+    scaler = scaler if scaler is not None and scaler.is_enabled() else None
+    return Watch(
+        model, optimizers, writer, scaler, ops, on_nonfinite, log_every, int(evidence_mb * 2**20)
+    )
+
+
+def _innermost(optimizer: Any) -> Any:
+    """Libraries wrap an optimizer in one of their own, which has no hooks."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"the optimizer must be one of torch.optim, not {type(optimizer).__name__}")
+    return optimizer
+
+
+class Watch:
+    """What `watch` returns. Use it from the thread that trains.
+
+    Attributes:
+        next_step: The number of the step that is under way. Set it when you resume a run.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: list[Any],
+        writer: Any,
+        scaler: Any,
+        ops: bool,
+        mode: str,
+        log_every: int,
+        evidence_bytes: int,
+    ) -> None:
+        self.next_step = 0
+        self._model, self._writer, self._scaler = model, writer, scaler
+        self._mode, self._log_every = mode, log_every
+        self._evidence_folder = os.path.abspath(os.fsdecode(writer._log_dir()))
+        self._session = Session(evidence_bytes)
+        self._state = State(self._session, model, optimizers)
+        self._forward = Forward(self._session, model, trace_graph=not ops)
+        self._has_optimizer = bool(optimizers)
+        self._handles = [
+            handle
+            for optimizer in optimizers
+            for handle in (
+                optimizer.register_step_pre_hook(self._before_update),
+                optimizer.register_step_post_hook(self._after_update),
+            )
+        ]
+        self._steps = 0
+        self._gradients: list[Distributions] = []
+        self._updated_at: float | None = None
+        if mode != "alert":
+            self._state.save_buffers()
+        if scaler is not None:
+            writer._watch_scaler(True)
+        writer._watches.append(self)
+        self._pid = os.getpid()
+        self._tracer = OpTracer(self._session, self._forward, self._state) if ops else None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def inputs(self, batch: T) -> T:
+        """Checks data that does not pass through the model, such as targets, and returns it."""
+        if self._session.open:
+            with self._session:
+                self._forward.check_inputs(list(tensors.leaves(batch, "batch")))
+        return batch
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def loss(self, loss: T) -> T:
+        """Checks a loss before its backward pass, and returns it. For each of several micro-batches."""
+        if self._session.open:
+            with self._session:
+                self._check_losses(loss)
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, loss: Any = None, step: Any = None) -> None:
+        """Ends a training step: checks the loss and what the update left, and reports.
+
+        Args:
+            loss: A tensor or a number, or a list or dict of them.
+            step: Default: one more than the last, from 0.
+        """
+        if not self._session.open:
+            return
+        if step is not None:
+            self.next_step = _arrays.to_step("watch", step)
+        with self._session:
+            self._check_losses(loss)
+            if self._updated_at is None:
+                self._state.check_gradients()
+            marks = self._session.record.marks
+            before = len(marks)
+            self._state.check()
+            for mark in marks[before:]:
+                mark.time = self._updated_at or mark.time
+            if self._steps == 0:
+                self._tell_of_blind_spots()
+            self._finish_step()
+        self._writer._queue.raise_stop()
+        self._writer._check_stop()
+
+    def close(self) -> None:
+        """Reports what it has seen since the last step, and removes every hook."""
+        session = self._session
+        if not session.open:
+            return
+        session.open = False
+        if self._tracer is not None:
+            self._tracer.close()
+        self._forward.close()
+        self._state.close()
+        for handle in self._handles:
+            handle.remove()
+        self._writer._watches.remove(self)
+        if self._pid != os.getpid():  # What it has seen is for the parent to report.
+            return
+        try:
+            self._writer._queue.catch_up(self._writer, wait=True)
+            if any(mark.stats for mark in session.record.result().marks):
+                self._judge(
+                    session.record, self.next_step, time.time(), self._scale(session.record), []
+                )
+            session.sites.watcher.settle(self._writer, self.next_step - 1)
+        finally:
+            session.record = Record()
+            if self._scaler is not None:
+                self._writer._watch_scaler(False)
+
+    def __enter__(self) -> Watch:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _before_flush(self) -> None:
+        if self._scaler is not None and self._foresee()[1]:
+            self._writer._excuse_held()
+
+    def _foresee(self) -> tuple[bool, bool]:
+        with self._session:
+            return self._session.sites.watcher.foresee(
+                self._session.record.result().trace, self._scaler is not None
+            )
+
+    def _check_losses(self, losses: Any) -> None:
+        """A loss is handed over late, and goes where it belongs: after its forward pass."""
+        record = self._session.record
+        named = [(name, leaf) for name, leaf in tensors.leaves(losses, "loss") if leaf is not None]
+        ends = record.forward_ends[1:]
+        if not isinstance(losses, (list, tuple)) or len(ends) != len(named):
+            ends = record.forward_ends[-1:] * len(named)
+        for (name, loss), (index, ended) in reversed(list(zip(named, ends, strict=True))):
+            if not isinstance(loss, Tensor):
+                loss = torch.tensor(_arrays.to_floats(name, loss), dtype=torch.float64)
+            site = self._session.sites.get(
+                name if isinstance(losses, dict) else "loss", Subject.LOSS
+            )
+            if (mark := record.look(loss, site, Phase.LOSS)) is None:
+                continue
+            marks = record.marks
+            while index < len(marks) and (
+                marks[index].phase is Phase.LOSS
+                or (marks[index].op and marks[index].phase is Phase.FORWARD)
+                or marks[index].site.name == "target"
+            ):
+                index += 1
+            mark.time = max([ended, *(earlier.time for earlier in marks[index - 1 : index])])
+            marks.insert(index, mark)
+
+    def _before_update(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling():
+            return None
+        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._guard(optimizer)
+            return None
+
+        # The gradients do not exist yet.
+        def guarded() -> Any:
+            loss = closure()
+            self._guard(optimizer)
+            return loss
+
+        return (
+            ((args[0], guarded, *args[2:]), kwargs)
+            if len(args) > 1
+            else (args, {**kwargs, "closure": guarded})
+        )
+
+    def _guard(self, optimizer: Any) -> None:
+        session = self._session
+        with session:
+            self._state.check_gradients(again=self._mode != "alert")
+            parameters = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+            if self._is_due():
+                # A fused optimizer unscales for itself.
+                scale, own = getattr(optimizer, "grad_scale", None), set(map(id, parameters))
+                named = (
+                    (name, t.grad)
+                    for name, t in self._state.trainable()
+                    if id(t) in own and t.grad is not None
+                )
+                self._gradients += [
+                    Distributions(
+                        "gradient",
+                        ((n, g if scale is None else g / scale) for n, g in named),
+                        session.record,
+                    )
+                ]
+            if self._mode != "alert" and self._foresee()[0]:
+                if self._mode == "raise":
+                    self._finish_step()
+                for tensor in parameters:
+                    tensor.grad = None  # An optimizer leaves such a parameter and its state alone.
+        session.phase = Phase.UPDATE
+
+    def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._session.phase = Phase.INPUT
+            self._updated_at = time.time()
+
+    def _is_due(self) -> bool:
+        return self._log_every > 0 and self._steps % self._log_every == 0
+
+    def _scale(self, record: Record) -> Callable[[], float | None]:
+        """Reads the scaler's scale, without the wait that its own get_scale() has."""
+        scaler = self._scaler
+        if scaler is None:
+            return lambda: None
+        if scaler._scale is None or scaler._scale.is_cpu:
+            return functools.partial(float, scaler.get_scale())
+        copy = _device.Copy(scaler._scale)
+        record.copies.append(copy)
+        return lambda: float(copy.result()[0])
+
+    def _finish_step(self) -> None:
+        session, writer = self._session, self._writer
+        record, step, ended = session.record, self.next_step, time.time()
+        record.updated = self._updated_at is not None or not self._has_optimizer
+        logs = self._distributions(record)
+        scale = self._scale(record)
+        record.send()
+        session.record, session.phase = Record(), Phase.INPUT
+        self.next_step, self._steps, self._updated_at = step + 1, self._steps + 1, None
+        self._forward.start_step()
+        if self._tracer is not None:
+            self._tracer.start_step()
+
+        if self._mode == "alert" and (writer._awaits_device or not record.ready()):
+            writer._queue.put(
+                writer, (), record, lambda done: self._judge(done, step, ended, scale, logs)
+            )
+            writer._queue.catch_up(writer)
+            return
+        damaged, cause = self._judge(record.result(), step, ended, scale, logs)
+        if self._mode == "alert":
+            return
+        if damaged:
+            self._state.restore_buffers()
+        self._state.save_buffers()
+        if damaged and self._mode == "raise":
+            writer.flush(10)
+            raise NonFiniteError(cause)
+
+    def _distributions(self, record: Record) -> list[Distributions]:
+        logs, self._gradients = self._gradients, []
+        if self._is_due():
+            trainable = list(self._state.trainable())
+            logs.append(Distributions("weight", trainable, record))
+            if len(logs) == 1 and self._scaler is None:
+                logs.append(Distributions("gradient", ((n, t.grad) for n, t in trainable), record))
+        return logs
+
+    def _judge(
+        self,
+        record: Record,
+        step: int,
+        ended: float,
+        scale: Callable[[], float | None],
+        logs: list[Distributions],
+    ) -> tuple[bool, str]:
+        def save() -> bytes:
+            return os.fsencode(
+                evidence.save(record, self._evidence_folder, step, self._session.evidence_bytes)
+            )
+
+        verdict = self._session.sites.watcher.judge(
+            self._writer, record.trace, step, ended, scale(), record.updated, save
+        )
+        for distributions in logs:
+            distributions.log(self._writer, step)
+        return verdict
+
+    def _tell_of_blind_spots(self) -> None:
+        model = calls.unwrapped(self._model)
+        hidden = [
+            name.replace("_orig_mod.", "")
+            for name, module in model.named_modules()
+            if name
+            and (
+                calls.unwrapped(module) is not module
+                or module._compiled_call_impl is not None
+                or isinstance(module, torch.jit.ScriptModule)
+            )
+        ]
+        if self._forward.inner_calls == 0 and any(model.children()):
+            where = "the model's modules, as under torch.compile"
+        elif hidden:
+            where = f"the compiled modules {', '.join(hidden[:3])}{', ...' * (len(hidden) > 3)}"
+        else:
+            return
+        _native.warn(
+            f"the watch cannot see inside {where}. It still checks the loss, gradients, weights, "
+            "buffers and optimizer state; summaryd.tap() checks any other tensor"
+        )

@@ -1,0 +1,116 @@
+"""A logger and a callback for Lightning."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import summaryd
+
+# The two packages have classes of their own, and a Trainer takes only those of its own package.
+if (
+    not TYPE_CHECKING
+    and "pytorch_lightning" in sys.modules
+    and "lightning.pytorch" not in sys.modules
+):
+    import pytorch_lightning as _pl
+else:
+    import lightning.pytorch as _pl
+
+__all__ = ["Callback", "Logger"]
+
+
+class Logger(_pl.loggers.TensorBoardLogger):
+    """Lightning's TensorBoardLogger, with its arguments and folders, on summaryd's writer.
+
+    Further keyword arguments, such as `address`, go to `SummaryWriter`.
+    """
+
+    _writer: summaryd.SummaryWriter | None = None
+
+    @property
+    def experiment(self) -> Any:
+        """The writer. Unlike Lightning's, each rank has one, so that each can raise an alert."""
+        if self._writer is None:
+            rank = _pl.utilities.rank_zero_only.rank
+            options = {"rank": rank, **self._kwargs} if rank else self._kwargs
+            if not rank:
+                os.makedirs(self.log_dir, exist_ok=True)  # Lightning saves its own files there.
+            self._writer = summaryd.SummaryWriter(self.log_dir, **options)
+        return self._writer
+
+    def finalize(self, status: str) -> None:
+        if self._writer is not None:
+            self._writer.close()
+        if status == "success":
+            self.save()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_writer": None}
+
+
+class Callback(_pl.Callback):
+    """Watches the module that is being fitted: its batches, modules, loss, gradients and weights.
+
+    It reports to `writer`, else to the trainer's summaryd `Logger`, else to a writer of its own in
+    the trainer's folder. Its step is the trainer's `global_step` before the update. The other
+    keyword arguments are those of `summaryd.watch`.
+    """
+
+    def __init__(self, writer: summaryd.SummaryWriter | None = None, **options: Any) -> None:
+        self._writer, self._options = writer, options
+        self._watch: Any = None
+        self._own_writer: summaryd.SummaryWriter | None = None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        folder = trainer.log_dir  # It is a collective, so each rank must ask.
+        loggers = [logger for logger in trainer.loggers if isinstance(logger, Logger)]
+        writer = self._writer
+        if writer is None and loggers:
+            if trainer.world_size > 1:  # Each rank would otherwise pick the next free version.
+                loggers[0]._version = trainer.strategy.broadcast(loggers[0].version)
+            writer = loggers[0].experiment
+        elif writer is None:
+            rank = trainer.global_rank if trainer.world_size > 1 else None
+            # Apart from Lightning's own event file: TensorBoard follows one file a folder.
+            writer = self._own_writer = summaryd.SummaryWriter(
+                os.path.join(folder, "watch"), rank=rank
+            )
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._watch = summaryd.watch(
+            pl_module, trainer.optimizers, writer=writer, scaler=scaler, **self._options
+        )
+        self._watch.next_step = trainer.global_step
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._watch.next_step = trainer.global_step
+        self._watch.inputs(batch)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        self._watch.loss(loss)
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.global_step != self._watch.next_step:  # Otherwise gradients are accumulating.
+            self._watch.step()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            watch.close()
+        if self._own_writer is not None:
+            self._own_writer.close()
+
+    def __getstate__(self) -> Mapping[str, Any]:
+        return {**vars(self), "_watch": None, "_own_writer": None}

@@ -1,0 +1,93 @@
+"""A callback for the Trainer of Transformers."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import sys
+from typing import Any
+
+import transformers as _transformers
+
+import summaryd
+from summaryd import _native
+
+__all__ = ["Callback"]
+
+
+class Callback(_transformers.TrainerCallback):
+    """Watches the model, and logs what the trainer logs.
+
+    It sees each micro-batch's own loss, whereas the trainer's log replaces a NaN with an average.
+    Without `writer` it makes one in `<output_dir>/runs`. Its step is the trainer's `global_step`
+    before the update. The other keyword arguments are those of `summaryd.watch`.
+    """
+
+    def __init__(self, writer: summaryd.SummaryWriter | None = None, **options: Any) -> None:
+        self._writer, self._options = writer, options
+        self._owns_writer = writer is None
+        self._watch: Any = None
+        self._accelerator: Any = None
+
+    def _open(self, args: Any) -> summaryd.SummaryWriter:
+        if self._writer is None:
+            rank = args.process_index if args.world_size > 1 else None
+            self._writer = summaryd.SummaryWriter(os.path.join(args.output_dir, "runs"), rank=rank)
+        return self._writer
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._close()
+        accelerator = getattr(_calling_trainer(), "accelerator", None)
+        scaler = getattr(accelerator, "scaler", None)
+        self._watch = summaryd.watch(
+            kwargs["model"],
+            kwargs["optimizer"],
+            writer=self._open(args),
+            scaler=scaler,
+            **self._options,
+        )
+        self._watch.next_step = state.global_step
+        if accelerator is None:
+            _native.warn("the callback found no Trainer, so it cannot see the loss")
+            return
+        # No event carries the loss, but every way of computing it ends here.
+        backward, watch = accelerator.backward, self._watch
+        accelerator.backward = lambda loss, **options: backward(watch.loss(loss), **options)
+        self._accelerator = accelerator
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._watch.step(step=state.global_step - 1)
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not state.is_world_process_zero:
+            return
+        scalars = {}
+        for key, value in (kwargs.get("logs") or {}).items():
+            group, _, rest = key.partition("_")
+            if isinstance(value, numbers.Real):
+                scalars[
+                    f"{group}/{rest}" if group in ("eval", "test") and rest else f"train/{key}"
+                ] = value
+        self._open(args).add_scalar_dict(scalars, state.global_step)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._close()
+        if self._owns_writer and self._writer is not None:
+            self._writer.close()
+
+    def _close(self) -> None:
+        if self._accelerator is not None:
+            del self._accelerator.backward
+        if self._watch is not None:
+            self._watch.close()
+        self._watch = self._accelerator = None
+
+
+def _calling_trainer() -> Any:
+    """A callback is not told of its trainer, which is among its callers."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if isinstance(owner := frame.f_locals.get("self"), _transformers.Trainer):
+            return owner
+        frame = frame.f_back
+    return None

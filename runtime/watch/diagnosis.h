@@ -1,0 +1,26 @@
+// Which of a step's bad tensors matter, and which went first. docs/watch.md gives the reasoning.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "runtime/watch/trace.h"
+
+namespace summaryd {
+
+struct Diagnosis {
+  Harm harm = Harm::kNone;  // The step's worst.
+  // Set if there is harm, or if a scaler skipped the step.
+  std::optional<size_t> cause;
+  bool skipped = false;
+  std::vector<Harm> harms;  // Of each sighting.
+};
+
+// `familiar` gives the kinds that a sighting's place has held on steps that did no damage.
+// With `scaled`, a loss scaler throws bad gradients away.
+Diagnosis Diagnose(std::span<const Sighting> sightings, bool scaled,
+                   absl::FunctionRef<unsigned(const Sighting&)> familiar);
+
+}  // namespace summaryd

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "runtime/findings/tracker.h"
+#include "runtime/watch/diagnosis.h"
+
+namespace summaryd {
+
+// Turns the steps of one watched model into findings, and remembers how its tensors grew. It knows
+// no framework. Not thread-safe.
+class Watcher {
+ public:
+  static constexpr int kMaxSkips = 30;
+
+  // The number for a place, which is the same each time. Any name will do.
+  uint32_t Site(const std::string& name, Subject subject);
+
+  struct Step {
+    int64_t number = 0;
+    double unix_seconds = 0;
+    // A loss scaler's scale after the step. Unset: there is none.
+    std::optional<double> scale;
+    bool updated = false;  // An optimizer ran, as far as is known.
+  };
+  struct Outcome {
+    Harm harm = Harm::kNone;
+    bool skipped = false;
+    std::string cause;  // For people; empty if there is no harm.
+    std::vector<TaggedFinding> findings;
+  };
+  // `save_evidence` is called at the first harm of each kind, and gives a path or nothing.
+  Outcome Judge(const Trace& trace, const Step& step,
+                absl::FunctionRef<std::string()> save_evidence);
+
+  // What Judge() would make of the step so far. Changes nothing.
+  Diagnosis Foresee(const Trace& trace, bool scaled) const;
+
+  // For the end of the watch, as FindingTracker::Settle().
+  std::vector<TaggedFinding> Settle(const Step& step);
+
+ private:
+  struct Place {
+    std::string name;
+    Subject subject;
+    std::array<TagHealth, 3> health;           // By Harm. The first has the magnitudes too.
+    std::map<std::string, unsigned> familiar;  // Kinds, by op and source.
+  };
+
+  void Report(const Sighting& sighting, Harm harm, const Step& step, Outcome& outcome);
+  void NoteFinite(uint32_t site, Harm harm, double magnitude, const Step& step, Outcome& outcome);
+  void FollowScaler(const Trace& trace, const Diagnosis& diagnosis, const Step& step,
+                    absl::FunctionRef<std::string()> save_evidence, Outcome& outcome);
+  std::vector<Growth> LeadUp(const Trace& trace, int64_t step) const;
+  static TaggedFinding Recovery(const Place& place, Harm harm, Finding finding, const Step& step);
+
+  std::vector<Place> places_;
+  std::map<std::pair<std::string, Subject>, uint32_t> sites_;
+  FindingTracker tracker_;
+  std::array<bool, 2> evidence_saved_{};  // For damage, and for what was contained.
+  bool state_is_bad_ = false;
+
+  std::optional<double> scale_;
+  int skips_ = 0;
+  std::optional<TaggedFinding> first_skip_;
+};
+
+}  // namespace summaryd
