@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 
+import summaryd
 from support.sandbox import Sandbox
 from support.webhook import Webhook
 
@@ -45,3 +46,22 @@ def folder(request, box, webhook):
         return box.logdir / "run"
     box.env["SUMMARYD_WEBHOOK"] = webhook.url
     return box.path / "run"
+
+
+@pytest.fixture
+def writer(box, monkeypatch):
+    """A writer in this process, for the folder `writer.log_dir`."""
+    monkeypatch.setenv("SUMMARYD_SPOOL", str(box.spool))
+    for name in ("SUMMARYD_ADDRESS", "SUMMARYD_CONFIG", "SUMMARYD_RUN", "SUMMARYD_WEBHOOK", "RANK"):
+        monkeypatch.delenv(name, raising=False)
+    with summaryd.SummaryWriter(box.path / "run") as opened:
+        yield opened
+
+
+@pytest.fixture
+def device(monkeypatch):
+    from support.device import Device
+
+    simulated = Device()
+    monkeypatch.setattr("torch.cpu.Event", simulated.Event)
+    return simulated

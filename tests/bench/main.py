@@ -11,6 +11,7 @@ import chart
 import daemon_bench
 import footprint_bench
 import verdicts
+import watch_bench
 import writer_bench
 
 from support.sandbox import BUILD, Sandbox
@@ -21,6 +22,7 @@ BENCHES = {
     "outages": writer_bench.outages,
     "kernels": footprint_bench.kernels,
     "footprint": footprint_bench.footprint,
+    "watch": watch_bench.watch,
     "alerts": alert_bench.alerts,
     "streams": daemon_bench.streams,
     "scalars": daemon_bench.scalars,

@@ -20,7 +20,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that is
   if (ending == "interrupt") static_cast<void>(std::raise(SIGINT));
   if (ending == "stop") {
     try {
-      writer.AddScalar("loss", NAN, 42);
+      writer.Tap("logits", std::array{1.0F, NAN}, 42);
       writer.Flush(std::chrono::seconds(60));
       writer.AddScalar("loss", NAN, 43);
     } catch (const summaryd::Stopped& stop) {

@@ -71,6 +71,16 @@ def test_in_a_row_is_exact(box, configure, count):
     assert gist(box.alerts()) == [("nonfinite", "rule-1", "critical", 1000, "firing")]
 
 
+def test_a_tag_that_a_rule_waited_for_keeps_its_place_in_the_order(box, configure):
+    configure({"tensors": "loss", "in_a_row": 5})
+    box.run("""
+        w = summaryd.SummaryWriter("run")
+        for step in range(20):
+            w.add_scalar_dict({"loss": nan if step >= 10 else 1, "norm": nan if step >= 12 else 1}, step)
+    """)
+    assert [(a["first"]["name"], a["step"]) for a in box.alerts()] == [("loss", 10)]
+
+
 def test_bounds_spikes_and_quiet_are_off_by_default(box, configure):
     configure()
     box.run(OPEN + "for s in range(200): w.add_scalar('loss', 1e30 if s == 150 else 1.0, s)")

@@ -6,7 +6,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from summaryd import _later, _lazy, _native, _writer
 
@@ -46,7 +46,9 @@ def tap(
     options = (name, 0 if writer is None else id(writer), stats, histogram, image, print, every)
     if is_tensor and torch is not None and torch.compiler.is_compiling():
         number = _prepare_for_compile(*options)
-        return sys.modules["summaryd._watching.tap"].compiled(x, number, step)  # type: ignore[no-any-return]
+        from summaryd._watching.tap import compiled  # Loaded by now. The compiler follows this.
+
+        return cast(T, compiled(cast(Any, x), number, step))
     asked = Tap.checked(*options)
     if writer is not None and not isinstance(writer, _writer.SummaryWriter):
         raise TypeError(f'tag "{name}": the writer must be a summaryd.SummaryWriter')

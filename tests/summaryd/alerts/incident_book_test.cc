@@ -1,5 +1,6 @@
 #include "summaryd/alerts/incident_book.h"
 
+#include "runtime/wire/encode.h"
 #include "summaryd/alerts/incident_json.h"
 #include "summaryd/alerts/render.h"
 #include "summaryd/alerts/story.h"
@@ -189,6 +190,50 @@ TEST_F(IncidentBookTest, AMetricThatIsRoutedToNobodyDoesNotMuteTheLoss) {
   EXPECT_TRUE(book_.incidents()[0].routed_only());
   Apply(main_, NanFinding(2, 5));
   EXPECT_FALSE(book_.incidents()[0].routed_only());
+}
+
+TEST_F(IncidentBookTest, AMatchedRuleWithNoRouteAddsTheDefaultReceivers) {
+  Configure(R"(receiver = {name = "a", type = "command", command = "true"}
+               rule = [{tensors = "val/*", notify = "a"}, {tensors = "loss", stop = true}])");
+  Apply(main_, NanFinding(1, 0, "val/p"));
+  EXPECT_TRUE(Apply(main_, NanFinding(2, 80)));
+  EXPECT_FALSE(book_.incidents()[0].routed_only());
+  EXPECT_EQ(book_.incidents()[0].alarms(), 1);
+}
+
+TEST_F(IncidentBookTest, AFailureLongAfterANanIsListedUnderItAndIsNews) {
+  Configure(R"(rule = {stop = true})");
+  Apply(main_, NanFinding(1, 0));
+  EXPECT_TRUE(Apply(main_, ExitAt(5000, v1::Exit::KIND_FAILED)));
+  EXPECT_THAT(Summary(), ElementsAre("loss@0 CRITICAL ENDED"));
+  EXPECT_EQ(book_.incidents()[0].alarms(), 2);
+}
+
+TEST_F(IncidentBookTest, AnIgnoredTagsOnsetDoesNotHideALaterCause) {
+  Apply(main_, NanFinding(1, 0, "precision"));
+  v1::Record later = NanFinding(2, 5000);
+  later.mutable_finding()->set_finite_unix_seconds(5999);
+  later.mutable_finding()->add_recent()->set_step(4999);
+  EXPECT_TRUE(Apply(main_, later));
+  EXPECT_EQ(book_.incidents().size(), 2);
+}
+
+TEST_F(IncidentBookTest, AnIgnoredKindNeitherCountsNorKeepsAnIncidentOpen) {
+  Configure(R"(rule = [{kinds = "-inf", severity = "ignore"}, {in_a_row = 2}])");
+  FindingTracker tracker;
+  TagHealth mask;
+  for (int step = 0; step < 500; ++step) {
+    const bool nan = step == 200 || step == 412 || step == 413;
+    const Reading reading = {.counts = {.nan = nan ? 1U : 0U, .neg_inf = 1, .size = 9}};
+    if (const auto finding = tracker.Observe(mask, reading, step, step)) {
+      v1::Record record;
+      record.ParseFromString(EncodeFinding(
+          {.tag = "mask", .step = step, .wall_time_unix_seconds = 1.0 * step}, *finding));
+      record.set_sequence(step + 1);
+      Apply(main_, record);
+    }
+  }
+  EXPECT_THAT(Summary(), ElementsAre("mask@412 CRITICAL RESOLVED"));
 }
 
 TEST_F(IncidentBookTest, ABreachThatIsReplayedChangesNothing) {

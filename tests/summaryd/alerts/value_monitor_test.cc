@@ -67,6 +67,11 @@ TEST(ValueMonitorTest, ASpikeIsFoundAtAnyScaleAndInItsDirection) {
   }
 }
 
+TEST(ValueMonitorTest, ALongStreakOfSpikesIsCounted) {
+  const auto level = [](int64_t step) { return step < 100 ? 1.0 : 1e6; };
+  EXPECT_EQ(Breaches("on = 'spike', in_a_row = 40", 200, level).at(0), 139);
+}
+
 TEST(ValueMonitorTest, ANewLevelStopsBeingASpike) {
   const auto found =
       Breaches("on = 'spike'", 500, [](int64_t step) { return step < 100 ? 1.0 : 9.0; });

@@ -125,6 +125,19 @@ TEST(ConfigFileTest, AVariableThatIsNotSetCostsOnlyItsReceiver) {
   EXPECT_EQ(loaded.config.rules.size(), 2);
 }
 
+TEST(ConfigFileTest, ASecretInPlaceOfAVariablesNameIsNotRepeated) {
+  const LoadedConfig loaded =
+      ParseConfig(R"(receiver = {type = "pagerduty", routing_key_env = "hunter2"})", "f");
+  EXPECT_THAT(loaded.unset, ElementsAre(Not(HasSubstr("hunter"))));
+}
+
+TEST(ConfigFileTest, WarnsOfARuleThatCanNeverMatch) {
+  EXPECT_THAT(
+      ParseConfig(R"(rule = [{runs = "a/*"}, {runs = "a/b", tensors = "x"}, {tensors = "x"}])", "f")
+          .warnings,
+      ElementsAre(HasSubstr(R"(rule "rule-2" never matches)")));
+}
+
 TEST(WordsTest, GlobsHaveOnlyStarAndQuestionMark) {
   EXPECT_TRUE(GlobMatches("llm/*", "llm/a/b"));
   EXPECT_TRUE(GlobMatches("*a?c*", "xa损cx"));

@@ -24,10 +24,31 @@ _LIBRARIES = tuple(
 )
 # What these give, or are given to write into, may be any bytes at all.
 _UNINITIALIZED = frozenset(
-    ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "resize", "resize_as", "set"]
+    [
+        "empty",
+        "empty_like",
+        "empty_strided",
+        "empty_permuted",
+        "new_empty",
+        "new_empty_strided",
+        "resize",
+        "resize_as",
+        "set",
+    ]
 )
 _OVERWRITING = frozenset(
-    ["copy", "fill", "zero", "normal", "uniform", "bernoulli", "random", "exponential", "_foreach_copy", "_foreach_zero"]
+    [
+        "copy",
+        "fill",
+        "zero",
+        "normal",
+        "uniform",
+        "bernoulli",
+        "random",
+        "exponential",
+        "_foreach_copy",
+        "_foreach_zero",
+    ]
 )
 _MAX_TAINTED = 100_000
 

@@ -1,0 +1,407 @@
+"""Each kind of fault is put down to its origin, and each kind of look-alike raises nothing."""
+
+import copy
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import summaryd
+from support import events
+from support.training import BAD, STEPS, Apply, cause, data, incidents, net, squared, train
+
+NAN, INF = math.nan, math.inf
+
+
+def is_zero(x):
+    return (x == 0).all(-1, keepdim=True)
+
+
+def length(x):
+    return x * (x * x).sum(-1, keepdim=True).sqrt()
+
+
+class Between(nn.Module):
+    """Makes the value itself, and hands it to a child."""
+
+    def __init__(self):
+        super().__init__()
+        self.child = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.child(x / x.abs().amax(-1, keepdim=True))
+
+
+class TwoUsers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.guilty, self.after = nn.Tanh(), Apply(length), nn.Sigmoid()
+
+    def forward(self, x):
+        return self.before(x) + self.guilty(x) + self.after(x)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, inner, reentrant):
+        super().__init__()
+        self.inner, self.reentrant = inner, reentrant
+
+    def forward(self, x):
+        return checkpoint(self.inner, x, use_reentrant=self.reentrant)
+
+
+def half_adam():
+    model = net(scale=nn.PReLU()).half()
+    model.scale.weight.requires_grad_(False)
+    nn.init.ones_(model.fc.weight)
+    steps = iter(range(1, STEPS + 1))
+    thaw = lambda: model.scale.weight.requires_grad_(next(steps) >= BAD)  # noqa: E731
+    optimizer = torch.optim.Adam([model.scale.weight, model.head.bias])
+    return {"model": model, "x": data().half(), "optimizer": optimizer, "after_backward": thaw}
+
+
+def adam_state():
+    model = net()
+    optimizer = torch.optim.Adam(model.fc.parameters())
+    return {"model": model, "x": data(1e25), "loss_of": torch.mean, "optimizer": optimizer}
+
+
+def job(row, loss_of=squared, **middle):
+    return lambda: {"model": net(**copy.deepcopy(middle)), "x": data(row), "loss_of": loss_of}
+
+
+def hidden_root(x):
+    x = x.abs() - is_zero(x).float()
+    return torch.where(x > 0, x.sqrt(), 0)
+
+
+FAULTS = {
+    "data": (job(NAN), "input", "input", None),
+    "overflow": (job(1e4, grow=lambda x: x.abs().exp()), "forward", "grow", "exp"),
+    "division": (job(0.0, unit=lambda x: x / x.sum(-1, keepdim=True)), "forward", "unit", "div"),
+    "between modules": (job(0.0, block=Between()), "forward", "block", "div"),
+    "erased in place": (
+        job(0.0, log=lambda x: x.square().log(), act=nn.ReLU(True)),
+        "forward",
+        "log",
+        "log",
+    ),
+    "masked row": (
+        job(0.0, attn=lambda x: x.masked_fill(is_zero(x), -INF).softmax(-1)),
+        "forward",
+        "attn",
+        "_softmax",
+    ),
+    "hidden by where": (job(0.0, root=hidden_root), "forward", "root", "sqrt"),
+    "running variance": (
+        job(1e22, norm=nn.BatchNorm1d(4)),
+        "forward",
+        "norm.running_var",
+        "native_batch_norm",
+    ),
+    "loss": (job(1e25), "loss", "loss", "mse_loss"),
+    "slope": (job(0.0, length=length), "backward", "length", "sqrt"),
+    "slope before in place": (
+        job(0.0, length=length, act=nn.ReLU(True)),
+        "backward",
+        "length",
+        "sqrt",
+    ),
+    "one of two users": (job(0.0, fork=TwoUsers()), "backward", "fork.guilty", "sqrt"),
+    "checkpoint": (
+        job(0.0, block=Checkpointed(Apply(length), False)),
+        "backward",
+        "block.inner",
+        "sqrt",
+    ),
+    "reentrant checkpoint": (
+        job(0.0, block=Checkpointed(Apply(length), True)),
+        "backward",
+        "block.inner",
+        "sqrt",
+    ),
+    "eps in float16": (half_adam, "update", "scale.weight", "addcdiv"),
+    "optimizer state": (adam_state, "update", "fc.weight.exp_avg_sq", "addcmul"),
+}
+
+
+@pytest.mark.parametrize("ops", [False, True])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_put_down_to_its_origin(box, writer, fault, ops):
+    make, phase, name, op = FAULTS[fault]
+    train(**make(), ops=ops)
+    assert cause(box, writer) == ("critical", BAD, phase, name)
+    first = incidents(box, writer)[0]["first"]
+    assert first["made"] and (not ops or first.get("op") == op)
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"), [("slope", ".sqrt()"), ("between modules", "x / x.abs()")]
+)
+def test_ops_names_the_users_line_in_both_passes(box, writer, fault, code):
+    train(**FAULTS[fault][0](), ops=True)
+    path, line = incidents(box, writer)[0]["first"]["source"].split(":")
+    assert code in Path(path).read_text().splitlines()[int(line) - 1]
+
+
+def test_a_bad_slope_in_the_loss_is_the_losss(box, writer):
+    model = net()
+    nn.init.zeros_(model.head.bias)
+    model.head.bias.requires_grad_(False)
+    train(model, data(0.0), lambda y: y.square().sqrt().mean())
+    assert cause(box, writer) == ("critical", BAD, "backward", "loss")
+
+
+@pytest.mark.parametrize("how", ["ops", "inputs"])
+def test_a_bad_target_is_an_input(box, writer, how):
+    model, targets = net(), data(INF)[..., :1]
+    with summaryd.watch(model, ops=how == "ops") as watch:
+        for x, y in zip(data(), targets, strict=True):
+            if how == "inputs":
+                watch.inputs({"y": y})
+            watch.step(F.mse_loss(model(x), y))
+    assert cause(box, writer) == ("critical", BAD, "input", "target" if how == "ops" else "batch.y")
+
+
+@pytest.mark.parametrize("ops", [False, True])
+def test_a_nan_that_is_scrubbed_is_a_warning(box, writer, ops):
+    scrub = Apply(lambda x: x.nan_to_num())
+    model = nn.Sequential(Apply(torch.log), scrub, net())
+    train(model, data(-1.0), ops=ops)
+    assert cause(box, writer) == ("warning", BAD, "forward", "0")
+
+
+class Labelled(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, batch):
+        x, y = batch
+        return (self.inner(x) - y.nan_to_num()) * ~y.isnan()
+
+
+class Masked(nn.Module):
+    """Its mask is a buffer that is filled at the first call."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.zeros(4))
+        self.softmax = nn.Softmax(-1)
+
+    def forward(self, x):
+        self.mask[3] = -INF
+        return self.softmax(x + self.mask)
+
+
+@pytest.mark.parametrize("ops", [False, True])
+@pytest.mark.parametrize("at", [0, BAD])
+@pytest.mark.parametrize("faulty", [False, True])
+def test_masks_and_missing_labels_raise_nothing_and_take_no_blame(box, writer, ops, at, faulty):
+    inner = net(unit=lambda x: x / x.sum(-1, keepdim=True))
+    model = Labelled(nn.Sequential(Masked(), Apply(lambda x: x * (x[:, :1] != x[:, 1:2])), inner))
+    batches = zip(data(0.0 if faulty else None, at), data(NAN, at)[..., :1], strict=True)
+    train(model, list(batches), ops=ops)
+    assert [
+        (i["step"], i["first"]["phase"], i["first"]["name"]) for i in incidents(box, writer)
+    ] == [(at, "forward", "inner.2.unit")] * faulty
+    assert "info" in {alert["severity"] for alert in box.alerts()}
+
+
+HEALTHY = {
+    "huge values": lambda: net(
+        fill=lambda x: x.index_fill(-1, torch.tensor([0, 1]), -3e38), attn=nn.Softmax(-1)
+    ),
+    "sentinel buffers": lambda: net(observer=torch.ao.quantization.MinMaxObserver()),
+    "odd outputs": lambda: net(
+        odd=lambda x: (x, x[:0], x > 0, None, {"a": [x.cfloat(), x.to_sparse()]}),
+        first=lambda t: t[0],
+    ),
+    "uninitialized memory": lambda: net(copy=lambda x: torch.empty(6, 4).fill_(NAN).copy_(x)),
+    "lazy module": lambda: net(lazy=nn.LazyLinear(4)),
+    "attention": lambda: net(attn=nn.TransformerEncoderLayer(4, 2, 8)),
+}
+
+
+@pytest.mark.parametrize("ops", [False, True])
+@pytest.mark.parametrize("healthy", HEALTHY)
+def test_a_look_alike_raises_nothing(box, writer, healthy, ops):
+    assert torch.stack(train(HEALTHY[healthy](), data(), ops=ops)).isfinite().all()
+    assert incidents(box, writer) == []
+
+
+def test_clipping_does_not_spread_the_blame(box, writer):
+    model = net(length=length)
+    train(model, data(0.0), after_backward=lambda: nn.utils.clip_grad_norm_(model.parameters(), 1))
+    assert cause(box, writer) == ("critical", BAD, "backward", "length")
+
+
+@pytest.mark.parametrize("how", ["list", "loss", "step"])
+def test_each_micro_batch_is_checked(box, writer, how):
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    watch = summaryd.watch(model, optimizer)
+    for step, batch in enumerate(data()):
+        losses = []
+        for part, x in enumerate(batch.chunk(3)):
+            loss = squared(model(x)) + (NAN if (step, part) == (BAD, 0) else 0)
+            (watch.loss(loss) if how == "loss" else loss).backward()
+            losses.append(loss)
+            if how == "step":
+                watch.step(loss, step)
+        optimizer.step()
+        watch.step(losses if how == "list" else None, step)
+    assert cause(box, writer) == ("critical", BAD, "loss", "loss")
+
+
+def scaled(model, steps, writer, micro_batches=1, log_first=True, **options):
+    optimizer = torch.optim.Adam(model.parameters(), **options)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30, growth_factor=64, growth_interval=2)
+    watch = summaryd.watch(model, optimizer, scaler=scaler)
+    skips = 0
+    for step in range(steps):
+        optimizer.zero_grad()
+        for _ in range(micro_batches):
+            with torch.autocast("cpu", torch.float16):
+                loss = squared(model(data(0.0, 0)[0]))
+            scaler.scale(loss).backward()
+            if micro_batches > 1:
+                watch.step(loss, step)
+        scaler.unscale_(optimizer)
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 1)
+        skips += not norm.isfinite()
+        if log_first:
+            writer.add_scalar("grad_norm", norm, step)
+            assert step != 1 or writer.flush(30)
+        scaler.step(optimizer)
+        scaler.update()
+        watch.step(loss, step)
+        if not log_first:
+            writer.add_scalar("grad_norm", norm, step + 1)
+    return skips
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"log_first": False}, {"micro_batches": 4}, {"fused": True}]
+)
+def test_a_scalers_skips_and_what_is_logged_on_them_are_only_recorded(box, writer, options):
+    assert scaled(net(), 70, writer, **options) > 30
+    assert incidents(box, writer) == []
+    assert box.alerts(".", "--tensor", "grad_norm")
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(29, []), (30, [("scaler", "critical", 0)])])
+def test_a_scaler_that_always_skips_is_critical(box, writer, steps, expected):
+    assert scaled(net(length=length), steps, writer) == steps
+    assert [(i["reason"], i["severity"], i["step"]) for i in incidents(box, writer)] == expected
+
+
+def test_under_a_scaler_a_nan_of_a_step_that_counted_still_alerts(box, writer):
+    model = net()
+    train(
+        model,
+        data(),
+        after_backward=lambda: writer.add_scalar("metric", NAN, 3),
+        scaler=torch.amp.GradScaler("cpu"),
+    )
+    assert cause(box, writer) == ("critical", 3, "summary", "metric")
+
+
+def test_the_story_has_the_growth_the_chain_the_remedy_and_the_batch(box, writer):
+    model = net(
+        drop=nn.Dropout(), grow=lambda x: x.abs().exp(), act=nn.Identity(), mix=nn.Linear(4, 4)
+    )
+    x = data() * 8.0 ** torch.arange(STEPS)[:, None, None] / 50
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    watch = summaryd.watch(model, optimizer, ops=True)
+    outputs = []
+    for step, batch in enumerate(x):
+        outputs.append(model(batch))
+        writer.add_scalar("loss", outputs[-1].mean(), step)
+        watch.step(outputs[-1].mean())
+    (incident,) = incidents(box, writer)
+    first, step = incident["first"], incident["step"]
+    assert (first["name"], first["dtype"], first["shape"], first["size"]) == (
+        "grow",
+        "float32",
+        [6, 4],
+        24,
+    )
+    grown = next(growth for growth in incident["lead_up"] if growth["name"] == "input")
+    assert [v["value"] for v in grown["last_values"]] == [
+        batch.max().item() for batch in x[: step + 1]
+    ]
+    story = box.cli("explain", incident["id"]).stdout
+    parts = [
+        '"grow"',
+        "from exp at",
+        incident["evidence"],
+        "grown the most",
+        '"mix"',
+        "passed on",
+        '"loss"',
+        "Clamp the exponent",
+    ]
+    assert re.search(".*".join(map(re.escape, parts)), story, re.DOTALL), story
+
+    watch.close()
+    (batch,) = torch.load(incident["evidence"], weights_only=True)["batches"]
+    torch.set_rng_state(batch["rng"]["cpu"])
+    torch.testing.assert_close(
+        model(batch["inputs"]["input"]), outputs[step], equal_nan=True, rtol=0, atol=0
+    )
+    assert len(list(Path(writer.log_dir).glob("*evidence*"))) == 1
+
+
+def test_the_chain_of_a_deep_model_still_ends_in_the_loss(box, writer):
+    train(net(**{f"layer{n}": nn.Tanh() for n in range(80)}), data(NAN))
+    assert incidents(box, writer)[0]["followed"][-1]["phase"] == "loss"
+
+
+def test_evidence_keeps_to_its_cap(box, writer):
+    model = Apply(lambda small, large: small.log())
+    with summaryd.watch(model, evidence_mb=1) as watch:
+        watch.step(model(-torch.ones(1_000_000)[:3], torch.ones(1_000_000)))
+    path = Path(incidents(box, writer)[0]["evidence"])
+    saved = torch.load(path, weights_only=True)
+    assert (list(saved["batches"][0]["inputs"]), saved["left_out"]) == (["args[0]"], ["args[1]"])
+    assert path.stat().st_size < 20_000
+
+
+def test_norms_and_histograms_come_at_their_interval(writer):
+    model = net()
+    norms = []
+    train(
+        model,
+        data(),
+        after_backward=lambda: norms.append(model.fc.weight.grad.norm().item()),
+        log_every=3,
+    )
+    assert writer.flush(30)
+    logged = events.scalars(writer.log_dir, "watch.gradient_norms/fc.weight")
+    assert logged == [(step, pytest.approx(norms[step])) for step in (0, 3, 6)]
+    for tag in ("watch/weight_norm", "watch.weights/head.bias", "watch.gradients/fc.weight"):
+        assert events.steps(writer.log_dir, tag) == [0, 3, 6]
+
+
+def test_a_job_that_crashes_in_mid_step_has_its_cause(box):
+    box.run(
+        """
+        import torch
+        model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.LayerNorm(2, eps=0))
+        watch = summaryd.watch(model)
+        assert model(torch.ones(2)).isfinite().all()
+        """,
+        expect=1,
+    )
+    (alert,) = box.alerts()
+    assert (alert["severity"], alert["first"]["name"], alert["exit"]["type"]) == (
+        "critical",
+        "1",
+        "AssertionError",
+    )
