@@ -17,7 +17,7 @@ struct Sighting {
   double magnitude = 0;  // Of its finite values; NaN if that is not known.
   // The kinds of non-finite value that the module or the op was given.
   unsigned given = 0;
-  // Those that it held when the watch began.
+  // Those that it held when the watch began, or was filled with.
   unsigned from_start = 0;
   bool evaluating = false;
   Watched watched;

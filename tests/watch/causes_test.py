@@ -80,7 +80,46 @@ def hidden_root(x):
     return torch.where(x > 0, x.sqrt(), 0)
 
 
+def mask_all_if_zero(x):
+    return x.masked_fill(is_zero(x), -INF)
+
+
+def mask_one_if_zero(x):
+    return x.masked_fill((x.detach().abs() < 1e-9) & (torch.arange(4) == 3), -INF)
+
+
+def log_with_a_zero_that_was_harmless():
+    x = data()
+    x[1, 0, 0] = x[BAD, 0, 2] = 0
+    floor = torch.tensor([-9, -INF, -INF, -INF])
+    model = net(log=torch.log, floor=lambda x: x.maximum(floor))
+    model.fc = nn.Identity()
+    return {"model": model, "x": x}
+
+
+def nan_where_it_used_to_be_filled_in():
+    x = data()
+    x[:, 0, 0] = x[BAD, 0, 2] = NAN
+    model = net()
+    model.fc = Apply(lambda x: torch.cat([x[:, :1].nan_to_num(), x[:, 1:]], 1))
+    return {"model": model, "x": x}
+
+
 FAULTS = {
+    "a new mask, then softmax": (
+        job(0.0, mask=mask_all_if_zero, attn=nn.Softmax(-1)),
+        "forward",
+        "attn",
+        "_softmax",
+    ),
+    "a new mask, and a slope": (
+        job(0.0, length=length, mask=mask_one_if_zero, attn=nn.Softmax(-1)),
+        "backward",
+        "length",
+        "sqrt",
+    ),
+    "harmless before": (log_with_a_zero_that_was_harmless, "forward", "log", "log"),
+    "filled in before": (nan_where_it_used_to_be_filled_in, "input", "input", None),
     "data": (job(NAN), "input", "input", None),
     "overflow": (job(1e4, grow=lambda x: x.abs().exp()), "forward", "grow", "exp"),
     "division": (job(0.0, unit=lambda x: x / x.sum(-1, keepdim=True)), "forward", "unit", "div"),
@@ -405,3 +444,35 @@ def test_a_job_that_crashes_in_mid_step_has_its_cause(box):
         "1",
         "AssertionError",
     )
+
+
+def test_a_missing_label_is_not_blamed_for_a_slope(box, writer):
+    model, targets = net(length=length), data(NAN)[..., :1]
+    with summaryd.watch(model) as watch:
+        for x, y in zip(data(0.0), targets, strict=True):
+            known = ~watch.inputs(y).isnan()
+            loss = F.mse_loss(model(x)[known], y[known])
+            loss.backward()
+            watch.step(loss)
+    assert cause(box, writer) == ("critical", BAD, "backward", "length")
+
+
+def test_an_infinite_weight_that_was_loaded_is_the_cause(box, writer):
+    model = net()
+    model.head.weight.data[0, 0] = INF
+    train(model, data())
+    assert cause(box, writer) == ("critical", 0, "update", "head.weight")
+
+
+def test_a_gradient_that_is_spoiled_through_data_is_the_cause(box, writer):
+    model, divisors = net(), iter(range(-BAD, STEPS))
+    train(model, data(), after_backward=lambda: model.fc.weight.grad.data.div_(next(divisors)))
+    assert cause(box, writer) == ("critical", BAD, "backward", "fc.weight")
+
+
+@pytest.mark.parametrize("ops", [False, True])
+def test_an_observer_that_is_reset_raises_nothing(box, writer, ops):
+    model = net(observer=torch.ao.quantization.MinMaxObserver())
+    model(data()[0])
+    train(model, data(), after_backward=model.observer.reset_min_max_vals, ops=ops)
+    assert incidents(box, writer) == []

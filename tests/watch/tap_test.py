@@ -120,7 +120,8 @@ def test_the_first_tap_of_a_process_may_be_a_compiled_one(box):
     box.run("""
         import torch
         w = summaryd.SummaryWriter("run")
-        torch.compile(lambda x: summaryd.tap(x.log(), "x", step=5), backend="eager", fullgraph=True)(-torch.ones(2))
+        tapped = lambda x: summaryd.tap(x.log(), "x", step=5)
+        torch.compile(tapped, backend="eager", fullgraph=True)(-torch.ones(2))
     """)
     assert [(alert["first"]["name"], alert["step"]) for alert in box.alerts()] == [("x", 5)]
 

@@ -23,7 +23,10 @@ from summaryd._watching.session import Session
 # These only rearrange a gradient or hand it on, so they need no check of their own.
 _IDLE = frozenset(
     f"{name}Backward{overload}"
-    for name in "Add Alias Clone Permute ReshapeAlias Select Squeeze T Transpose UnsafeView Unsqueeze View".split()  # noqa: SIM905
+    for name in (
+        *("Add", "Alias", "Clone", "Permute", "ReshapeAlias", "Select", "Squeeze", "T"),
+        *("Transpose", "UnsafeView", "Unsqueeze", "View"),
+    )
     for overload in "01"
 )
 # Ops with a limited domain. If where() hid their NaN, their saved tensor still tells of it.
@@ -44,14 +47,13 @@ class Graph:
     """The nodes that one outermost call makes."""
 
     def __init__(self) -> None:
-        self.starts: list[
-            int
-        ] = []  # Sequence numbers, from each of which the nodes have one owner.
+        # Sequence numbers, from each of which the nodes have one owner.
+        self.starts: list[int] = []
         self.owners: list[Site] = []
         self.results: list[Any] = []
 
     def turn_to(self, owner: Site) -> None:
-        self.starts.append(torch.autograd._get_sequence_nr())
+        self.starts.append(torch._C._autograd._get_sequence_nr())
         self.owners.append(owner)
 
     def add_results(self, outputs: list[Tensor]) -> None:
@@ -59,8 +61,8 @@ class Graph:
 
 
 def hook(session: Session, graph: Graph, outputs: list[Tensor]) -> None:
-    """Hooks the nodes of a call that has returned. `outputs` are the model's, which the loss uses."""
-    end = torch.autograd._get_sequence_nr()
+    """Hooks the nodes of a call that has returned. `outputs` are those that the loss uses."""
+    end = torch._C._autograd._get_sequence_nr()
     owners: dict[Any, Site | None] = {None: None}
     todo = []
 
@@ -102,10 +104,8 @@ def hook(session: Session, graph: Graph, outputs: list[Tensor]) -> None:
             node.register_hook(functools.partial(_after_node, session, owner, name, edges))
     loss = session.sites.get("loss", Subject.FLOW)
     for output in outputs:
-        if owners.get(output.grad_fn) is not None:
-            output.grad_fn.register_prehook(
-                functools.partial(_from_loss, session, loss, output.output_nr)
-            )  # type: ignore[union-attr]
+        if (last := output.grad_fn) is not None and owners.get(last) is not None:
+            last.register_prehook(functools.partial(_from_loss, session, loss, output.output_nr))
 
 
 def _from_loss(session: Session, site: Site, index: int, gradients: _Gradients) -> None:
@@ -130,6 +130,7 @@ def _after_node(
         )
         if mark is not None and is_first and not tensors.kinds_in(given):
             mark.op = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", re.sub(r"Backward\d*$", "", name)).lower()
+            mark.given_kinds = tensors.kinds_saved_by(torch._C._current_autograd_node())
             if name in _PARTIAL:
                 _look_back(session, site, name, mark.op)
 

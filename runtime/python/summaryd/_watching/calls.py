@@ -31,7 +31,8 @@ _filters: list[Any] = []
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module behind torch.compile's wrapper."""
-    inner = module._modules.get("_orig_mod")
+    children = module._modules  # A script module's is no dict, and has no get().
+    inner = children["_orig_mod"] if "_orig_mod" in children else None  # noqa: SIM401
     return module if inner is None else inner
 
 
@@ -47,7 +48,7 @@ def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 def _of(module: nn.Module) -> tuple[Listener, ...]:
     found = _listeners.get(id(module))
     if found is None:
-        found = _listeners.get(id(module._modules.get("_orig_mod")), ())
+        found = _listeners.get(id(unwrapped(module)), ())
     return () if found and torch._C._get_tracing_state() else found
 
 

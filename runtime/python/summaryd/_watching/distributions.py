@@ -14,7 +14,7 @@ from summaryd._watching.record import Record
 
 
 class Distributions:
-    """Of the weights, or of the gradients. Logging them raises no alert: the watch has judged them."""
+    """Of the weights, or of the gradients. They raise no alert: the watch has judged them."""
 
     def __init__(
         self, kind: str, named: Iterable[tuple[str, Tensor | None]], record: Record

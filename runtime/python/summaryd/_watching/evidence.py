@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from summaryd import _native
+from summaryd._watching import tensors
 from summaryd._watching.record import Record
 
 _MAX_BATCHES = 256
@@ -30,9 +31,7 @@ def keep(record: Record, named: list[tuple[str, Any]], cap: int, evaluating: boo
         return
     inputs = {name: value for name, value in named if isinstance(value, (Tensor, int, float, str))}
     held = [value for value in inputs.values() if isinstance(value, Tensor)]
-    inputs.update(
-        {name: value.detach() for name, value in inputs.items() if getattr(value, "grad_fn", None)}
-    )
+    inputs.update({n: v.detach() for n, v in inputs.items() if isinstance(v, Tensor) and v.grad_fn})
     rng = {"cpu": torch.get_rng_state()}
     for device in {tensor.device for tensor in held if tensor.is_cuda}:
         if not torch.cuda.is_current_stream_capturing():
@@ -53,18 +52,18 @@ def keep(record: Record, named: list[tuple[str, Any]], cap: int, evaluating: boo
 
 
 def save(record: Record, folder: str, step: int, cap: int) -> str:
-    """Gives the file's path, or nothing. Only tensors and plain values go in, so no code is needed to load it."""
+    """Gives the file's path, or nothing. Only tensors and plain values go in, and no code."""
     if not record.batches:
         return ""
     batches, left_out = [], []
     for batch in record.batches:
         inputs = {}
         for name, value in sorted(batch.inputs.items(), key=lambda item: _size(item[1])):
-            if _size(value) > cap:
+            if _size(value) <= cap and (copy := _copy_of(value)) is not None:
+                cap -= _size(value)
+                inputs[name] = copy
+            else:
                 left_out.append(name)
-                continue
-            cap -= _size(value)
-            inputs[name] = plain(value)
         batches.append(
             {"inputs": {n: inputs[n] for n in batch.inputs if n in inputs}, "rng": batch.rng}
         )
@@ -83,11 +82,21 @@ def save(record: Record, folder: str, step: int, cap: int) -> str:
 
 
 def plain(value: Any) -> Any:
-    """In main memory, of a built-in type, and without the rest of a storage that it is a view of."""
+    """In main memory, of a built-in type, and without the rest of a view's storage."""
     if isinstance(value, Tensor):
         copy = getattr(value, "_local_tensor", value).detach().to("cpu", copy=True)
         return copy if type(copy) is Tensor else copy.as_subclass(Tensor)
     return next(kind(value) for kind in (bool, int, float, str) if isinstance(value, kind))
+
+
+def _copy_of(value: Any) -> Any:
+    """None if it cannot be read any more. That must not cost the job, or the alert."""
+    if isinstance(value, Tensor) and not tensors.has_memory(value):
+        return None
+    try:
+        return plain(value)
+    except (RuntimeError, TypeError, ValueError):
+        return None
 
 
 def _size(value: Any) -> int:

@@ -92,7 +92,8 @@ class Forward:
         self._session.record.tidy()
         if len(self._seen) > _MAX_SEEN:
             self._seen.clear()
-        given = dict(zip(_argument_names(type(entry.module), len(args)), args, strict=True))
+        kind: Any = type(entry.module)
+        given = dict(zip(_argument_names(kind, len(args)), args, strict=True))
         given.update(frame.f_locals.get("kwargs", {}))
         prefix = entry.prefix[:-1]
         named = [
@@ -189,9 +190,9 @@ class Forward:
 
     def _is_known(self, tensor: Any, any_version: bool = False) -> bool:
         seen = self._seen.get(id(tensor))
-        return (
-            seen is not None and seen[0]() is tensor and (any_version or seen[1] == tensor._version)
-        )
+        if seen is None or id(seen[0]()) != id(tensor):
+            return False
+        return any_version or seen[1] == tensor._version
 
     def _remember(self, tensor: Tensor, mark: Mark | None) -> None:
         if not tensor.is_inference():  # Those have no version.
@@ -199,7 +200,7 @@ class Forward:
 
 
 @functools.cache
-def _argument_names(kind: type[nn.Module], count: int) -> list[str]:
+def _argument_names(kind: Any, count: int) -> list[str]:
     try:
         parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
     except (TypeError, ValueError, AttributeError):

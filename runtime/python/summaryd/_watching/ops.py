@@ -1,4 +1,4 @@
-"""`ops=True`: checks each ATen op, to name the one that made a bad value and the line that called it."""
+"""`ops=True`: checks each ATen op, to name the one that made a bad value, and its source line."""
 
 from __future__ import annotations
 
@@ -54,6 +54,8 @@ _MAX_TAINTED = 100_000
 
 
 class OpTracer(_python_dispatch.TorchDispatchMode):
+    supports_higher_order_operators = True  # They pass unseen, as all but ATen's do.
+
     def __init__(self, session: Session, forward: Forward, state: State) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._session, self._forward, self._state = session, forward, state
@@ -61,6 +63,8 @@ class OpTracer(_python_dispatch.TorchDispatchMode):
         self._tainted: set[int] = set()
         # The last op's results, which get their autograd node only once it has returned.
         self._last: tuple[list[Tensor], Site, str, str] | None = None
+        # Left to skip a frame by itself, the compiler would raise under fullgraph=True.
+        self._stance = torch.compiler.set_stance("force_eager")
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def start_step(self) -> None:
@@ -68,8 +72,9 @@ class OpTracer(_python_dispatch.TorchDispatchMode):
         self._last = None
 
     def close(self) -> None:
-        """Leaves the modes above it in their places. From another thread, it can only fall silent."""
+        """Leaves the modes above it in place. From another thread, it can only fall silent."""
         self._last = None
+        self._stance.__exit__(None, None, None)
         if self not in _python_dispatch._get_current_dispatch_mode_stack():
             return
         above = []
@@ -166,10 +171,12 @@ class OpTracer(_python_dispatch.TorchDispatchMode):
     def _hook_last(self) -> None:
         if self._last is None:
             return
-        (results, *about), self._last = self._last, None
+        (results, site, op, source), self._last = self._last, None
         for node in {result.grad_fn for result in results if result.requires_grad}:
             if node is not None:
-                node.register_hook(functools.partial(self._after_node, *about))
+                function = getattr(node, "_forward_cls", None)  # The user's own.
+                name = op if function is None else function.__name__
+                node.register_hook(functools.partial(self._after_node, site, name, source))
 
     def _after_node(
         self, site: Site, op: str, source: str, made: Sequence[Any], given: Sequence[Any]
@@ -183,6 +190,7 @@ class OpTracer(_python_dispatch.TorchDispatchMode):
                 if stats is not None and not tensors.kinds_in(given):
                     mark = Mark(site, Phase.BACKWARD, gradient, stats)
                     mark.op, mark.source = op, source
+                    mark.given_kinds = tensors.kinds_saved_by(torch._C._current_autograd_node())
                     session.record.marks.append(mark)
                     return
 

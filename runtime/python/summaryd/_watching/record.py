@@ -17,6 +17,9 @@ from summaryd._watching import tensors
 _MAX_MARKS = 4000
 _MAX_EVALUATION_MARKS = 200
 _ROWS_A_COPY = 2048
+# The keys of a batch may be new at every step.
+_MAX_INPUTS = 1000
+_OTHER_INPUTS = "other inputs"
 
 
 class Phase(enum.IntEnum):
@@ -46,21 +49,29 @@ class Subject(enum.IntEnum):
 class Site:
     """A place in the model."""
 
-    __slots__ = ("from_start", "name", "number", "subject")
+    __slots__ = ("from_start", "name", "number", "sentinels", "subject")
 
     def __init__(self, name: str, subject: Subject, number: int) -> None:
         self.name, self.subject, self.number = name, subject, number
         self.from_start: Mark | None = None  # What it held when the watch began.
+        # A quantization observer marks an empty range with infinities.
+        is_range = subject is Subject.BUFFER and name.endswith(("min_val", "max_val"))
+        self.sentinels = tensors.POS_INF | tensors.NEG_INF if is_range else 0
 
 
 class Sites:
     def __init__(self) -> None:
         self.watcher = _native.Watcher()
         self._sites: dict[tuple[str, Subject], Site] = {}
+        self._inputs = 0
 
     def get(self, name: str, subject: Subject) -> Site:
         site = self._sites.get((name, subject))
         if site is None:
+            if subject is Subject.INPUT and name != _OTHER_INPUTS:
+                self._inputs += 1
+                if self._inputs > _MAX_INPUTS:
+                    return self.get(_OTHER_INPUTS, subject)
             number = self.watcher.site(name.encode(errors="replace"), subject)
             site = self._sites[name, subject] = Site(name, subject, number)
         return site
@@ -76,6 +87,7 @@ class Mark:
         self.size = tensor.numel()
         self.given: list[Mark] = []
         self.given_kinds = 0
+        self.is_masked = type(tensor.grad_fn).__name__.startswith("MaskedFill")
         self.op = self.source = ""
         self.evaluating = False
 
@@ -106,11 +118,7 @@ class Record:
         if floats.is_cpu:
             stats = tensors.check(floats, self.trace, site.number)
             return None if stats is None else Mark(site, phase, tensor, stats)
-        if (
-            floats.is_meta
-            or floats.numel() == 0
-            or torch._C._functorch.is_functorch_wrapped_tensor(floats)
-        ):
+        if floats.is_meta or floats.numel() == 0 or tensors.is_transformed(floats):
             return None
         if floats.is_cuda and torch.cuda.is_current_stream_capturing():
             return None
@@ -165,6 +173,7 @@ class Record:
                 given |= other.kinds
             site = mark.site
             from_start = site.from_start.kinds if site.from_start else 0
+            from_start |= site.sentinels | (tensors.NEG_INF if mark.is_masked else 0)
             source = mark.source.encode(errors="replace")
             details = (mark.phase, site.subject, mark.dtype, mark.shape, mark.op, source)
             self.trace.add(

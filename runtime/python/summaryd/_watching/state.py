@@ -24,10 +24,12 @@ class _Parameter:
         self.hooked: Tensor | None = None
         self.handle: Any = None
         # The id and version of what was last checked.
-        self.gradient_seen = self.weight_seen = (0, 0)
+        self.gradient_seen: tuple[int, int | None] = (0, 0)
+        self.weight_seen: tuple[int, int | None] = (0, 0)
 
     def get(self) -> Tensor | None:
-        tensor: Tensor | None = self._holder.get(self._key)
+        holder, key = self._holder, self._key  # A script module's is no dict, and has no get().
+        tensor: Tensor | None = holder[key] if key in holder else None  # noqa: SIM401
         return tensor if tensor is not None and tensors.has_memory(tensor) else None
 
 
@@ -79,7 +81,8 @@ class State:
             tensor = parameter.get()
             if tensor is None or not tensor.is_leaf or (gradient := tensor.grad) is None:
                 continue
-            if again or parameter.gradient_seen != (id(gradient), gradient._version):
+            changed = parameter.gradient_seen != (id(gradient), tensors.version_of(gradient))
+            if (again or changed) and tensors.has_memory(gradient):
                 self._check_gradient(parameter, gradient)
 
     def check(self) -> None:
@@ -99,7 +102,7 @@ class State:
                             value, sites.get(f"{parameter.name}.{key}", Subject.STATE), Phase.UPDATE
                         )
             # A frozen base model is most of the memory, and is read only if it changes.
-            seen = (id(tensor), tensor._version)
+            seen = (id(tensor), tensors.version_of(tensor))
             if tensor.requires_grad or seen != parameter.weight_seen:
                 mark = record.add(tensor, parameter.weight, Phase.UPDATE)
                 parameter.weight_seen = seen if mark is None or mark.pending else (0, 0)
@@ -140,7 +143,7 @@ class State:
             ):
                 self._unhook(parameter)
                 parameter.hooked = tensor
-                parameter.handle = tensor.register_post_accumulate_grad_hook(
+                parameter.handle = tensor.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
                     functools.partial(self._accumulated, parameter)
                 )
 
@@ -158,5 +161,5 @@ class State:
                 self._check_gradient(parameter, tensor.grad)
 
     def _check_gradient(self, parameter: _Parameter, gradient: Tensor) -> None:
-        parameter.gradient_seen = (id(gradient), gradient._version)
+        parameter.gradient_seen = (id(gradient), tensors.version_of(gradient))
         self._session.record.add(gradient, parameter.gradient, Phase.BACKWARD)

@@ -16,7 +16,7 @@ _NO_STEP = -(2**62)
 
 
 def eager(x: Tensor, tap: _tap.Tap, step: Any) -> None:
-    if torch._C._get_tracing_state() or torch._C._functorch.is_functorch_wrapped_tensor(x):
+    if torch._C._get_tracing_state() or tensors.is_transformed(x):
         return
     if not tensors.in_backward():  # A checkpoint runs its code again.
         _report(x, tap, step)
@@ -24,7 +24,7 @@ def eager(x: Tensor, tap: _tap.Tap, step: Any) -> None:
         return
 
     def on_gradient(gradient: Tensor | None) -> None:
-        if gradient is not None:
+        if gradient is not None and not tensors.is_transformed(gradient):
             _report(gradient, tap.of_gradient(), step)
 
     # A parameter outlives the step, and would otherwise gather a hook at each.
@@ -32,7 +32,7 @@ def eager(x: Tensor, tap: _tap.Tap, step: Any) -> None:
         handles = x.__dict__.setdefault("_summaryd_taps", _Handles())
         if (old := handles.get(tap.name)) is not None:
             old.remove()
-        handles[tap.name] = x.register_hook(torch.utils.hooks.unserializable_hook(on_gradient))
+        handles[tap.name] = _hook(x, on_gradient)
     elif (
         (base := x._base) is not None
         and base.grad_fn
@@ -42,9 +42,14 @@ def eager(x: Tensor, tap: _tap.Tap, step: Any) -> None:
     ):
         # An in-place op on a view drops the view's hooks, as after a Linear of three dimensions.
         shape = x.shape
-        base.register_hook(lambda g: on_gradient(None if g is None else g.reshape(shape)))
+        _hook(base, lambda g: on_gradient(None if g is None else g.reshape(shape)))
     else:
-        x.register_hook(torch.utils.hooks.unserializable_hook(on_gradient))
+        _hook(x, on_gradient)
+
+
+def _hook(x: Any, hook: Any) -> Any:
+    hook.__torch_unserializable__ = True  # Or torch.save would warn of it.
+    return x.register_hook(hook)
 
 
 class _Handles(dict[str, Any]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ NAN, POS_INF, NEG_INF = 1, 2, 4
 
 
 def leaves(value: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
-    """What tuples, lists, mappings and dataclasses hold, each with its path."""
+    """What tuples, lists, mappings, namespaces and dataclasses hold, each with its path."""
     if isinstance(value, Tensor) or depth == 0:
         yield name, value
     elif isinstance(value, (tuple, list)):
@@ -28,6 +29,8 @@ def leaves(value: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[tupl
     elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from leaves(item, f"{name}.{key}" if name else str(key), depth - 1)
+    elif isinstance(value, SimpleNamespace):
+        yield from leaves(vars(value), name, depth)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield from leaves(
             {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}, name, depth
@@ -57,7 +60,9 @@ def floats_of(tensor: Tensor) -> Tensor | None:
         return tensor
     if tensor.is_complex():
         return torch.view_as_real(tensor.detach().resolve_conj())
-    return tensor.detach().float() if tensor.is_floating_point() else None
+    if not tensor.is_floating_point() or tensor.dtype is torch.float4_e2m1fn_x2:
+        return None
+    return tensor.detach().float()
 
 
 def check(tensor: Tensor, trace: _native.Trace | None = None, site: int = 0) -> list[float] | None:
@@ -66,7 +71,7 @@ def check(tensor: Tensor, trace: _native.Trace | None = None, site: int = 0) -> 
         address = tensor.data_ptr()
     except RuntimeError:  # Under torch.func, a tensor has no memory of its own.
         return None
-    if not address:
+    if address == tensor.storage_offset() * tensor.element_size():  # Its storage was freed.
         return None
     kind = _TYPES[tensor.dtype]
     if tensor.is_contiguous():
@@ -100,6 +105,31 @@ def kinds_in(values: Sequence[Any]) -> int:
         if isinstance(value, Tensor):
             kinds |= kinds_of(stats_now(value))
     return kinds
+
+
+def kinds_saved_by(node: Any) -> int:
+    """In what an autograd node kept from the forward pass. NAN if that cannot be told."""
+    if node is None or hasattr(node, "_forward_cls"):  # The user's own may keep anything.
+        return NAN
+    names = [name.removeprefix("_raw") for name in dir(node) if name.startswith("_raw_saved_")]
+    raw = [getattr(node, f"_raw{name}") for name in names]
+    # A checkpoint hands out each saved tensor once.
+    if any(saved.unpack_hook for _, saved in leaves(raw) if saved is not None):
+        return NAN
+    return kinds_in(tensors_in([getattr(node, name) for name in names]))
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """Counts the changes in place, except those of a tensor from inference mode."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Under vmap and its like, a tensor has no values of its own."""
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
+        tensor
+    )
 
 
 def has_memory(tensor: Tensor) -> bool:

@@ -52,9 +52,8 @@ def watch(
         evidence_mb: The cap on the batch that is saved at the first trouble; 0 to save none.
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"the model must be a torch.nn.Module, or a ModuleDict of several, not {type(model).__name__}"
-        )
+        kind = type(model).__name__
+        raise TypeError(f"the model must be a torch.nn.Module, or a ModuleDict of them, not {kind}")
     given = (
         []
         if optimizer is None
@@ -74,9 +73,8 @@ def watch(
     if scaler is not None and not hasattr(scaler, "is_enabled"):
         raise TypeError(f"the scaler must be a GradScaler, not {type(scaler).__name__}")
     if writer is not None and not isinstance(writer, _writer.SummaryWriter):
-        raise TypeError(
-            f"the writer must be a summaryd.SummaryWriter, not {type(writer).__module__}.{type(writer).__name__}"
-        )
+        kind = f"{type(writer).__module__}.{type(writer).__name__}"
+        raise TypeError(f"the writer must be a summaryd.SummaryWriter, not {kind}")
     writer = writer or _writer.newest_open() or _writer.SummaryWriter()
     scaler = scaler if scaler is not None and scaler.is_enabled() else None
     return Watch(
@@ -114,7 +112,7 @@ class Watch:
         self.next_step = 0
         self._model, self._writer, self._scaler = model, writer, scaler
         self._mode, self._log_every = mode, log_every
-        self._evidence_folder = os.path.abspath(os.fsdecode(writer._log_dir()))
+        self._evidence_folder = writer._folder
         self._session = Session(evidence_bytes)
         self._state = State(self._session, model, optimizers)
         self._forward = Forward(self._session, model, trace_graph=not ops)
@@ -148,7 +146,7 @@ class Watch:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def loss(self, loss: T) -> T:
-        """Checks a loss before its backward pass, and returns it. For each of several micro-batches."""
+        """Checks a loss before its backward pass, and returns it. For each micro-batch."""
         if self._session.open:
             with self._session:
                 self._check_losses(loss)
@@ -173,6 +171,11 @@ class Watch:
             marks = self._session.record.marks
             before = len(marks)
             self._state.check()
+            if any(mark.stats and mark.site.from_start is None for mark in marks[before:]):
+                # A change through `.data` leaves no sign, so the gradients get another look.
+                spoiled, marks[before:] = marks[before:], []
+                self._state.check_gradients(again=True)
+                marks += spoiled
             for mark in marks[before:]:
                 mark.time = self._updated_at or mark.time
             if self._steps == 0:
