@@ -141,6 +141,8 @@ Histogram HistogramOf(const Stats& totals, Buckets buckets, int64_t max_bins) {
 
 Histogram RawHistogram(Histogram given) {
   Stats& stats = given.stats;
+  // A running minimum and maximum that saw no value are still infinite.
+  if (stats.counts.size == 0) stats.min = stats.max = 0;
   const auto count = [&](double& value, double instead) {
     const Counts counts = CountsOf(value);
     stats.counts.nan += counts.nan;

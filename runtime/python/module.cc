@@ -185,6 +185,7 @@ void Define(nb::module_& module) {
       .def("_flush", Flush)
       .def("_close", Close)
       .def("_has_address", [](const PythonWriter& writer) { return writer.core->has_address(); })
+      .def("_rank", [](const PythonWriter& writer) { return writer.core->rank(); })
       .def("_log_dir", [](const PythonWriter& writer) {
         return nb::bytes(writer.core->log_dir().data(), writer.core->log_dir().size());
       });

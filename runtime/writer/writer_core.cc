@@ -7,6 +7,7 @@
 
 #include "runtime/base/limits.h"
 #include "runtime/base/names.h"
+#include "runtime/base/posix.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/numerics/image.h"
@@ -18,6 +19,8 @@ using spool::Weight;
 
 constexpr double kMaintenanceSeconds = 0.05;
 constexpr size_t kMaxWarnings = 20;
+// Each holds a descriptor, and a line for each of 1,000 classes would use up the usual soft limit.
+constexpr size_t kManySubRuns = 64;
 constexpr size_t kKeptImageBytes = 8 * kMiB;
 
 std::string TooLarge(std::string_view tag) {
@@ -66,6 +69,7 @@ absl::StatusOr<std::unique_ptr<WriterCore>> WriterCore::OpenSubRun(std::string_v
     // A flush() or a close() reaches the sub-runs by way of this writer's own stream.
     if (!stream_) Maintain(UnixSeconds());
     destination = destination_;
+    if (subruns_.size() == kManySubRuns) RaiseFileLimit();
   }
   destination.header.subrun = path->path();
   return Open(std::move(destination), std::nullopt);

@@ -95,6 +95,7 @@ class WriterCore final : public Process::Member {
 
   const std::string& log_dir() const { return log_dir_; }
   bool has_address() const { return has_address_; }
+  int64_t rank() const { return rank_; }
 
  private:
   struct TagState {
@@ -114,6 +115,7 @@ class WriterCore final : public Process::Member {
   explicit WriterCore(Destination destination)
       : log_dir_(destination.log_dir),
         has_address_(!destination.header.address.empty()),
+        rank_(destination.header.rank),
         destination_(std::move(destination)) {}
 
   static std::unique_ptr<WriterCore> Open(Destination destination,
@@ -165,6 +167,7 @@ class WriterCore final : public Process::Member {
 
   const std::string log_dir_;
   const bool has_address_;
+  const int64_t rank_;
   Destination destination_ ABSL_GUARDED_BY(WritersMutex());
   bool open_ ABSL_GUARDED_BY(WritersMutex()) = false;
   // Null while closed, while no spool works, and in a forked child that has not logged.

@@ -57,9 +57,7 @@ def scalars(box):
     size = sum(path.stat().st_size for path in events.event_files(box.logdir / "run"))
     print(f"{SCALARS:,} scalars in {seconds:.1f} s, {size / SCALARS:.0f} bytes each on disk")
     rate = SCALARS / cpu_of(daemon.process.pid)
-    print(
-        f"{rate / 1e6:.1f} million for each second of the daemon's CPU; goal 2: {verdict(rate >= 2e6)}"
-    )
+    print(f"{rate / 1e6:.1f} million a second of the daemon's CPU; goal 2: {verdict(rate >= 2e6)}")
     flat = memory[-1] <= 1.1 * memory[4]
     print("daemon's memory after 1, 5, 10, 15 and 20 million:", end=" ")
     print(

@@ -59,7 +59,7 @@ def photo():
 
 
 class Contest:
-    """Writers that take turns. A peer is tried with its default queue and with one that never fills."""
+    """Writers that take turns. A peer is tried with its default queue, and an endless one."""
 
     def __init__(self, box):
         os.environ["SUMMARYD_SPOOL"] = str(box.spool)
@@ -124,7 +124,8 @@ def compare(contest, name, log, caller_goal=None, total_goal=None, either=False,
     print(f"\n{name}")
     for writer, (caller, total, size) in results.items():
         print(
-            f"  {writer:25}{caller * 1e6:12.3f} us in the caller{total * 1e6:12.3f} us CPU in all{size:11.0f} bytes"
+            f"  {writer:25}{caller * 1e6:12.3f} us in the caller"
+            f"{total * 1e6:12.3f} us CPU in all{size:11.0f} bytes"
         )
     ratios = [best[i] / ours[i] for i in (0, 1)]
     FIGURES[name] = ratios
@@ -153,7 +154,8 @@ def writer(box):
             contest, "Histogram, 16M float32", log_arrays("add_histogram", large, 1), 30, rounds=5
         )
         print(
-            f"  peak memory grew {grown:.1f} MiB over a 64 MiB tensor; goal no copy: {verdict(grown < 8)}"
+            f"  peak memory grew {grown:.1f} MiB over a 64 MiB tensor; "
+            f"goal no copy: {verdict(grown < 8)}"
         )
         for name, log in [
             ("Photo, uint8 HWC", log_arrays("add_image", picture, dataformats="HWC")),

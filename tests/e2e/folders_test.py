@@ -129,7 +129,8 @@ def test_sub_runs_have_folders_of_their_own_and_share_the_runs_incident(box, fol
     trainer = box.trainer()
     trainer.do("""
         for step in range(3):
-            w.add_scalars("loss", {"train": 1.0, "val": nan if step else 1.0, "test": inf if step else 1}, step)
+            val, test = (nan, inf) if step else (1.0, 1)
+            w.add_scalars("loss", {"train": 1.0, "val": val, "test": test}, step)
         w.add_hparams({"lr": 0.1}, {"acc": 0.5}, run_name="trial")
     """)
     assert trainer.do("w.flush(30)")

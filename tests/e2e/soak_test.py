@@ -60,7 +60,10 @@ class Job:
         alerts = self.box.alerts(self.folder)
         assert [alert["first"]["name"] for alert in alerts] == [f"{a}/bad" for a in self.attempts]
         assert all(alert["exit"] == {"reason": "died"} for alert in alerts)
-        assert all(len(stored[f"summaryd/alerts/{alert['id']}"]) == 1 for alert in alerts)
+        for attempt, alert in zip(self.attempts, alerts, strict=True):
+            # One note of the NaN, and one of a death that comes 100 steps or more after it.
+            steps = [step for step, _ in stored[f"summaryd/alerts/{alert['id']}"]]
+            assert [step > 0 for step in steps] == [False] + [True] * (len(stored[attempt]) > 100)
         return sum(map(len, stored.values()))
 
 

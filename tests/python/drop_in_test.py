@@ -1,4 +1,4 @@
-"""The same calls on PyTorch's writer and on ours, as TensorBoard serves them and tbparse reads them."""
+"""The same calls on PyTorch's writer and on ours, as TensorBoard and tbparse read them."""
 
 import inspect
 import io
@@ -128,6 +128,10 @@ def all_that_is_served(board):
         kind = ["", "VERTEX", "FACE", "COLOR"][point["content_type"]]
         point["data"] = board.get(
             "plugin/mesh/data", run=run, tag=tag, sample=0, content_type=kind, step=point["step"]
+        )
+        # The Rust loader gives a step's parts in the order of a hash map.
+        served["mesh", run, tag] = sorted(
+            served["mesh", run, tag], key=lambda part: (part["step"], part["content_type"])
         )
     assert [
         *series("histograms", "histograms"),
@@ -307,3 +311,44 @@ def test_a_second_writer_keeps_the_firsts_embeddings_and_labels_keep_their_lines
     assert (folder / "metadata.tsv").read_text() == "a b\nc d\n"
     assert np.asarray(Image.open(folder / "sprite.png")).max() == 7
     assert (box.path / "run/projector_config.pbtxt").read_text().count("embeddings {") == 2
+
+
+def test_embeddings_keep_apart_by_rank_and_by_any_step_after_a_chdir(box, writer, monkeypatch):
+    monkeypatch.chdir(box.path)
+    with summaryd.SummaryWriter("ranked", rank=1) as ranked:
+        monkeypatch.chdir(box.path / "run")
+        for step in (0.5, 0.75, "final"):
+            ranked.add_embedding(np.eye(2), np.array([0.1, 0.2], "f4"), global_step=step)
+    folder = box.path / "ranked/rank_1"
+    assert {path.parts[-3] for path in folder.glob("*/*/tensors.tsv")} == {
+        "000.5",
+        "00.75",
+        "final",
+    }
+    assert (folder / "final/default/metadata.tsv").read_text() == "0.1\n0.2\n"
+
+
+def test_the_histogram_arguments_that_pytorch_takes(box, writer):
+    writer.add_histogram("open ends", [-7, 1, 9], 0, bins=[-math.inf, 0, 5, math.inf])
+    writer.add_histogram("count", [0, 1, 2], 0, bins=torch.tensor(3))
+    writer.add_histogram_raw("empty", math.inf, -math.inf, 0, None, None, [1, 2], [0, 0], 0)
+    writer.default_bins = [0, 4, 8, 12]
+    writer.add_histogram("own default", [1, 5, 9], 0)
+    assert writer.flush(30)
+    stored = {one.value[0].tag: one.value[0].histo for one in summaries(writer.log_dir)}
+    for tag in ("open ends", "count", "own default"):
+        assert list(stored[tag].bucket) == [0, 1, 1, 1], tag
+    assert list(stored["own default"].bucket_limit) == [0, 4, 8, 12]
+    assert stored["empty"].num == 0 and box.alerts() == []
+
+
+def test_more_lines_than_the_soft_limit_has_descriptors(box):
+    box.run("""
+        from resource import RLIMIT_NOFILE, getrlimit, setrlimit
+        setrlimit(RLIMIT_NOFILE, (128, getrlimit(RLIMIT_NOFILE)[1]))
+        w = summaryd.SummaryWriter("run")
+        w.add_scalars("accuracy", {str(i): i for i in range(150)}, 0)
+        open("checkpoint", "w").close()
+    """)
+    box.wait_until_delivered()
+    assert [len(summaries(box.path / f"run/accuracy_{i}")) for i in range(150)] == [1] * 150

@@ -31,7 +31,7 @@ def on_device(tensor):
 
 
 class Device:
-    """Put its `Event` in place of torch.cpu.Event. Work is done only at catch_up(), or at a wait."""
+    """Put its `Event` in place of torch.cpu.Event. Work is done at catch_up(), or at a wait."""
 
     def __init__(self):
         self.waits = self.bytes_copied = self.recorded = self.done = 0

@@ -69,12 +69,14 @@ def to_bins(tag: str, values: Any, bins: Any) -> tuple[list[float], int]:
         except (ValueError, OverflowError, MemoryError):
             return [], 30  # NumPy's rules break down on extreme data, which must not raise.
         return [], min(len(edges) - 1, 10_000)
+    if getattr(bins, "shape", None) == ():
+        bins = _to_number(tag, bins, "bins")
     if isinstance(bins, numbers.Integral):
         return [], to_count(tag, bins, "bins")
     edges = to_floats(tag, bins)
     if len(edges) < 2:
         raise ValueError(f'tag "{tag}": bins must be a rule\'s name, a count, or two or more edges')
-    return edges.tolist(), 0
+    return np.clip(edges, -_MAX, _MAX).tolist(), 0
 
 
 def to_count(tag: str, count: Any, what: str) -> int:

@@ -14,6 +14,8 @@ class CoreWriter(_native.Writer):
     """Scalars, histograms, images and text, from main memory or from a device."""
 
     _queue: _later.Queue
+    _folder: str  # The absolute path of `log_dir`, as it was when the writer opened.
+    _default_bins: Any = None
 
     def add_scalar_dict(
         self,
@@ -49,6 +51,8 @@ class CoreWriter(_native.Writer):
         `bins` is "tensorflow" for PyTorch's default buckets, or what `numpy.histogram` takes.
         """
         arrays = _lazy.load("arrays")
+        if self._default_bins is not None and isinstance(bins, str) and bins == "tensorflow":
+            bins = self._default_bins
         most = 0 if max_bins is None else arrays.to_count(tag, max_bins, "max_bins")
 
         def to_bins(values: Any) -> tuple[list[float], int]:
@@ -101,9 +105,10 @@ class CoreWriter(_native.Writer):
         limits, counts = (arrays.to_floats(tag, x).tolist() for x in (bucket_limits, bucket_counts))
         if len(limits) != len(counts):
             raise ValueError(
-                f'tag "{tag}": there are {len(limits)} bucket_limits and {len(counts)} bucket_counts'
+                f'tag "{tag}": there are {len(limits)} bucket_limits, {len(counts)} bucket_counts'
             )
         given = {"num": num, "min": min, "max": max, "sum": sum, "sum_squares": sum_squares}
+        given = {name: 0 if value is None else value for name, value in given.items()}
         totals = [0, 0, 0, *(arrays.to_scalar(tag, value, name) for name, value in given.items())]
         with self._in_order(tag):
             self._add_raw_histogram(tag, totals, limits, counts, global_step, walltime)

@@ -69,7 +69,7 @@ def scalars(tags: Sequence[str], tensors: Sequence[Tensor]) -> Copy:
 
 
 def _chunks(tensor: Tensor) -> Any:
-    for chunk in tensor.reshape(-1).split(_CHUNK):
+    for chunk in torch.split(tensor.reshape(-1), _CHUNK):
         yield chunk.to(widest(tensor.device))
 
 

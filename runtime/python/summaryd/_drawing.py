@@ -46,7 +46,7 @@ def with_boxes(
     picture = pil.fromarray(pixels)
     pen = _need("PIL.ImageDraw", "pillow").Draw(picture)
     font = _need("PIL.ImageFont", "pillow").load_default()
-    rows = corners.reshape(shape)[:, :4] if corners.size else []
+    rows: Any = corners.reshape(shape)[:, :4] if corners.size else []
     # PyTorch, too, leaves out labels that do not pair with the boxes.
     texts = labels if labels is not None and len(labels) == len(rows) else [""] * len(rows)
     for box, text in zip(rows, texts, strict=True):

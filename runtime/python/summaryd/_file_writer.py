@@ -23,6 +23,11 @@ class FileWriter:
         for value in summary.value:
             self._add(value, 0 if global_step is None else global_step, walltime)
 
+    def add_event(self, event: Any, step: Any = None, walltime: float | None = None) -> None:
+        if event.WhichOneof("what") != "summary":
+            raise ValueError(f"only an event with a summary can be added, not {event!r:.80}")
+        self.add_summary(event.summary, event.step if step is None else step, walltime)
+
     def _add(self, value: Any, step: Any, time: float | None) -> None:
         writer, tag, kind = self._writer, value.tag, value.WhichOneof("value")
         if kind == "simple_value":

@@ -170,7 +170,7 @@ class MediaWriter(CoreWriter):
             check_str(tag, "the tag", tag)
         values = [arrays.to_scalar(tag, value, "value") for tag, value in metric_dict.items()]
         step = arrays.to_step("hparams", 0 if global_step is None else global_step)
-        own = os.path.abspath(os.fsdecode(self._log_dir()))
+        own = self._folder
         path = os.path.abspath(os.path.join(own, run_name or str(time.time())))
         if os.path.commonpath([own, path]) == own:
             subrun = "" if path == own else os.path.relpath(path, own)
@@ -234,10 +234,15 @@ class MediaWriter(CoreWriter):
 
         They are files in `log_dir` on this host, and never reach a daemon that has an address.
         """
-        step = _native.check_call(tag, global_step, None)[0] or 0
+        _native.check_call(tag, None, None)
+        step = global_step or 0  # Only a part of a name, so it may be any text.
+        label = str(step.item() if hasattr(step, "item") else step).zfill(5)
+        folder = self._folder
+        if self._rank():
+            folder = os.path.join(folder, f"rank_{self._rank()}")
         try:
             _lazy.load("projector").add(
-                self.log_dir, tag, step, mat, metadata, metadata_header, label_img
+                folder, tag, label, mat, metadata, metadata_header, label_img
             )
         except OSError as error:
             _native.warn(f"the embedding {tag!r} was not written: {error}")
@@ -246,5 +251,5 @@ class MediaWriter(CoreWriter):
             self._told_of_projector = True
             _native.warn(
                 "embeddings are side files, which do not reach the daemon. They are in "
-                f"{os.path.abspath(self.log_dir)!r} on this host; point TensorBoard there to see them"
+                f"{folder!r} on this host; point TensorBoard there to see them"
             )

@@ -94,9 +94,8 @@ def _hparam(name: str, value: Any) -> Value:
     if isinstance(value, str):
         return value.encode(errors="replace").decode()
     if not isinstance(value, numbers.Real) and not hasattr(value, "shape"):
-        raise ValueError(
-            f'hparam "{name}" must be a number, a str, a bool or a tensor, not a {type(value).__name__}'
-        )
+        kind = type(value).__name__
+        raise ValueError(f'hparam "{name}" must be a number, a str or a tensor, not a {kind}')
     return _arrays.to_scalar(name, value, "hparam")
 
 

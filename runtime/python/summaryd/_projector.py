@@ -17,7 +17,7 @@ _config_lock = threading.Lock()
 def add(
     log_dir: str,
     tag: str,
-    step: int,
+    step: str,
     matrix: Any,
     labels: Any,
     header: Sequence[Any] | None,
@@ -34,11 +34,10 @@ def add(
     ):
         raise ValueError(f'tag "{tag}": label_img must be ({shape[0]}, C, H, W), not {image_shape}')
 
-    name = re.sub(r"[%/\\]|^\.\.?$", lambda match: "".join(f"%{ord(c):02x}" for c in match[0]), tag)
-    folder = f"{step:05}/{name}"
+    folder = f"{_escaped(step)}/{_escaped(tag)}"
     path = Path(log_dir, folder)
     path.mkdir(parents=True, exist_ok=True)
-    entry = [_field("tensor_name", f"{tag}:{step:05}")]
+    entry = [_field("tensor_name", f"{tag}:{step}")]
     if label_lines is not None:
         _write(path / "metadata.tsv", label_lines)
         entry.append(_field("metadata_path", f"{folder}/metadata.tsv"))
@@ -52,8 +51,12 @@ def add(
     _add_to_config(Path(log_dir, "projector_config.pbtxt"), entry)
 
 
+def _escaped(name: str) -> str:
+    return re.sub(r"[%/\\\0]|^\.\.?$", lambda m: "".join(f"%{ord(c):02x}" for c in m[0]), name)
+
+
 def _label_lines(tag: str, labels: Any, header: Sequence[Any] | None, count: int) -> list[str]:
-    rows = list(labels.tolist() if hasattr(labels, "tolist") else labels)
+    rows = list(labels.tolist() if hasattr(labels, "detach") else labels)
     if len(rows) != count:
         raise ValueError(f'tag "{tag}": there are {count} points and {len(rows)} labels')
     if header is None or len(header) == 0:

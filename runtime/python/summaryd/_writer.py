@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 import os
 import weakref
@@ -38,6 +37,8 @@ class SummaryWriter(MediaWriter):
         rank: Rank N above 0 logs to <run>/rank_N. Default: the launcher's.
     """
 
+    _assigned_log_dir: Any = None
+
     def __init__(
         self,
         log_dir: str | os.PathLike[str] | None = None,
@@ -66,16 +67,23 @@ class SummaryWriter(MediaWriter):
             _option_bytes("filename_suffix", filename_suffix),
             os.fsencode(_program.PATH),
         )
+        self._folder = os.path.abspath(os.fsdecode(self._log_dir()))
         _endings.install(_close_watches)
         _writers[id(self)] = self
 
-    @functools.cached_property
+    @property
     def log_dir(self) -> str:
         """As given. It is made even with an address, since scripts save their own files there."""
-        path = os.fsdecode(self._log_dir())
         with contextlib.suppress(OSError):
-            os.makedirs(path, exist_ok=True)
-        return path
+            os.makedirs(self._folder, exist_ok=True)
+        return self._assigned_log_dir or os.fsdecode(self._log_dir())
+
+    @log_dir.setter
+    def log_dir(self, path: Any) -> None:
+        self._assigned_log_dir = path
+        # A subclass may note its folder before it opens the writer.
+        if hasattr(self, "_folder") and os.path.abspath(path) != self._folder:
+            _native.warn(f"this writer stays in {self._folder!r}; open another one for {path!r}")
 
     def get_logdir(self) -> str:
         return self.log_dir
@@ -83,12 +91,21 @@ class SummaryWriter(MediaWriter):
     @property
     def default_bins(self) -> list[float]:
         """The edges of the default buckets."""
-        return _native.default_edges()
+        return _native.default_edges() if self._default_bins is None else list(self._default_bins)
+
+    @default_bins.setter
+    def default_bins(self, edges: Any) -> None:
+        self._default_bins = edges
 
     @property
     def file_writer(self) -> Any:
         """Has `add_summary(summary, global_step=None, walltime=None)`, for ready-made summaries."""
         return _lazy.load("file_writer").FileWriter(self)
+
+    @property
+    def all_writers(self) -> dict[str, Any]:
+        """Scripts go through these to flush them. The one here covers the sub-runs too."""
+        return {self.log_dir: self.file_writer}
 
     def _get_file_writer(self) -> Any:
         """Lightning and others call this on PyTorch's writer, although it is private."""
@@ -118,7 +135,7 @@ class SummaryWriter(MediaWriter):
             self._close()
 
     def _current_step(self) -> int:
-        return self._watches[-1].next_step if self._watches else self._latest_step() or 0  # type: ignore[no-any-return]
+        return self._watches[-1].next_step if self._watches else self._latest_step() or 0
 
     def __enter__(self) -> SummaryWriter:
         return self

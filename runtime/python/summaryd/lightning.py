@@ -34,7 +34,7 @@ class Logger(_pl.loggers.TensorBoardLogger):
     def experiment(self) -> Any:
         """The writer. Unlike Lightning's, each rank has one, so that each can raise an alert."""
         if self._writer is None:
-            rank = _pl.utilities.rank_zero_only.rank
+            rank = getattr(_pl.utilities.rank_zero_only, "rank", 0)
             options = {"rank": rank, **self._kwargs} if rank else self._kwargs
             if not rank:
                 os.makedirs(self.log_dir, exist_ok=True)  # Lightning saves its own files there.
