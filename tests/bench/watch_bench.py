@@ -43,16 +43,20 @@ CHECKS = {
 def compare(title, model, x, rounds, steps, goal=None):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
+    def step(batch, after):
+        optimizer.zero_grad()
+        loss = model(batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        if callable(after):
+            after(loss)
+
     def seconds(check):
         with check(model, optimizer) as after:
+            step(x[:1], after)  # A check sets itself up in its first step.
             started = time.process_time()
             for _ in range(steps):
-                optimizer.zero_grad()
-                loss = model(x).square().mean()
-                loss.backward()
-                optimizer.step()
-                if callable(after):
-                    after(loss)
+                step(x, after)
             return (time.process_time() - started) / steps
 
     plain = [seconds(CHECKS["nothing again"]) for _ in range(3)][-1:]

@@ -20,15 +20,17 @@ from summaryd._watching import tensors
 from summaryd._watching.record import Mark, Phase, Site, Subject
 from summaryd._watching.session import Session
 
-# These only rearrange a gradient or hand it on, so they need no check of their own.
+# These only rearrange, mask or hand on a gradient, so they need no check of their own.
 _IDLE = frozenset(
     f"{name}Backward{overload}"
     for name in (
-        *("Add", "Alias", "Clone", "Permute", "ReshapeAlias", "Select", "Squeeze", "T"),
-        *("Transpose", "UnsafeView", "Unsqueeze", "View"),
+        *("Add", "Alias", "Clone", "Permute", "Relu", "ReshapeAlias", "Select", "Squeeze"),
+        *("T", "Transpose", "UnsafeView", "Unsqueeze", "View"),
     )
     for overload in "01"
 )
+# What these give a parameter is a plain sum of products, which the parameter's own check covers.
+_LINEAR = frozenset(["AddmmBackward0", "MmBackward0", "ConvolutionBackward0"])
 # Ops with a limited domain. If where() hid their NaN, their saved tensor still tells of it.
 _PARTIAL: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
     **{
@@ -98,7 +100,9 @@ def hook(session: Session, graph: Graph, outputs: list[Tensor]) -> None:
         edges = [
             i
             for i, to in enumerate(targets)
-            if to is not None and (name in _PARTIAL or leaves(owner, to))
+            if to is not None
+            and not (name in _LINEAR and _ends_in_parameter(to))
+            and (name in _PARTIAL or leaves(owner, to))
         ]
         if edges:
             node.register_hook(functools.partial(_after_node, session, owner, name, edges))
@@ -106,6 +110,12 @@ def hook(session: Session, graph: Graph, outputs: list[Tensor]) -> None:
     for output in outputs:
         if (last := output.grad_fn) is not None and owners.get(last) is not None:
             last.register_prehook(functools.partial(_from_loss, session, loss, output.output_nr))
+
+
+def _ends_in_parameter(node: Any) -> bool:
+    if node.name() == "TBackward0":
+        node = node.next_functions[0][0]
+    return isinstance(getattr(node, "variable", None), torch.nn.Parameter)
 
 
 def _from_loss(session: Session, site: Site, index: int, gradients: _Gradients) -> None:

@@ -17,6 +17,7 @@ from summaryd._watching.record import Mark, Phase, Site, Subject
 from summaryd._watching.session import Session
 
 _MAX_SEEN = 4096
+_MAY_BE_IDLE = (nn.Dropout, nn.Identity)
 
 
 class _Module:
@@ -113,7 +114,9 @@ class Forward:
         session, outputs = self._session, tensors.tensors_in(output)
         self.inner_calls += entry is not self._root
         with session:
-            if not thread.recomputing:
+            # One that hands back its input has made nothing, and the next module answers for it.
+            idle = type(module) in _MAY_BE_IDLE and bool(args) and output is args[0]
+            if not thread.recomputing and not (idle and not getattr(module, "inplace", False)):
                 self._check(entry, parent or self._root, index, started, (args, kwargs), outputs)
             if self._trace_graph:
                 thread.graph.add_results(outputs)
