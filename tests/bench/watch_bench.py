@@ -1,6 +1,7 @@
 """What a watch adds to a training step, beside the usual ways to look for a NaN."""
 
 import contextlib
+import ctypes
 import os
 import statistics
 import time
@@ -64,7 +65,7 @@ def compare(title, model, x, rounds, steps, goal=None):
     for number in range(rounds):
         for name, check in CHECKS.items():
             # The dear ones need fewer turns to stand out from the noise.
-            if number % 5 == 0 or name in ("nothing again", "summaryd.watch"):
+            if number % 7 == 0 or name in ("nothing again", "summaryd.watch"):
                 checked = seconds(check)
                 plain.append(seconds(CHECKS["nothing again"]))
                 ratios[name].append(checked / statistics.mean(plain[-2:]))
@@ -79,7 +80,15 @@ def compare(title, model, x, rounds, steps, goal=None):
         print(f"  {name:32}{added:+8.1%}{met}")
 
 
+def hold_the_heap():
+    """Otherwise a step takes from 0 to 27,000 page faults at random, which drown a few percent."""
+    trim_threshold, mmap_threshold = -1, -3
+    libc = ctypes.CDLL(None)
+    assert libc.mallopt(trim_threshold, 2**31 - 1) and libc.mallopt(mmap_threshold, 32 << 20)
+
+
 def watch(box):
+    hold_the_heap()
     os.environ["SUMMARYD_SPOOL"] = str(box.spool)
     os.environ.pop("SUMMARYD_ADDRESS", None)
     torch.set_num_threads(1)
