@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <memory>
 
 #include "absl/strings/str_format.h"
 #include "runtime/base/clock.h"
@@ -17,12 +18,15 @@ namespace {
 #ifdef __x86_64__
 // ISA-L takes longer to get going than a scalar's record takes to sum.
 constexpr size_t kShortBytes = 200;
-const bool kHasCrcInstruction = (__builtin_cpu_init(), __builtin_cpu_supports("sse4.2") != 0);
+const bool kHasCrcInstruction = []() noexcept -> bool {
+  __builtin_cpu_init();
+  return __builtin_cpu_supports("sse4.2");
+}();
 
 template <typename Word>
 Word Take(std::string_view& bytes) {
   Word word = 0;
-  std::memcpy(&word, bytes.data(), sizeof word);
+  std::memcpy(&word, std::to_address(bytes.begin()), sizeof word);
   bytes.remove_prefix(sizeof word);
   return word;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "runtime/numerics/kernels.h"
 
@@ -24,7 +25,7 @@ std::string EncodeWav(const TensorView& samples, uint32_t sample_rate_hz, Stats&
   put(bytes);
   ForEachBlock(samples, [&](auto block) {
     Accumulate(block, stats);
-    using Number = typename decltype(block)::value_type;
+    using Number = std::ranges::range_value_t<decltype(block)>;
     for (const Number sample : block) {
       put(static_cast<int16_t>(std::isnan(sample) ? 0 : std::clamp<Number>(sample, -1, 1) * 32767));
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 namespace summaryd {
@@ -27,7 +28,7 @@ std::vector<float> ComputePrCurve(const TensorView& labels, const TensorView& pr
   size_t i = 0;
   ForEachBlock(predictions, [&](auto block) {
     // In the predictions' own precision, so that each falls where it does in PyTorch.
-    const auto top = static_cast<typename decltype(block)::value_type>(thresholds - 1);
+    const auto top = static_cast<std::ranges::range_value_t<decltype(block)>>(thresholds - 1);
     for (const auto prediction : block) {
       const auto bucket = std::floor(prediction * top);
       if (bucket >= 0 && bucket <= top && std::isfinite(truth[i] * weight[i])) {

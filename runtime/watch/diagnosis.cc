@@ -54,8 +54,8 @@ std::optional<size_t> FindContained(std::span<const Sighting> sightings) {
     // What is made between modules may come from anything that was handed in.
     if (Is(sighting, kInner) && handed_in) continue;
     // The op that made it, if ops are traced.
-    for (size_t op = i; op-- > 0 && IsOp(sightings[op]);) {
-      if (sightings[op].counts.nan > 0) return op;
+    for (size_t after = i; after > 0 && IsOp(sightings[after - 1]); --after) {
+      if (sightings[after - 1].counts.nan > 0) return after - 1;
     }
     return i;
   }
@@ -128,7 +128,7 @@ Diagnosis Diagnose(std::span<const Sighting> sightings, bool scaled, Familiar fa
     diagnosis.cause = PickCause(sightings, suspects);
     diagnosis.harms[*diagnosis.cause] = Harm::kDamage;
     for (const size_t i : suspects) {
-      if (i >= *diagnosis.cause && !(Is(sightings[i], kInput) && i > *diagnosis.cause)) {
+      if (i >= *diagnosis.cause && (!Is(sightings[i], kInput) || i == *diagnosis.cause)) {
         diagnosis.harms[i] = Harm::kDamage;
       }
     }

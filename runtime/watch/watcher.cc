@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "runtime/base/limits.h"
 #include "runtime/base/names.h"
+#include "runtime/base/sort.h"
 #include "runtime/base/text.h"
 
 namespace summaryd {
@@ -92,7 +93,12 @@ Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step,
     Report(sighting, harm, step, outcome);
   }
   state_is_bad_ = state_is_bad;
+  NoteTheRest(trace, reported, step, outcome);
+  return outcome;
+}
 
+void Watcher::NoteTheRest(const Trace& trace, std::span<const uint8_t> reported, const Step& step,
+                          Outcome& outcome) {
   for (uint32_t site = 0; site < places_.size(); ++site) {
     const double magnitude = site < trace.magnitudes.size() ? trace.magnitudes[site] : -1;
     for (const Harm harm : kHarms) {
@@ -104,7 +110,6 @@ Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step,
       }
     }
   }
-  return outcome;
 }
 
 void Watcher::Report(const Sighting& sighting, Harm harm, const Step& step, Outcome& outcome) {
@@ -168,7 +173,8 @@ void Watcher::FollowScaler(const Trace& trace, const Diagnosis& diagnosis, const
     first_skip_->finding.watched->made = true;
   }
   const bool backed_off = !before || *step.scale < *before || *step.scale == 0;
-  if (!backed_off || skips_ == kMaxSkips || ++skips_ < kMaxSkips) return;
+  if (!backed_off || skips_ == kMaxSkips) return;
+  if (++skips_ < kMaxSkips) return;
   first_skip_->finding.watched->evidence = RepairUtf8(save_evidence());
   outcome.findings.push_back(*first_skip_);
 }
@@ -190,7 +196,7 @@ std::vector<Growth> Watcher::LeadUp(const Trace& trace, int64_t step) const {
     grown.emplace_back(
         growth, Growth{.name = place.name, .subject = place.subject, .recent = std::move(recent)});
   }
-  std::ranges::stable_sort(grown, std::greater(), &std::pair<double, Growth>::first);
+  std::ranges::sort(grown, std::greater(), &std::pair<double, Growth>::first);
   // The top of each kind, or the gradients alone would fill the list.
   std::vector<Growth> lead_up;
   for (auto& [growth, entry] : grown) {
@@ -199,7 +205,7 @@ std::vector<Growth> Watcher::LeadUp(const Trace& trace, int64_t step) const {
       lead_up.push_back(std::move(entry));
     }
   }
-  std::ranges::stable_sort(lead_up, {}, &Growth::subject);
+  StableSortBy(lead_up, &Growth::subject);
   return lead_up;
 }
 

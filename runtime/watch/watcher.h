@@ -55,6 +55,9 @@ class Watcher {
   };
 
   void Report(const Sighting& sighting, Harm harm, const Step& step, Outcome& outcome);
+  // The places that were not reported as bad in this step.
+  void NoteTheRest(const Trace& trace, std::span<const uint8_t> reported, const Step& step,
+                   Outcome& outcome);
   void NoteFinite(uint32_t site, Harm harm, double magnitude, const Step& step, Outcome& outcome);
   void FollowScaler(const Trace& trace, const Diagnosis& diagnosis, const Step& step,
                     absl::FunctionRef<std::string()> save_evidence, Outcome& outcome);

@@ -85,7 +85,9 @@ absl::StatusOr<WriterCore*> WriterCore::SubRun(const std::string& name) {
   }
   SUMMARYD_ASSIGN_OR_RETURN(std::unique_ptr<WriterCore> opened, OpenSubRun(name));
   const WritersLock lock;
-  return subruns_.try_emplace(name, std::move(opened)).first->second.get();
+  std::unique_ptr<WriterCore>& subrun = subruns_[name];
+  if (!subrun) subrun = std::move(opened);  // Another thread may have come first.
+  return subrun.get();
 }
 
 WriterCore::~WriterCore() {

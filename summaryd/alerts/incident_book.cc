@@ -167,7 +167,10 @@ Incident* IncidentBook::OnBreach(const v1::StreamHeader& stream, const Breach& b
     });
   }
   if (incident == nullptr) incident = RelapseOf(stream, breach.reason, key, seen);
-  if (incident == nullptr) incident = &Open(stream, position, breach.tensor.step(), seen);
+  if (incident == nullptr) {
+    const uint64_t sequence = position;  // It stands in for one, in the incident's id.
+    incident = &Open(stream, sequence, breach.tensor.step(), seen);
+  }
   note(*incident);
   incident->set_reason(breach.reason);
   bool news = MarkActive(*incident, breach.tensor.step(), seen);

@@ -51,7 +51,8 @@ class Journals {
     uint64_t size = 1;
     for (const std::string& name : ListDirectory(folder).value_or(std::vector<std::string>())) {
       std::error_code ignored;
-      if (IsJournal(name)) size += std::filesystem::file_size(folder + "/" + name, ignored);
+      if (IsJournal(name))
+        size += std::filesystem::file_size(absl::StrCat(folder, "/", name), ignored);
     }
     return size;
   }

@@ -58,6 +58,7 @@ int ConfigCheck(const std::string& path) {
   }
   for (const std::string& warning : loaded.warnings) std::cerr << warning << '\n';
   std::vector<std::string> rules;
+  rules.reserve(loaded.config.rules.size());
   for (const Rule& rule : loaded.config.rules) rules.push_back(rule.name);
   const auto repeats = std::ranges::unique(rules);
   std::cout << Printable(path, 600)
@@ -72,6 +73,7 @@ int ConfigTest(const std::string& path, const std::vector<std::string>& receiver
   if (!loaded.errors.empty()) return 2;
   std::vector<Receiver> chosen = loaded.config.receivers;
   std::vector<std::string_view> names;
+  names.reserve(chosen.size());
   for (const Receiver& receiver : loaded.config.receivers) names.emplace_back(receiver.name);
   for (const std::string& name : receivers) {
     if (std::ranges::count(names, name) == 0) {

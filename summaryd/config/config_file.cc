@@ -9,6 +9,7 @@
 
 #include "runtime/base/limits.h"
 #include "runtime/base/posix.h"
+#include "runtime/base/sort.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "summaryd/base/url.h"
@@ -36,8 +37,9 @@ absl::StatusOr<std::string> ReadSmallFile(const std::string& path) {
 }
 
 std::vector<std::string> Lines(std::vector<Complaint> complaints, const std::string& path) {
-  std::ranges::stable_sort(complaints, {}, &Complaint::line);
+  StableSortBy(complaints, &Complaint::line);
   std::vector<std::string> lines;
+  lines.reserve(complaints.size());
   for (const Complaint& complaint : complaints) {
     lines.push_back(
         absl::StrFormat("%s:%d: %s", Printable(path, 600), complaint.line, complaint.text));

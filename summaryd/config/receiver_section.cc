@@ -120,7 +120,7 @@ class ReceiverReader {
     receiver_.unusable = "the environment variable " +
                          (conventional ? Printable(*name) : "that " + Printable(key) + " names") +
                          " is not set";
-    unset_->push_back({table.LineOf(key), receiver_.unusable});
+    unset_->push_back({.line = table.LineOf(key), .text = receiver_.unusable});
     return std::nullopt;
   }
 

@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "runtime/base/sort.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 
@@ -81,9 +82,10 @@ class TableBuilder {
       if (earlier != nullptr && !tables.empty()) {
         // [[rule]] and [[Rule]] are one list, whose order matters.
         std::ranges::move(tables, std::back_inserter(*earlier));
-        std::ranges::stable_sort(*earlier, {}, &Table::line_);
+        StableSortBy(*earlier, &Table::line_);
       } else if (!is_new) {
-        complaints.push_back({std::max(line, value.line), Quoted(typed) + " is given twice"});
+        complaints.push_back(
+            {.line = std::max(line, value.line), .text = Quoted(typed) + " is given twice"});
       } else {
         value.key = typed;
         value.line = line;
@@ -133,11 +135,11 @@ Table Table::Parse(std::string_view text, std::vector<Complaint>& complaints) {
     if (deep == lines.end()) {
       parsed = toml::parse(absl::StrJoin(lines, "\n"));
     } else {
-      complaints.push_back({static_cast<uint32_t>(deep - lines.begin() + 1),
-                            "this line has over 500 dots; split it"});
+      complaints.push_back({.line = static_cast<uint32_t>(deep - lines.begin() + 1),
+                            .text = "this line has over 500 dots; split it"});
     }
   } catch (const toml::parse_error& error) {
-    complaints.push_back({error.source().begin.line, Explain(error, lines)});
+    complaints.push_back({.line = error.source().begin.line, .text = Explain(error, lines)});
   }
   return TableBuilder::Build(parsed, complaints);
 }
@@ -251,7 +253,7 @@ void Table::AllowOnly(Keywords known, std::string_view where) const {
 }
 
 void Table::Complain(std::string_view key, const std::string& text) const {
-  complaints_->push_back({LineOf(key), text});
+  complaints_->push_back({.line = LineOf(key), .text = text});
 }
 
 uint32_t Table::LineOf(std::string_view key) const {

@@ -138,7 +138,8 @@ bool ParsePlainScalar(std::string_view bytes, PlainScalar& scalar) {
   const char* at = bytes.data();
   const char* const end = at + bytes.size();
   const auto varint = [&](char key, uint64_t& value) {
-    if (at == end || *at++ != key) return false;
+    if (at == end || *at != key) return false;
+    ++at;
     value = 0;
     for (unsigned shift = 0; at != end && shift < 64; shift += 7) {
       const auto byte = static_cast<uint8_t>(*at++);

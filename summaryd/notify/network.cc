@@ -8,6 +8,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "runtime/base/limits.h"
 #include "runtime/base/names.h"
@@ -111,7 +112,7 @@ absl::StatusOr<HttpReply> PostJson(const Receiver& receiver, const std::string& 
     return absl::InvalidArgumentError("its URL is not an http:// or https:// one");
   Transfer transfer(receiver, url, cancel);
   std::vector<std::string> all = headers;
-  for (const auto& [name, value] : receiver.headers) all.push_back(name + ": " + value);
+  for (const auto& [name, value] : receiver.headers) all.push_back(absl::StrCat(name, ": ", value));
   if (std::ranges::none_of(receiver.headers, [](const auto& header) {
         return absl::AsciiStrToLower(header.first) == "content-type";
       })) {

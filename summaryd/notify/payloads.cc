@@ -13,6 +13,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
 #include "runtime/base/checksum.h"
+#include "runtime/base/sort.h"
 #include "runtime/base/text.h"
 #include "summaryd/alerts/incident_json.h"
 #include "summaryd/alerts/render.h"
@@ -42,7 +43,7 @@ Lines Digest(std::span<const Message> messages, Quoting quoting) {
     sorted.push_back(&message);
     runs.insert(message.incident.run());
   }
-  std::ranges::stable_sort(sorted, std::greater(), rank);
+  StableSortBy(sorted, rank, std::greater());
   Lines counts;
   for (int level = Incident::SEVERITY_CRITICAL; level >= 0; --level) {
     if (const auto count = std::ranges::count(sorted, level, rank); count > 0) {
@@ -73,7 +74,7 @@ std::string Fit(const Lines& lines, size_t max_bytes, bool digest) {
   std::string text = lines[0];
   size_t left_out = 0;
   for (const std::string& line : std::span(lines).subspan(1)) {
-    if (text.size() + line.size() + kRoomForTheEnd <= max_bytes && !(digest && left_out > 0)) {
+    if (text.size() + line.size() + kRoomForTheEnd <= max_bytes && (!digest || left_out == 0)) {
       absl::StrAppend(&text, "\n", line);
     } else {
       ++left_out;

@@ -57,7 +57,7 @@ class IncidentBookTest : public testing::Test {
   }
 
   void Configure(const std::string& toml) {
-    LoadedConfig loaded = ParseConfig(toml, "test.toml");
+    const LoadedConfig loaded = ParseConfig(toml, "test.toml");
     ASSERT_THAT(loaded.errors, ElementsAre());
     config_ = loaded.config;
   }
@@ -237,10 +237,10 @@ TEST_F(IncidentBookTest, AnIgnoredKindNeitherCountsNorKeepsAnIncidentOpen) {
 }
 
 TEST_F(IncidentBookTest, ABreachThatIsReplayedChangesNothing) {
-  Breach breach = {.reason = Incident::REASON_BOUND,
-                   .recovered = false,
-                   .verdict = VerdictOf(nullptr, Incident::SEVERITY_WARNING),
-                   .tensor = {}};
+  const Breach breach = {.reason = Incident::REASON_BOUND,
+                         .recovered = false,
+                         .verdict = VerdictOf(nullptr, Incident::SEVERITY_WARNING),
+                         .tensor = {}};
   const std::string id = book_.Apply(main_, breach, 7, 1000).incident->id();
   IncidentBook restarted;
   restarted.Load(book_.TakeChanges());
