@@ -96,13 +96,14 @@ def transformers_train(box, model, tokens, labels, **options):
 
     arguments = transformers.TrainingArguments(
         box.path / "out",
-        **{
-            "per_device_train_batch_size": 1,
-            "num_train_epochs": 1,
-            "logging_steps": 2,
-            "use_cpu": True,
-        },
-        **{"save_strategy": "no", "report_to": [], "disable_tqdm": True, **options},
+        per_device_train_batch_size=1,
+        num_train_epochs=1,
+        logging_steps=2,
+        use_cpu=True,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        **options,
     )
     rows = [{"input_ids": row, "labels": label} for row, label in zip(tokens, labels, strict=True)]
     trainer = transformers.Trainer(
@@ -149,7 +150,7 @@ def test_distilgpt2_fine_tunes_with_no_alarm_and_a_planted_fault_is_found(box, w
     text = transformers.AutoTokenizer.from_pretrained(name)(
         (REPO / "docs/architecture.md").read_text()
     )
-    tokens = torch.tensor(text["input_ids"][: 20 * 64]).reshape(20, 64)
+    tokens = torch.tensor(text["input_ids"][: 2 * 64]).reshape(2, 64).repeat(6, 1)
     activation, calls = model.transformer.h[3].mlp.act, iter(range(100))
     forward = activation.forward
     activation.forward = lambda x: forward(x.sqrt() if next(calls) == 7 and faulty else x)
