@@ -8,7 +8,7 @@ import torch
 
 import summaryd
 from support import events
-from support.training import BAD, cause, data, incidents, net, squared
+from support.training import BAD, Apply, cause, data, incidents, net, squared
 
 
 def lightning_fit(box, batches, callback, **options):
@@ -151,9 +151,9 @@ def test_distilgpt2_fine_tunes_with_no_alarm_and_a_planted_fault_is_found(box, w
         (REPO / "docs/architecture.md").read_text()
     )
     tokens = torch.tensor(text["input_ids"][: 2 * 64]).reshape(2, 64).repeat(6, 1)
-    activation, calls = model.transformer.h[3].mlp.act, iter(range(100))
-    forward = activation.forward
-    activation.forward = lambda x: forward(x.sqrt() if next(calls) == 7 and faulty else x)
+    mlp, calls = model.transformer.h[3].mlp, iter(range(100))
+    gelu = mlp.act.forward
+    mlp.act = Apply(lambda x: gelu(x.sqrt() if next(calls) == 7 and faulty else x))
     logged = transformers_train(box, model, tokens, tokens)
     found = [(i["step"], i["first"]["phase"], i["first"]["name"]) for i in incidents(box, writer)]
     assert found == [(7, "forward", "transformer.h.3.mlp.act")] * faulty
