@@ -53,11 +53,13 @@ PyObject* AddScalar(PyObject* self, PyObject* const* values, Py_ssize_t count, P
     PythonWriter& writer = *nb::inst_ptr<PythonWriter>(self);
     if (writer.awaits_device || (arguments[4] != nullptr && arguments[4] != Py_False) ||
         IsOnDevice(arguments[1])) [[unlikely]] {
-      return nb::handle(self)
-          .attr("_add_scalar_slowly")(tag, OrNone(arguments[1]), OrNone(arguments[2]),
-                                      OrNone(arguments[3]), OrNone(arguments[4]))
-          .release()
-          .ptr();
+      return UnlessExiting([&] {
+        return nb::handle(self)
+            .attr("_add_scalar_slowly")(tag, OrNone(arguments[1]), OrNone(arguments[2]),
+                                        OrNone(arguments[3]), OrNone(arguments[4]))
+            .release()
+            .ptr();
+      });
     }
     const double value = ToScalar(tag, arguments[1], "value");
     const When when = ToWhen(tag, OrNone(arguments[2]), OrNone(arguments[3]));

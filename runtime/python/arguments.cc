@@ -11,13 +11,18 @@ namespace summaryd::python {
 namespace {
 
 // The slow paths, which know the frameworks.
-nb::object Convert(const char* function) {
+nb::handle Conversions() {
   // Guarded by the GIL. A static's own guard would deadlock, since an import lets go of the GIL.
   static PyObject* module = nullptr;
   if (module == nullptr) {
     module = nb::module_::import_("summaryd._lazy").attr("load")("arrays").release().ptr();
   }
-  return nb::handle(module).attr(function);
+  return module;
+}
+
+template <typename... Arguments>
+nb::object Convert(const char* function, Arguments... arguments) {
+  return UnlessExiting([&] { return Conversions().attr(function)(arguments...); });
 }
 
 // The plain number in a PyTorch tensor or a NumPy scalar, which is what most jobs log. Anything
@@ -61,7 +66,7 @@ int64_t ToStep(nb::handle tag, nb::handle step) {
     const int64_t value = PyLong_AsLongLongAndOverflow(plain.ptr(), &overflow);
     if (overflow == 0) return value;
   }
-  return nb::cast<int64_t>(Convert("to_step")(tag, step));
+  return nb::cast<int64_t>(Convert("to_step", tag, step));
 }
 
 }  // namespace
@@ -106,7 +111,7 @@ double ToScalar(nb::handle tag, nb::handle value, const char* what) {
     if (number != -1 || PyErr_Occurred() == nullptr) return number;
     PyErr_Clear();
   }
-  return nb::cast<double>(Convert("to_scalar")(tag, value, what));
+  return nb::cast<double>(Convert("to_scalar", tag, value, what));
 }
 
 When ToWhen(nb::handle tag, nb::handle step, nb::handle walltime) {
@@ -140,7 +145,7 @@ StatsTuple ToTuple(const Stats& stats) {
 }
 
 Array::Array(nb::handle tag, nb::handle values) {
-  const auto converted = nb::cast<nb::tuple>(Convert("to_array")(tag, values));
+  const auto converted = nb::cast<nb::tuple>(Convert("to_array", tag, values));
   if (!Borrow(converted[0], nb::cast<bool>(converted[1]))) {
     nb::raise_type_error("tag %s: cannot read the memory of a %s", Quoted(ToTag(tag)).c_str(),
                          nb::inst_name(values).c_str());

@@ -6,6 +6,18 @@
 
 namespace summaryd::python {
 
+// For whatever may take the GIL, as any Python code does. An interpreter that is exiting ends a
+// daemon thread there by unwinding it, which would crash the process in our frames. The thread
+// waits for the exit instead.
+template <typename Call>
+auto UnlessExiting(const Call& call) {
+  try {
+    return call();
+  } catch (const abi::__forced_unwind&) {
+    while (true) pause();
+  }
+}
+
 // Lets other Python threads run for as long as it exists.
 class ReleasedGil {
  public:
@@ -23,14 +35,8 @@ class ReleasedGil {
   }
 
  private:
-  // An interpreter that is exiting ends a daemon thread here by unwinding it, which would abort the
-  // process at the first destructor on the way. The thread waits for the exit instead.
   void Retake() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (const abi::__forced_unwind&) {
-      while (true) pause();
-    }
+    UnlessExiting([&] { PyEval_RestoreThread(state_); });
   }
 
   PyThreadState* state_;

@@ -71,7 +71,7 @@ std::pair<bool, std::string> Judge(Watcher& watcher, PythonWriter& writer, const
                                    bool updated, const nb::callable& save_evidence) {
   const Watcher::Outcome outcome = watcher.Judge(
       trace, {.number = step, .unix_seconds = unix_seconds, .scale = scale, .updated = updated},
-      [&] { return ToString(nb::cast<nb::bytes>(save_evidence())); });
+      [&] { return ToString(nb::cast<nb::bytes>(UnlessExiting(save_evidence))); });
   writer.core->ReportStep(outcome.findings, step, unix_seconds, outcome.skipped);
   return {outcome.harm == Harm::kDamage, outcome.cause};
 }

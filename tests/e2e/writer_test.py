@@ -207,6 +207,23 @@ def test_proxy_variables_do_not_divert_loopback(box, webhook):
     assert box.status()["daemon"] is not None
 
 
+@pytest.mark.parametrize("method", ["add_scalar", "add_histogram"])
+def test_a_daemon_thread_whose_value_is_being_converted_does_not_spoil_the_exit(box, method):
+    trainer = box.run(f"""
+        import threading, time
+        w = summaryd.SummaryWriter("run")
+        inside = threading.Event()
+        class Endless:
+            def __array__(self, *args, **options):
+                inside.set()
+                while True:
+                    time.sleep(0)  # It lets go of the GIL, and asks for it again.
+        threading.Thread(target=w.{method}, args=("x", Endless(), 0), daemon=True).start()
+        inside.wait()
+    """)
+    assert trainer.stderr == ""
+
+
 @pytest.mark.parametrize("call", ["w.flush(30)", "w.add_histogram('h', values, 0)"])
 def test_a_daemon_thread_that_is_in_a_call_does_not_spoil_the_exit(box, call):
     trainer = box.run(f"""
