@@ -1,10 +1,14 @@
 # The daemon without its network, which is what most tests and fuzzers need.
 add_library(summaryd_daemon STATIC
-  alerts/incident.cc alerts/incident_book.cc alerts/incident_json.cc alerts/journal.cc
+  access/access.cc access/certificate.cc access/tokens.cc
+  alerts/incident.cc alerts/incident_book.cc alerts/incident_book_index.cc
+  alerts/incident_json.cc alerts/journal.cc
   alerts/remedies.cc alerts/render.cc alerts/silences.cc alerts/story.cc alerts/value_monitor.cc alerts/verdict.cc
   base/executor.cc base/sockets.cc base/url.cc
   config/config_file.cc config/receiver_section.cc config/rule_section.cc config/table.cc
   config/words.cc
+  follow/attach_state.cc follow/audit.cc follow/event_reader.cc follow/file_judge.cc
+  follow/followed_file.cc follow/follower.cc follow/source.cc follow/ssh_source.cc
   ingest/client_gate.cc ingest/record_checks.cc ingest/requests.cc ingest/run.cc ingest/run_alerts.cc
   ingest/run_registry.cc ingest/ship_session.cc ingest/status_board.cc ingest/stream_sink.cc
   ingest/write_session.cc
@@ -22,6 +26,7 @@ target_link_libraries(summaryd_server
   PRIVATE summaryd_proto_grpc gRPC::grpc++_reflection)
 
 add_executable(summaryd
-  cli/alerts.cc cli/config.cc cli/helper.cc cli/main.cc cli/serve.cc cli/shipping.cc cli/silence.cc
-  cli/status.cc cli/sync.cc cli/table.cc cli/tensorboard.cc)
+  cli/admin.cc cli/alerts.cc cli/attach.cc cli/check.cc cli/child.cc cli/config.cc cli/daemon.cc
+  cli/helper.cc cli/main.cc cli/run.cc cli/serve.cc cli/shipping.cc cli/silence.cc cli/status.cc
+  cli/sync.cc cli/table.cc cli/tensorboard.cc cli/token.cc)
 target_link_libraries(summaryd PRIVATE summaryd_server CLI11::CLI11)

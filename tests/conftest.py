@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 import summaryd
+from support.hosts import Network
 from support.sandbox import Sandbox
 from support.webhook import Webhook
 
@@ -12,6 +13,11 @@ def box(tmp_path):
     sandbox = Sandbox(tmp_path)
     yield sandbox
     sandbox.close()
+
+
+@pytest.fixture
+def network(box):
+    return Network(box)
 
 
 @pytest.fixture

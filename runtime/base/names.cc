@@ -82,6 +82,13 @@ bool IsLoopback(std::string_view host) {
          (IN6_IS_ADDR_LOOPBACK(&v6) || IN6_IS_ADDR_UNSPECIFIED(&v6));
 }
 
+std::string RepairRunNamePart(std::string_view folder_name) {
+  std::string name = RepairUtf8(folder_name, kMaxRunNamePartBytes);
+  std::ranges::replace_if(name, absl::ascii_iscntrl, '_');
+  if (name.starts_with(kReservedFilePrefix)) name[0] = '_';
+  return name;
+}
+
 absl::StatusOr<RunName> RunName::Parse(std::string_view name) {
   if (name.empty()) return Invalid("the run name is empty");
   SUMMARYD_RETURN_IF_ERROR(CheckText("run name", name, kMaxRunNameBytes));

@@ -31,6 +31,9 @@ std::string_view HostOf(std::string_view address);
 // Whether `host`, a name or a literal with or without brackets, is this machine's loopback.
 bool IsLoopback(std::string_view host);
 
+// Any folder may hold a run, so a name that derives from a folder's is repaired, not refused.
+std::string RepairRunNamePart(std::string_view folder_name);
+
 // A run's name: a relative path that stays below the folder that it is joined to.
 class RunName {
  public:

@@ -47,6 +47,33 @@ absl::StatusOr<Fd> OpenRegularFile(const std::string& path, int flags, mode_t mo
   return fd;
 }
 
+absl::StatusOr<std::string> ReadSmallFile(const std::string& path, size_t max_bytes) {
+  const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat info{};
+  if (!file.valid() || fstat(file.get(), &info) != 0) return SystemError("read", path);
+  if (!S_ISREG(info.st_mode) || std::cmp_greater(info.st_size, max_bytes))
+    return Invalid("%s is not a regular file of at most %d bytes", path, max_bytes);
+  std::string contents(info.st_size, '\0');
+  const ssize_t size = read(file.get(), contents.data(), contents.size());
+  if (size < 0) return SystemError("read", path);
+  contents.resize(size);
+  return contents;
+}
+
+absl::Status WritePrivateFile(const std::string& path, std::string_view contents) {
+  std::string temporary = path + ".XXXXXX";
+  const Fd file(mkostemp(temporary.data(), O_CLOEXEC));
+  if (!file.valid()) return SystemError("write", path);
+  errno = ENOSPC;  // What a short write means.
+  if (std::cmp_equal(write(file.get(), contents.data(), contents.size()), contents.size()) &&
+      fsync(file.get()) == 0 && rename(temporary.c_str(), path.c_str()) == 0) {
+    return absl::OkStatus();
+  }
+  const int error = errno;
+  unlink(temporary.c_str());
+  return SystemError("write", path, error);
+}
+
 absl::StatusOr<std::vector<std::string>> ListDirectory(const std::string& path, int directory) {
   const int fd = openat(directory, path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   DIR* listing = fd < 0 ? nullptr : fdopendir(fd);

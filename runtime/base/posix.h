@@ -40,6 +40,12 @@ class Fd {
 absl::StatusOr<Fd> OpenRegularFile(const std::string& path, int flags, mode_t mode = 0600,
                                    int directory = AT_FDCWD);
 
+// The whole of a regular file, which may be behind a symlink.
+absl::StatusOr<std::string> ReadSmallFile(const std::string& path, size_t max_bytes);
+
+// Puts a file that only its owner can read in the place of any at `path`, whole and synced.
+absl::Status WritePrivateFile(const std::string& path, std::string_view contents);
+
 // The names in a directory, sorted.
 absl::StatusOr<std::vector<std::string>> ListDirectory(const std::string& path,
                                                        int directory = AT_FDCWD);

@@ -38,6 +38,7 @@ absl::StatusOr<pid_t> Spawn(SpawnOptions options) {
       posix_spawn_file_actions_addopen(&files, fd, "/dev/null", O_RDWR, 0);
     }
   }
+  if (options.errors >= 0) posix_spawn_file_actions_adddup2(&files, options.errors, STDERR_FILENO);
   posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
   if (!options.working_dir.empty()) {
     posix_spawn_file_actions_addchdir_np(&files, options.working_dir.c_str());
@@ -47,8 +48,8 @@ absl::StatusOr<pid_t> Spawn(SpawnOptions options) {
   posix_spawnattr_setsigmask(&attributes, &signals);
   sigfillset(&signals);
   posix_spawnattr_setsigdefault(&attributes, &signals);
-  posix_spawnattr_setflags(&attributes,
-                           POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+  posix_spawnattr_setflags(&attributes, (options.keep_terminal ? 0 : POSIX_SPAWN_SETSID) |
+                                            POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
 
   std::vector<char*> argv = PointersTo(options.argv);
   argv.push_back(nullptr);

@@ -16,6 +16,8 @@ struct SpawnOptions {
   int output = -1;                // For stdout and stderr. Default: /dev/null.
   std::string working_dir = {};   // Default: ours.
   std::vector<std::string> more_environment = {};
+  int errors = -1;             // For stderr. Default: as stdout.
+  bool keep_terminal = false;  // It stays in our session and process group.
 };
 // NOLINTEND(readability-redundant-member-init)
 

@@ -53,6 +53,15 @@ struct Watched {
   bool uncounted = false;
   std::string evidence;
   std::vector<Growth> lead_up;
+  uint64_t order = 0;
+  bool exchanged = false;
+};
+
+struct Magnitudes {
+  int64_t step = 0;
+  uint64_t watch_id = 0;
+  std::vector<std::pair<std::string, Subject>> places;
+  std::vector<float> values;
 };
 
 struct Finding {

@@ -26,7 +26,7 @@ void WaitInterruptibly(const Wait& wait) {
 void Open(PythonWriter* self, const nb::bytes& log_dir, const nb::bytes& comment,
           const nb::bytes& address, const nb::bytes& run, std::optional<int64_t> rank,
           std::optional<int64_t> purge_step, const nb::bytes& filename_suffix,
-          const nb::bytes& program) {
+          const nb::bytes& program, const nb::bytes& subrun) {
   auto writer = WriterCore::Create({.log_dir = ToString(log_dir),
                                     .comment = ToString(comment),
                                     .address = ToString(address),
@@ -34,7 +34,8 @@ void Open(PythonWriter* self, const nb::bytes& log_dir, const nb::bytes& comment
                                     .rank = rank,
                                     .purge_step = purge_step,
                                     .filename_suffix = ToString(filename_suffix),
-                                    .program = ToString(program)});
+                                    .program = ToString(program),
+                                    .subrun = ToString(subrun)});
   RaiseIfError(writer.status());
   new (self) PythonWriter{.core = *std::move(writer)};
 }
@@ -180,7 +181,8 @@ void Define(nb::module_& module) {
   DefineWatching(module, writer_class);
   writer_class
       .def("__init__", Open, "log_dir"_a, "comment"_a, "address"_a, "run"_a, "rank"_a.none(),
-           "purge_step"_a.none(), "filename_suffix"_a, "program"_a)
+           "purge_step"_a.none(), "filename_suffix"_a, "program"_a, "subrun"_a)
+      .def("_purge", [](PythonWriter& writer, int64_t step) { writer.core->Purge(step); })
       .def_rw("_awaits_device", &PythonWriter::awaits_device)
       .def("_flush", Flush)
       .def("_close", Close)

@@ -40,8 +40,10 @@ std::optional<StatsTuple> Check(Trace* trace, uint32_t site, uintptr_t address, 
   return Look(trace, site, view);
 }
 
-// `about` is the phase, the subject, the dtype, the shape, the op and the source.
-using Details = std::tuple<int, int, std::string, std::vector<int64_t>, std::string, nb::bytes>;
+// `about` is the phase, the subject, the dtype, the shape, the op, the source, the order, and
+// whether it was exchanged.
+using Details =
+    std::tuple<int, int, std::string, std::vector<int64_t>, std::string, nb::bytes, uint64_t, bool>;
 
 void AddSighting(Trace& trace, uint32_t site, double unix_seconds, const StatsTuple& numbers,
                  bool uncounted, unsigned given, unsigned from_start, bool evaluating,
@@ -63,6 +65,8 @@ void AddSighting(Trace& trace, uint32_t site, double unix_seconds, const StatsTu
   watched.op = RepairUtf8(std::get<4>(about), 200);
   watched.source = RepairUtf8(ToString(std::get<5>(about)), 600);
   watched.uncounted = uncounted;
+  watched.order = std::get<6>(about);
+  watched.exchanged = std::get<7>(about);
 }
 
 // Gives whether the step did damage, and its cause in words.
@@ -73,6 +77,7 @@ std::pair<bool, std::string> Judge(Watcher& watcher, PythonWriter& writer, const
       trace, {.number = step, .unix_seconds = unix_seconds, .scale = scale, .updated = updated},
       [&] { return ToString(nb::cast<nb::bytes>(UnlessExiting(save_evidence))); });
   writer.core->ReportStep(outcome.findings, step, unix_seconds, outcome.skipped);
+  writer.core->AddMagnitudes(outcome.rows, unix_seconds);
   return {outcome.harm == Harm::kDamage, outcome.cause};
 }
 
@@ -84,9 +89,11 @@ std::pair<bool, bool> Foresee(Watcher& watcher, const Trace& trace, bool scaled)
 
 void Settle(Watcher& watcher, PythonWriter& writer, int64_t step) {
   const double now = UnixSeconds();
-  const std::vector<TaggedFinding> findings =
+  const Watcher::Outcome outcome =
       watcher.Settle({.number = step, .unix_seconds = now, .scale = std::nullopt});
-  if (!findings.empty()) writer.core->ReportStep(findings, step, now, /*skipped=*/false);
+  if (!outcome.findings.empty())
+    writer.core->ReportStep(outcome.findings, step, now, /*skipped=*/false);
+  writer.core->AddMagnitudes(outcome.rows, now);
 }
 
 void Tap(PythonWriter& writer, nb::handle tag, const StatsTuple& stats, int64_t step,

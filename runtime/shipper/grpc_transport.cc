@@ -4,20 +4,43 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/security/credentials.h>
 
+#include <future>
 #include <map>
 
-#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "runtime/base/clock.h"
 #include "runtime/base/mutex.h"
 #include "runtime/base/names.h"
 #include "runtime/base/posix.h"
+#include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/shipper/grpc_bytes.h"
+#include "runtime/shipper/tls_probe.h"
 #include "runtime/shipper/transport.h"
 
 namespace summaryd {
 namespace {
 
-std::shared_ptr<grpc::Channel> Connect(const std::string& address) {
+// A daemon, and how to be trusted by it.
+struct Target {
+  static absl::StatusOr<Target> Of(const Endpoint& endpoint) {
+    Target target = {.address = endpoint.address, .credentials = std::nullopt};
+    if (!endpoint.credentials_path.empty() && !endpoint.address.starts_with("unix:")) {
+      SUMMARYD_ASSIGN_OR_RETURN(target.credentials, ReadCredentials(endpoint.credentials_path));
+    }
+    return target;
+  }
+
+  void Sign(grpc::ClientContext& context) const {
+    if (credentials) context.AddMetadata(kTokenMetadataKey, "Bearer " + credentials->token);
+  }
+
+  std::string address;
+  std::optional<Credentials> credentials;
+};
+
+std::shared_ptr<grpc::Channel> Connect(const Target& target) {
+  const std::string& address = target.address;
   const bool unix_socket = address.starts_with("unix:");
   grpc::ChannelArguments arguments;
   if (unix_socket || IsLoopback(HostOf(address))) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -26,18 +49,46 @@ std::shared_ptr<grpc::Channel> Connect(const std::string& address) {
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 20'000);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMs);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetMaxReceiveMessageSize(64 << 20);
-  return grpc::CreateCustomChannel(unix_socket ? address : "dns:///" + address,
-                                   grpc::InsecureChannelCredentials(), arguments);
+  std::shared_ptr<grpc::ChannelCredentials> security = grpc::InsecureChannelCredentials();
+  if (target.credentials) {
+    // The name does not change with the way there, which may be a tunnel.
+    arguments.SetSslTargetNameOverride(target.credentials->server_name);
+    grpc::SslCredentialsOptions options;
+    options.pem_root_certs = target.credentials->trusted;
+    security = grpc::SslCredentials(options);
+  }
+  return grpc::CreateCustomChannel(unix_socket ? address : "dns:///" + address, security,
+                                   arguments);
 }
+
+// What the calls to one target share.
+struct Link {
+  // One probe speaks for all the calls that fail within a second of it.
+  std::shared_future<absl::Status> Probe() {
+    if (!probe.valid() || (IsReady(probe) && Now() > probed + std::chrono::seconds(1))) {
+      probe = std::async(std::launch::async, ProbeTls, target.address, target.credentials);
+      probed = Now();
+    }
+    return probe;
+  }
+  static bool IsReady(const std::shared_future<absl::Status>& result) {
+    return result.wait_for(Duration()) == std::future_status::ready;
+  }
+
+  Target target;
+  std::shared_ptr<grpc::Channel> channel;
+  std::shared_future<absl::Status> probe;
+  Instant probed;
+};
 
 // Keeps itself alive until gRPC is done with it, which may be after its owner let go.
 class Reactor final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
  public:
-  static std::shared_ptr<Reactor> Start(const std::shared_ptr<grpc::Channel>& channel,
+  static std::shared_ptr<Reactor> Start(const Link& link, const Target& target,
                                         const std::string& run, std::function<void()> wake) {
     auto reactor = std::make_shared<Reactor>();
     {
@@ -47,8 +98,10 @@ class Reactor final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::Byt
     }
     reactor->context_.AddMetadata(kRunMetadataKey,
                                   PercentEncode(run, R"(!"#$&'()*+,-./:;<=>?@[\]^_`{|}~)"));
-    grpc::GenericStub(channel).PrepareBidiStreamingCall(
-        &reactor->context_, "/summaryd.v1.Ingest/Ship", {}, reactor.get());
+    target.Sign(reactor->context_);
+    grpc::GenericStub(link.channel)
+        .PrepareBidiStreamingCall(&reactor->context_, "/summaryd.v1.Ingest/Ship", {},
+                                  reactor.get());
     // Writes start outside the reactions, so the call must be held open for them.
     reactor->AddHold();
     reactor->StartRead(&reactor->response_);
@@ -136,43 +189,65 @@ class Reactor final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::Byt
 
 class GrpcCall final : public ShipCall {
  public:
-  explicit GrpcCall(std::shared_ptr<Reactor> reactor) : reactor_(std::move(reactor)) {}
+  GrpcCall(Link& link, std::shared_ptr<Reactor> reactor)
+      : link_(&link), reactor_(std::move(reactor)) {}
   ~GrpcCall() override { reactor_->Cancel(); }
 
   bool CanSend() override { return reactor_->CanSend(); }
   void Send(std::string request) override { reactor_->Send(std::move(request)); }
-  Inbox Poll() override { return reactor_->Poll(); }
+
+  Inbox Poll() override {
+    Inbox inbox = reactor_->Poll();
+    answered_ |= !inbox.responses.empty();
+    if (inbox.end && !answered_ && MayBeTls(link_->target.address, *inbox.end)) {
+      failure_ = *std::exchange(inbox.end, std::nullopt);
+      probe_ = link_->Probe();
+    }
+    if (probe_.valid() && Link::IsReady(probe_))
+      inbox.end = probe_.get().ok() ? failure_ : probe_.get();
+    return inbox;
+  }
 
  private:
+  Link* link_;
   std::shared_ptr<Reactor> reactor_;
+  bool answered_ = false;
+  absl::Status failure_;
+  std::shared_future<absl::Status> probe_;
 };
 
 class GrpcTransport final : public Transport {
  public:
-  std::unique_ptr<ShipCall> StartCall(const std::string& address, const std::string& run,
-                                      std::function<void()> wake) override {
-    std::shared_ptr<grpc::Channel>& channel = channels_[address];
+  absl::StatusOr<std::unique_ptr<ShipCall>> StartCall(const Endpoint& endpoint,
+                                                      const std::string& run,
+                                                      std::function<void()> wake) override {
+    SUMMARYD_ASSIGN_OR_RETURN(const Target target, Target::Of(endpoint));
+    const Credentials trust = target.credentials.value_or(Credentials());
+    Link& link = links_[absl::StrCat(target.address, " ", trust.server_name, " ", trust.trusted)];
     // The old one goes last: were there no channel at all, gRPC would stop its threads.
-    if (!channel || channel->GetState(false) == GRPC_CHANNEL_TRANSIENT_FAILURE) {
-      channel = Connect(address);
+    if (!link.channel || link.channel->GetState(false) == GRPC_CHANNEL_TRANSIENT_FAILURE) {
+      link.target = target;
+      link.channel = Connect(target);
     }
-    return std::make_unique<GrpcCall>(Reactor::Start(channel, run, std::move(wake)));
+    return std::make_unique<GrpcCall>(link, Reactor::Start(link, target, run, std::move(wake)));
   }
 
  private:
-  std::map<std::string, std::shared_ptr<grpc::Channel>> channels_;
+  std::map<std::string, Link> links_;
 };
 
 }  // namespace
 
 std::unique_ptr<Transport> NewGrpcTransport() { return std::make_unique<GrpcTransport>(); }
 
-absl::StatusOr<std::string> CallUnary(const std::string& address, const std::string& method,
+absl::StatusOr<std::string> CallUnary(const Endpoint& endpoint, const std::string& method,
                                       std::string request, std::chrono::milliseconds timeout) {
+  SUMMARYD_ASSIGN_OR_RETURN(const Target target, Target::Of(endpoint));
   grpc::ClientContext context;
+  target.Sign(context);
   context.set_deadline(std::chrono::system_clock::now() + timeout);
   grpc::CompletionQueue queue;
-  grpc::GenericStub stub(Connect(address));
+  grpc::GenericStub stub(Connect(target));
   const auto call = stub.PrepareUnaryCall(&context, method, ToBuffer(std::move(request)), &queue);
   grpc::ByteBuffer response;
   grpc::Status status;
@@ -181,8 +256,11 @@ absl::StatusOr<std::string> CallUnary(const std::string& address, const std::str
   void* tag = nullptr;
   bool ok = false;
   queue.Next(&tag, &ok);
-  if (!status.ok()) return FromGrpc(status);
-  return ToBytes(response);
+  if (status.ok()) return ToBytes(response);
+  if (MayBeTls(target.address, FromGrpc(status))) {
+    SUMMARYD_RETURN_IF_ERROR(ProbeTls(target.address, target.credentials));
+  }
+  return FromGrpc(status);
 }
 
 void SilenceLibraryLogs() {

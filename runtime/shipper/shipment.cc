@@ -27,10 +27,14 @@ constexpr Duration kMaxBackoff = 5000ms;
 // A daemon that leaves requests unanswered for this long counts as away.
 constexpr Duration kStallTime = 5000ms;
 
+bool IsDistrust(const absl::Status& status) {
+  return absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status);
+}
+
 // Whether the daemon itself said no, as opposed to not being reached.
 bool IsRefusal(const absl::Status& status) {
   return absl::IsFailedPrecondition(status) || absl::IsResourceExhausted(status) ||
-         absl::IsInvalidArgument(status);
+         absl::IsInvalidArgument(status) || IsDistrust(status);
 }
 
 uint64_t Of(const v1::Positions& positions, Lane lane) {
@@ -92,16 +96,21 @@ void Shipment::Pump(bool hold_data) {
       Now() > connection_->waiting_since + kStallTime) {
     SetTrouble(absl::DeadlineExceededError("no answer for 5 s"));
   }
-  if (!trouble_.ok() && !IsRefusal(trouble_)) TellOfUndeliveredFindings();
+  if (!trouble_.ok() && (!IsRefusal(trouble_) || IsDistrust(trouble_))) TellOfUndeliveredFindings();
 }
 
 absl::Status Shipment::Connect() {
-  std::string target = address();
-  if (target.empty()) {
-    SUMMARYD_ASSIGN_OR_RETURN(target, route_->embedded_address());
+  Endpoint endpoint = {.address = address(), .credentials_path = header_.credentials()};
+  if (endpoint.address.empty()) {
+    SUMMARYD_ASSIGN_OR_RETURN(endpoint.address, route_->embedded_address());
+  } else if (!route_->credentials_path.empty() &&
+             (!header_.credentials().empty() || !route_->redirect.empty())) {
+    endpoint.credentials_path = route_->credentials_path;
   }
+  SUMMARYD_ASSIGN_OR_RETURN(std::unique_ptr<ShipCall> call,
+                            route_->transport->StartCall(endpoint, header_.run(), route_->wake));
   connection_ = Connection();
-  connection_->call = route_->transport->StartCall(target, header_.run(), route_->wake);
+  connection_->call = std::move(call);
   for (const Lane lane : spool::kLanes) connection_->lanes[lane] = stream_.Unsynced(lane);
   return absl::OkStatus();
 }
@@ -209,7 +218,9 @@ absl::Status Shipment::Send(bool hold_data) {
 
   if (first) {
     *envelope.mutable_header() = header_;
+    envelope.set_sent_unix_seconds(UnixSeconds());
     envelope.mutable_header()->clear_address();
+    envelope.mutable_header()->clear_credentials();
     if (!address().empty()) {
       envelope.mutable_header()->clear_webhook();
       envelope.mutable_header()->clear_config();
@@ -255,8 +266,11 @@ v1::Record Shipment::ExitRecord() const {
 void Shipment::OnFailure(const absl::Status& status) {
   connection_.reset();
   if (IsRefusal(status)) {
+    // One cause of distrust holds for all of a job's runs.
     notices_->Post(header_.attempt_id(),
-                   absl::StrFormat("refused %d %s", status.raw_code(), header_.run()),
+                   absl::IsUnauthenticated(status)
+                       ? MessageOf(status)
+                       : absl::StrFormat("refused %d %s", status.raw_code(), header_.run()),
                    absl::StrFormat("warning: run %s is not being stored: %s. Summaries wait in the "
                                    "spool, and follow when that is possible",
                                    Quoted(header_.run()), status.message()));

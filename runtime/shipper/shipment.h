@@ -23,6 +23,8 @@ struct Route {
   std::function<absl::StatusOr<std::string>()> embedded_address;
   // If set, it replaces the address of each stream that has one.
   std::string redirect;
+  // If set, it replaces the credentials of each stream that has some, or is redirected.
+  std::string credentials_path;
 };
 
 // Delivers one stream, over as many calls as that takes. Each call starts again from what is not

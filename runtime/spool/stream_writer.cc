@@ -7,6 +7,7 @@
 #include "runtime/base/checksum.h"
 #include "runtime/base/status.h"
 #include "runtime/spool/root.h"
+#include "runtime/spool/roster.h"
 
 namespace summaryd::spool {
 
@@ -23,6 +24,7 @@ absl::StatusOr<std::unique_ptr<StreamWriter>> StreamWriter::Create(std::shared_p
   stream.path = stream.job->path() + "/new-" + Hex(id);
   const std::string path = StreamPath(stream.job->path(), id);
   absl::Status status = writer->MakeFiles(death_is_normal);
+  if (status.ok()) AddToRoster(stream.path);
   if (status.ok() && rename(stream.path.c_str(), path.c_str()) != 0) {
     status = SystemError("create", path);
   }

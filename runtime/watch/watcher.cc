@@ -59,8 +59,11 @@ Diagnosis Watcher::Foresee(const Trace& trace, bool scaled) const {
 Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step,
                                 absl::FunctionRef<std::string()> save_evidence) {
   const Diagnosis diagnosis = Foresee(trace, step.scale.has_value());
-  Outcome outcome = {
-      .harm = diagnosis.harm, .skipped = diagnosis.skipped, .cause = "", .findings = {}};
+  Outcome outcome = {.harm = diagnosis.harm,
+                     .skipped = diagnosis.skipped,
+                     .cause = "",
+                     .findings = {},
+                     .rows = Chart(trace, diagnosis, step)};
   if (step.scale) FollowScaler(trace, diagnosis, step, save_evidence, outcome);
 
   // For each site, a bit for each harm that it has been reported with in this step.
@@ -79,10 +82,11 @@ Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step,
 
     // Once the weights are bad, every module seems to make NaN.
     sighting.watched.made =
-        !state_is_bad_ &&
+        !state_is_bad_ && !sighting.watched.exchanged &&
         (is_cause || (sighting.watched.subject == Subject::kOutput && sighting.given == 0));
     if (is_cause) {
-      if (!std::exchange(evidence_saved_[At(harm)], true))
+      // The batch that matters is that of the rank on which it began.
+      if (!sighting.watched.exchanged && !std::exchange(evidence_saved_[At(harm)], true))
         sighting.watched.evidence = RepairUtf8(save_evidence());
       if (place.health[At(harm)].occurrences < FindingTracker::kMaxStreak) {
         sighting.watched.lead_up = LeadUp(trace, step.number);
@@ -209,16 +213,50 @@ std::vector<Growth> Watcher::LeadUp(const Trace& trace, int64_t step) const {
   return lead_up;
 }
 
-std::vector<TaggedFinding> Watcher::Settle(const Step& step) {
-  std::vector<TaggedFinding> findings;
+std::vector<Magnitudes> Watcher::Chart(const Trace& trace, const Diagnosis& diagnosis,
+                                       const Step& step) {
+  const auto narrow = [](double magnitude) {
+    return std::isnan(magnitude)
+               ? -1
+               : static_cast<float>(std::min<double>(magnitude, std::numeric_limits<float>::max()));
+  };
+  std::vector<float> values(std::max(places_.size(), trace.magnitudes.size()), -1);
+  std::ranges::transform(trace.magnitudes, values.begin(), narrow);
+  for (size_t i = 0; i < trace.sightings.size(); ++i) {
+    const Sighting& sighting = trace.sightings[i];
+    float& value = values[sighting.site];
+    if (diagnosis.harms[i] == Harm::kNone) {
+      if (std::isfinite(value)) value = std::max(value, narrow(sighting.magnitude));
+    } else if (!std::isnan(value)) {
+      value = sighting.counts.pos_inf > 0 ? INFINITY : -INFINITY;
+      if (sighting.counts.nan > 0) value = NAN;
+    }
+  }
+  return WithPlaces(heat_map_.Add(step.number, step.unix_seconds, std::move(values),
+                                  diagnosis.harm != Harm::kNone));
+}
+
+// Repeated now and then, in case a full spool dropped them.
+std::vector<Magnitudes> Watcher::WithPlaces(std::vector<Magnitudes> rows) {
+  for (Magnitudes& row : rows) {
+    if (++rows_ % 200 != 0 && places_named_ == places_.size()) continue;
+    places_named_ = places_.size();
+    for (const Place& place : places_) row.places.emplace_back(place.name, place.subject);
+  }
+  return rows;
+}
+
+Watcher::Outcome Watcher::Settle(const Step& step) {
+  Outcome outcome;
+  outcome.rows = WithPlaces(heat_map_.Finish());
   for (Place& place : places_) {
     for (const Harm harm : kHarms) {
       if (auto finding = FindingTracker::Settle(place.health[At(harm)])) {
-        findings.push_back(Recovery(place, harm, *std::move(finding), step));
+        outcome.findings.push_back(Recovery(place, harm, *std::move(finding), step));
       }
     }
   }
-  return findings;
+  return outcome;
 }
 
 }  // namespace summaryd

@@ -11,6 +11,7 @@
 #include "absl/functional/function_ref.h"
 #include "runtime/findings/tracker.h"
 #include "runtime/watch/diagnosis.h"
+#include "runtime/watch/heat_map.h"
 
 namespace summaryd {
 
@@ -35,6 +36,7 @@ class Watcher {
     bool skipped = false;
     std::string cause;  // For people; empty if there is no harm.
     std::vector<TaggedFinding> findings;
+    std::vector<Magnitudes> rows;
   };
   // `save_evidence` is called at the first harm of each kind, and gives a path or nothing.
   Outcome Judge(const Trace& trace, const Step& step,
@@ -44,7 +46,7 @@ class Watcher {
   Diagnosis Foresee(const Trace& trace, bool scaled) const;
 
   // For the end of the watch, as FindingTracker::Settle().
-  std::vector<TaggedFinding> Settle(const Step& step);
+  Outcome Settle(const Step& step);
 
  private:
   struct Place {
@@ -62,6 +64,8 @@ class Watcher {
   void FollowScaler(const Trace& trace, const Diagnosis& diagnosis, const Step& step,
                     absl::FunctionRef<std::string()> save_evidence, Outcome& outcome);
   std::vector<Growth> LeadUp(const Trace& trace, int64_t step) const;
+  std::vector<Magnitudes> Chart(const Trace& trace, const Diagnosis& diagnosis, const Step& step);
+  std::vector<Magnitudes> WithPlaces(std::vector<Magnitudes> rows);
   static TaggedFinding Recovery(const Place& place, Harm harm, Finding finding, const Step& step);
 
   std::vector<Place> places_;
@@ -69,6 +73,10 @@ class Watcher {
   FindingTracker tracker_;
   std::array<bool, 2> evidence_saved_{};  // For damage, and for what was contained.
   bool state_is_bad_ = false;
+
+  HeatMap heat_map_;
+  size_t places_named_ = 0;
+  uint64_t rows_ = 0;
 
   std::optional<double> scale_;
   int skips_ = 0;

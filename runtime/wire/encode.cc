@@ -26,6 +26,7 @@ constexpr uint32_t kAudio = 13;
 constexpr uint32_t kTensor = 14;
 constexpr uint32_t kGraph = 15;
 constexpr uint32_t kNewStyle = 16;
+constexpr uint32_t kMagnitudes = 17;
 
 void AddBytes(pbf_writer& message, uint32_t field, std::string_view bytes) {
   if (!bytes.empty()) message.add_bytes(field, bytes.data(), bytes.size());
@@ -55,6 +56,8 @@ void AddWatched(pbf_writer message, const Watched& watched) {
     entry.add_enum(2, static_cast<int32_t>(growth.subject));
     AddSamples(entry, 3, growth.recent);
   }
+  message.add_uint64(11, watched.order);
+  message.add_bool(12, watched.exchanged);
 }
 
 // Writes the common fields; `add_kind` adds the rest.
@@ -202,6 +205,20 @@ std::string EncodeFinding(const Point& point, const Finding& finding) {
   });
 }
 
+std::string EncodeMagnitudes(const Magnitudes& row, double unix_seconds) {
+  const Point point = {.tag = "", .step = row.step, .wall_time_unix_seconds = unix_seconds};
+  return EncodeRecord(point, sizeof(float) * row.values.size(), [&](pbf_writer& record) {
+    pbf_writer message(record, kMagnitudes);
+    message.add_fixed64(1, row.watch_id);
+    for (const auto& [name, subject] : row.places) {
+      pbf_writer place(message, 2);
+      AddBytes(place, 1, name);
+      place.add_enum(2, static_cast<int32_t>(subject));
+    }
+    message.add_packed_float(3, row.values.begin(), row.values.end());
+  });
+}
+
 std::string EncodeFailure(std::string_view type, std::string_view message,
                           std::string_view source) {
   std::string bytes;
@@ -233,6 +250,7 @@ std::string EncodeStreamHeader(const StreamHeader& header) {
   message.add_double(15, header.opened_unix_seconds);
   AddBytes(message, 16, header.config);
   AddBytes(message, 17, header.subrun);
+  AddBytes(message, 18, header.credentials);
   return bytes;
 }
 

@@ -54,6 +54,7 @@ std::string EncodePurge(const Point& point);
 // A gap in place of a summary that cannot be stored.
 std::string EncodeRefusal(const Point& point, std::string_view reason);
 std::string EncodeFinding(const Point& point, const Finding& finding);
+std::string EncodeMagnitudes(const Magnitudes& row, double unix_seconds);
 
 // A summaryd.v1.Exit for an uncaught exception, of at most 1,000 bytes. Takes any bytes.
 std::string EncodeFailure(std::string_view type, std::string_view message, std::string_view source);

@@ -24,6 +24,7 @@ struct StreamHeader {
   double opened_unix_seconds = 0;
   std::string config;
   std::string subrun;
+  std::string credentials;
 };
 
 }  // namespace summaryd

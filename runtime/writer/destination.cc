@@ -4,11 +4,11 @@
 #include <filesystem>
 #include <limits>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "runtime/base/checksum.h"
 #include "runtime/base/clock.h"
+#include "runtime/base/credentials.h"
 #include "runtime/base/limits.h"
 #include "runtime/base/names.h"
 #include "runtime/base/posix.h"
@@ -36,12 +36,12 @@ fs::path WithoutTrailingSlash(const fs::path& path) {
   return path.has_filename() ? path : path.parent_path();
 }
 
-// Any folder name is a valid log_dir, so the name that derives from it is repaired, not refused.
-std::string AsRunNamePart(const fs::path& part) {
-  std::string name = RepairUtf8(part.string(), kMaxRunNamePartBytes);
-  std::ranges::replace_if(name, absl::ascii_iscntrl, '_');
-  if (name.starts_with(kReservedFilePrefix)) name[0] = '_';
-  return name;
+std::string AddressIn(const std::string& credentials_path) {
+  const absl::StatusOr<Credentials> credentials = ReadCredentials(credentials_path);
+  if (credentials.ok()) return credentials->address;
+  Tell(absl::StrFormat("warning: %s. With no address, summaries go to the log_dir on this host",
+                       credentials.status().message()));
+  return "";
 }
 
 }  // namespace
@@ -54,7 +54,7 @@ std::string DeriveRunName(const std::string& log_dir, const std::string& working
     relative = path.parent_path().filename() / path.filename();
   }
   fs::path name;
-  for (const fs::path& part : relative) name /= AsRunNamePart(part);
+  for (const fs::path& part : relative) name /= RepairRunNamePart(part.string());
   return name.empty() ? "root" : name.string();
 }
 
@@ -93,6 +93,8 @@ absl::StatusOr<Destination> ResolveDestination(const WriterOptions& options) {
   header.rank = static_cast<uint32_t>(rank.value_or(0));
 
   header.address = OrEnv(options.address, "SUMMARYD_ADDRESS");
+  const std::string credentials = CredentialsFromEnvironment();
+  if (header.address.empty() && !credentials.empty()) header.address = AddressIn(credentials);
   if (header.address.empty()) {
     if (const auto config = GetEnv("SUMMARYD_CONFIG")) {
       header.config = (working_dir / *config).string().substr(0, PATH_MAX);
@@ -105,6 +107,11 @@ absl::StatusOr<Destination> ResolveDestination(const WriterOptions& options) {
   } else {
     SUMMARYD_RETURN_IF_ERROR(CheckAddress(header.address));
     header.address = AbsoluteAddress(header.address);
+    header.credentials = credentials;
+  }
+  if (!options.subrun.empty()) {
+    SUMMARYD_ASSIGN_OR_RETURN(const RunName subrun, RunName::Parse(options.subrun));
+    header.subrun = subrun.path();
   }
   SUMMARYD_RETURN_IF_ERROR(CheckFilenameSuffix(options.filename_suffix));
   header.filename_suffix = options.filename_suffix;

@@ -19,13 +19,15 @@ struct WriterOptions {
   std::optional<int64_t> rank;
   std::optional<int64_t> purge_step;
   std::string filename_suffix;
-  std::string program;  // The summaryd binary. Unset: found on PATH.
+  std::string program;      // The summaryd binary. Unset: found on PATH.
+  std::string subrun = {};  // NOLINT(readability-redundant-member-init): most callers leave it out
 };
 
 struct Destination {
   StreamHeader header;  // Lacks the fields that differ between a writer's streams.
   std::string log_dir;  // As the user gave it, or the default.
   bool is_rank = false;
+  bool joins_job = false;  // That of header.job_id, although this process is no part of it.
   uint64_t spool_cap_bytes = 0;
   std::string program;
 };

@@ -25,7 +25,8 @@ absl::StatusOr<std::shared_ptr<JobLink>> JobLink::Open(const std::string& root,
   SUMMARYD_RETURN_IF_ERROR(spool::PrepareRoot(root));
   std::shared_ptr<JobLink> link(new JobLink());
   link->root_ = root;
-  link->job_id_ = FindJobId(root, destination.is_rank);
+  link->job_id_ =
+      destination.joins_job ? destination.header.job_id : FindJobId(root, destination.is_rank);
   link->program_ = destination.program.empty() ? "summaryd" : destination.program;
   SUMMARYD_ASSIGN_OR_RETURN(link->dir_, spool::JobDir::Join(spool::JobPath(root, link->job_id_),
                                                             destination.spool_cap_bytes));

@@ -204,6 +204,12 @@ absl::Status WriterCore::AddText(std::string_view tag, std::string_view text, co
   return Log(call, {}, EncodeText(call.point, text), Weight::kBulky);
 }
 
+void WriterCore::Purge(int64_t step) {
+  const WritersLock lock;
+  pending_purge_step_ = step;
+  Maintain(UnixSeconds());
+}
+
 absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::string_view record,
                              Weight weight, std::string_view reason) {
   const WritersLock lock;

@@ -61,6 +61,8 @@ class WriterCore final : public Process::Member {
   absl::Status AddImage(std::string_view tag, const TensorView& pixels, std::string_view format,
                         const When& when, const std::optional<Stats>& original = std::nullopt);
   absl::Status AddText(std::string_view tag, std::string_view text, const When& when);
+  // As purge_step does.
+  void Purge(int64_t step);
   // Any other kind. An empty result from `encode` stands for a record that would be too large.
   absl::Status Add(std::string_view tag, const Reading& reading, const When& when,
                    absl::FunctionRef<std::string(const Point&)> encode);
@@ -74,6 +76,7 @@ class WriterCore final : public Process::Member {
   // Reports a step that ended at that time.
   void ReportStep(std::span<const TaggedFinding> findings, int64_t step, double unix_seconds,
                   bool skipped);
+  void AddMagnitudes(std::span<const Magnitudes> rows, double unix_seconds);
   // Before a flush in the middle of a step that the scaler is about to skip.
   void ExcuseHeld();
   // Aborted if a rule asks the job to end, as from an Add call.

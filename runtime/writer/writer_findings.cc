@@ -86,6 +86,14 @@ void WriterCore::ReportStep(std::span<const TaggedFinding> findings, int64_t ste
   gate_.OnStep(step, unix_seconds, skipped, absl::bind_front(&WriterCore::Release, this));
 }
 
+void WriterCore::AddMagnitudes(std::span<const Magnitudes> rows, double unix_seconds) {
+  for (const Magnitudes& row : rows) {
+    const std::string record = EncodeMagnitudes(row, unix_seconds);
+    const WritersLock lock;
+    if (open_) Append(record, spool::Weight::kBulky);
+  }
+}
+
 void WriterCore::SettleTags() {
   const int64_t step = stream_->writer->control().last_step;
   for (auto& [name, tag] : tags_) {

@@ -7,11 +7,52 @@
 namespace summaryd {
 namespace {
 
+using v1::Incident;
+
 constexpr int kMaxListed = 50;
+constexpr int kMaxRanks = 4096;
+
+// A place in a training step that is the same on every rank. A logged or tapped value may come
+// from anywhere in the step, so it gives way to a watched one that is known to be its rank's own.
+std::pair<int, uint64_t> PlaceInStep(const Incident::Tensor& tensor) {
+  constexpr int kLogged = v1::Watched::PHASE_BACKWARD + 1;
+  const v1::Watched& watched = tensor.watched();
+  if (!tensor.has_watched()) return {kLogged, 0};
+  if (watched.phase() == v1::Watched::PHASE_UPDATE) return {kLogged + 2, watched.order()};
+  return {watched.exchanged() ? kLogged + 1 : watched.phase(), watched.order()};
+}
+
+// Among values that ranks logged at one step, one that is bad on a single rank is where the trouble
+// began: the others, such as a gradient's norm, got it from the all-reduce. Returns whether that
+// changed the first.
+bool BlameTheLoneRank(Incident& incident) {
+  const Incident::Tensor& first = incident.first();
+  if (first.has_watched() || incident.ranks_size() < 2) return false;
+  auto& followed = *incident.mutable_followed();
+  const auto is_shared = [&](const Incident::Tensor& tensor) {
+    const auto twin = [&](const Incident::Tensor& other) {
+      return other.name() == tensor.name() && other.step() == tensor.step() &&
+             other.rank() != tensor.rank();
+    };
+    return twin(first) || std::ranges::any_of(followed, twin);
+  };
+  if (!is_shared(first)) return false;
+  auto better = std::ranges::find_if(followed, [&](const Incident::Tensor& tensor) {
+    return !tensor.has_watched() && tensor.step() == first.step() && !is_shared(tensor);
+  });
+  if (better == followed.end()) {
+    // It only seemed alone, while the other ranks' findings were on their way.
+    better = std::ranges::find_if(followed, [&](const Incident::Tensor& tensor) {
+      return tensor.stream_id() == first.stream_id() &&
+             tensor.seen_unix_seconds() < first.seen_unix_seconds();
+    });
+  }
+  if (better == followed.end()) return false;
+  incident.mutable_first()->Swap(&*better);
+  return true;
+}
 
 }  // namespace
-
-using v1::Incident;
 
 const Incident::Member* MemberOf(const Incident& incident, uint64_t stream_id) {
   const auto member =
@@ -40,10 +81,12 @@ bool HoldsAsBad(const Incident& incident, uint64_t stream_id, uint64_t key) {
 // steps count.
 bool RanBefore(const Incident::Tensor& newcomer, const Incident::Tensor& other) {
   if (newcomer.stream_id() == other.stream_id() && !newcomer.backdated()) return false;
-  if (newcomer.rank() != other.rank() && newcomer.step() != other.step()) {
-    return newcomer.step() < other.step();
-  }
-  return newcomer.seen_unix_seconds() < other.seen_unix_seconds();
+  if (newcomer.rank() == other.rank())
+    return newcomer.seen_unix_seconds() < other.seen_unix_seconds();
+  if (newcomer.step() != other.step()) return newcomer.step() < other.step();
+  if (PlaceInStep(newcomer) != PlaceInStep(other))
+    return PlaceInStep(newcomer) < PlaceInStep(other);
+  return newcomer.name() == other.name() && newcomer.rank() < other.rank();
 }
 
 bool AddTensor(Incident& incident, Incident::Tensor tensor) {
@@ -56,7 +99,7 @@ bool AddTensor(Incident& incident, Incident::Tensor tensor) {
     *incident.mutable_first() = std::move(tensor);
     return true;
   }
-  const bool earlier = RanBefore(tensor, incident.first());
+  bool earlier = RanBefore(tensor, incident.first());
   if (earlier) incident.mutable_first()->Swap(&tensor);
   if (same(incident.first()) || std::ranges::any_of(incident.followed(), same)) return earlier;
   incident.set_followed_count(incident.followed_count() + 1);
@@ -65,6 +108,7 @@ bool AddTensor(Incident& incident, Incident::Tensor tensor) {
   for (int i = followed.size() - 1; i > 0 && RanBefore(followed[i], followed[i - 1]); --i) {
     followed.SwapElements(i, i - 1);
   }
+  earlier |= BlameTheLoneRank(incident);
   if (followed.size() <= kMaxListed) return earlier;
   // The loss ends the chain that people look for, however deep the model is.
   if (followed[kMaxListed].watched().subject() == v1::Watched::SUBJECT_LOSS) {
@@ -72,6 +116,13 @@ bool AddTensor(Incident& incident, Incident::Tensor tensor) {
   }
   followed.RemoveLast();
   return earlier;
+}
+
+void AddRank(Incident& incident, uint32_t rank) {
+  auto& ranks = *incident.mutable_ranks();
+  if (ranks.size() >= kMaxRanks || std::ranges::binary_search(ranks, rank)) return;
+  ranks.Add(rank);
+  std::rotate(std::upper_bound(ranks.begin(), ranks.end() - 1, rank), ranks.end() - 1, ranks.end());
 }
 
 void Blame(Incident& incident, const std::string& tag) {

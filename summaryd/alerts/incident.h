@@ -1,12 +1,18 @@
 // Questions about one incident, and changes to it, that need no other.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 
 #include "summaryd/alerts/verdict.h"
 
 namespace summaryd {
+
+template <typename Range>
+bool Contains(const Range& values, uint64_t value) {
+  return std::ranges::find(values, value) != values.end();
+}
 
 const v1::Incident::Member* MemberOf(const v1::Incident& incident, uint64_t stream_id);
 
@@ -29,6 +35,8 @@ bool RanBefore(const v1::Incident::Tensor& newcomer, const v1::Incident::Tensor&
 
 // Lists a tensor in its place. Returns whether it became the incident's first.
 bool AddTensor(v1::Incident& incident, v1::Incident::Tensor tensor);
+
+void AddRank(v1::Incident& incident, uint32_t rank);
 
 // Makes a tensor that is listed the first.
 void Blame(v1::Incident& incident, const std::string& tag);

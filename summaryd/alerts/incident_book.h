@@ -54,6 +54,10 @@ class IncidentBook {
                                 double quiet_seconds, const Verdict& verdict);
   const v1::Incident* Hear(const v1::StreamHeader& stream, double unix_seconds);
 
+  // As RunAlerts's.
+  void HoldAsHistory(uint64_t job_id) { historic_jobs_.insert(job_id); }
+  void Release(uint64_t job_id);
+
   // The incident that asks the stream's job to end, if any.
   const v1::Incident* StopFor(const v1::StreamHeader& stream);
   // Whether a stream of the incident's attempt is live.
@@ -119,6 +123,7 @@ class IncidentBook {
 
   std::deque<v1::Incident> incidents_;
   std::map<uint64_t, v1::StreamHeader> live_;
+  std::set<uint64_t> historic_jobs_;
   std::map<const v1::Incident*, std::set<uint64_t>> changed_;
 };
 

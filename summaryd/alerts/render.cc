@@ -160,7 +160,12 @@ std::string Headline(const Incident& incident, Quoting quoting) {
   if (incident.reason() == Incident::REASON_SCALER) {
     return "the loss scaler keeps skipping steps, since " + Describe(incident.first(), quoting);
   }
-  if (incident.has_first()) return Describe(incident.first(), quoting);
+  if (incident.has_first()) {
+    if (incident.ranks_size() < 2 && RankOf(incident) == 0)
+      return Describe(incident.first(), quoting);
+    return absl::StrCat(Describe(incident.first(), quoting), "; it began on rank ",
+                        RankOf(incident), " of host ", Name(HostOf(incident), quoting));
+  }
   const std::string when = absl::StrCat(" after step ", incident.step(), OnRank(incident.rank()));
   if (incident.reason() == Incident::REASON_QUIET) {
     const double seconds =
@@ -195,6 +200,8 @@ std::vector<std::string> Details(const Incident& incident, Quoting quoting) {
     lines.push_back(absl::StrCat(
         HostOf(incident).empty() ? "Rank " : "Host " + Name(HostOf(incident), quoting) + ", rank ",
         RankOf(incident),
+        incident.ranks_size() < 2 ? ""
+                                  : absl::StrCat("; ", incident.ranks_size(), " ranks have it"),
         incident.rule().empty() ? "" : "; rule " + Name(incident.rule(), quoting)));
     if (!incident.first().recent().empty()) lines.push_back(RecentLine(incident.first()));
     if (!incident.followed().empty()) lines.push_back(FollowersLine(incident, quoting));

@@ -102,6 +102,8 @@ Lines Notifications(const Incident& incident) {
   }
   if (!incident.silenced_by().empty()) {
     lines.push_back("held back by silence " + Printable(incident.silenced_by()));
+  } else if (incident.historic()) {
+    lines.emplace_back("none: it was over before summaryd was attached");
   } else if (lines.empty()) {
     lines.emplace_back(incident.severity() < Incident::SEVERITY_WARNING
                            ? "none: info is only recorded"

@@ -1,12 +1,41 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "runtime/base/posix.h"
 
 namespace summaryd {
 
 // Says why a server could not listen on "host:port" or "unix:path", if it could not.
 absl::Status CheckCanListen(const std::string& address);
+
+// Whether no other host could reach a server at that address.
+absl::StatusOr<bool> IsLocalOnly(const std::string& address);
+
+// The address of a socket in an open folder, whose own path may be too long for one.
+std::string SocketAddress(const Fd& folder, const std::string& name);
+
+// The file of a Unix socket that only its owner can reach, at no time anyone else. It is removed
+// with this object.
+class PrivateSocket {
+ public:
+  static absl::StatusOr<std::unique_ptr<PrivateSocket>> In(const std::string& folder);
+  ~PrivateSocket();
+
+  // Where to listen.
+  std::string address() const { return SocketAddress(folder_, hidden_ + "/socket"); }
+  // Afterwards, gives it its name in the folder.
+  absl::Status Publish(const std::string& name);
+
+ private:
+  PrivateSocket() = default;
+
+  std::string path_;
+  Fd folder_;
+  std::string hidden_;
+  std::string name_;
+};
 
 }  // namespace summaryd

@@ -13,15 +13,54 @@ namespace summaryd::cli {
 
 inline constexpr const char* kDefaultAddress = "127.0.0.1:7006";
 
-struct ServeFlags {
+// What `serve` and `attach` share.
+struct DaemonFlags {
   std::string logdir;
-  std::string listen = kDefaultAddress;
   std::string config;
   std::string webhook;
+  std::string lost_after;
   bool tensorboard = false;
   std::string program;  // argv[0]
 };
+
+struct ServeFlags {
+  DaemonFlags daemon;
+  std::string listen = kDefaultAddress;
+  std::string keys;
+  std::string metrics;
+  bool tls = false;
+  bool insecure = false;
+};
 int Serve(const ServeFlags& flags);
+
+struct AttachFlags {
+  DaemonFlags daemon;
+  std::string source;
+  std::string ssh = "ssh";
+  std::string alive_for = "10m";
+};
+int AttachTo(const AttachFlags& flags);
+
+// 1 means that a value is not finite.
+int Check(const std::string& source, const std::string& ssh, bool json);
+
+struct TokenFlags {
+  std::string keys;
+  std::string address;
+  std::string output;
+  std::string name;
+  std::string prefix;
+  bool admin = false;
+  std::string cert;
+  std::string key;
+  std::string ca;
+  bool list = false;
+  std::string revoke;
+};
+int ManageTokens(const TokenFlags& flags);
+
+// Returns only if the command could not be started.
+int RunCommand(const std::vector<std::string>& command);
 
 // An empty filter matches all.
 struct AlertsFlags {

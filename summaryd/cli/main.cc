@@ -52,25 +52,116 @@ CLI::Option& AddLogdir(CLI::App& command, std::string& logdir) {
               ->type_name("DIR");
 }
 
+void AddDaemonFlags(CLI::App& command, DaemonFlags& flags) {
+  command.add_option("--config", flags.config, "Alert rules and receivers; SIGHUP reads it again")
+      ->envname("SUMMARYD_CONFIG")
+      ->type_name("FILE");
+  command.add_option("--webhook", flags.webhook, "Post incidents here as JSON")
+      ->envname("SUMMARYD_WEBHOOK")
+      ->type_name("URL");
+  command.add_flag("--tensorboard", flags.tensorboard, "Start TensorBoard on the logdir too");
+  command
+      .add_option("--lost-after", flags.lost_after,
+                  "How long a host may be away before it is lost; default 2m")
+      ->type_name("DURATION");
+}
+
+void AddKeys(CLI::App& command, std::string& keys) {
+  command.add_option("--keys", keys, "The certificate and the tokens; default ~/.config/summaryd")
+      ->envname("SUMMARYD_KEYS")
+      ->type_name("DIR");
+}
+
 void DeclareServe(CLI::App& app, const char* program, Command& chosen) {
   const auto flags = std::make_shared<ServeFlags>();
-  flags->program = program;
+  flags->daemon.program = program;
   CLI::App& serve = AddCommand(app, "serve", "Receive summaries from jobs that have an address",
                                "serve --logdir logs --config alerts.toml --tensorboard", chosen,
                                [flags] { return Serve(*flags); });
-  serve.add_option("--logdir", flags->logdir, "Each run gets a folder here")
+  serve.add_option("--logdir", flags->daemon.logdir, "Each run gets a folder here")
       ->required()
       ->type_name("DIR");
-  serve.add_option("--listen", flags->listen, "HOST:PORT or unix:PATH; port 0 picks one")
+  serve
+      .add_option("--listen", flags->listen,
+                  "HOST:PORT or unix:PATH. Beyond loopback, jobs need TLS and a token")
       ->capture_default_str()
       ->type_name("ADDRESS");
-  serve.add_option("--config", flags->config, "Alert rules and receivers; SIGHUP reads it again")
-      ->envname("SUMMARYD_CONFIG")
+  AddDaemonFlags(serve, flags->daemon);
+  AddKeys(serve, flags->keys);
+  CLI::Option* tls = serve.add_flag("--tls", flags->tls, "Ask for TLS and a token on loopback too");
+  serve.add_flag("--insecure", flags->insecure, "Listen beyond loopback with neither")
+      ->excludes(tls);
+}
+
+void DeclareToken(CLI::App& app, Command& chosen) {
+  const auto flags = std::make_shared<TokenFlags>();
+  CLI::App& token = AddCommand(
+      app, "token", "Make the credentials file for a job on another host; list or revoke tokens",
+      "token --address workstation:7006 --prefix team-a --output job.json", chosen,
+      [flags] { return ManageTokens(*flags); });
+  token
+      .add_option("--address", flags->address,
+                  "Where jobs reach the daemon; default this host, port 7006")
+      ->type_name("HOST[:PORT]");
+  token
+      .add_option("-o,--output", flags->output,
+                  "The file to make, or - for stdout; default summaryd-ID.json")
       ->type_name("FILE");
-  serve.add_option("--webhook", flags->webhook, "Post incidents here as JSON")
-      ->envname("SUMMARYD_WEBHOOK")
-      ->type_name("URL");
-  serve.add_flag("--tensorboard", flags->tensorboard, "Start TensorBoard on the logdir too");
+  token.add_option("--name", flags->name, "What it is for, for --list and --revoke");
+  CLI::Option* prefix =
+      token.add_option("--prefix", flags->prefix, "It may write only this run and those below it")
+          ->type_name("RUN");
+  token.add_flag("--admin", flags->admin, "It may also ask for the status, and set silences")
+      ->excludes(prefix);
+  CLI::Option* cert =
+      token.add_option("--cert", flags->cert, "Your own certificate, with its chain")
+          ->type_name("FILE");
+  cert->needs(token.add_option("--key", flags->key, "Its key")->type_name("FILE")->needs(cert));
+  token.add_option("--ca", flags->ca, "Its issuer, unless the jobs' systems trust that")
+      ->type_name("FILE")
+      ->needs(cert);
+  CLI::Option* list = token.add_flag("--list", flags->list, "List the tokens");
+  token.add_option("--revoke", flags->revoke, "Revoke the token with this id or name")
+      ->type_name("ID")
+      ->excludes(list)
+      ->check([](const std::string& id) { return id.empty() ? "it is empty" : ""; });
+  AddKeys(token, flags->keys);
+}
+
+// Those for jobs that were not written for summaryd.
+void DeclareOtherWriters(CLI::App& app, const char* program, Command& chosen) {
+  const auto flags = std::make_shared<AttachFlags>();
+  flags->daemon.program = program;
+  const auto add_source = [&](CLI::App& command) {
+    command.add_option("source", flags->source, "A folder, or [user@]host:folder")->required();
+    command.add_option("--ssh", flags->ssh, "How to reach the host, as in 'ssh -p 2222'")
+        ->type_name("COMMAND");
+  };
+  CLI::App& attach =
+      AddCommand(app, "attach", "Follow the event files of a running job, and alert on them",
+                 "attach me@gpu-box:runs --logdir logs --tensorboard", chosen,
+                 [flags] { return AttachTo(*flags); });
+  add_source(attach);
+  attach.add_option("--logdir", flags->daemon.logdir, "Also mirror the runs here, for TensorBoard")
+      ->type_name("DIR");
+  AddDaemonFlags(attach, flags->daemon);
+  attach
+      .add_option("--alive-for", flags->alive_for, "A job whose file is idle for longer has ended")
+      ->capture_default_str()
+      ->type_name("DURATION");
+
+  const auto json = std::make_shared<bool>();
+  CLI::App& check = AddCommand(
+      app, "check",
+      "Give each tag's first non-finite step; exit 0 if none, 1 if any, 2 on an error",
+      "check runs", chosen, [flags, json] { return Check(flags->source, flags->ssh, *json); });
+  add_source(check);
+  check.add_flag("--json", *json, "Print a JSON object");
+
+  // Main() takes it before the parser does, since all that follows belongs to the command.
+  AddCommand(app, "run",
+             "Run a command with its TensorBoard writers replaced by summaryd's; alert if it fails",
+             "run -- python train.py", chosen, [] { return RunCommand({}); });
 }
 
 void DeclareAlerts(CLI::App& app, Command& chosen) {
@@ -155,11 +246,17 @@ void DeclareSpoolCommands(CLI::App& app, Command& chosen) {
 }
 
 int Main(int argc, char** argv) {
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  if (words.size() > 1 && words[0] == "run" && (words[1] == "--" || !words[1].starts_with('-')))
+    return RunCommand({words.begin() + (words[1] == "--" ? 2 : 1), words.end()});
+
   CLI::App app("Writes TensorBoard event files for training jobs, and alerts on NaN.", "summaryd");
   app.set_version_flag("--version", "summaryd " SUMMARYD_VERSION);
   app.require_subcommand(0, 1);
   Command chosen;
   DeclareServe(app, argv[0], chosen);
+  DeclareToken(app, chosen);
+  DeclareOtherWriters(app, argv[0], chosen);
   DeclareAlerts(app, chosen);
   DeclareSilence(app, chosen);
   DeclareConfig(app, chosen);

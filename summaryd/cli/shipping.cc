@@ -39,9 +39,9 @@ ShippingReport ShipFromThisProcess(Shipper::Options options, Duration retry_time
 
   ShippingReport report = Shipper(std::move(options)).Run();
   if (daemon) {
-    if (!stop_requested) daemon->Drain(retry_time, /*await_retries=*/true);
+    if (!stop_requested) daemon->runs().Drain(retry_time, /*await_retries=*/true);
     // A daemon that is stuck on its disk cannot be joined, and must not keep the process alive.
-    if (!daemon->Drain(std::chrono::seconds(6), /*await_retries=*/false)) {
+    if (!daemon->runs().Drain(std::chrono::seconds(6), /*await_retries=*/false)) {
       spdlog::error("the embedded daemon did not stop");
       _exit(1);
     }

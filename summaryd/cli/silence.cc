@@ -4,9 +4,9 @@
 #include "absl/strings/str_cat.h"
 #include "runtime/base/names.h"
 #include "runtime/base/text.h"
-#include "runtime/shipper/transport.h"
 #include "summaryd/alerts/render.h"
 #include "summaryd/alerts/silences.h"
+#include "summaryd/cli/admin.h"
 #include "summaryd/cli/commands.h"
 #include "summaryd/cli/table.h"
 #include "summaryd/config/words.h"
@@ -41,11 +41,12 @@ absl::StatusOr<v1::UpdateSilencesResponse> Update(const SilenceFlags& flags) {
     SUMMARYD_RETURN_IF_ERROR(ListDirectory(flags.logdir).status());
     return UpdateSilences(flags.logdir, request);
   }
-  const std::string address = flags.address.empty() ? kDefaultAddress : flags.address;
+  std::string address = ChosenAddress(flags.address);
+  if (address.empty()) address = kDefaultAddress;
   SUMMARYD_RETURN_IF_ERROR(CheckAddress(address));
   const absl::StatusOr<std::string> bytes =
-      CallUnary(address, "/summaryd.v1.Silences/UpdateSilences", request.SerializeAsString(),
-                std::chrono::seconds(10));
+      CallAsAdmin(address, "/summaryd.v1.Silences/UpdateSilences", request.SerializeAsString(),
+                  std::chrono::seconds(10));
   if (absl::IsUnavailable(bytes.status())) {
     return Invalid("no daemon answers at %s; give its --address, or the --logdir of the runs",
                    address);

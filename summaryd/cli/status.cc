@@ -4,10 +4,10 @@
 
 #include "runtime/base/names.h"
 #include "runtime/base/text.h"
-#include "runtime/shipper/transport.h"
 #include "runtime/spool/root.h"
 #include "runtime/spool/stream_reader.h"
 #include "summaryd/alerts/incident_json.h"
+#include "summaryd/cli/admin.h"
 #include "summaryd/cli/commands.h"
 #include "summaryd/cli/table.h"
 #include "summaryd/v1/records.pb.h"
@@ -19,7 +19,7 @@ namespace {
 absl::StatusOr<Json> AskDaemon(const std::string& address) {
   SUMMARYD_ASSIGN_OR_RETURN(
       const std::string bytes,
-      CallUnary(address, "/summaryd.v1.Status/GetStatus", "", std::chrono::seconds(3)));
+      CallAsAdmin(address, "/summaryd.v1.Status/GetStatus", "", std::chrono::seconds(3)));
   v1::GetStatusResponse response;
   if (!response.ParseFromString(bytes)) return absl::InternalError("the answer is no summaryd's");
   Json runs = Json::array();
@@ -135,12 +135,15 @@ void PrintDaemon(const Json& daemon) {
 
 }  // namespace
 
-int Status(const std::string& address, bool json) {
+int Status(const std::string& given_address, bool json) {
+  const std::string address = ChosenAddress(given_address);
   const std::string target = address.empty() ? kDefaultAddress : address;
   if (const absl::Status status = CheckAddress(target); !status.ok()) return Fail(status);
   const absl::StatusOr<Json> daemon = AskDaemon(target);
   const Json streams = DescribeSpools();
   const Json helpers = AskHelpers();
+  const bool refused =
+      absl::IsUnauthenticated(daemon.status()) || absl::IsPermissionDenied(daemon.status());
   if (json) {
     const Json all = {
         {"daemon", daemon.value_or(Json())}, {"spool", streams}, {"helpers", helpers}};
@@ -148,7 +151,7 @@ int Status(const std::string& address, bool json) {
   } else {
     if (daemon.ok()) {
       PrintDaemon(*daemon);
-    } else {
+    } else if (!refused) {
       std::cout << "No daemon answers at " << target << ".\n";
     }
     std::cout << "Spool " << spool::RootsInUse().front() << ": " << Plural(streams.size(), "stream")
@@ -163,6 +166,7 @@ int Status(const std::string& address, bool json) {
     }
   }
   // Jobs with no address need no daemon, so its absence is only a fault if the user named one.
+  if (refused) return Fail(daemon.status());
   if (daemon.ok() || address.empty()) return 0;
   Tell(absl::StrFormat("cannot reach the daemon at %s: %s", target, daemon.status().message()));
   return 1;

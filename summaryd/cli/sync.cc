@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "runtime/base/checksum.h"
+#include "runtime/base/credentials.h"
 #include "runtime/base/names.h"
 #include "runtime/base/text.h"
 #include "runtime/spool/root.h"
@@ -63,6 +64,7 @@ int Sync(const std::string& address) {
     if (const absl::Status status = CheckAddress(address); !status.ok()) return Fail(status);
     options.route.redirect = AbsoluteAddress(address);
   }
+  options.route.credentials_path = CredentialsFromEnvironment();
   options.roots = spool::RootsInUse();
   options.linger = {};
   const size_t held_at_first = SurveyJobs(options.roots).held.size();

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <string>
 
+#include "summaryd/access/access.h"
 #include "summaryd/base/executor.h"
 #include "summaryd/base/idle_list.h"
 #include "summaryd/ingest/status_board.h"
@@ -16,6 +17,7 @@ struct DaemonOptions {
   // takes the folder, the config and the webhook of each stream from its header.
   std::string logdir;
   Config config;
+  Access access;
 
   Disk* disk = &RealDisk();
   Courier::Options couriers;

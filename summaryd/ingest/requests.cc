@@ -171,7 +171,8 @@ absl::Status ParseRecord(std::string_view bytes, double now_unix_seconds, v1::Re
   if (!record.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())))
     return Diagnose(bytes, record);
   if (!record.has_wall_time_unix_seconds()) record.set_wall_time_unix_seconds(now_unix_seconds);
-  if (record.has_purge() || record.has_gap() || record.has_exit() || record.has_graph())
+  if (record.has_purge() || record.has_gap() || record.has_exit() || record.has_graph() ||
+      record.has_magnitudes())
     return PrepareKind(record, bytes.size());
   SUMMARYD_RETURN_IF_ERROR(CheckTag(record.tag()));
   const absl::Status status = PrepareKind(record, bytes.size());

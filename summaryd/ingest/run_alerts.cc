@@ -150,7 +150,8 @@ const Incident* RunAlerts::Announce(const Incident* news) {
   if (news == nullptr) return nullptr;
   const bool resolved = news->state() == Incident::STATE_RESOLVED;
   if (news->severity() >= Incident::SEVERITY_WARNING) {
-    spdlog::log(resolved ? spdlog::level::info : spdlog::level::warn, "{}", AlertLine(*news));
+    spdlog::log(resolved ? spdlog::level::info : spdlog::level::warn, "{}{}",
+                news->historic() ? "in the past: " : "", AlertLine(*news));
   }
   // The job's other streams have to hear of it too.
   if (!news->stop_rule().empty()) Scheduler()({}, [] {});
@@ -181,6 +182,11 @@ const Incident* RunAlerts::Hear(const v1::StreamHeader& stream, int64_t step) {
 
 void RunAlerts::Finish(const v1::StreamHeader& stream) {
   if (streams_[stream.stream_id()].exited) book_.End(stream);
+}
+
+void RunAlerts::Release(const v1::StreamHeader& stream) {
+  book_.Release(stream.job_id());
+  if (book_.has_changes()) Commit().IgnoreError();
 }
 
 void RunAlerts::WatchForQuiet() {

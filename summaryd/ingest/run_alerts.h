@@ -50,6 +50,11 @@ class RunAlerts final : private Outbox::Host {
   // After the last of the stream's data.
   void Finish(const v1::StreamHeader& stream);
 
+  // The incidents that the stream's job opens from now on are recorded, and nobody is told of them.
+  void HoldAsHistory(const v1::StreamHeader& stream) { book_.HoldAsHistory(stream.job_id()); }
+  // Ends that, and tells of those that fire.
+  void Release(const v1::StreamHeader& stream);
+
   // Sends what is due, and journals what has changed. A journal that cannot be written stops no
   // notification, and is tried again.
   absl::Status Commit();

@@ -21,9 +21,12 @@ class RunRegistry {
   ~RunRegistry();
 
   DaemonContext& context() { return context_; }
+  const DaemonContext& context() const { return context_; }
 
   // Checks and normalizes `header`, and gives its run. May block on the disk.
   absl::StatusOr<std::shared_ptr<Run>> Find(v1::StreamHeader& header);
+  // The run in that folder. `label` is as for Run.
+  absl::StatusOr<std::shared_ptr<Run>> RunAt(const Location& base, const std::string& label);
 
   // Searches the logdir, in the background, for messages that an earlier daemon left pending.
   void ResumeDeliveries();
@@ -36,7 +39,6 @@ class RunRegistry {
 
  private:
   std::vector<std::shared_ptr<Run>> Runs();
-  absl::StatusOr<std::shared_ptr<Run>> RunAt(const Location& base, const std::string& label);
 
   DaemonContext context_;
   RunNames names_;

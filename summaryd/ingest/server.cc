@@ -23,32 +23,50 @@ namespace {
 
 using grpc::ByteBuffer;
 
+std::string MetadataOf(const grpc::CallbackServerContext& context, const char* key) {
+  const auto found = context.client_metadata().find(key);
+  return found == context.client_metadata().end()
+             ? ""
+             : std::string(found->second.begin(), found->second.end());
+}
+
+Caller CallerOf(const DaemonContext& daemon, const grpc::CallbackServerContext& context) {
+  return {daemon.options.access, context.peer(), MetadataOf(context, kTokenMetadataKey)};
+}
+
+// Finishes the call unless it is an admin's.
+bool Admits(const DaemonContext& daemon, const grpc::CallbackServerContext& context,
+            grpc::ServerUnaryReactor& reactor) {
+  const absl::Status status = CallerOf(daemon, context).MayAdminister();
+  if (!status.ok()) reactor.Finish(ToGrpc(status));
+  return status.ok();
+}
+
 class IngestService final : public v1::Ingest::WithRawCallbackMethod_Write<
                                 v1::Ingest::WithRawCallbackMethod_Ship<v1::Ingest::Service>> {
  public:
   explicit IngestService(RunRegistry& runs) : runs_(&runs) {}
 
   RawBidiReactor* Ship(grpc::CallbackServerContext* context) override {
-    return StartShipReactor(*runs_, gate_, context->peer());
+    return StartShipReactor(*runs_, gate_, context->peer(), CallerOf(runs_->context(), *context));
   }
 
   grpc::ServerUnaryReactor* Write(grpc::CallbackServerContext* context, const ByteBuffer* request,
                                   ByteBuffer* response) override {
     grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
     // A call holds its request in memory, so it counts as a stream while it lasts.
-    const absl::StatusOr<ClientGate::Place> place = gate_.Admit(context->peer());
+    const Caller caller = CallerOf(runs_->context(), *context);
+    const absl::Status known = caller.Authenticate();
+    const absl::StatusOr<ClientGate::Place> place =
+        known.ok() ? gate_.Admit(context->peer()) : known;
     if (!place.ok()) {
       reactor->Finish(ToGrpc(place.status()));
       return reactor;
     }
-    std::string run;
-    const auto& metadata = context->client_metadata();
-    if (const auto found = metadata.find(kRunMetadataKey); found != metadata.end()) {
-      run.assign(found->second.begin(), found->second.end());
-    }
+    const std::string run = MetadataOf(*context, kRunMetadataKey);
     gate_.AwaitTurn(context->peer(), [=, this](const ClientGate::Turn& turn) {
       HandleWrite(
-          *runs_, ToBytes(*request), run,
+          *runs_, caller, ToBytes(*request), run,
           [reactor, response, place, turn](const absl::StatusOr<v1::WriteResponse>& result) {
             if (result.ok()) *response = ToBuffer(result->SerializeAsString());
             reactor->Finish(ToGrpc(result.status()));
@@ -69,12 +87,13 @@ class StatusService final : public v1::Status::CallbackService {
   grpc::ServerUnaryReactor* GetStatus(grpc::CallbackServerContext* context,
                                       const v1::GetStatusRequest* /*request*/,
                                       v1::GetStatusResponse* response) override {
+    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+    if (!Admits(*daemon_, *context, *reactor)) return reactor;
     *response = daemon_->board.Snapshot();
     response->set_logdir(daemon_->options.logdir);
     for (v1::ReceiverStatus& receiver : daemon_->policies.Status()) {
       *response->add_receivers() = std::move(receiver);
     }
-    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
     reactor->Finish(grpc::Status::OK);
     return reactor;
   }
@@ -91,6 +110,7 @@ class SilencesService final : public v1::Silences::CallbackService {
                                            const v1::UpdateSilencesRequest* request,
                                            v1::UpdateSilencesResponse* response) override {
     grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+    if (!Admits(*daemon_, *context, *reactor)) return reactor;
     daemon_->workers.Post([=, logdir = daemon_->options.logdir] {
       const absl::StatusOr<v1::UpdateSilencesResponse> result =
           summaryd::UpdateSilences(logdir, *request);
@@ -110,12 +130,20 @@ void Configure(grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(static_cast<int>(kMaxMessageBytes));
   // Left to itself, gRPC would buffer megabytes ahead for each stream that we are not reading.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 30'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMs);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
   builder.SetResourceQuota(grpc::ResourceQuota().Resize(2048 * kMiB));
+}
+
+std::shared_ptr<grpc::ServerCredentials> SecurityOf(const Access& access) {
+  if (access.mode != Access::Mode::kTls) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options;
+  options.pem_key_cert_pairs.push_back(
+      {.private_key = access.certificate.key, .cert_chain = access.certificate.chain});
+  return grpc::SslServerCredentials(options);
 }
 
 class GrpcServer final : public Server {
@@ -140,7 +168,12 @@ class GrpcServer final : public Server {
     grpc::ServerBuilder builder;
     Configure(builder);
     int port = 0;
-    builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);
+    const Access& access = runs_.context().options.access;
+    builder.AddListeningPort(address, SecurityOf(access), &port);
+    if (access.mode != Access::Mode::kLocal) {
+      SUMMARYD_ASSIGN_OR_RETURN(socket_, PrivateSocket::In(access.keys));
+      builder.AddListeningPort(socket_->address(), grpc::InsecureServerCredentials());
+    }
     builder.RegisterService(&ingest_);
     builder.RegisterService(&status_);
     if (!runs_.context().options.embedded()) builder.RegisterService(&silences_);
@@ -153,24 +186,20 @@ class GrpcServer final : public Server {
     address_ = address.starts_with("unix:")
                    ? address
                    : absl::StrCat(address.substr(0, address.rfind(':')), ":", port);
-    return absl::OkStatus();
+    return socket_ ? socket_->Publish(SocketName(address_)) : absl::OkStatus();
   }
 
   const std::string& address() const override { return address_; }
 
-  void Reconfigure(Config config) override { runs_.Reconfigure(std::move(config)); }
-  DaemonContext& context() override { return runs_.context(); }
-
-  bool Drain(Duration timeout, bool await_retries) override {
-    server_->GetHealthCheckService()->SetServingStatus(false);
-    return runs_.Drain(timeout, await_retries);
-  }
+  RunRegistry& runs() override { return runs_; }
+  void ReportNotServing() override { server_->GetHealthCheckService()->SetServingStatus(false); }
 
  private:
   RunRegistry runs_;
   IngestService ingest_;
   StatusService status_;
   SilencesService silences_;
+  std::unique_ptr<PrivateSocket> socket_;
   std::unique_ptr<grpc::Server> server_;
   std::string address_;
 };

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "summaryd/ingest/context.h"
+#include "summaryd/ingest/run_registry.h"
 
 namespace summaryd {
 
@@ -12,7 +12,8 @@ namespace summaryd {
 // itself.
 class Server {
  public:
-  // Listens on "host:port" or "unix:path". Port 0 picks a free one.
+  // Listens on "host:port" or "unix:path". Port 0 picks a free one. Unless its access is local,
+  // it also has a Unix socket in the keys folder.
   static absl::StatusOr<std::unique_ptr<Server>> Start(const std::string& address,
                                                        DaemonOptions options);
 
@@ -22,12 +23,10 @@ class Server {
   // With the port that was picked.
   virtual const std::string& address() const = 0;
 
-  // As RunRegistry's.
-  virtual void Reconfigure(Config config) = 0;
-  virtual DaemonContext& context() = 0;
+  virtual RunRegistry& runs() = 0;
 
-  // As RunRegistry::Drain(). Health checks report NOT_SERVING from here on.
-  virtual bool Drain(Duration timeout, bool await_retries) = 0;
+  // For health checks, from here on.
+  virtual void ReportNotServing() = 0;
 };
 
 }  // namespace summaryd

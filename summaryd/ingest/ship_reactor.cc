@@ -15,18 +15,19 @@ class ShipReactor final : public RawBidiReactor,
  public:
   ShipReactor(ClientGate& gate, std::string client) : gate_(&gate), client_(std::move(client)) {}
 
-  void Start(RunRegistry& runs) {
-    const absl::StatusOr<ClientGate::Place> place = gate_->Admit(client_);
+  void Start(RunRegistry& runs, const Caller& caller) {
+    const absl::Status known = caller.Authenticate();
+    const absl::StatusOr<ClientGate::Place> place = known.ok() ? gate_->Admit(client_) : known;
     {
       const MutexLock lock(mutex_);
       self_ = shared_from_this();
       place_ = place.value_or(nullptr);
-      session_ = std::make_shared<ShipSession>(runs, self_);
+      session_ = std::make_shared<ShipSession>(runs, self_, caller);
     }
     if (place.ok()) {
       ReadNext();
     } else {
-      runs.context().board.NoteError("", MessageOf(place.status()));
+      runs.context().board.NoteError("", "refused a stream: " + MessageOf(place.status()));
       Finish(place.status());
     }
   }
@@ -150,9 +151,10 @@ class ShipReactor final : public RawBidiReactor,
 
 }  // namespace
 
-RawBidiReactor* StartShipReactor(RunRegistry& runs, ClientGate& gate, std::string client) {
+RawBidiReactor* StartShipReactor(RunRegistry& runs, ClientGate& gate, std::string client,
+                                 const Caller& caller) {
   const auto reactor = std::make_shared<ShipReactor>(gate, std::move(client));
-  reactor->Start(runs);
+  reactor->Start(runs, caller);
   return reactor.get();
 }
 

@@ -14,6 +14,7 @@ using RawBidiReactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffe
 
 // Carries one Ship call of `client` between gRPC and a new ShipSession. The reactor keeps itself
 // alive until gRPC is done with it.
-RawBidiReactor* StartShipReactor(RunRegistry& runs, ClientGate& gate, std::string client);
+RawBidiReactor* StartShipReactor(RunRegistry& runs, ClientGate& gate, std::string client,
+                                 const Caller& caller);
 
 }  // namespace summaryd

@@ -1,6 +1,7 @@
 #include "summaryd/ingest/ship_session.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "runtime/base/checksum.h"
 #include "runtime/base/limits.h"
@@ -18,6 +19,31 @@ constexpr Duration kSettleTime = std::chrono::seconds(20);
 
 absl::Status StoreFailure(const absl::Status& status) {
   return absl::FailedPreconditionError(status.message());
+}
+
+// A smaller difference may be the time that the request took to get here.
+double ClockOffset(const v1::ShipRequest& request) {
+  constexpr double kLeastSeconds = 30;
+  const double offset = std::round(UnixSeconds() - request.sent_unix_seconds());
+  return request.sent_unix_seconds() > 0 && std::isfinite(offset) &&
+                 std::abs(offset) > kLeastSeconds
+             ? offset
+             : 0;
+}
+
+// 0 stands for no time.
+double Shifted(double unix_seconds, double offset) {
+  return unix_seconds == 0 ? 0 : unix_seconds + offset;
+}
+
+// Incidents span hosts, so their facts are put on one clock. Summaries keep their own times.
+void ShiftFact(v1::Record& record, double offset) {
+  record.set_wall_time_unix_seconds(record.wall_time_unix_seconds() + offset);
+  if (!record.has_finding()) return;
+  v1::Finding& finding = *record.mutable_finding();
+  finding.set_finite_unix_seconds(Shifted(finding.finite_unix_seconds(), offset));
+  for (v1::Streak& streak : *finding.mutable_streaks())
+    streak.set_start_unix_seconds(Shifted(streak.start_unix_seconds(), offset));
 }
 
 }  // namespace
@@ -46,14 +72,19 @@ void ShipSession::Hangup() {
 
 void ShipSession::Start(std::string request) {
   absl::StatusOr<v1::ShipRequest> envelope = ParseShipRequest(request);
+  const absl::Status allowed =
+      envelope.ok() ? caller_.MayWrite(envelope->header().run()) : envelope.status();
   absl::StatusOr<std::shared_ptr<Run>> run =
-      envelope.ok() ? runs_->Find(*envelope->mutable_header()) : envelope.status();
+      allowed.ok() ? runs_->Find(*envelope->mutable_header()) : allowed;
   if (!run.ok()) {
     runs_->context().board.NoteError("", "refused a stream: " + MessageOf(run.status()));
     Finish(run.status());
     return;
   }
   run_ = *std::move(run);
+  if (!runs_->context().options.embedded()) clock_offset_ = ClockOffset(*envelope);
+  envelope->mutable_header()->set_started_unix_seconds(
+      Shifted(envelope->header().started_unix_seconds(), clock_offset_));
   run_->strand().Post(
       [self = shared_from_this(), header = envelope->header(), request = std::move(request)] {
         self->key_ = Hex(RandomId());
@@ -73,8 +104,9 @@ void ShipSession::Start(std::string request) {
 void ShipSession::Handle(const std::string& bytes) {
   if (!outlet_) return;
   const absl::StatusOr<v1::ShipRequest> request = ParseShipRequest(bytes);
-  if (!request.ok()) {
-    Finish(request.status());
+  if (const absl::Status status = request.ok() ? caller_.Authenticate() : request.status();
+      !status.ok()) {
+    Finish(status);
     return;
   }
   if (const absl::Status status = Store(*request, bytes); !status.ok()) {
@@ -101,7 +133,9 @@ void ShipSession::Handle(const std::string& bytes) {
 }
 
 absl::Status ShipSession::Store(const v1::ShipRequest& request, const std::string& bytes) {
-  const bool can_store = sink_->Begin(request.lane(), request.writer_ended_unix_seconds()).ok();
+  const bool can_store =
+      sink_->Begin(request.lane(), Shifted(request.writer_ended_unix_seconds(), clock_offset_))
+          .ok();
   const double now = UnixSeconds();
   RecordCursor records(can_store || request.lane() == v1::LANE_URGENT ? std::string_view(bytes)
                                                                       : "");
@@ -113,6 +147,7 @@ absl::Status ShipSession::Store(const v1::ShipRequest& request, const std::strin
     if (status.ok() && record.sequence() == 0)
       status = Invalid("the record has no sequence number");
     if (status.ok()) {
+      if (request.lane() == v1::LANE_URGENT && clock_offset_ != 0) ShiftFact(record, clock_offset_);
       sink_->Add(record).IgnoreError();  // The sink has counted and reported a refusal.
     } else {
       sink_->Refuse(record.sequence(), status);

@@ -28,8 +28,8 @@ class ShipOutlet {
 // unsynced again, which is the one recovery path for every kind of fault.
 class ShipSession final : public Session, public std::enable_shared_from_this<ShipSession> {
  public:
-  ShipSession(RunRegistry& runs, std::shared_ptr<ShipOutlet> outlet)
-      : runs_(&runs), outlet_(std::move(outlet)) {}
+  ShipSession(RunRegistry& runs, std::shared_ptr<ShipOutlet> outlet, Caller caller = {})
+      : runs_(&runs), caller_(std::move(caller)), outlet_(std::move(outlet)) {}
 
   // From any thread, without blocking: one of these at first, and one after each ReadNext().
   void Receive(std::string request);
@@ -49,6 +49,8 @@ class ShipSession final : public Session, public std::enable_shared_from_this<Sh
   void Drain() override;
 
   RunRegistry* runs_;
+  Caller caller_;
+  double clock_offset_ = 0;             // What brings the client's times to ours.
   std::shared_ptr<ShipOutlet> outlet_;  // Null once finished.
   std::shared_ptr<Run> run_;            // Set by the first request. The rest is on its strand.
   std::string key_;

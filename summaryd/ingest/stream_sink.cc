@@ -73,19 +73,12 @@ absl::Status StreamSink::Add(v1::Record& record) {
     return refusal;
   }
   highest_ = std::max(highest_, record.sequence());
-  if (!record.has_gap()) last_step_ = record.step();
+  if (!record.has_gap() && !record.has_magnitudes()) last_step_ = record.step();
 
   std::optional<Annotation> annotation;
   if (is_fact) annotation = Tell(run_->alerts().Judge(header_, record));
   if (Has(record.sequence())) return absl::OkStatus();
-  if (monitor_ && !is_fact && batch_status_.ok()) {
-    monitor_->Observe(record, [&](const Breach& breach) {
-      if (auto text = Tell(run_->alerts().Judge(header_, breach, record.sequence(),
-                                                record.wall_time_unix_seconds()))) {
-        annotation = std::move(text);
-      }
-    });
-  }
+  if (monitor_ && !is_fact && batch_status_.ok()) Monitor(record, annotation);
   if (record.has_gap()) NoteGap(record);
   absl::Status refusal = Store(record, annotation ? &*annotation : nullptr);
   if (!refusal.ok()) {
@@ -94,6 +87,29 @@ absl::Status StreamSink::Add(v1::Record& record) {
     ++counts_.written;
   }
   return refusal;
+}
+
+void StreamSink::Monitor(const v1::Record& record, std::optional<Annotation>& annotation) {
+  monitor_->Observe(record, [&](const Breach& breach) {
+    if (auto text = Tell(run_->alerts().Judge(header_, breach, record.sequence(),
+                                              record.wall_time_unix_seconds()))) {
+      annotation = std::move(text);
+    }
+  });
+}
+
+void StreamSink::AddForeign(std::string_view event, uint64_t sequence, int64_t step,
+                            std::span<const v1::Record> values) {
+  highest_ = std::max(highest_, sequence);
+  last_step_ = step;
+  if (Has(sequence) || !batch_status_.ok()) return;
+  std::optional<Annotation> annotation;
+  for (const v1::Record& value : values) Monitor(value, annotation);
+  ++counts_.written;
+  if (event.empty()) return;
+  placement_.folder->AddForeign(event, header_.stream_id(), sequence,
+                                annotation ? &*annotation : nullptr);
+  stored_ = sequence;
 }
 
 bool StreamSink::TryAdd(const PlainScalar& scalar) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,11 @@ class StreamSink {
   absl::Status Add(v1::Record& record);
   // The short way of Add(). False, with nothing done, if anything is out of the ordinary.
   bool TryAdd(const PlainScalar& scalar);
+  // For an event of another writer's file, of the data lane. Its bytes are stored as they are, if
+  // there are any. `values` are its own, each with a sequence number, if judges_values().
+  void AddForeign(std::string_view event, uint64_t sequence, int64_t step,
+                  std::span<const v1::Record> values);
+  bool judges_values() const { return monitor_ != nullptr; }
   // Counts a refused record and, if it has a position, stores a gap in its place.
   void Refuse(uint64_t sequence, const absl::Status& why);
 
@@ -44,6 +50,8 @@ class StreamSink {
   void Notify(const std::string& key, const std::string& text);
   std::vector<v1::Notice> TakeNotices() { return std::exchange(notices_, {}); }
 
+  void set_last_step(int64_t step) { last_step_ = step; }
+
   Run& run() const { return *run_; }
   const v1::StreamHeader& header() const { return header_; }
   // Of the records that this sink was given.
@@ -56,6 +64,8 @@ class StreamSink {
   absl::Status Store(v1::Record& record, const Annotation* annotation);
   // Tells the trainer of an incident's news, if there is any, and returns that for TensorBoard.
   std::optional<Annotation> Tell(const v1::Incident* news);
+  // The same for what the bound and spike rules make of a value.
+  void Monitor(const v1::Record& record, std::optional<Annotation>& annotation);
   void NoteGap(v1::Record& record);
   absl::Status Report(absl::Status status);
 

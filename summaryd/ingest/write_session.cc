@@ -42,14 +42,15 @@ std::optional<Reading> ReadingOf(const v1::Record& record) {
 
 }  // namespace
 
-void HandleWrite(RunRegistry& runs, std::string request, std::string run_metadata, OnWritten done) {
-  runs.context().workers.Post([&runs, bytes = std::move(request),
+void HandleWrite(RunRegistry& runs, const Caller& caller, std::string request,
+                 std::string run_metadata, OnWritten done) {
+  runs.context().workers.Post([&runs, caller, bytes = std::move(request),
                                run_metadata = std::move(run_metadata),
                                done = std::move(done)]() mutable {
     const absl::StatusOr<v1::WriteRequest> envelope = ParseWriteRequest(bytes, run_metadata);
     v1::StreamHeader header = envelope.ok() ? HeaderFor(*envelope) : v1::StreamHeader();
-    const absl::StatusOr<std::shared_ptr<Run>> found =
-        envelope.ok() ? runs.Find(header) : envelope.status();
+    const absl::Status allowed = envelope.ok() ? caller.MayWrite(header.run()) : envelope.status();
+    const absl::StatusOr<std::shared_ptr<Run>> found = allowed.ok() ? runs.Find(header) : allowed;
     if (!found.ok()) {
       runs.context().board.NoteError("", "refused a Write: " + MessageOf(found.status()));
       done(found.status());

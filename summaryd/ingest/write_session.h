@@ -15,7 +15,8 @@ namespace summaryd {
 using OnWritten = std::function<void(absl::StatusOr<v1::WriteResponse>)>;
 
 // Handles one unary Write without blocking, and calls `done` from another thread.
-void HandleWrite(RunRegistry& runs, std::string request, std::string run_metadata, OnWritten done);
+void HandleWrite(RunRegistry& runs, const Caller& caller, std::string request,
+                 std::string run_metadata, OnWritten done);
 
 // What the daemon remembers between the Write calls of one client. Such clients have no Writer, so
 // the session finds their non-finite values for them. Use only on the run's strand.

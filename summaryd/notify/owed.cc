@@ -28,7 +28,8 @@ std::optional<Owed> OwedTo(const Receiver& receiver, const Incident& incident, b
   if (told.severity() == Incident::SEVERITY_UNSPECIFIED) {
     const bool routed = (receiver.is_default && !incident.routed_only()) ||
                         std::ranges::count(incident.notify(), receiver.name) > 0;
-    if (!routed || incident.severity() < receiver.min_severity) return std::nullopt;
+    if (!routed || incident.historic() || incident.severity() < receiver.min_severity)
+      return std::nullopt;
     return Owed{.event = Event::kOpened};
   }
   if (told.severity() < incident.severity() || told.alarms() < incident.alarms())

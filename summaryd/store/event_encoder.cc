@@ -133,6 +133,7 @@ void AppendStreamEvent(const v1::StreamHeader& header, double unix_seconds, std:
   event.mutable_stream()->clear_address();
   event.mutable_stream()->clear_webhook();
   event.mutable_stream()->clear_config();
+  event.mutable_stream()->clear_credentials();
   AppendFrame(event, out);
 }
 
@@ -157,6 +158,21 @@ void AppendScalarEvent(const PlainScalar& scalar, uint64_t stream_id, std::strin
   if (stream_id != 0) at = PutFixed(at, Event::kStreamIdFieldNumber, stream_id);
   at = PutVarint(at, Event::kDataSequenceFieldNumber, varint, scalar.sequence);
   out.append(frame.data(), SealFrame(frame.data(), at - payload));
+}
+
+// Two messages in a row parse as one.
+void AppendForeignEvent(std::string_view event, uint64_t stream_id, uint64_t sequence,
+                        const Annotation* annotation, std::string& out) {
+  tb::Event stamp;
+  stamp.set_stream_id(stream_id);
+  stamp.set_data_sequence(sequence);
+  if (annotation != nullptr) SetText(annotation->markdown, AddValue(stamp, annotation->tag));
+  const size_t begin = out.size();
+  out.append(kFrameHeaderBytes, '\0').append(event);
+  stamp.AppendToString(&out);
+  const size_t payload_bytes = out.size() - begin - kFrameHeaderBytes;
+  out.append(sizeof(uint32_t), '\0');
+  SealFrame(&out[begin], payload_bytes);
 }
 
 void AppendRecordEvent(v1::Record& record, const std::string& tag, const Position& position,

@@ -45,5 +45,8 @@ void AppendRecordEvent(v1::Record& record, const std::string& tag, const Positio
                        const Annotation* annotation, std::string& out);
 // The tag has passed CheckTag(). `stream_id` is as in Position.
 void AppendScalarEvent(const PlainScalar& scalar, uint64_t stream_id, std::string& out);
+// Another writer's event, with a position of the data lane after it.
+void AppendForeignEvent(std::string_view event, uint64_t stream_id, uint64_t sequence,
+                        const Annotation* annotation, std::string& out);
 
 }  // namespace summaryd

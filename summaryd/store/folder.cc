@@ -149,6 +149,12 @@ bool Folder::TryAdd(const PlainScalar& scalar, uint64_t stream_id) {
   return true;
 }
 
+void Folder::AddForeign(std::string_view event, uint64_t stream_id, uint64_t sequence,
+                        const Annotation* annotation) {
+  AppendForeignEvent(event, IdToStamp(stream_id), sequence, annotation, queued_);
+  last_stream_->set_data_sequence(sequence);
+}
+
 uint64_t Folder::IdToStamp(uint64_t stream_id) {
   if (last_stream_ != nullptr && stream_id == index_.last_stream_id()) return 0;
   index_.set_last_stream_id(stream_id);

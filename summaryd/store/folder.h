@@ -34,6 +34,9 @@ class Folder {
                                   const Annotation* annotation = nullptr);
   // The short way, for a tag that Add() has already stored a scalar under. False for any other.
   bool TryAdd(const PlainScalar& scalar, uint64_t stream_id);
+  // An event that another writer encoded, of the data lane.
+  void AddForeign(std::string_view event, uint64_t stream_id, uint64_t sequence,
+                  const Annotation* annotation);
 
   // On success, readers can see all that was added.
   absl::Status Flush();

@@ -47,15 +47,19 @@ size_t SealFrame(char* frame, uint64_t payload_bytes) {
   return kFrameHeaderBytes + payload_bytes + kCrcBytes;
 }
 
+std::optional<uint64_t> FrameLength(std::string_view bytes) {
+  if (bytes.size() < kFrameHeaderBytes || !CrcHolds(bytes, kLengthBytes)) return std::nullopt;
+  uint64_t length = 0;
+  std::memcpy(&length, bytes.data(), kLengthBytes);
+  return length;
+}
+
 ParsedFrame ParseTfRecord(std::string_view bytes) {
   using enum ParsedFrame::State;
   if (bytes.size() < kFrameHeaderBytes)
     return {.state = kIncomplete, .size = kFrameHeaderBytes, .payload = {}};
-  uint64_t length = 0;
-  std::memcpy(&length, bytes.data(), kLengthBytes);
-  if (length > kMaxMessageBytes || !CrcHolds(bytes, kLengthBytes)) {
-    return {.state = kCorrupt, .size = 0, .payload = {}};
-  }
+  const uint64_t length = FrameLength(bytes).value_or(UINT64_MAX);
+  if (length > kMaxMessageBytes) return {.state = kCorrupt, .size = 0, .payload = {}};
   const size_t size = kFrameHeaderBytes + length + kCrcBytes;
   if (bytes.size() < size) return {.state = kIncomplete, .size = size, .payload = {}};
   if (!CrcHolds(bytes.substr(kFrameHeaderBytes), length))

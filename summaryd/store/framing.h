@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -20,6 +21,9 @@ inline constexpr size_t kFrameHeaderBytes = 12;
 
 // Fills in the header, and the 4 bytes that follow the payload. Returns the size of the frame.
 size_t SealFrame(char* frame, uint64_t payload_bytes);
+
+// The payload's length, if `bytes` starts with a whole header whose checksum holds.
+std::optional<uint64_t> FrameLength(std::string_view bytes);
 
 struct ParsedFrame {
   enum class State : uint8_t { kWhole, kIncomplete, kCorrupt };

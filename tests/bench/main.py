@@ -10,6 +10,7 @@ import alert_bench
 import chart
 import daemon_bench
 import footprint_bench
+import remote_bench
 import verdicts
 import watch_bench
 import writer_bench
@@ -26,6 +27,8 @@ BENCHES = {
     "alerts": alert_bench.alerts,
     "streams": daemon_bench.streams,
     "scalars": daemon_bench.scalars,
+    "ranks": remote_bench.ranks,
+    "check": remote_bench.check,
 }
 
 

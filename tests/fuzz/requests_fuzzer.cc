@@ -56,7 +56,8 @@ void Fuzz(std::string_view input) {
 
   std::promise<void> answered;
   HandleWrite(
-      runs, std::string(input), "ru%6e", [&](const absl::StatusOr<v1::WriteResponse>& reply) {
+      runs, Caller(), std::string(input), "ru%6e",
+      [&](const absl::StatusOr<v1::WriteResponse>& reply) {
         Require(!reply.ok() || v1::WriteResponse().ParseFromString(reply->SerializeAsString()));
         answered.set_value();
       });

@@ -6,6 +6,11 @@ case $1 in
   config_fuzzer)
     awk -v to="$2" '/^```/ { on = /toml/; n++; next } on { print >(to "/recipe" n) }' "$repo"/docs/*.md
     ;;
+  events_fuzzer)
+    protoc -I"$repo/proto" --encode=summaryd.tb.Event summaryd/tb/event.proto \
+      <"$repo/tests/fuzz/events.txtpb" >"$2/event"
+    cp "$repo"/tests/fixtures/run-*/events.* "$2"
+    ;;
   names_fuzzer)
     printf 'runs/é/../x' >"$2/run"
     printf '[::1]:7006' >"$2/address"

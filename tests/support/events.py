@@ -1,6 +1,7 @@
 """Reads event files with TensorBoard's own messages, and verifies every checksum."""
 
 import struct
+import time
 from pathlib import Path
 
 import crc32c
@@ -77,3 +78,25 @@ def gaps(folder):
             gap = _fields(record[11])
             found.append((causes[gap[2]], record[4] - gap.get(1, record[4]) + 1))
     return found
+
+
+def frame(payload):
+    length = struct.pack("<Q", len(payload))
+    crcs = (struct.pack("<I", _masked_crc(part)) for part in (length, payload))
+    return length + next(crcs) + payload + next(crcs)
+
+
+def scalar_frames(values, first_step=0, tag="loss", age=0):
+    """As another writer would append them, `age` seconds ago."""
+    frames = []
+    for step, value in enumerate(values, first_step):
+        event = Event(wall_time=time.time() - age, step=step)
+        event.summary.value.add(tag=tag, simple_value=value)
+        frames.append(frame(event.SerializeToString()))
+    return b"".join(frames)
+
+
+def append(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.write(data)

@@ -29,8 +29,9 @@ class LocalDaemon final : public Transport {
     for (const std::shared_ptr<Wire>& wire : std::exchange(wires_, {})) wire->Cut();
   }
 
-  std::unique_ptr<ShipCall> StartCall(const std::string& /*address*/, const std::string& /*run*/,
-                                      std::function<void()> /*wake*/) override {
+  absl::StatusOr<std::unique_ptr<ShipCall>> StartCall(const Endpoint& /*endpoint*/,
+                                                      const std::string& /*run*/,
+                                                      std::function<void()> /*wake*/) override {
     const auto wire = std::make_shared<Wire>(mutex_);
     const MutexLock lock(*mutex_);
     if (runs_) {

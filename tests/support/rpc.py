@@ -8,9 +8,14 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 
 class Client:
-    def __init__(self, address):
+    def __init__(self, address, credentials=None):
         options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-        self.channel = grpc.insecure_channel(address, options)
+        if credentials:
+            options.append(("grpc.ssl_target_name_override", credentials["server_name"]))
+            trust = grpc.ssl_channel_credentials(credentials["trusted"].encode())
+            self.channel = grpc.secure_channel(address, trust, options)
+        else:
+            self.channel = grpc.insecure_channel(address, options)
         self.reflection = ProtoReflectionDescriptorDatabase(self.channel)
         self._pool = descriptor_pool.DescriptorPool(self.reflection)
 

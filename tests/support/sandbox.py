@@ -61,6 +61,12 @@ class Child:
         assert line, f"the process ended:\n{self.stderr}"
         return line
 
+    def wait_for_stderr(self, text, count=1):
+        try:
+            wait_for(lambda: self.stderr.count(text) >= count)
+        except AssertionError:
+            raise AssertionError(f"no {text!r} in:\n{self.stderr}") from None
+
     def do(self, code):
         """Has a trainer run `code`, and returns its value."""
         print(json.dumps(textwrap.dedent(code).strip()), file=self.process.stdin, flush=True)
@@ -95,6 +101,8 @@ class Sandbox:
         foreign = ("SUMMARYD_", "SLURM_", "OMPI_", "PMI", "MASTER_", "RANK", "WORLD_SIZE")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(foreign)}
         self.env["SUMMARYD_SPOOL"] = str(self.spool)
+        self.env["SUMMARYD_KEYS"] = str(self.path / "keys")
+        self.env["XDG_STATE_HOME"] = str(self.path / "state")
         self.prefix = []
         self.children = []
 
@@ -106,9 +114,9 @@ class Sandbox:
     def run(self, code, expect=0, **options):
         return self.start(code, **options).finish(expect)
 
-    def trainer(self, arguments="'run'", env=None):
+    def trainer(self, arguments="'run'", env=None, launcher=()):
         """A trainer with the writer `w`, which takes its orders from Child.do()."""
-        child = self.start(f"w = summaryd.SummaryWriter({arguments})\n{OBEY}", env)
+        child = self.start(f"w = summaryd.SummaryWriter({arguments})\n{OBEY}", env, launcher)
         child.do("None")
         return child
 
@@ -123,6 +131,19 @@ class Sandbox:
         self.env["SUMMARYD_CONFIG"] = str(path)
         return path
 
+    def token(self, *flags, name="job.json"):
+        """Returns the environment of a job that has it."""
+        address = () if "--address" in flags else ("--address", self.address)
+        self.cli("token", *address, "--output", name, *flags)
+        return {"SUMMARYD_CREDENTIALS": str(self.path / name)}
+
+    def attach(self, *arguments, launcher=()):
+        """Returns once it has caught up."""
+        child = Child(self, [*launcher, SUMMARYD, "attach", *arguments])
+        child.folder = Path(child.read_line().rstrip().rsplit(" ", 1)[1])
+        child.wait_for_stderr("caught up")
+        return child
+
     def use_daemon(self):
         """From now on, trainers send to this sandbox's address."""
         self.env["SUMMARYD_ADDRESS"] = self.address
@@ -134,8 +155,8 @@ class Sandbox:
         assert "listening on" in daemon.read_line()
         return daemon
 
-    def cli(self, *arguments, expect=0):
-        return Child(self, [SUMMARYD, *arguments]).finish(expect)
+    def cli(self, *arguments, expect=0, env=None):
+        return Child(self, [SUMMARYD, *arguments], env).finish(expect)
 
     def alerts(self, logdir=".", *filters):
         return json.loads(self.cli("alerts", "--logdir", logdir, "--json", *filters).stdout)

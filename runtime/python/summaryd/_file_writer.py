@@ -7,7 +7,7 @@ from typing import Any
 from summaryd import _lazy, _plugins
 
 _NO_STATS = [0.0] * 8
-_DT_STRING = 7
+_DT_FLOAT, _DT_STRING = 1, 7
 
 
 class FileWriter:
@@ -24,9 +24,18 @@ class FileWriter:
             self._add(value, 0 if global_step is None else global_step, walltime)
 
     def add_event(self, event: Any, step: Any = None, walltime: float | None = None) -> None:
-        if event.WhichOneof("what") != "summary":
-            raise ValueError(f"only an event with a summary can be added, not {event!r:.80}")
-        self.add_summary(event.summary, event.step if step is None else step, walltime)
+        kind, step = event.WhichOneof("what"), event.step if step is None else step
+        if kind == "summary":
+            self.add_summary(event.summary, step, walltime or event.wall_time or None)
+        elif kind == "graph_def":
+            self._writer._add_graph(event.graph_def, False)
+        elif kind == "tagged_run_metadata":
+            self._writer._add_graph(event.tagged_run_metadata.run_metadata, True)
+        elif kind == "session_log":
+            if event.session_log.status == event.session_log.START:
+                self._writer._purge(step)
+        elif kind != "file_version":
+            raise ValueError(f"an event of the kind {kind} cannot be added")
 
     def _add(self, value: Any, step: Any, time: float | None) -> None:
         writer, tag, kind = self._writer, value.tag, value.WhichOneof("value")
@@ -57,13 +66,10 @@ class FileWriter:
             self._add_tensor(value, step, time)
 
     def _add_tensor(self, value: Any, step: Any, time: float | None) -> None:
-        with _lazy.importing:
-            from tensorboard.util.tensor_util import make_ndarray
-
         writer, tag, tensor, metadata = self._writer, value.tag, value.tensor, value.metadata
         plugin = metadata.plugin_data.plugin_name
         if plugin == "scalars":
-            writer.add_scalar(tag, make_ndarray(tensor), step, time, new_style=True)
+            writer.add_scalar(tag, _to_array(tensor), step, time, new_style=True)
         elif plugin == "text":
             text = b"\n\n".join(tensor.string_val).decode(errors="replace")
             writer.add_text(tag.removesuffix("/text_summary"), text, step, time)
@@ -76,11 +82,24 @@ class FileWriter:
                 plugin,
                 metadata.plugin_data.content,
                 metadata.display_name,
-                metadata.data_class,
+                getattr(metadata, "data_class", 0),
             )
             shape = tuple(dim.size for dim in tensor.tensor_shape.dim)
             if tensor.dtype in (0, _DT_STRING):
                 data = (tensor.dtype, shape, b"", list(tensor.string_val))
             else:
-                data = _plugins.tensor(tag, make_ndarray(tensor))[:4]
+                data = _plugins.tensor(tag, _to_array(tensor))[:4]
             writer._add_tensor(tag, about, *data, _NO_STATS, step, time)
+
+
+def _to_array(tensor: Any) -> Any:
+    with _lazy.importing:
+        import numpy as np
+
+        # tensorboardX writes no others, and may be installed without TensorBoard.
+        if tensor.dtype == _DT_FLOAT and tensor.float_val:
+            shape = [dim.size for dim in tensor.tensor_shape.dim]
+            return np.resize(np.array(tensor.float_val, np.float32), shape)
+        from tensorboard.util.tensor_util import make_ndarray
+
+    return make_ndarray(tensor)

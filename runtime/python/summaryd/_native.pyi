@@ -18,7 +18,9 @@ class Writer:
         purge_step: int | None,
         filename_suffix: bytes,
         program: bytes,
+        subrun: bytes,
     ) -> None: ...
+    def _purge(self, step: int, /) -> None: ...
     def add_scalar(
         self,
         tag: str,

@@ -6,6 +6,7 @@ import contextlib
 import operator
 import os
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from summaryd import _endings, _later, _lazy, _native, _program
@@ -38,6 +39,7 @@ class SummaryWriter(MediaWriter):
     """
 
     _assigned_log_dir: Any = None
+    _subrun = ""
 
     def __init__(
         self,
@@ -56,6 +58,7 @@ class SummaryWriter(MediaWriter):
         self.max_queue, self.flush_secs = max_queue, flush_secs
         self._queue = _later.Queue()
         self._watches: list[Any] = []
+        self._options: dict[str, Any] = {"address": address, "run": run, "rank": rank}
         self._taps: dict[str, Any] = {}
         super().__init__(
             _option_bytes("log_dir", log_dir),
@@ -66,6 +69,7 @@ class SummaryWriter(MediaWriter):
             _option_int("purge_step", purge_step),
             _option_bytes("filename_suffix", filename_suffix),
             os.fsencode(_program.PATH),
+            os.fsencode(self._subrun),
         )
         self._folder = os.path.abspath(os.fsdecode(self._log_dir()))
         _endings.install(_close_watches)
@@ -144,11 +148,32 @@ class SummaryWriter(MediaWriter):
         self.close()
 
 
-def newest_open() -> SummaryWriter | None:
+class SubRun(SummaryWriter):
+    """Logs to a folder below that of `parent`, whose run answers for its incidents."""
+
+    def __init__(self, parent: SummaryWriter, name: str) -> None:
+        self._subrun = name
+        super().__init__(parent._folder, filename_suffix=parent.filename_suffix, **parent._options)
+
+
+def below_an_open_one(log_dir: Any, suffix: str = "") -> SummaryWriter:
+    """A writer for a library that makes one for each line of a chart."""
+    folder = os.path.abspath(log_dir)
+    for parent in _open_ones():
+        if folder.startswith(parent._folder + os.sep):
+            return SubRun(parent, os.path.relpath(folder, parent._folder))
+    return SummaryWriter(log_dir, filename_suffix=suffix)
+
+
+def _open_ones() -> Iterator[SummaryWriter]:
     for reference in reversed(_writers.valuerefs()):
-        if (writer := reference()) is not None and writer._latest_step() is not None:
-            return writer
-    return None
+        writer = reference()
+        if writer is not None and not writer._subrun and writer._latest_step() is not None:
+            yield writer
+
+
+def newest_open() -> SummaryWriter | None:
+    return next(_open_ones(), None)
 
 
 def with_id(number: int) -> SummaryWriter | None:

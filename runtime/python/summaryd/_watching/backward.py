@@ -66,7 +66,7 @@ def hook(session: Session, graph: Graph, outputs: list[Tensor]) -> None:
     """Hooks the nodes of a call that has returned. `outputs` are those that the loss uses."""
     end = torch._C._autograd._get_sequence_nr()
     owners: dict[Any, Site | None] = {None: None}
-    todo = []
+    unvisited = []
 
     def owner_of(node: Any) -> Site | None:
         if node not in owners:
@@ -76,7 +76,7 @@ def hook(session: Session, graph: Graph, outputs: list[Tensor]) -> None:
                 graph.owners[bisect.bisect_right(graph.starts, number) - 1] if inside else None
             )
             if inside:
-                todo.append(node)
+                unvisited.append(node)
         return owners[node]
 
     def leaves(owner: Site | None, node: Any) -> bool:
@@ -89,8 +89,8 @@ def hook(session: Session, graph: Graph, outputs: list[Tensor]) -> None:
 
     for node in graph.results:
         owner_of(node)
-    while todo:
-        node = todo.pop()
+    while unvisited:
+        node = unvisited.pop()
         name, owner = node.name(), owners[node]
         targets = [target for target, _ in node.next_functions]
         for target in targets:

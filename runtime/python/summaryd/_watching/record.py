@@ -89,7 +89,8 @@ class Mark:
         self.given_kinds = 0
         self.is_masked = type(tensor.grad_fn).__name__.startswith("MaskedFill")
         self.op = self.source = ""
-        self.evaluating = False
+        self.evaluating = self.exchanged = False
+        self.order = 0
 
     @property
     def kinds(self) -> int:
@@ -103,6 +104,7 @@ class Record:
         self.trace = _native.Trace()
         self.marks: list[Mark] = []
         self.updated = False
+        self.looks = 0
         # The index in `marks` and the time at which each outermost call returned.
         self.forward_ends: list[tuple[int, float]] = [(0, time.time())]
         self.batches: list[Any] = []
@@ -112,6 +114,14 @@ class Record:
 
     def look(self, tensor: Tensor, site: Site, phase: Phase) -> Mark | None:
         """None if it is known to be finite. The caller puts the mark in its place."""
+        # One rank may evaluate while the others do not.
+        self.looks += phase > Phase.FORWARD or torch.is_grad_enabled()
+        mark = self._look(tensor, site, phase)
+        if mark is not None:
+            mark.order = self.looks
+        return mark
+
+    def _look(self, tensor: Tensor, site: Site, phase: Phase) -> Mark | None:
         floats = tensors.floats_of(tensor)
         if floats is None:
             return None
@@ -184,7 +194,7 @@ class Record:
                 given,
                 from_start,
                 mark.evaluating,
-                details,
+                (*details, mark.order, mark.exchanged),
             )
         return self
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from summaryd._watching import calls, tensors
+from summaryd._watching import calls, ranks, tensors
 from summaryd._watching.record import Phase, Site, Subject
 from summaryd._watching.session import Session
 
@@ -83,7 +83,7 @@ class State:
                 continue
             changed = parameter.gradient_seen != (id(gradient), tensors.version_of(gradient))
             if (again or changed) and tensors.has_memory(gradient):
-                self._check_gradient(parameter, gradient)
+                self._check_gradient(parameter, gradient, exchanged=True)
 
     def check(self) -> None:
         """What a step leaves behind. The optimizer's state is written before its weight."""
@@ -158,8 +158,12 @@ class State:
             if self._session.phase is Phase.LOSS:
                 self._session.phase = Phase.BACKWARD
             with self._session:
-                self._check_gradient(parameter, tensor.grad)
+                # FSDP calls the hook with a shard, after it has reduced the gradient.
+                is_shard = hasattr(tensor.grad, "_local_tensor")
+                self._check_gradient(parameter, tensor.grad, exchanged=is_shard)
 
-    def _check_gradient(self, parameter: _Parameter, gradient: Tensor) -> None:
+    def _check_gradient(self, parameter: _Parameter, gradient: Tensor, exchanged: bool) -> None:
         parameter.gradient_seen = (id(gradient), tensors.version_of(gradient))
-        self._session.record.add(gradient, parameter.gradient, Phase.BACKWARD)
+        mark = self._session.record.add(gradient, parameter.gradient, Phase.BACKWARD)
+        if mark is not None:
+            mark.exchanged = exchanged and ranks.is_distributed()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from summaryd import _arrays, _device, _native, _writer
 from summaryd._errors import NonFiniteError
-from summaryd._watching import calls, evidence, tensors
+from summaryd._watching import calls, evidence, ranks, tensors
 from summaryd._watching.distributions import Distributions
 from summaryd._watching.forward import Forward
 from summaryd._watching.ops import OpTracer
@@ -35,6 +35,7 @@ def watch(
     on_nonfinite: Literal["alert", "skip", "raise"] = "alert",
     log_every: int = 100,
     evidence_mb: float = 64,
+    group: Any = None,
 ) -> Watch:
     """Checks every step of a model, and reports which tensor stopped being finite first.
 
@@ -50,6 +51,7 @@ def watch(
             and "raise" raises `NonFiniteError` before it. Those two wait for the device.
         log_every: The steps between histograms and norms of the weights and gradients; 0 for none.
         evidence_mb: The cap on the batch that is saved at the first trouble; 0 to save none.
+        group: The ranks that agree to skip or raise. Default: all of torch.distributed's.
     """
     if not isinstance(model, nn.Module):
         kind = type(model).__name__
@@ -77,9 +79,10 @@ def watch(
         raise TypeError(f"the writer must be a summaryd.SummaryWriter, not {kind}")
     writer = writer or _writer.newest_open() or _writer.SummaryWriter()
     scaler = scaler if scaler is not None and scaler.is_enabled() else None
-    return Watch(
-        model, optimizers, writer, scaler, ops, on_nonfinite, log_every, int(evidence_mb * 2**20)
-    )
+    agrees = on_nonfinite != "alert" and ranks.is_distributed()
+    options = (ops, on_nonfinite, log_every, int(evidence_mb * 2**20))
+    agreement = ranks.Agreement(group) if agrees else None
+    return Watch(model, optimizers, writer, scaler, *options, agreement)
 
 
 def _innermost(optimizer: Any) -> Any:
@@ -108,7 +111,11 @@ class Watch:
         mode: str,
         log_every: int,
         evidence_bytes: int,
+        agreement: ranks.Agreement | None,
     ) -> None:
+        self._agreement = agreement
+        self._has_agreed = False  # In this step.
+        self._unraised = ""  # A cause that came too late for its step's all-reduce.
         self.next_step = 0
         self._model, self._writer, self._scaler = model, writer, scaler
         self._mode, self._log_every = mode, log_every
@@ -180,7 +187,8 @@ class Watch:
                 mark.time = self._updated_at or mark.time
             if self._steps == 0:
                 self._tell_of_blind_spots()
-            self._finish_step()
+            must_ask = self._mode == "raise" and not self._has_agreed
+            self._finish_step(self._damaged_rank() if must_ask else None)
         self._writer._queue.raise_stop()
         self._writer._check_stop()
 
@@ -226,6 +234,17 @@ class Watch:
             return self._session.sites.watcher.foresee(
                 self._session.record.result().trace, self._scaler is not None
             )
+
+    def _damaged_rank(self) -> int | None:
+        """One on which the step has done damage so far. With no other ranks to ask, this is 0."""
+        damaged = self._foresee()[0] or bool(self._unraised)
+        if self._agreement is None or not self._agreement.is_on():
+            return 0 if damaged else None
+        self._has_agreed = True
+        marks = (mark for mark in self._session.record.marks if mark.stats)
+        own = not next((mark.exchanged for mark in marks), False)
+        device = next((t.device for _, t in self._state.trainable()), torch.device("cpu"))
+        return self._agreement.damaged_rank(damaged, own, device)
 
     def _check_losses(self, losses: Any) -> None:
         """A loss is handed over late, and goes where it belongs: after its forward pass."""
@@ -292,9 +311,9 @@ class Watch:
                         session.record,
                     )
                 ]
-            if self._mode != "alert" and self._foresee()[0]:
+            if self._mode != "alert" and (rank := self._damaged_rank()) is not None:
                 if self._mode == "raise":
-                    self._finish_step()
+                    self._finish_step(rank)
                 for tensor in parameters:
                     tensor.grad = None  # An optimizer leaves such a parameter and its state alone.
         session.phase = Phase.UPDATE
@@ -318,7 +337,7 @@ class Watch:
         record.copies.append(copy)
         return lambda: float(copy.result()[0])
 
-    def _finish_step(self) -> None:
+    def _finish_step(self, damaged_rank: int | None) -> None:
         session, writer = self._session, self._writer
         record, step, ended = session.record, self.next_step, time.time()
         record.updated = self._updated_at is not None or not self._has_optimizer
@@ -343,8 +362,16 @@ class Watch:
         if damaged:
             self._state.restore_buffers()
         self._state.save_buffers()
-        if damaged and self._mode == "raise":
+        agreed, self._has_agreed = self._has_agreed, False
+        if self._mode != "raise":
+            return
+        cause, self._unraised = self._unraised or (cause if damaged else ""), ""
+        if agreed and damaged_rank is None:
+            self._unraised = cause  # To raise alone would leave the others in a collective.
+        elif agreed or cause:
             writer.flush(10)
+            if agreed and damaged_rank != torch.distributed.get_rank():
+                cause = f"a tensor on rank {damaged_rank} is not finite at step {step}"
             raise NonFiniteError(cause)
 
     def _distributions(self, record: Record) -> list[Distributions]:

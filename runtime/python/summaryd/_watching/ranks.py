@@ -1,0 +1,57 @@
+"""How the ranks of a torch.distributed job agree to skip an update or to raise."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import itertools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from summaryd import _native
+
+_MEETING = datetime.timedelta(seconds=30)
+_numbers = itertools.count()
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+class Agreement:
+    """Among the watches that the ranks of `group` make in the same order."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._size = dist.get_world_size(group)
+        self._everyone: bool | None = None
+        self._store = (group or dist.group.WORLD).get_group_store()  # type: ignore[union-attr]
+        self._key = f"summaryd/watch/{next(_numbers)}"
+        if self._store.add(self._key, 1) == self._size:
+            self._store.compare_set(f"{self._key}/all", "", "yes")
+
+    def is_on(self) -> bool:
+        """A job that watches one rank alone would hang in a collective, so the ranks meet first."""
+        if self._everyone is None:
+            with contextlib.suppress(RuntimeError):
+                self._store.wait([f"{self._key}/all"], _MEETING)
+            # Whoever sets it first decides for all.
+            self._everyone = self._store.compare_set(f"{self._key}/all", "", "no") == b"yes"
+            if not self._everyone:
+                _native.warn(
+                    "not every rank has this watch, so each that has decides by itself whether to "
+                    "skip or raise. Watch on every rank, or pass their group="
+                )
+        return self._everyone
+
+    def damaged_rank(self, damaged: bool, own: bool, device: torch.device) -> int | None:
+        """The all-reduce. Gives a rank with damage: one on which it is its `own`, if there is one."""
+        world = dist.get_world_size()
+        flag = (world * (1 + own) + world - 1 - dist.get_rank()) * damaged
+        on_host = "gloo" in str(dist.get_backend(self._group))
+        tensor = torch.tensor([flag], dtype=torch.int32, device="cpu" if on_host else device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
+        flag = int(tensor.item())
+        return world - 1 - flag % world if flag else None

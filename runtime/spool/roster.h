@@ -1,0 +1,25 @@
+// The streams that a command under `summaryd run` has opened, kept for it after they are delivered.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace summaryd::spool {
+
+// Names the roster's folder, which is in the spool. No part of the public surface.
+inline constexpr const char* kRosterVariable = "_SUMMARYD_ROSTER";
+
+// Does nothing unless this process is under `summaryd run`.
+void AddToRoster(const std::string& stream_path);
+
+struct RosterEntry {
+  std::string header;  // A summaryd.v1.StreamHeader.
+  int64_t last_step = 0;
+  double alive_unix_seconds = 0;
+  bool ended_badly = false;
+};
+
+std::vector<RosterEntry> ReadRoster(const std::string& folder);
+
+}  // namespace summaryd::spool

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "runtime/base/checksum.h"
+#include "runtime/findings/finding.h"
+
+namespace summaryd {
+
+// Decides which of a watch's steps get a row of the heat map to themselves. The others are merged,
+// more of them as the run goes on, but the steps around an onset of trouble never are.
+class HeatMap {
+ public:
+  // Takes a step's values, as in Magnitudes. Returns the rows to store, with no places.
+  std::vector<Magnitudes> Add(int64_t step, double unix_seconds, std::vector<float> values,
+                              bool harmed);
+  // What has yet to be stored.
+  std::vector<Magnitudes> Finish();
+
+ private:
+  uint64_t watch_id_ = RandomId();
+  uint64_t steps_ = 0;
+  uint64_t single_through_ = 0;
+  int onsets_ = 0;
+  bool was_harmed_ = false;
+
+  std::deque<Magnitudes> recent_;  // Steps that had no row to themselves.
+  std::optional<Magnitudes> merged_;
+  uint64_t merged_steps_ = 0;
+  double stored_unix_seconds_ = 0;
+};
+
+}  // namespace summaryd

@@ -1,0 +1,44 @@
+#include "summaryd/access/access.h"
+
+#include "absl/strings/match.h"
+#include "runtime/base/names.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+
+namespace summaryd {
+
+Caller::Caller(const Access& access, const std::string& peer, std::string_view authorization) {
+  if (access.mode == Access::Mode::kLocal || peer.starts_with("unix:")) return;
+  access_ = &access;
+  const std::string scheme = "Bearer ";
+  if (absl::StartsWithIgnoreCase(std::string(authorization), scheme))
+    secret_ = authorization.substr(scheme.size());
+}
+
+absl::StatusOr<Token> Caller::Identify() const {
+  if (access_ != nullptr && access_->mode == Access::Mode::kTls)
+    return access_->tokens->Check(secret_);
+  Token anyone;
+  anyone.admin = access_ == nullptr;
+  return anyone;
+}
+
+absl::Status Caller::MayWrite(const std::string& run) const {
+  if (access_ == nullptr) return absl::OkStatus();
+  SUMMARYD_ASSIGN_OR_RETURN(const Token token, Identify());
+  SUMMARYD_ASSIGN_OR_RETURN(const RunName name, RunName::Parse(run));
+  if (token.Covers(name.path())) return absl::OkStatus();
+  return absl::PermissionDeniedError(absl::StrFormat("token %s may write only to runs under %s",
+                                                     token.id, Quoted(token.prefix + "/")));
+}
+
+absl::Status Caller::MayAdminister() const {
+  SUMMARYD_ASSIGN_OR_RETURN(const Token token, Identify());
+  if (token.admin) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      access_->mode == Access::Mode::kTls
+          ? "this needs a token from `summaryd token --admin`, or the daemon's Unix socket"
+          : "this needs the daemon's Unix socket, so ask on its host, as its user");
+}
+
+}  // namespace summaryd

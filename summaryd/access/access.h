@@ -1,0 +1,52 @@
+// Who may do what at a daemon.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/status.h"
+#include "summaryd/access/certificate.h"
+#include "summaryd/access/tokens.h"
+
+namespace summaryd {
+
+struct Access {
+  enum class Mode : uint8_t {
+    kLocal,     // Only this host can reach it, and may do anything.
+    kInsecure,  // Anyone may write. The rest needs the Unix socket.
+    kTls,       // All needs a token, or the Unix socket.
+  };
+
+  Mode mode = Mode::kLocal;
+  std::string keys;                // The folder. Not for kLocal.
+  Certificate certificate;         // For kTls.
+  std::shared_ptr<Tokens> tokens;  // For kTls.
+};
+
+// The name, in the keys folder, of the Unix socket of the daemon that listens at `address`.
+inline std::string SocketName(const std::string& address) {
+  return "socket-" + address.substr(address.rfind(':') + 1);
+}
+
+// One call's rights. They are looked up each time, since a token may be revoked during a call.
+class Caller {
+ public:
+  // May do anything.
+  Caller() = default;
+  // `access` outlives it. `peer` is as gRPC gives it, and `authorization` is the call's metadata.
+  Caller(const Access& access, const std::string& peer, std::string_view authorization);
+
+  absl::Status Authenticate() const { return Identify().status(); }
+  // `run` is as the client gave it.
+  absl::Status MayWrite(const std::string& run) const;
+  absl::Status MayAdminister() const;
+
+ private:
+  absl::StatusOr<Token> Identify() const;
+
+  const Access* access_ = nullptr;
+  std::string secret_;
+};
+
+}  // namespace summaryd

@@ -1,0 +1,127 @@
+#include "summaryd/cli/child.h"
+
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <fstream>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "runtime/base/posix.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+
+namespace summaryd::cli {
+namespace {
+
+constexpr std::array kPassedOn = {SIGHUP,  SIGINT,  SIGQUIT,  SIGTERM, SIGUSR1,
+                                  SIGUSR2, SIGALRM, SIGWINCH, SIGXCPU};
+
+// A signal from the terminal, or to the process group, has reached the command too, and a second
+// would break into its clean-up. This is a bystander in that group, whose pending signals tell.
+// It is another program, so that whoever signals summaryd by name misses it.
+class Bystander {
+ public:
+  Bystander() {
+    std::array<int, 2> ends{};
+    if (pipe2(ends.data(), O_CLOEXEC) != 0) return;
+    const Fd input(ends[0]);
+    lifeline_ = Fd(ends[1]);
+    pid_ = fork();
+    if (pid_ != 0) return;
+    dup2(input.get(), STDIN_FILENO);
+    for (const int fd : {STDOUT_FILENO, STDERR_FILENO})
+      dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), fd);
+    execlp("cat", "cat", nullptr);
+    _exit(1);
+  }
+  Bystander(const Bystander&) = delete;
+  Bystander& operator=(const Bystander&) = delete;
+  ~Bystander() {
+    if (pid_ > 0 && kill(pid_, SIGKILL) == 0) waitpid(pid_, nullptr, 0);
+  }
+
+  bool Got(int signal) const {
+    std::ifstream status(absl::StrCat("/proc/", pid_, "/status"));
+    for (std::string line; std::getline(status, line);) {
+      if (line.starts_with("ShdPnd:\t"))
+        return (ParseUnsigned(line.substr(8), 16).value_or(0) >> (signal - 1) & 1U) != 0;
+    }
+    return false;
+  }
+
+ private:
+  pid_t pid_ = -1;
+  Fd lifeline_;
+};
+
+[[noreturn]] void Become(std::vector<std::string>& words, const sigset_t& mask, pid_t parent) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != parent) _exit(1);
+  // The Python script that starts us leaves these ignored.
+  for (const int number : {SIGPIPE, SIGXFSZ}) static_cast<void>(std::signal(number, SIG_DFL));
+  sigprocmask(SIG_SETMASK, &mask, nullptr);
+  std::vector<char*> argv(words.size() + 1);
+  for (size_t i = 0; i < words.size(); ++i) argv[i] = words[i].data();
+  execvp(argv[0], argv.data());
+  const int error = errno;
+  Tell(MessageOf(SystemError("start", Printable(words[0], 600), error)));
+  _exit(error == ENOENT ? 127 : 126);
+}
+
+}  // namespace
+
+absl::StatusOr<int> RunInForeground(std::vector<std::string> argv) {
+  sigset_t awaited;
+  sigset_t before;
+  sigemptyset(&awaited);
+  sigaddset(&awaited, SIGCHLD);
+  for (const int number : kPassedOn) sigaddset(&awaited, number);
+  sigprocmask(SIG_BLOCK, &awaited, &before);
+  static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
+  std::optional<Bystander> bystander(std::in_place);
+  const pid_t parent = getpid();
+  const pid_t child = fork();
+  if (child < 0) return SystemError("start", Printable(argv[0], 600));
+  if (child == 0) Become(argv, before, parent);
+
+  int status = 0;
+  while (waitpid(child, &status, WNOHANG) == 0) {
+    siginfo_t info{};
+    const int number = sigwaitinfo(&awaited, &info);
+    if (number < 0 || number == SIGCHLD) continue;
+    // Some senders go through the processes one by one, or signal us and then the group.
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    if (bystander->Got(number)) {
+      bystander.emplace();
+      sigset_t same;
+      sigemptyset(&same);
+      sigaddset(&same, number);
+      const timespec no_wait{};
+      sigtimedwait(&same, nullptr, &no_wait);
+    } else if (info.si_code != SI_KERNEL || number == SIGHUP) {
+      kill(child, number);
+    }
+  }
+  return status;
+}
+
+void ExitLike(int wait_status) {
+  if (WIFEXITED(wait_status)) _exit(WEXITSTATUS(wait_status));
+  const int number = WTERMSIG(wait_status);
+  const rlimit no_core = {.rlim_cur = 0, .rlim_max = 0};  // Ours would replace the command's.
+  setrlimit(RLIMIT_CORE, &no_core);
+  static_cast<void>(std::signal(number, SIG_DFL));
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, number);
+  sigprocmask(SIG_UNBLOCK, &signals, nullptr);
+  static_cast<void>(raise(number));
+  _exit(128 + number);
+}
+
+}  // namespace summaryd::cli

@@ -1,0 +1,120 @@
+#include "summaryd/cli/daemon.h"
+
+#include <spdlog/spdlog.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <iostream>
+
+#include "absl/strings/str_join.h"
+#include "absl/time/time.h"
+#include "runtime/base/text.h"
+#include "summaryd/base/url.h"
+#include "summaryd/config/config_file.h"
+#include "summaryd/config/words.h"
+
+namespace summaryd::cli {
+namespace {
+
+constexpr Duration kDrainTimeout = std::chrono::seconds(8);
+
+// Returns the absolute path, having made sure that files can be made there.
+absl::StatusOr<std::string> PrepareLogdir(const std::string& logdir) {
+  if (logdir.empty()) return Invalid("--logdir is empty");
+  if (logdir.find("://") != std::string::npos)
+    return Invalid("the logdir %s is not a path on this machine", logdir);
+  std::error_code error;
+  std::filesystem::create_directories(logdir, error);
+  if (error) return SystemError("create the logdir", logdir, error.value());
+  std::string path = std::filesystem::canonical(logdir, error);
+  std::string probe = path + "/.summaryd-probe-XXXXXX";
+  const Fd file(error ? -1 : mkstemp(probe.data()));
+  if (!file.valid())
+    return SystemError("write to the logdir", logdir, error ? error.value() : errno);
+  unlink(probe.c_str());
+  return path;
+}
+
+}  // namespace
+
+Daemon::Daemon(const DaemonFlags& flags) : flags_(&flags) {
+  sigemptyset(&signals_);
+  for (const int number : {SIGTERM, SIGINT, SIGHUP}) {
+    // A hangup that nohup has us ignore must not stop us, but may reload.
+    struct sigaction current{};
+    sigaction(number, nullptr, &current);
+    if (number != SIGHUP || !flags.config.empty() || current.sa_handler != SIG_IGN)
+      sigaddset(&signals_, number);
+  }
+  pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
+}
+
+// A daemon that cannot reach a receiver should not seem to be in order, so all must be set.
+absl::StatusOr<Config> Daemon::ReadConfig() const {
+  LoadedConfig loaded = flags_->config.empty() ? LoadedConfig() : LoadConfig(flags_->config);
+  const std::vector<std::string>& problems = loaded.errors.empty() ? loaded.unset : loaded.errors;
+  if (!problems.empty()) return absl::InvalidArgumentError(absl::StrJoin(problems, "; "));
+  if (!flags_->webhook.empty() && !ParseHttpUrl(flags_->webhook)) {
+    return Invalid("the webhook is not an http:// or https:// URL");
+  }
+  AddDefaultWebhook(flags_->webhook, loaded.config);
+  return loaded.config;
+}
+
+absl::StatusOr<DaemonOptions> Daemon::Prepare(const std::string& logdir) {
+  DaemonOptions options;
+  SUMMARYD_ASSIGN_OR_RETURN(options.config, ReadConfig());
+  if (!flags_->lost_after.empty()) {
+    SUMMARYD_ASSIGN_OR_RETURN(options.lost_after, ParseDuration(flags_->lost_after));
+  }
+  if (flags_->tensorboard) {
+    SUMMARYD_ASSIGN_OR_RETURN(tensorboard_program_, FindTensorBoard(flags_->program));
+  }
+  SUMMARYD_ASSIGN_OR_RETURN(options.logdir, PrepareLogdir(logdir));
+  return options;
+}
+
+absl::Status Daemon::StartTensorBoard(DaemonContext& context) {
+  if (!flags_->tensorboard) return absl::OkStatus();
+  const auto on_url = [&policies = context.policies](const std::string& url) {
+    policies.SetTensorBoardUrl(url);
+    std::cout << "summaryd: TensorBoard is at " << url << '\n' << std::flush;
+  };
+  SUMMARYD_ASSIGN_OR_RETURN(
+      tensorboard_, TensorBoard::Start(tensorboard_program_, context.options.logdir, on_url));
+  return absl::OkStatus();
+}
+
+bool Daemon::Wait(RunRegistry& runs, Duration duration) {
+  const timespec timeout = absl::ToTimespec(absl::FromChrono(duration));
+  const int number = sigtimedwait(&signals_, nullptr, &timeout);
+  if (number != SIGHUP || flags_->config.empty()) return number < 0;
+  absl::StatusOr<Config> config = ReadConfig();
+  if (config.ok()) {
+    runs.Reconfigure(*std::move(config));
+    spdlog::info("reloaded {}", Printable(flags_->config, 600));
+  } else {
+    runs.context().board.NoteError("",
+                                   "the old config stays in force: " + MessageOf(config.status()));
+  }
+  return true;
+}
+
+bool Daemon::IsToldToStop() const {
+  sigset_t pending;
+  sigpending(&pending);
+  return sigismember(&pending, SIGTERM) == 1 || sigismember(&pending, SIGINT) == 1 ||
+         (flags_->config.empty() && sigismember(&pending, SIGHUP) == 1);
+}
+
+void Daemon::Stop(RunRegistry& runs) {
+  spdlog::info("draining");
+  const bool drained = runs.Drain(kDrainTimeout, /*await_retries=*/false);
+  tensorboard_.reset();
+  if (drained) return;
+  // A thread is stuck on the disk, so there is no joining it. What is unsynced will come again.
+  spdlog::error("gave up draining; jobs will send again what was not synced");
+  _exit(1);
+}
+
+}  // namespace summaryd::cli

@@ -1,0 +1,42 @@
+// What `serve` and `attach` do alike: the logdir, the config, signals, TensorBoard and the end.
+#pragma once
+
+#include <csignal>
+#include <memory>
+#include <string>
+
+#include "summaryd/cli/commands.h"
+#include "summaryd/cli/tensorboard.h"
+#include "summaryd/ingest/run_registry.h"
+
+namespace summaryd::cli {
+
+class Daemon {
+ public:
+  // Comes before any thread starts, so that all inherit its mask and the signals wait for it.
+  // `flags` outlive it.
+  explicit Daemon(const DaemonFlags& flags);
+
+  // Checks the flags, and only then makes `logdir`.
+  absl::StatusOr<DaemonOptions> Prepare(const std::string& logdir);
+  // If the flags ask for it.
+  absl::Status StartTensorBoard(DaemonContext& context);
+
+  // Sleeps, and reloads the config when it is told to. False once it is told to stop.
+  bool Wait(RunRegistry& runs, Duration duration);
+  // Whether Wait() has such a signal waiting.
+  bool IsToldToStop() const;
+
+  // Does not return if a thread is stuck.
+  void Stop(RunRegistry& runs);
+
+ private:
+  absl::StatusOr<Config> ReadConfig() const;
+
+  const DaemonFlags* flags_;
+  sigset_t signals_{};
+  std::string tensorboard_program_;
+  std::unique_ptr<TensorBoard> tensorboard_;
+};
+
+}  // namespace summaryd::cli

@@ -1,0 +1,33 @@
+// What `attach` keeps on disk beside the event files and journals; docs/attach.md describes it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "runtime/base/posix.h"
+#include "summaryd/follow/source.h"
+#include "summaryd/store/disk.h"
+#include "summaryd/v1/storage.pb.h"
+
+namespace summaryd {
+
+inline constexpr uint32_t kAttachFormatVersion = 1;
+
+// A logdir's hold on one source.
+struct Attachment {
+  Fd lock;
+  v1::AttachStart start;
+};
+
+// Fails if another process has it. The first time, `listing` becomes the source's past.
+absl::StatusOr<Attachment> Attach(const std::string& logdir, const std::string& source_name,
+                                  const Listing& listing);
+
+// Empty if there is none, or it is damaged: the file is then read again, and nothing is doubled.
+absl::StatusOr<v1::AttachPosition> LoadPosition(Disk& disk, const Location& run,
+                                                const std::string& path);
+absl::Status SavePosition(Disk& disk, const Location& run, const std::string& path,
+                          v1::AttachPosition position);
+
+}  // namespace summaryd

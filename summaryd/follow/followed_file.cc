@@ -1,0 +1,309 @@
+#include "summaryd/follow/followed_file.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <future>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "runtime/base/checksum.h"
+#include "runtime/base/posix.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "summaryd/follow/attach_state.h"
+#include "summaryd/store/framing.h"
+
+namespace summaryd {
+namespace {
+
+// A record's checksum covers its time, so a few bytes tell one file from another.
+constexpr size_t kHeadBytes = 256;
+constexpr size_t kTailBytes = 8;
+constexpr Duration kSaveInterval = std::chrono::seconds(2);
+
+Location LocationOf(const RunRegistry& runs, const std::string& path) {
+  const std::string run = RunOf(path);
+  return {.root = runs.context().options.logdir, .relative = run == "." ? "" : run};
+}
+
+// Writers name their files events.out.tfevents.<time>.<host>...
+std::string HostIn(const std::string& path) {
+  const std::vector<std::string> words =
+      absl::StrSplit(std::filesystem::path(path).filename().string(), '.');
+  return words.size() > 4 && words[2] == "tfevents" ? words[4] : HostName();
+}
+
+Duration Seconds(double seconds) {
+  return std::chrono::duration_cast<Duration>(
+      std::chrono::duration<double>(seconds > 0 ? std::min(seconds, 1e8) : 0));
+}
+
+absl::Status OnStrand(Run& run, const std::function<absl::Status()>& work) {
+  const auto done = std::make_shared<std::promise<absl::Status>>();
+  std::future<absl::Status> result = done->get_future();
+  run.strand().Post([done, &work] { done->set_value(work()); });
+  return result.get();
+}
+
+absl::Status AddFacts(StreamSink& sink, std::vector<v1::Record> facts) {
+  if (facts.empty()) return absl::OkStatus();
+  sink.Begin(v1::LANE_URGENT, 0).IgnoreError();  // Commit() repeats the error.
+  for (v1::Record& fact : facts) sink.Add(fact).IgnoreError();
+  return sink.Commit();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<FollowedFile>> FollowedFile::Open(Source& source, RunRegistry& runs,
+                                                                 const FollowOptions& options,
+                                                                 const std::string& path,
+                                                                 uint64_t past_bytes) {
+  SUMMARYD_ASSIGN_OR_RETURN(
+      v1::AttachPosition position,
+      LoadPosition(*runs.context().options.disk, LocationOf(runs, path), path));
+  return std::unique_ptr<FollowedFile>(
+      new FollowedFile(source, runs, options, path, past_bytes, std::move(position)));
+}
+
+FollowedFile::FollowedFile(Source& source, RunRegistry& runs, const FollowOptions& options,
+                           std::string path, uint64_t past_bytes, v1::AttachPosition position)
+    : source_(&source),
+      runs_(&runs),
+      options_(options),
+      path_(std::move(path)),
+      location_(LocationOf(runs, path_)),
+      past_bytes_(past_bytes),
+      position_(std::move(position)),
+      judge_(position_),
+      scanner_(position_.offset_bytes()) {
+  position_.clear_tags();
+  if (past_bytes_ == 0) position_.set_current(true);
+}
+
+uint64_t FollowedFile::Backlog(const SourceFile& file) const {
+  const bool is_read = read_through_ && read_through_->size == file.size;
+  return is_read ? 0 : file.size - std::min(file.size, scanner_.offset());
+}
+
+absl::Status FollowedFile::Advance(const SourceFile& file, double now_unix_seconds) {
+  const bool first_look = std::exchange(is_first_look_, false);
+  if (first_look) changed_ = Now() - Seconds(now_unix_seconds - file.modified_unix_seconds);
+  // Or a restart would ask the host about each of a thousand finished runs.
+  if (first_look && position_.ended() && file.size == position_.offset_bytes() &&
+      Now() > changed_ + options_.alive_for)
+    read_through_ = file;
+  if (!read_through_ || read_through_->size != file.size ||
+      read_through_->modified_unix_seconds != file.modified_unix_seconds) {
+    if (read_through_ && read_through_->size != file.size) changed_ = Now();
+    SUMMARYD_RETURN_IF_ERROR(file.size < scanner_.offset() ? CheckShorter(file) : ReadPiece(file));
+  }
+  SUMMARYD_RETURN_IF_ERROR(ReviewLife(file, now_unix_seconds));
+  return unsaved_ && Now() > saved_ + kSaveInterval ? Save() : absl::OkStatus();
+}
+
+absl::Status FollowedFile::ReadPiece(const SourceFile& file) {
+  const uint64_t begin = scanner_.offset();
+  const std::string tail = position_.tail();
+  // What came after the first attach is no history, so no piece has some of each.
+  const bool in_past = !position_.current() && begin < past_bytes_;
+  const uint64_t end = in_past ? std::min(file.size, past_bytes_) : file.size;
+  // Of a record that is known to be torn still, the header is enough.
+  const size_t size = std::min<uint64_t>(
+      end - begin, begin + scanner_.needed() > end ? kFrameHeaderBytes
+                                                   : std::max(scanner_.needed(), kChunkBytes));
+  SUMMARYD_ASSIGN_OR_RETURN(const std::string overlapping,
+                            source_->Read(path_, begin - tail.size(), tail.size() + size));
+  if (overlapping.size() < tail.size() + size)
+    return absl::OkStatus();  // The next listing says why.
+  if (!overlapping.starts_with(tail)) return StartOver();
+  const std::string_view bytes = std::string_view(overlapping).substr(tail.size());
+
+  if (begin == 0) {
+    Event first;
+    ParseEvent(ParseTfRecord(bytes).payload, first);
+    position_.set_first_unix_seconds(first.wall_time_unix_seconds > 0
+                                         ? std::min(first.wall_time_unix_seconds, UnixSeconds())
+                                         : 0);
+  }
+  if (ParseTfRecord(bytes).state == ParsedFrame::State::kIncomplete) {
+    scanner_.Scan(
+        bytes, [](const Event&, uint64_t, uint64_t) {}, [](uint64_t, std::string_view) {});
+  } else {
+    SUMMARYD_RETURN_IF_ERROR(WithSink([&](StreamSink& sink) { return Take(sink, bytes); }));
+  }
+  if (const size_t taken = scanner_.offset() - begin; taken > 0) {
+    if (begin < kHeadBytes)
+      position_.mutable_head()->append(
+          bytes.substr(0, std::min<size_t>(taken, kHeadBytes - begin)));
+    const size_t kept = std::min(taken, kTailBytes);
+    position_.set_tail(std::string(bytes.substr(taken - kept, kept)));
+    position_.set_offset_bytes(scanner_.offset());
+    position_.set_ended(false);
+    unsaved_ = true;
+  }
+  const bool at_end = begin + size == end || scanner_.offset() + scanner_.needed() > end;
+  if (at_end && in_past) past_bytes_ = std::min(past_bytes_, scanner_.offset());
+  if (at_end && end == file.size) {
+    read_through_ = file;
+    if (scanner_.stuck()) Warn(scanner_.offset(), "a checksum is wrong");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status FollowedFile::Take(StreamSink& sink, std::string_view bytes) {
+  sink.Begin(v1::LANE_DATA, 0).IgnoreError();  // Commit() repeats the error.
+  std::vector<v1::Record> facts;
+  std::vector<v1::Record> values;
+  scanner_.Scan(
+      bytes,
+      [&](const Event& event, uint64_t begin, uint64_t end) {
+        values.clear();
+        judge_.Observe(event, begin, facts, sink.judges_values() ? &values : nullptr);
+        position_.set_last_unix_seconds(event.wall_time_unix_seconds);
+        if (event.has_summary) position_.set_step(event.step);
+        const bool copy =
+            options_.mirror && !event.is_version && event.fact.empty() && event.stream.empty();
+        sink.AddForeign(copy ? event.stock : "", end, position_.step(), values);
+      },
+      [&](uint64_t offset, std::string_view what) { Warn(offset, what); });
+  absl::Status status = sink.Commit();
+  status.Update(AddFacts(sink, std::move(facts)));
+  return status;
+}
+
+absl::Status FollowedFile::CheckShorter(const SourceFile& file) {
+  SUMMARYD_ASSIGN_OR_RETURN(const std::string head,
+                            source_->Read(path_, 0, position_.head().size()));
+  if (!position_.head().starts_with(head)) return StartOver();
+  read_through_ = file;
+  return absl::OkStatus();
+}
+
+absl::Status FollowedFile::StartOver() {
+  spdlog::warn("{} was replaced by another file, which is read from its start", Quoted(path_));
+  SUMMARYD_RETURN_IF_ERROR(End());
+  const uint32_t generation = position_.generation() + 1;
+  position_.Clear();
+  position_.set_generation(generation);
+  position_.set_current(true);
+  judge_ = FileJudge(position_);
+  scanner_ = EventScanner();
+  read_through_.reset();
+  changed_ = Now();
+  return absl::OkStatus();
+}
+
+absl::Status FollowedFile::ReviewLife(const SourceFile& file, double now_unix_seconds) {
+  if (!position_.current() && (scanner_.offset() >= past_bytes_ || Backlog(file) == 0)) {
+    // A copy is new and its events are not, so both have to be recent.
+    const bool has_grown = Backlog(file) > 0 || scanner_.offset() > past_bytes_;
+    if (!has_grown)
+      changed_ =
+          std::min(changed_, Now() - Seconds(now_unix_seconds - position_.last_unix_seconds()));
+    if (!has_grown && Now() > changed_ + options_.alive_for) SUMMARYD_RETURN_IF_ERROR(End());
+    position_.set_current(true);
+    SUMMARYD_RETURN_IF_ERROR(Save());
+    if (run_) SUMMARYD_RETURN_IF_ERROR(WithSink([](StreamSink&) { return absl::OkStatus(); }));
+  }
+  if (position_.ended() || position_.offset_bytes() == 0 || Backlog(file) > 0)
+    return absl::OkStatus();
+  if (Now() > changed_ + IdleLimit()) return End();
+  // After a restart or a lost link, its incidents still need their job.
+  return run_ ? absl::OkStatus() : WithSink([](StreamSink&) { return absl::OkStatus(); });
+}
+
+// A `quiet` rule needs the job to outlast it.
+Duration FollowedFile::IdleLimit() const {
+  const std::shared_ptr<const Policy> policy = runs_->context().policies.Get("");
+  const Rule* quiet = FindRule(policy->config.rules, v1::Incident::REASON_QUIET, RunOf(path_));
+  return std::max(options_.alive_for, quiet == nullptr ? Duration() : 2 * quiet->after);
+}
+
+absl::Status FollowedFile::Save() {
+  if (!run_) return absl::OkStatus();
+  SUMMARYD_RETURN_IF_ERROR(OnStrand(*run_, [&] {
+    SUMMARYD_RETURN_IF_ERROR(run_->alerts().Commit());
+    return sink_->Sync();
+  }));
+  v1::AttachPosition position = position_;
+  judge_.Save(position);
+  saved_ = Now();
+  unsaved_ = false;
+  return SavePosition(*runs_->context().options.disk, location_, path_, std::move(position));
+}
+
+absl::Status FollowedFile::End() {
+  if (position_.ended() || position_.offset_bytes() == 0) return absl::OkStatus();
+  SUMMARYD_RETURN_IF_ERROR(WithSink([&](StreamSink& sink) {
+    absl::Status status = AddFacts(sink, judge_.End(position_));
+    sink.EndValues();
+    return status;
+  }));
+  position_.set_ended(true);
+  position_.set_current(true);
+  SUMMARYD_RETURN_IF_ERROR(Save());
+  Close(/*silent=*/false);
+  return absl::OkStatus();
+}
+
+void FollowedFile::Lose() {
+  Save().IgnoreError();  // The sink has reported it, and the next piece fails too.
+  Close(/*silent=*/position_.current());
+}
+
+absl::Status FollowedFile::WithSink(const std::function<absl::Status(StreamSink&)>& work) {
+  if (!run_) {
+    SUMMARYD_ASSIGN_OR_RETURN(run_, runs_->RunAt(location_, RunOf(path_)));
+  }
+  const absl::Status status = OnStrand(*run_, [&] {
+    if (!sink_) {
+      sink_.emplace(run_, Header());
+      sink_->set_last_step(position_.step());
+    }
+    const auto note_era = [&] {
+      position_.current() ? run_->alerts().Release(sink_->header())
+                          : run_->alerts().HoldAsHistory(sink_->header());
+    };
+    note_era();
+    absl::Status result = work(*sink_);
+    note_era();            // An incident of the past may have begun to fire again.
+    sink_->TakeNotices();  // They are for a trainer's stderr, and the log has them too.
+    return result;
+  });
+  return status.ok() ? status : absl::FailedPreconditionError(status.message());
+}
+
+void FollowedFile::Close(bool silent) {
+  if (!run_) return;
+  OnStrand(*run_, [&] {
+    sink_->Close(silent);
+    sink_.reset();
+    return absl::OkStatus();
+  }).IgnoreError();
+  run_.reset();
+}
+
+// A restarted job starts a new file, so each file is an attempt of its own.
+v1::StreamHeader FollowedFile::Header() const {
+  const uint64_t id = StableHash(absl::StrCat(path_, "\n", position_.generation())) | 1U;
+  v1::StreamHeader header;
+  header.set_stream_id(id);
+  header.set_job_id(id);
+  header.set_attempt_id(id);
+  header.set_started_unix_seconds(position_.first_unix_seconds());
+  header.set_run(RunOf(path_));
+  header.set_host(RepairUtf8(source_->host().empty() ? HostIn(path_) : source_->host(), 255));
+  return header;
+}
+
+void FollowedFile::Warn(uint64_t offset, std::string_view what) {
+  // One line a piece is enough for a file that is damaged throughout.
+  if (warned_at_ && offset < *warned_at_ + kChunkBytes) return;
+  warned_at_ = offset;
+  spdlog::warn("{} is corrupt at offset {}: {}; going on at the next whole record", Quoted(path_),
+               offset, what);
+}
+
+}  // namespace summaryd

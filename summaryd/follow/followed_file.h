@@ -1,0 +1,86 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "summaryd/follow/event_reader.h"
+#include "summaryd/follow/file_judge.h"
+#include "summaryd/ingest/run_registry.h"
+#include "summaryd/ingest/stream_sink.h"
+
+namespace summaryd {
+
+struct FollowOptions {
+  bool mirror = false;
+  // A file that has not grown for this long counts as that of a job that has ended.
+  Duration alive_for = std::chrono::minutes(10);
+};
+
+// Takes one event file of a source into its run, as a stream whose sequence numbers are the file's
+// offsets. So the store and the journal skip what they have, as they do for a Shipper. For one
+// thread, which is none of the daemon's.
+class FollowedFile {
+ public:
+  // `past_bytes` is the file's size at the first attach. `source` and `runs` outlive this object.
+  static absl::StatusOr<std::unique_ptr<FollowedFile>> Open(Source& source, RunRegistry& runs,
+                                                            const FollowOptions& options,
+                                                            const std::string& path,
+                                                            uint64_t past_bytes);
+  // Leaves the file as a kill would, but for what Save() has kept.
+  ~FollowedFile() { Close(/*silent=*/false); }
+
+  // Reads one piece of what is new, if anything is. `now` is the time on the source's host. After
+  // an error other than Unavailable or Cancelled, only a new object can go on.
+  absl::Status Advance(const SourceFile& file, double now_unix_seconds);
+  // What Advance() has yet to read of it.
+  uint64_t Backlog(const SourceFile& file) const;
+
+  // Syncs, and then notes the position.
+  absl::Status Save();
+  // Its job has ended, or the file is gone.
+  absl::Status End();
+  // The link is down, so unless it is soon back the host counts as lost.
+  void Lose();
+
+ private:
+  FollowedFile(Source& source, RunRegistry& runs, const FollowOptions& options, std::string path,
+               uint64_t past_bytes, v1::AttachPosition position);
+
+  absl::Status ReadPiece(const SourceFile& file);
+  // For a file that is shorter than what was read: an older copy of it, or another?
+  absl::Status CheckShorter(const SourceFile& file);
+  absl::Status StartOver();
+  absl::Status ReviewLife(const SourceFile& file, double now_unix_seconds);
+  Duration IdleLimit() const;
+
+  // Runs `work` on the run's strand, with the sink open, and waits for it.
+  absl::Status WithSink(const std::function<absl::Status(StreamSink&)>& work);
+  absl::Status Take(StreamSink& sink, std::string_view bytes);
+  void Close(bool silent);
+  v1::StreamHeader Header() const;
+  void Warn(uint64_t offset, std::string_view what);
+
+  Source* source_;
+  RunRegistry* runs_;
+  FollowOptions options_;
+  std::string path_;
+  Location location_;
+  uint64_t past_bytes_;
+
+  v1::AttachPosition position_;  // Without its tags, which the judge has.
+  FileJudge judge_;
+  EventScanner scanner_;
+  std::optional<SourceFile> read_through_;  // As it was when all of it had been read.
+  Instant changed_ = Now();
+  Instant saved_ = Now();
+  bool unsaved_ = false;
+  bool is_first_look_ = true;
+  std::optional<uint64_t> warned_at_;
+
+  std::shared_ptr<Run> run_;
+  std::optional<StreamSink>
+      sink_;  // Open while the job is alive. Touched only on the run's strand.
+};
+
+}  // namespace summaryd

@@ -1,0 +1,141 @@
+#include "summaryd/follow/source.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "runtime/base/clock.h"
+#include "runtime/base/names.h"
+#include "runtime/base/posix.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "summaryd/follow/ssh_source.h"
+#include "summaryd/store/event_file_name.h"
+
+namespace summaryd {
+namespace {
+
+namespace fs = std::filesystem;
+
+class LocalSource final : public Source {
+ public:
+  LocalSource(std::string root, std::string skipped)
+      : root_(std::move(root)), skipped_(std::move(skipped)) {}
+
+  absl::StatusOr<Listing> List() override {
+    Listing listing;
+    std::vector<Identity> barred;
+    for (const std::string& path : {root_, skipped_}) {
+      if (struct stat info{}; stat(path.c_str(), &info) == 0)
+        barred.emplace_back(info.st_dev, info.st_ino);
+    }
+    SUMMARYD_RETURN_IF_ERROR(Walk("", barred, listing));
+    listing.now_unix_seconds = UnixSeconds();
+    return listing;
+  }
+
+  absl::StatusOr<std::string> Read(const std::string& path, uint64_t offset, size_t size) override {
+    const std::string full = root_ + "/" + path;
+    const Fd file(open(full.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    if (!file.valid()) return Failure(full);
+    std::string bytes(size, '\0');
+    size_t filled = 0;
+    for (ssize_t count = 1; count > 0 && filled < size; filled += count) {
+      count = pread(file.get(), &bytes[filled], size - filled, static_cast<off_t>(offset + filled));
+      if (count < 0) return Failure(full);
+    }
+    bytes.resize(filled);
+    return bytes;
+  }
+
+  bool Is(const std::string& local_path) const override {
+    std::error_code ignored;
+    return fs::equivalent(root_, local_path, ignored);
+  }
+  std::string name() const override { return root_; }
+  std::string host() const override { return ""; }
+
+ private:
+  using Identity = std::pair<dev_t, ino_t>;
+
+  // Never Unavailable, which is about the whole source.
+  static absl::Status Failure(const std::string& path) {
+    return absl::FailedPreconditionError(SystemError("read", Printable(path, 600)).message());
+  }
+
+  // Follows symlinks, as TensorBoard does, but into none of `barred`: those are the folders above.
+  absl::Status Walk(const std::string& prefix, std::vector<Identity>& barred, Listing& listing) {
+    SUMMARYD_ASSIGN_OR_RETURN(const std::vector<std::string> names,
+                              ListDirectory(root_ + "/" + prefix));
+    for (const std::string& name : names) {
+      const std::string path = prefix + name;
+      struct stat info{};
+      if (stat(absl::StrCat(root_, "/", path).c_str(), &info) != 0) continue;
+      if (S_ISREG(info.st_mode) && IsSourceFile(path)) {
+        listing.files.push_back(
+            {.path = path,
+             .size = static_cast<uint64_t>(info.st_size),
+             .modified_unix_seconds = static_cast<double>(info.st_mtim.tv_sec) +
+                                      (static_cast<double>(info.st_mtim.tv_nsec) * 1e-9)});
+      }
+      const Identity identity(info.st_dev, info.st_ino);
+      if (!S_ISDIR(info.st_mode) || std::ranges::count(barred, identity) > 0) continue;
+      barred.push_back(identity);
+      const absl::Status status = Walk(path + "/", barred, listing);
+      barred.pop_back();
+      if (!status.ok() && !absl::IsNotFound(status) && name != "lost+found")
+        listing.problems.push_back(MessageOf(status));
+    }
+    return absl::OkStatus();
+  }
+
+  std::string root_;
+  std::string skipped_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Source>> OpenSource(const std::string& spec, SourceOptions options) {
+  if (spec.empty()) return Invalid("the source is empty");
+  std::error_code error;
+  if (!fs::exists(spec, error) && spec.find("://") != std::string::npos)
+    return Invalid("the source %s is a URL; give a folder, or [user@]host:folder", Quoted(spec));
+  const size_t bracket = spec.find("]:");
+  const size_t colon = bracket < spec.find('/') ? bracket + 1 : spec.find(':');
+  if (colon > 0 && colon < spec.find('/') && !fs::exists(spec, error)) {
+    std::string host = spec.substr(0, colon);
+    std::erase_if(host, [](char c) { return c == '[' || c == ']'; });
+    if (host.starts_with('-')) return Invalid("%s is neither a folder nor a host", Quoted(host));
+    return NewSshSource(host, spec.substr(colon + 1), std::move(options));
+  }
+  const fs::path root = fs::canonical(spec, error);
+  if (error) return SystemError("open", Printable(spec, 600), error.value());
+  if (!fs::is_directory(root, error))
+    return Invalid("%s is no folder; give the one that holds the event files", Quoted(spec));
+  return std::make_unique<LocalSource>(root, std::move(options.skipped));
+}
+
+bool IsSourceFile(std::string_view path) {
+  const std::vector<std::string> parts = absl::StrSplit(std::string(path), '/');
+  const auto is_odd = [](const std::string& part) {
+    return part.empty() || part == "." || part == ".." || part == ".~tmp~" ||
+           part == ".rsync-partial";
+  };
+  return std::ranges::none_of(parts, is_odd) && IsEventFile(parts.back()) &&
+         !parts.back().starts_with('.');
+}
+
+std::string FolderOf(const std::string& path) { return fs::path(path).parent_path(); }
+
+std::string RunOf(const std::string& path) {
+  std::vector<std::string> parts = absl::StrSplit(FolderOf(path), '/', absl::SkipEmpty());
+  for (std::string& part : parts) part = RepairRunNamePart(part);
+  return parts.empty() ? "." : absl::StrJoin(parts, "/");
+}
+
+}  // namespace summaryd

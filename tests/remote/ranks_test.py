@@ -1,0 +1,156 @@
+"""Real jobs on torch.distributed, in which a NaN is born on rank 1."""
+
+import json
+import sys
+
+import pytest
+
+from support import events
+from support.sandbox import SUMMARYD, Child
+
+JOB = """
+import collections, json, os, sys, torch, summaryd
+import torch.distributed as dist
+from torch import nn
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+
+class Root(nn.Module):
+    def forward(self, x):
+        return (x.square() * self.gain + self.shift).sqrt()
+
+def train(wrap, fault, mode):
+    torch.manual_seed(0)
+    root = Root()
+    model = nn.Sequential(collections.OrderedDict(fc=nn.Linear(4, 8), root=root, head=nn.Linear(8, 2)))
+    if wrap == "ddp":
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=mode == "skip")
+    elif wrap == "fsdp":
+        from torch.distributed.fsdp import fully_shard
+        mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+        for part in (model.fc, model.head, model):
+            fully_shard(part, mesh=mesh)
+    else:
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+    optimizer = torch.optim.Adam(model.parameters())
+    reduces, all_reduce = [], dist.all_reduce
+    dist.all_reduce = lambda *a, **k: (reduces.append(1), all_reduce(*a, **k))[1]
+    outcome = "finished"
+    with summaryd.SummaryWriter(f"runs/{wrap}-{fault}-{mode}") as writer:
+        watch = mode != "unwatched" and summaryd.watch(model, optimizer, on_nonfinite=mode)
+        for step in range(7):
+            bad = step == 3 and rank == 1
+            root.gain, root.shift = {"forward": (0, -1), "backward": (0, 0)}.get(bad and fault, (1, 1))
+            optimizer.zero_grad()
+            loss = model(torch.randn(4, 4)).square().mean()
+            loss.backward()
+            if not watch:
+                writer.add_scalar("norm", nn.utils.clip_grad_norm_(model.parameters(), 1), step)
+                writer.add_scalar("loss", loss, step)
+            try:
+                optimizer.step()
+                watch and watch.step(loss * float("nan") if bad and fault == "late" else loss)
+            except summaryd.NonFiniteError as error:
+                outcome = f"raised at {step}: {error}"
+                break
+    dist.all_reduce = all_reduce
+    finite = all(getattr(p, "_local_tensor", p).isfinite().all() for p in model.parameters())
+    with open(f"{wrap}-{fault}-{mode}.{rank}", "w") as file:
+        json.dump([outcome, finite, len(reduces)], file)
+    dist.barrier()
+
+for case in sys.argv[1:]:
+    train(*case.split("-"))
+dist.destroy_process_group()
+"""
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+
+
+def outcomes(box, case, ranks=2):
+    return [json.loads((box.path / f"{case}.{rank}").read_text()) for rank in range(ranks)]
+
+
+@pytest.mark.parametrize("wrap", ["ddp", "fsdp", "fsdp1"])
+def test_one_host_with_no_server(box, network, wrap):
+    faults = [
+        f"{fault}-{mode}"
+        for fault in ("forward", "backward")
+        for mode in ("alert", "skip", "raise")
+    ]
+    cases = [f"{wrap}-{case}" for case in (*faults, "none-skip", "late-raise")]
+    cases += ["ddp-forward-unwatched"] * (wrap == "ddp")
+    (box.path / "job.py").write_text(JOB)
+    job = network.node.start(
+        *TORCHRUN, "--standalone", "--nproc-per-node=2", "job.py", *cases
+    ).finish()
+    assert "warning" not in job.stderr.replace("warnings.warn", "")
+
+    for case in cases:
+        _, fault, mode = case.split("-")
+        found = [
+            (
+                a["step"],
+                a["first"]["rank"],
+                a["first"]["phase"],
+                a["first"]["name"].rpartition(".")[2],
+            )
+            for a in box.alerts(f"runs/{case}")
+        ]
+        place = (
+            ("summary", "loss")
+            if mode == "unwatched"
+            else ("loss", "loss")
+            if fault == "late"
+            else (fault, "root")
+        )
+        assert found == ([] if fault == "none" else [(3, 1, *place)]), case
+        for outcome, finite, reduces in outcomes(box, case):
+            step = 3 + (fault == "late")
+            assert outcome.startswith(f"raised at {step}" if mode == "raise" else "finished"), case
+            assert finite == (mode in ("skip", "raise")), case
+            assert reduces == {"skip": 7, "raise": step + 1}.get(mode, 0), case
+    assert "on rank 1" in outcomes(box, f"{wrap}-forward-raise")[0][0]
+    assert events.steps(box.path / f"runs/{wrap}-none-skip/rank_1", "watch/weight_norm") == [0]
+
+
+def test_two_hosts_over_tls_with_a_wrong_clock(box, network):
+    env = box.token("--address", "desk") | {"GLOO_SOCKET_IFNAME": "wire"}
+    flags = ("--listen", "0.0.0.0:7006")
+    network.desk.start(SUMMARYD, "serve", "--logdir", "logs", *flags).read_line()
+    (box.path / "job.py").write_text(JOB)
+    cases = ("ddp-backward-alert", "ddp-forward-raise")
+    launch = (*TORCHRUN, "--nnodes=2", "--nproc-per-node=1", "--master-addr=desk")
+    ahead = ("--no-python", "faketime", "--exclude-monotonic", "-f", "+2h", sys.executable)
+    jobs = [
+        network.desk.start(*launch, "--node-rank=0", "job.py", *cases, env=env),
+        network.node.start(*launch, "--node-rank=1", *ahead, "job.py", *cases, env=env),
+    ]
+    for job in jobs:
+        job.finish()
+    assert len(network.posts()) == 2
+    for alert in (*box.alerts("logs"), *network.posts()):
+        assert (alert["step"], alert["first"]["rank"], alert["host"]) == (3, 1, "node")
+        assert 'rank 1 of host "node"' in alert["message"]
+    assert [alert["ranks"] for alert in box.alerts("logs")] == [[0, 1], [0, 1]]
+
+
+def test_a_watch_on_one_rank_alone_does_not_hang(box, network):
+    (box.path / "job.py").write_text("""
+import datetime, torch, summaryd, summaryd._watching.ranks
+summaryd._watching.ranks._MEETING = datetime.timedelta(seconds=1)
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+optimizer = torch.optim.SGD(model.parameters())
+if torch.distributed.get_rank() == 0:
+    watch = summaryd.watch(model, optimizer, on_nonfinite="raise")
+for _ in range(3):
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+torch.distributed.destroy_process_group()
+""")
+    job = Child(
+        box, [*network.node.enter, *TORCHRUN, "--standalone", "--nproc-per-node=2", "job.py"]
+    )
+    assert job.finish().stderr.count("not every rank has this watch") == 1
