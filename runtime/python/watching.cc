@@ -81,10 +81,30 @@ std::pair<bool, std::string> Judge(Watcher& watcher, PythonWriter& writer, const
   return {outcome.harm == Harm::kDamage, outcome.cause};
 }
 
-// Gives whether the step has done damage so far, and whether the scaler will skip it.
-std::pair<bool, bool> Foresee(Watcher& watcher, const Trace& trace, bool scaled) {
+// Gives whether the step has done damage so far, whether the scaler will skip it, and the index of
+// the cause.
+std::tuple<bool, bool, std::optional<size_t>> Foresee(Watcher& watcher, const Trace& trace,
+                                                      bool scaled) {
   const Diagnosis diagnosis = watcher.Foresee(trace, scaled);
-  return {diagnosis.harm == Harm::kDamage, diagnosis.skipped};
+  return {diagnosis.harm == Harm::kDamage, diagnosis.skipped, diagnosis.cause};
+}
+
+// `ends` has each site's largest value, then the negative of each one's least, and then whether
+// each holds NaN. Gives the indexes of those that are not finite.
+std::vector<size_t> NoteEnds(Trace& trace, const std::vector<uint32_t>& sites,
+                             const std::vector<double>& ends) {
+  const size_t count = sites.size();
+  if (ends.size() != 3 * count) throw nb::value_error("there must be three numbers for each site");
+  std::vector<size_t> bad;
+  for (size_t i = 0; i < count; ++i) {
+    const double magnitude = std::max(ends[i], ends[count + i]);
+    if (magnitude == INFINITY || ends[(2 * count) + i] != 0) {
+      bad.push_back(i);
+    } else {
+      trace.NoteFinite(sites[i], std::max(magnitude, 0.0));
+    }
+  }
+  return bad;
 }
 
 void Settle(Watcher& watcher, PythonWriter& writer, int64_t step) {
@@ -97,8 +117,8 @@ void Settle(Watcher& watcher, PythonWriter& writer, int64_t step) {
 }
 
 void Tap(PythonWriter& writer, nb::handle tag, const StatsTuple& stats, int64_t step,
-         double unix_seconds) {
-  RaiseIfError(writer.core->Tap(ToTag(tag), FromTuple(stats), step, unix_seconds));
+         double unix_seconds, bool may_be_mask) {
+  RaiseIfError(writer.core->Tap(ToTag(tag), FromTuple(stats), step, unix_seconds, may_be_mask));
 }
 
 When Unchecked(int64_t step) {
@@ -138,6 +158,7 @@ void DefineWatching(nb::module_& module, nb::class_<PythonWriter>& writer_class)
     self.sightings.clear();
   });
   DefineMethod(trace, "add", AddSighting);
+  DefineMethod(trace, "note_ends", NoteEnds);
   DefineFunction(module, "check", Check);
 
   nb::class_<Watcher> watcher(module, "Watcher");

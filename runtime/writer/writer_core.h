@@ -67,9 +67,10 @@ class WriterCore final : public Process::Member {
   absl::Status Add(std::string_view tag, const Reading& reading, const When& when,
                    absl::FunctionRef<std::string(const Point&)> encode);
 
-  // Checks a tensor and stores nothing of it. One whose only bad kind is -Inf is taken for a mask.
-  // `unix_seconds` is when it was computed. Never gives Aborted.
-  absl::Status Tap(std::string_view tag, const Stats& stats, int64_t step, double unix_seconds);
+  // Checks a tensor and stores nothing of it. One whose only bad kind is -Inf may be taken for a
+  // mask. `unix_seconds` is when it was computed. Never gives Aborted.
+  absl::Status Tap(std::string_view tag, const Stats& stats, int64_t step, double unix_seconds,
+                   bool may_be_mask = true);
 
   // For a watch. While any watches a loss scaler, what is logged waits to hear if its step counted.
   void WatchScaler(bool watching);

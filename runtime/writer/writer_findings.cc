@@ -9,12 +9,12 @@
 namespace summaryd {
 
 absl::Status WriterCore::Tap(std::string_view tag, const Stats& stats, int64_t step,
-                             double unix_seconds) {
+                             double unix_seconds, bool may_be_mask) {
   const WritersLock lock;
   SUMMARYD_ASSIGN_OR_RETURN(TagState* const state, StateOf(tag));
   MaintainIfDue(UnixSeconds());
   Reading reading = Reading::Of(stats);
-  if (stats.counts.kinds() == kNegInf) {
+  if (may_be_mask && stats.counts.kinds() == kNegInf) {
     Track(*state, Harm::kNone, {.tag = tag, .step = step, .wall_time_unix_seconds = unix_seconds},
           reading);
     reading.counts.neg_inf = 0;

@@ -52,7 +52,9 @@ std::string Contents(const Incident::Tensor& tensor) {
   std::string text = Describe(counts);
   if (watched.uncounted()) {
     text = absl::StrCat("some", counts.nan > 0 ? " NaN" : "", counts.pos_inf > 0 ? " +Inf" : "",
-                        counts.neg_inf > 0 ? " -Inf" : "", " of ", counts.size);
+                        counts.neg_inf > 0 ? " -Inf" : "");
+    // A traced step may not know the size of its batch.
+    if (std::ranges::count(watched.shape(), -1) == 0) absl::StrAppend(&text, " of ", counts.size);
   }
   std::string dtype = watched.dtype().substr(0, 30);
   std::erase_if(dtype, [](char c) { return !absl::ascii_isalnum(c) && c != '_'; });

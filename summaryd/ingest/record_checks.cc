@@ -73,18 +73,34 @@ bool IsProtocolBuffer(const std::string& bytes) {
   return google::protobuf::UnknownFieldSet().ParseFromString(bytes);
 }
 
+constexpr uint32_t kString = 7;
+
+// The loaders take the tensors of TensorBoard's own plugins apart, and stop at any other form than
+// TensorFlow's.
+bool FitsItsPlugin(const v1::Tensor& tensor) {
+  constexpr uint32_t kDouble = 2;
+  const std::string& plugin = tensor.plugin();
+  const auto& shape = tensor.shape();
+  const bool strings = tensor.dtype() == kString && tensor.data_class() == 0;
+  if (plugin.starts_with("graph")) return strings && shape.empty();
+  if (plugin == "text") return strings;
+  if (plugin == "images") return strings && shape.size() == 1 && shape[0] >= 2;
+  if (plugin == "audio") return strings && shape.size() == 2 && shape[1] == 2;
+  if (plugin != "histograms") return !plugin.empty() && plugin != "scalars";
+  std::vector<double> numbers(tensor.data().size() / sizeof(double));
+  tensor.data().copy(reinterpret_cast<char*>(numbers.data()), numbers.size() * sizeof(double));
+  return tensor.dtype() == kDouble && shape.size() == 2 && shape[1] == 3 &&
+         std::ranges::all_of(numbers, [](double number) { return std::isfinite(number); });
+}
+
 absl::Status CheckTensor(const v1::Tensor& tensor) {
   // By TensorFlow's DataType; 0 where we take no such type, and for a string.
   constexpr std::array<size_t, 24> kElementBytes = {0, 4, 8, 4, 1, 2, 1,  0, 8, 8, 1, 0,
                                                     0, 0, 2, 0, 0, 2, 16, 2, 0, 0, 4, 8};
-  constexpr uint32_t kString = 7;
   const std::string& plugin = tensor.plugin();
-  if (plugin.empty() || plugin.starts_with("graph") ||
-      std::ranges::count(std::array{"scalars", "histograms", "images", "audio", "text"}, plugin) >
-          0) {
-    return Invalid("the plugin %s takes no tensors; use the record of its own kind",
+  if (!FitsItsPlugin(tensor))
+    return Invalid("the plugin %s takes no such tensors; use the record of its own kind",
                    Quoted(plugin));
-  }
   // TensorBoard's loader has no reader for the other classes of a tensor of any type.
   if (tensor.data_class() != 0 && tensor.data_class() != 2) {
     return Invalid("the data class must be unset or 2, for a tensor");

@@ -18,6 +18,11 @@ namespace {
 // Bounds what a restart has to read of each folder.
 constexpr uint64_t kCheckpointBytes = 8 * kMiB;
 
+// Text is text in either form, as RecoverIndex() has it.
+v1::Record::KindCase KindOf(const v1::Record& record) {
+  return record.tensor().plugin() == "text" ? v1::Record::kText : record.kind_case();
+}
+
 bool HasCard(const v1::Record& record) {
   return record.has_scalar() || record.has_histogram() || record.has_image() || record.has_text() ||
          record.has_audio() || record.has_tensor();
@@ -114,11 +119,11 @@ absl::StatusOr<std::string> Folder::Add(v1::Record& record, const Position& posi
   const std::string& tag = record.has_text() ? text_tag : record.tag();
   std::string renamed;
   if (HasCard(record)) {
-    SUMMARYD_ASSIGN_OR_RETURN(bool claimed, ClaimTag(tag, record.kind_case()));
+    SUMMARYD_ASSIGN_OR_RETURN(bool claimed, ClaimTag(tag, KindOf(record)));
     if (!claimed) {
       renamed = absl::StrCat(
           tag, "/", v1::Record::descriptor()->FindFieldByNumber(record.kind_case())->name());
-      SUMMARYD_ASSIGN_OR_RETURN(claimed, ClaimTag(renamed, record.kind_case()));
+      SUMMARYD_ASSIGN_OR_RETURN(claimed, ClaimTag(renamed, KindOf(record)));
     }
     if (!claimed) return Invalid("tag %s already holds another kind of summary", Quoted(tag));
     if (record.has_scalar() && renamed.empty()) scalar_tags_.insert(tag);

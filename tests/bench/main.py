@@ -10,6 +10,7 @@ import alert_bench
 import chart
 import daemon_bench
 import footprint_bench
+import keras_bench
 import remote_bench
 import verdicts
 import watch_bench
@@ -24,6 +25,7 @@ BENCHES = {
     "kernels": footprint_bench.kernels,
     "footprint": footprint_bench.footprint,
     "watch": watch_bench.watch,
+    "keras": keras_bench.keras,
     "alerts": alert_bench.alerts,
     "streams": daemon_bench.streams,
     "scalars": daemon_bench.scalars,

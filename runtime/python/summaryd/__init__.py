@@ -2,23 +2,24 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from summaryd import _lazy
 from summaryd._errors import NonFiniteError, Stopped
 from summaryd._native import VERSION as __version__
 from summaryd._tap import tap
+from summaryd._watch import capture, watch
 from summaryd._writer import SummaryWriter
 
-__all__ = ["NonFiniteError", "Stopped", "SummaryWriter", "__version__", "tap"]
+__all__ = ["NonFiniteError", "Stopped", "SummaryWriter", "__version__", "capture", "tap", "watch"]
 
 if _TYPE_CHECKING:
-    from summaryd._watching.capture import capture as capture
-    from summaryd._watching.watch import watch as watch
+    from summaryd import jax as jax
+    from summaryd import keras as keras
+    from summaryd import lightning as lightning
+    from summaryd import tensorflow as tensorflow
+    from summaryd import transformers as transformers
 else:
 
     def __getattr__(name: str) -> object:
         """What needs a framework is imported when it is first named."""
-        if name in ("watch", "capture"):
-            return getattr(_lazy.load(f"watching.{name}"), name)
-        if name in ("lightning", "transformers"):
+        if name in ("jax", "keras", "lightning", "tensorflow", "transformers"):
             return __import__(f"summaryd.{name}", fromlist=[name])
         raise AttributeError(f"module 'summaryd' has no attribute {name!r}")

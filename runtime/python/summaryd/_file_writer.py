@@ -8,6 +8,7 @@ from summaryd import _lazy, _plugins
 
 _NO_STATS = [0.0] * 8
 _DT_FLOAT, _DT_STRING = 1, 7
+_TENSOR_CLASS = 2
 
 
 class FileWriter:
@@ -15,6 +16,7 @@ class FileWriter:
 
     def __init__(self, writer: Any) -> None:
         self._writer = writer
+        self._metadata: dict[str, Any] = {}  # TensorFlow 1 gives it with a tag's first value only.
         self.get_logdir, self.flush, self.close = writer.get_logdir, writer.flush, writer.close
 
     def add_summary(
@@ -66,39 +68,54 @@ class FileWriter:
             self._add_tensor(value, step, time)
 
     def _add_tensor(self, value: Any, step: Any, time: float | None) -> None:
-        writer, tag, tensor, metadata = self._writer, value.tag, value.tensor, value.metadata
-        plugin = metadata.plugin_data.plugin_name
+        if value.HasField("metadata"):
+            self._metadata[value.tag] = value.metadata
+        metadata = self._metadata.get(value.tag, value.metadata)
+        self._add_array(value.tag, metadata, _to_array(value.tensor), step, time)
+
+    def _add_array(
+        self, tag: str, metadata: Any, array: Any, step: Any, time: float | None = None
+    ) -> None:
+        """Strings are an array of objects, and no tensor at all is None."""
+        writer, plugin = self._writer, metadata.plugin_data.plugin_name
         if plugin == "scalars":
-            writer.add_scalar(tag, _to_array(tensor), step, time, new_style=True)
-        elif plugin == "text":
-            text = b"\n\n".join(tensor.string_val).decode(errors="replace")
+            writer.add_scalar(tag, array, step, time, new_style=True)
+            return
+        if plugin == "text" and tag.endswith("/text_summary"):
+            text = b"\n\n".join(array.flat).decode(errors="replace")
             writer.add_text(tag.removesuffix("/text_summary"), text, step, time)
-        elif plugin in ("", "histograms", "images", "audio"):
-            raise ValueError(
-                f'tag "{tag}": use add_histogram, add_image or add_audio for this summary'
-            )
+            return
+        if array is None:
+            data = (0, (), b"", [], _NO_STATS)
+        elif array.dtype.kind == "O":
+            data = (_DT_STRING, array.shape, b"", list(array.flat), _NO_STATS)
         else:
-            about = (
-                plugin,
-                metadata.plugin_data.content,
-                metadata.display_name,
-                getattr(metadata, "data_class", 0),
-            )
-            shape = tuple(dim.size for dim in tensor.tensor_shape.dim)
-            if tensor.dtype in (0, _DT_STRING):
-                data = (tensor.dtype, shape, b"", list(tensor.string_val))
-            else:
-                data = _plugins.tensor(tag, _to_array(tensor))[:4]
-            writer._add_tensor(tag, about, *data, _NO_STATS, step, time)
+            data = _plugins.tensor(tag, array.astype(float) if plugin == "histograms" else array)
+        if plugin == "histograms" and any(data[4][:3]):  # One bad edge would blank the whole card.
+            data = (data[0], (0, 3), b"", [], data[4])
+        # TensorBoard infers the class of its own plugins' data.
+        is_tensor = getattr(metadata, "data_class", 0) == _TENSOR_CLASS and plugin != "text"
+        data_class = _TENSOR_CLASS * is_tensor
+        about = (
+            plugin or "tensor",
+            metadata.plugin_data.content,
+            metadata.display_name,
+            data_class,
+        )
+        writer._add_tensor(tag, about, *data, step, time)
 
 
 def _to_array(tensor: Any) -> Any:
     with _lazy.importing:
         import numpy as np
 
+        shape = [dim.size for dim in tensor.tensor_shape.dim]
+        if tensor.dtype == 0:
+            return None
         # tensorboardX writes no others, and may be installed without TensorBoard.
+        if tensor.dtype == _DT_STRING:
+            return np.array(list(tensor.string_val), object).reshape(shape)
         if tensor.dtype == _DT_FLOAT and tensor.float_val:
-            shape = [dim.size for dim in tensor.tensor_shape.dim]
             return np.resize(np.array(tensor.float_val, np.float32), shape)
         from tensorboard.util.tensor_util import make_ndarray
 

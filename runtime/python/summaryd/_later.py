@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -80,10 +81,20 @@ class Queue:
 
 # Keeps a writer alive for as long as it has values to log.
 _waiting: dict[int, tuple[Queue, Any]] = {}
+# Each brings in the taps of a framework that runs ahead of Python, or that nothing else reads.
+collectors: list[tuple[int, Callable[[], object]]] = []
+
+
+def collect() -> None:
+    for pid, collector in collectors:
+        if pid == os.getpid():  # In a forked child, the framework would hang.
+            collector()
 
 
 def finish() -> None:
     """For the end of the process. A device that has failed has nothing more to give."""
+    with contextlib.suppress(Exception):
+        collect()
     for queue, writer in list(_waiting.values()):
         try:
             queue.catch_up(writer, wait=True)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
 from summaryd import _lazy, _native, _writer
+
+_warn_once = functools.cache(_native.warn)
 
 
 def is_remote(log_dir: Any) -> bool:
@@ -28,20 +31,22 @@ def pytorch(module: Any) -> None:
     module.SummaryWriter = SummaryWriter
 
 
-def tensorboardx(module: Any) -> None:
-    """Its methods differ from PyTorch's in many small ways, so only its file is replaced."""
+def replace_event_files(module: Any) -> None:
+    """For tensorboardX and TensorFlow 1, whose methods differ from PyTorch's in many small ways."""
     original = module.EventFileWriter
 
-    def open_file(logdir: Any, max_queue: int, flush_secs: int, suffix: str = "") -> Any:
+    def open_file(
+        logdir: Any, max_queue: int = 10, flush_secs: int = 120, filename_suffix: str = ""
+    ) -> Any:
         if is_remote(logdir):
-            return original(logdir, max_queue, flush_secs, suffix)
-        return _EventFileWriter(logdir, suffix)
+            return original(logdir, max_queue, flush_secs, filename_suffix)
+        return _EventFileWriter(logdir, filename_suffix or "")
 
     module.EventFileWriter = open_file
 
 
 def tensorflow(module: Any) -> None:
-    _lazy.load("tensorflow.summaries").redirect(module)
+    _lazy.load("tensorflow.summaries").redirect()
 
 
 class _EventFileWriter:
@@ -49,8 +54,16 @@ class _EventFileWriter:
         self._logdir = logdir
         os.makedirs(logdir, exist_ok=True)
         self._writer = _writer.below_an_open_one(logdir, suffix)
-        self.add_event = self._writer.file_writer.add_event
+        self._file = self._writer.file_writer
         self.flush, self.close = self._writer.flush, self._writer.close
+
+    def add_event(self, event: Any) -> None:
+        """The library would have taken it, so what we cannot take must not end the job."""
+        try:
+            if event.WhichOneof("what") not in ("meta_graph_def", "log_message"):
+                self._file.add_event(event)
+        except (TypeError, ValueError) as error:
+            _warn_once(f"a summary was left out: {error}")
 
     def get_logdir(self) -> Any:
         return self._logdir

@@ -37,7 +37,8 @@ def tap(
         writer: Default: the newest open one.
         stats: Also log the minimum, maximum, mean and deviation of its finite values.
         histogram: Also log their histogram.
-        image: Also log it as an image: True for HW, CHW or NCHW by its rank, or a format.
+        image: Also log it as an image: a format, or True for HW, CHW or NCHW by its rank. With
+            TensorFlow and JAX the channels are last.
         print: Also print its values to stderr; after the first 10 times, once a second at most.
         every: Log and print at most once in this many steps. It is checked at every call.
     """
@@ -54,9 +55,37 @@ def tap(
         raise TypeError(f'tag "{name}": the writer must be a summaryd.SummaryWriter')
     if is_tensor:
         _lazy.load("watching.tap").eager(x, asked, step)
+        return x
+    package = type(x).__module__.partition(".")[0]
+    if package in ("tensorflow", "jax", "jaxlib"):
+        asked = asked._replace(channels_last=True)
+    if package == "keras":
+        if not hasattr(x, "value"):
+            raise TypeError(
+                f'tag "{name}": a symbolic KerasTensor has no values. Tap it inside a layer\'s call, '
+                "as with keras.layers.Lambda"
+            )
+        tap(
+            cast(Any, x).value,
+            name,
+            step=step,
+            writer=writer,
+            stats=stats,
+            histogram=histogram,
+            image=image,
+            print=print,
+            every=every,
+        )
+    elif package == "tensorflow":
+        return cast(T, _lazy.load("tensorflow.tap").tap(x, asked, step))
+    elif "jax" in sys.modules and isinstance(x, sys.modules["jax"].core.Tracer):
+        return cast(T, _lazy.load("jax").tap(x, asked, step))
     elif call := Call.start(asked, step):
         call.report(x)
     return x
+
+
+tap.autograph_info__ = None  # type: ignore[attr-defined]  # TensorFlow then leaves its code alone.
 
 
 def _prepare_for_compile(*options: Any) -> int:
@@ -75,6 +104,7 @@ class Tap(NamedTuple):
     image: bool | str
     print: bool
     every: int
+    channels_last: bool = False
 
     @classmethod
     def checked(cls, *options: Any) -> Tap:
@@ -85,6 +115,10 @@ class Tap(NamedTuple):
                 f'tag "{asked.name}": every must be a positive integer, not {asked.every!r}'
             )
         return asked
+
+    @property
+    def wants_values(self) -> bool:
+        return bool(self.histogram or self.image or self.print)
 
     def of_gradient(self) -> Tap:
         return self._replace(name=f"{self.name}/grad", image=False)
@@ -101,8 +135,8 @@ class History:
 class Call:
     """One value at a tap."""
 
-    def __init__(self, asked: Tap, writer: _writer.SummaryWriter, step: int) -> None:
-        self._asked, self._writer, self._step, self._time = asked, writer, step, time.time()
+    def __init__(self, asked: Tap, writer: _writer.SummaryWriter, step: int, when: float) -> None:
+        self._asked, self._writer, self._step, self._time = asked, writer, step, when
         self._logs = self._prints = False
         if asked.stats or asked.histogram or asked.image or asked.print:
             past = writer._taps.setdefault(asked.name, History())
@@ -118,7 +152,7 @@ class Call:
         self.shows_values = self._logs or self._prints
 
     @classmethod
-    def start(cls, asked: Tap, step: Any) -> Call | None:
+    def start(cls, asked: Tap, step: Any, when: float | None = None) -> Call | None:
         global _told_of_no_writer
         writer = _writer.with_id(asked.writer_id) if asked.writer_id else _writer.newest_open()
         if writer is None:
@@ -131,32 +165,32 @@ class Call:
             if step is None
             else _native.check_call(asked.name, step, None)[0]
         )
-        return cls(asked, writer, number or 0)
+        return cls(asked, writer, number or 0, when or time.time())
 
     def later(self, copy: _later.Copy, log: Callable[[Any], None]) -> None:
         self._writer._queue.put(self._writer, (self._asked.name,), copy, log)
         self._writer._queue.catch_up(self._writer)
 
-    def check(self, stats: list[float]) -> None:
-        self._writer._tap(self._asked.name, stats, self._step, self._time)
+    def check(self, stats: list[float], may_be_mask: bool = True) -> None:
+        self._writer._tap(self._asked.name, stats, self._step, self._time, may_be_mask)
 
-    def report(self, values: Any) -> None:
-        """For values in main memory."""
+    def report(self, values: Any, stats: list[float] | None = None) -> None:
+        """For values in main memory. With the `stats` of all, they may be some, or None."""
         asked, writer, name, step = self._asked, self._writer, self._asked.name, self._step
-        self.check(_native.check_array(name, values))
-        if self._logs and (asked.stats or asked.histogram):
-            totals, edges, counts = _native.count(name, values)
-            if asked.histogram:
-                writer._add_counted_histogram(name, totals, edges, counts, 0, step, None, False)
-            if asked.stats:
-                writer._add_unchecked_scalars(
-                    [(f"{name}/{key}", value) for key, value in _moments(totals).items()], step
-                )
+        self.check(stats or _native.check_array(name, values))
+        if self._logs and asked.histogram:
+            writer._add_counted_histogram(name, *_native.count(name, values), 0, step, None, False)
+        if self._logs and asked.stats:
+            moments = _moments(stats or _native.stats(name, values))
+            writer._add_unchecked_scalars([(f"{name}/{k}", v) for k, v in moments.items()], step)
         if self._logs and asked.image:
             rank = _lazy.load("arrays").to_array(name, values)[0].ndim
-            layout = (
-                asked.image if isinstance(asked.image, str) else "NCHW"[-min(max(rank, 2), 4) :]
+            usual = (
+                "NHWC"[rank < 4 : 3 + (rank > 2)]
+                if asked.channels_last
+                else "NCHW"[-min(max(rank, 2), 4) :]
             )
+            layout = asked.image if isinstance(asked.image, str) else usual
             writer._add_unchecked_image(f"{name}/image", values, layout, step)
         if self._prints:
             sys.stderr.write(f"summaryd: {name!r} at step {step}: {values}\n")

@@ -121,6 +121,7 @@ class SummaryWriter(MediaWriter):
         That includes what forked children logged. Returns False after `timeout` seconds, and at
         once while the daemon is known to be away.
         """
+        _later.collect()
         self._queue.catch_up(self, wait=True)
         for watch in self._watches:
             watch._before_flush()
@@ -134,6 +135,7 @@ class SummaryWriter(MediaWriter):
         try:
             for watch in self._watches[::-1]:
                 watch.close()
+            _later.collect()
             self._queue.catch_up(self, wait=True)
         finally:
             self._close()

@@ -118,11 +118,12 @@ TEST(EncodeTest, StreamHeader) {
                           .webhook = "w",
                           .opened_unix_seconds = 7,
                           .config = "c",
-                          .subrun = "s"}),
+                          .subrun = "s",
+                          .credentials = "k"}),
       "stream_id: 1 job_id: 2 attempt_id: 3 started_unix_seconds: 4 run: 'r' explicit_run: true "
       "rank: 5 "
       "log_dir: 'l' user: 'u' host: 'h' pid: 6 filename_suffix: 'f' address: 'a' webhook: 'w' "
-      "opened_unix_seconds: 7 config: 'c' subrun: 's'");
+      "opened_unix_seconds: 7 config: 'c' subrun: 's' credentials: 'k'");
 }
 
 }  // namespace

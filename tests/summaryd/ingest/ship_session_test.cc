@@ -267,7 +267,7 @@ TEST_F(SessionTest, AnIdleClientOfWriteEndsItsIncident) {
   request.set_run("run");
   *request.add_records() = ScalarAt(3);
   request.mutable_records(0)->set_scalar(NAN);
-  HandleWrite(runs, request.SerializeAsString(), "",
+  HandleWrite(runs, Caller(), request.SerializeAsString(), "",
               [](const auto& reply) { EXPECT_TRUE(reply.ok()); });
   EXPECT_TRUE(Eventually(
       [&] { return HasOneIncident(Incident::REASON_NONFINITE, Incident::STATE_ENDED); }));

@@ -20,8 +20,8 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 # By the module that it changes, the function in summaryd._redirect.
 _REDIRECTS = {
     "torch.utils.tensorboard.writer": "pytorch",
-    "tensorboardX.writer": "tensorboardx",
-    "tensorflow.python.ops.summary_ops_v2": "tensorflow",
+    "tensorboardX.writer": "replace_event_files",
+    "tensorflow": "tensorflow",
 }
 
 

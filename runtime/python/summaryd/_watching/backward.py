@@ -16,8 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from summaryd._places import NAN, Phase, Subject
 from summaryd._watching import tensors
-from summaryd._watching.record import Mark, Phase, Site, Subject
+from summaryd._watching.record import Mark, Site
 from summaryd._watching.session import Session
 
 # These only rearrange, mask or hand on a gradient, so they need no check of their own.
@@ -151,7 +152,7 @@ def _look_back(session: Session, flow: Site, name: str, op: str) -> None:
     saved, redo = _PARTIAL[name]
     # A checkpoint hands out each saved tensor once.
     if (
-        any(mark.kinds & tensors.NAN for mark in record.marks[:-1])
+        any(mark.kinds & NAN for mark in record.marks[:-1])
         or getattr(node, f"_raw_saved_{saved}").unpack_hook
     ):
         return

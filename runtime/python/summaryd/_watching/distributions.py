@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 
-from summaryd import _device, _native
+from summaryd import _device, _native, _steps
 from summaryd._watching import tensors
 from summaryd._watching.record import Record
 
@@ -34,19 +33,8 @@ class Distributions:
                 record.copies.append(self._counted[name])
 
     def log(self, writer: Any, step: int) -> None:
-        norms = {}
-        for name, counted in self._counted.items():
-            if isinstance(counted, _device.Copy):
-                counted = [part.tolist() for part in counted.result()]
-            stats = counted[0]
-            writer._add_counted_histogram(
-                f"watch.{self._kind}s/{name}", *counted, 0, step, None, False
-            )
-            norms[name] = (
-                math.nan if stats[0] else math.inf if stats[1] or stats[2] else math.sqrt(stats[7])
-            )
-        if norms:
-            scalars = [(f"watch.{self._kind}_norms/{name}", norm) for name, norm in norms.items()]
-            writer._add_unchecked_scalars(
-                [(f"watch/{self._kind}_norm", math.hypot(*norms.values())), *scalars], step
-            )
+        counted = {
+            name: [part.tolist() for part in one.result()] if isinstance(one, _device.Copy) else one
+            for name, one in self._counted.items()
+        }
+        _steps.log_distributions(writer, self._kind, counted, step)

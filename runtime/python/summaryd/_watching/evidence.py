@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import tempfile
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from summaryd import _native
+from summaryd import _steps
 from summaryd._watching import tensors
 from summaryd._watching.record import Record
 
@@ -67,18 +64,8 @@ def save(record: Record, folder: str, step: int, cap: int) -> str:
         batches.append(
             {"inputs": {n: inputs[n] for n in batch.inputs if n in inputs}, "rng": batch.rng}
         )
-    path = ""
-    try:
-        os.makedirs(folder, exist_ok=True)
-        descriptor, path = tempfile.mkstemp(".pt", f"summaryd-evidence-step{step}-", folder)
-        with os.fdopen(descriptor, "wb") as file:
-            torch.save({"step": step, "batches": batches, "left_out": left_out}, file)
-    except (OSError, RuntimeError) as error:
-        _native.warn(f"the batch of step {step} was not saved: {error}")
-        with contextlib.suppress(OSError):
-            os.unlink(path)
-        return ""
-    return path
+    saved = {"step": step, "batches": batches, "left_out": left_out}
+    return _steps.save_evidence(folder, step, ".pt", lambda file: torch.save(saved, file))
 
 
 def plain(value: Any) -> Any:

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from summaryd._places import Phase, Subject
 from summaryd._watching import backward, calls, evidence, tensors
-from summaryd._watching.record import Mark, Phase, Site, Subject
+from summaryd._watching.record import Mark, Site
 from summaryd._watching.session import Session
 
 _MAX_SEEN = 4096

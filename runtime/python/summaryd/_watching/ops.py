@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils import _python_dispatch
 
+from summaryd._places import NAN, POS_INF, Phase, Subject, kinds_of
 from summaryd._watching import tensors
 from summaryd._watching.forward import Forward
-from summaryd._watching.record import Mark, Phase, Site, Subject
+from summaryd._watching.record import Mark, Site
 from summaryd._watching.session import Session
 from summaryd._watching.state import State
 
@@ -131,9 +132,9 @@ class OpTracer(_python_dispatch.TorchDispatchMode):
         session, given = self._session, 0
         for value in read:
             if isinstance(value, float) and not math.isfinite(value):
-                given |= tensors.NAN if math.isnan(value) else tensors.POS_INF
+                given |= NAN if math.isnan(value) else POS_INF
         for tensor, stats in before:
-            given |= tensors.kinds_of(stats)
+            given |= kinds_of(stats)
             if stats is None or phase is not Phase.LOSS or _storage_of(tensor) in self._tainted:
                 continue
             self._tainted.add(_storage_of(tensor))
@@ -153,7 +154,7 @@ class OpTracer(_python_dispatch.TorchDispatchMode):
             if stats is None:
                 continue
             self._tainted.add(_storage_of(tensor))
-            if given & tensors.NAN or (given and not stats[0]):
+            if given & NAN or (given and not stats[0]):
                 continue
             subject = {Phase.INPUT: Subject.INPUT, Phase.BACKWARD: Subject.FLOW}.get(
                 phase, Subject.INNER

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import math
 import time
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from summaryd import _device, _native
+from summaryd._places import NEG_INF, POS_INF, Phase, Subject, kinds_of
 from summaryd._watching import tensors
 
 # A loop that never calls step() must not grow without bound.
@@ -20,30 +20,6 @@ _ROWS_A_COPY = 2048
 # The keys of a batch may be new at every step.
 _MAX_INPUTS = 1000
 _OTHER_INPUTS = "other inputs"
-
-
-class Phase(enum.IntEnum):
-    """As in records.proto."""
-
-    INPUT = 1
-    FORWARD = 2
-    LOSS = 3
-    BACKWARD = 4
-    UPDATE = 5
-
-
-class Subject(enum.IntEnum):
-    """As in records.proto."""
-
-    INPUT = 0
-    INNER = 1
-    OUTPUT = 2
-    BUFFER = 3
-    LOSS = 4
-    FLOW = 5
-    GRADIENT = 6
-    WEIGHT = 7
-    STATE = 8
 
 
 class Site:
@@ -56,7 +32,7 @@ class Site:
         self.from_start: Mark | None = None  # What it held when the watch began.
         # A quantization observer marks an empty range with infinities.
         is_range = subject is Subject.BUFFER and name.endswith(("min_val", "max_val"))
-        self.sentinels = tensors.POS_INF | tensors.NEG_INF if is_range else 0
+        self.sentinels = POS_INF | NEG_INF if is_range else 0
 
 
 class Sites:
@@ -94,7 +70,7 @@ class Mark:
 
     @property
     def kinds(self) -> int:
-        return tensors.kinds_of(self.stats)
+        return kinds_of(self.stats)
 
 
 class Record:
@@ -183,7 +159,7 @@ class Record:
                 given |= other.kinds
             site = mark.site
             from_start = site.from_start.kinds if site.from_start else 0
-            from_start |= site.sentinels | (tensors.NEG_INF if mark.is_masked else 0)
+            from_start |= site.sentinels | (NEG_INF if mark.is_masked else 0)
             source = mark.source.encode(errors="replace")
             details = (mark.phase, site.subject, mark.dtype, mark.shape, mark.op, source)
             self.trace.add(

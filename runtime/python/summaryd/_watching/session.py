@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from summaryd._watching.record import Phase, Record, Sites
+from summaryd._places import Phase
+from summaryd._watching.record import Record, Sites
 
 
 class Session:

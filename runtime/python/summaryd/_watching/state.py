@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from summaryd._places import NEG_INF, Phase, Subject
 from summaryd._watching import calls, ranks, tensors
-from summaryd._watching.record import Phase, Site, Subject
+from summaryd._watching.record import Site
 from summaryd._watching.session import Session
 
 
@@ -117,7 +118,7 @@ class State:
     def restore_buffers(self) -> None:
         """A batch that is dropped must not stay in the running statistics."""
         for buffer, saved in self._saved:
-            if tensors.kinds_in([buffer]) & ~tensors.kinds_in([saved]) & ~tensors.NEG_INF:
+            if tensors.kinds_in([buffer]) & ~tensors.kinds_in([saved]) & ~NEG_INF:
                 buffer.data.copy_(saved)
 
     def _adopt_strays(self) -> None:

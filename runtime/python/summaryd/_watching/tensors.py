@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from summaryd import _device, _native
+from summaryd._places import NAN, kinds_of
 
 # In the order of kFloatTypes in watching.cc.
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 _MAX_DEPTH = 5
 _MAX_ITEMS = 1000
-NAN, POS_INF, NEG_INF = 1, 2, 4
 
 
 def leaves(value: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
@@ -88,14 +88,6 @@ def stats_now(tensor: Tensor) -> list[float] | None:
         return check(floats)
     stats: list[float] = _device.stats(floats.detach()).tolist()
     return stats if kinds_of(stats) else None
-
-
-def kinds_of(stats: list[float] | None) -> int:
-    return (
-        0
-        if stats is None
-        else (stats[0] > 0) * NAN + (stats[1] > 0) * POS_INF + (stats[2] > 0) * NEG_INF
-    )
 
 
 def kinds_in(values: Sequence[Any]) -> int:

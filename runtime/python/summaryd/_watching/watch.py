@@ -1,88 +1,39 @@
-"""`summaryd.watch`."""
+"""`summaryd.watch` for PyTorch."""
 
 from __future__ import annotations
 
 import functools
 import os
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from summaryd import _arrays, _device, _native, _writer
+from summaryd import _arrays, _device, _native
 from summaryd._errors import NonFiniteError
+from summaryd._places import Phase, Subject
+from summaryd._watch import Options
 from summaryd._watching import calls, evidence, ranks, tensors
 from summaryd._watching.distributions import Distributions
 from summaryd._watching.forward import Forward
 from summaryd._watching.ops import OpTracer
-from summaryd._watching.record import Phase, Record, Subject
+from summaryd._watching.record import Record
 from summaryd._watching.session import Session
 from summaryd._watching.state import State
 
 T = TypeVar("T")
-_MODES = ("alert", "skip", "raise")
 
 
-def watch(
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
-    *,
-    writer: _writer.SummaryWriter | None = None,
-    scaler: Any = None,
-    ops: bool = False,
-    on_nonfinite: Literal["alert", "skip", "raise"] = "alert",
-    log_every: int = 100,
-    evidence_mb: float = 64,
-    group: Any = None,
-) -> Watch:
-    """Checks every step of a model, and reports which tensor stopped being finite first.
-
-    Call `step(loss)` on the result after each training step.
-
-    Args:
-        model: For several, pass a `torch.nn.ModuleDict` of them.
-        optimizer: One, or a list.
-        writer: Default: the newest open one, or else a new one.
-        scaler: The job's `GradScaler`, whose skipped steps are then no cause for an alert.
-        ops: Also name the op and the source line. That is slow.
-        on_nonfinite: "alert" changes nothing. "skip" also drops an update that would do damage,
-            and "raise" raises `NonFiniteError` before it. Those two wait for the device.
-        log_every: The steps between histograms and norms of the weights and gradients; 0 for none.
-        evidence_mb: The cap on the batch that is saved at the first trouble; 0 to save none.
-        group: The ranks that agree to skip or raise. Default: all of torch.distributed's.
-    """
-    if not isinstance(model, nn.Module):
-        kind = type(model).__name__
-        raise TypeError(f"the model must be a torch.nn.Module, or a ModuleDict of them, not {kind}")
-    given = (
-        []
-        if optimizer is None
-        else optimizer
-        if isinstance(optimizer, (list, tuple))
-        else [optimizer]
-    )
-    optimizers = [_innermost(one) for one in given]
-    if on_nonfinite not in _MODES:
-        raise ValueError(f"on_nonfinite must be one of {_MODES}, not {on_nonfinite!r}")
-    if on_nonfinite != "alert" and not optimizers:
-        raise ValueError(
-            f"on_nonfinite={on_nonfinite!r} needs the optimizer, whose update it stops"
-        )
-    if not isinstance(log_every, int) or log_every < 0:
-        raise ValueError(f"log_every must be a number of steps, or 0, not {log_every!r}")
+def start(model: nn.Module, optimizers: list[Any], options: Options) -> Watch:
+    optimizers = [_innermost(one) for one in optimizers]
+    scaler = options.scaler
     if scaler is not None and not hasattr(scaler, "is_enabled"):
         raise TypeError(f"the scaler must be a GradScaler, not {type(scaler).__name__}")
-    if writer is not None and not isinstance(writer, _writer.SummaryWriter):
-        kind = f"{type(writer).__module__}.{type(writer).__name__}"
-        raise TypeError(f"the writer must be a summaryd.SummaryWriter, not {kind}")
-    writer = writer or _writer.newest_open() or _writer.SummaryWriter()
-    scaler = scaler if scaler is not None and scaler.is_enabled() else None
-    agrees = on_nonfinite != "alert" and ranks.is_distributed()
-    options = (ops, on_nonfinite, log_every, int(evidence_mb * 2**20))
-    agreement = ranks.Agreement(group) if agrees else None
-    return Watch(model, optimizers, writer, scaler, *options, agreement)
+    if scaler is not None and not scaler.is_enabled():
+        options = options._replace(scaler=None)
+    return Watch(model, optimizers, options)
 
 
 def _innermost(optimizer: Any) -> Any:
@@ -101,26 +52,18 @@ class Watch:
         next_step: The number of the step that is under way. Set it when you resume a run.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizers: list[Any],
-        writer: Any,
-        scaler: Any,
-        ops: bool,
-        mode: str,
-        log_every: int,
-        evidence_bytes: int,
-        agreement: ranks.Agreement | None,
-    ) -> None:
-        self._agreement = agreement
+    def __init__(self, model: nn.Module, optimizers: list[Any], options: Options) -> None:
+        writer: Any = options.open_writer()
+        scaler, ops, mode = options.scaler, options.ops, options.on_nonfinite
+        agrees = mode != "alert" and ranks.is_distributed()
+        self._agreement = ranks.Agreement(options.group) if agrees else None
         self._has_agreed = False  # In this step.
         self._unraised = ""  # A cause that came too late for its step's all-reduce.
         self.next_step = 0
         self._model, self._writer, self._scaler = model, writer, scaler
-        self._mode, self._log_every = mode, log_every
+        self._mode, self._log_every = mode, options.log_every
         self._evidence_folder = writer._folder
-        self._session = Session(evidence_bytes)
+        self._session = Session(options.evidence_bytes)
         self._state = State(self._session, model, optimizers)
         self._forward = Forward(self._session, model, trace_graph=not ops)
         self._has_optimizer = bool(optimizers)
@@ -229,7 +172,7 @@ class Watch:
         if self._scaler is not None and self._foresee()[1]:
             self._writer._excuse_held()
 
-    def _foresee(self) -> tuple[bool, bool]:
+    def _foresee(self) -> tuple[bool, bool, int | None]:
         with self._session:
             return self._session.sites.watcher.foresee(
                 self._session.record.result().trace, self._scaler is not None

@@ -1,0 +1,141 @@
+"""The watch for `fit` on JAX and PyTorch."""
+
+from __future__ import annotations
+
+import collections
+import time
+from typing import Any
+
+import keras
+import numpy as np
+
+from summaryd import _native
+from summaryd._errors import NonFiniteError
+from summaryd._keras import functions
+from summaryd._keras.watch import BaseWatch, State, is_float, named_batch, optimizers_of
+from summaryd._places import Phase, Subject
+from summaryd._steps import Step
+from summaryd._watch import Options
+
+
+class OtherBackend(BaseWatch):
+    def __init__(self, model: Any, options: Options) -> None:
+        backend = keras.backend.backend()
+        if options.ops or options.on_nonfinite == "skip":
+            raise ValueError(f"ops=True and on_nonfinite='skip' need TensorFlow, not {backend}")
+        super().__init__([model], optimizers_of(model), options)
+        self._model = model
+        self._arrived: collections.deque[tuple[int, Step, float | None]] = collections.deque()
+        self.next_step = int(keras.ops.convert_to_numpy(self.optimizers[0].iterations))
+        _native.warn(
+            f"on the {backend} backend the callback cannot see layers or gradients. It checks the "
+            "batch, the loss, the weights and the optimizer's state; summaryd.tap() checks any other tensor"
+        )
+        self.replace_train_function(
+            model, self._for_jax() if backend == "jax" else self._for_torch()
+        )
+
+    def _seen(self, data: Any, logs: Any, state: list[State]) -> list[State]:
+        losses = [
+            (name, value) for name, value in logs.items() if name == "loss" or "loss" not in logs
+        ]
+        seen = [
+            *((name, Subject.INPUT, Phase.INPUT, value) for name, value in named_batch(data)),
+            *((name, Subject.LOSS, Phase.LOSS, value) for name, value in losses if "loss" in name),
+            *state,
+        ]
+        return [entry for entry in seen if is_float(entry[3])]
+
+    def _for_torch(self) -> Any:
+        self._model.make_train_function(force=True)
+        train = self._model.train_function
+
+        def one_by_one(batches: Any) -> Any:
+            logs = {}
+            for data in batches:
+                self.next_step, began = int(self.optimizers[0].iterations.numpy()), time.time()
+                logs = train([data])
+                for name, subject, phase, value in self._seen(data, logs, self.state()):
+                    self.check(name, subject, phase, getattr(value, "value", value))
+                scale = None if self.scaler is None else float(self.scaler.dynamic_scale.numpy())
+                self.finish(self.take(), self.next_step, began, scale)
+            return logs
+
+        return one_by_one
+
+    def _for_jax(self) -> Any:
+        import jax
+        import jax.numpy as jnp
+
+        model, train_step = self._model, self._model.train_step
+        # Named now: while it trains, the variables have given their values up.
+        variables = [
+            *model.trainable_variables,
+            *model.non_trainable_variables,
+            *model.optimizer.variables,
+        ]
+        places = {id(variable): index for index, variable in enumerate(variables)}
+        state = [entry for entry in self.state() if id(entry[3]) in places]
+        counter = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        counted, each = places[id(counter._iterations)], counter.gradient_accumulation_steps or 1
+        scale_at = None if self.scaler is None else places[id(self.scaler.dynamic_scale)]
+
+        def watched(before: Any, data: Any) -> Any:
+            logs, after = train_step(before, data)
+            old, new = (
+                [value for group in groups[:3] for value in group] for groups in (before, after)
+            )
+            seen = self._seen(
+                data, logs, [(*entry[:3], new[places[id(entry[3])]]) for entry in state]
+            )
+            probes = [self.judge.probe(*entry) for entry in seen]
+            sites = [probe.site for probe in probes]
+            values = [
+                jnp.asarray(entry[3]).astype(jnp.promote_types(entry[3].dtype, jnp.float32))
+                for entry in seen
+            ]
+            ends = [
+                *(jnp.nanmax(x, initial=-jnp.inf) for x in values),
+                *(-jnp.nanmin(x, initial=jnp.inf) for x in values),
+                *(jnp.isnan(x).any() for x in values),
+            ]
+
+            def receive(number: Any, ends: Any, scale: Any) -> None:
+                step = Step()
+                step.add_ends(
+                    probes, sites, np.nan_to_num(ends, posinf=np.inf, neginf=-np.inf).tolist()
+                )
+                self._arrived.append((int(number), step, None if scale is None else float(scale)))
+
+            jax.debug.callback(
+                receive,
+                old[counted] // each,
+                jnp.stack(ends),
+                None if scale_at is None else new[scale_at],
+            )
+            return logs, after
+
+        self.undo.enter_context(functions.patched(model, "train_step", watched))
+        model.make_train_function(force=True)
+        train = model.train_function
+
+        def train_and_read(*args: Any) -> Any:
+            began = time.time()
+            result = train(*args)
+            jax.effects_barrier()
+            arrived, self._arrived = self._arrived, collections.deque()
+            for index, (number, step, scale) in enumerate(
+                sorted(arrived, key=lambda entry: entry[0])
+            ):
+                try:
+                    self.finish(step, number, began + index * 1e-3, scale)
+                except NonFiniteError:
+                    # The step was given the old values for good, so the model needs the new.
+                    for variable, value in zip(
+                        variables, (v for group in result[1][:3] for v in group), strict=True
+                    ):
+                        variable.assign(value)
+                    raise
+            return result
+
+        return train_and_read

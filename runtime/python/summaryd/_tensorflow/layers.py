@@ -1,0 +1,107 @@
+"""Checks what goes into a Keras model, each layer's output, and the gradient that each gives."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from summaryd import _activations
+from summaryd._keras import calls
+from summaryd._places import Phase, Subject
+from summaryd._steps import Probe
+from summaryd._tensorflow import graphs, mail
+from summaryd._tensorflow.probes import Probes
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.seen: dict[
+            int, tuple[Any, Probe | None]
+        ] = {}  # By the id of the tensor, which is kept.
+        self.is_on = False
+
+
+class Layers(calls.Listener):
+    def __init__(self, roots: Sequence[Any], probes: Probes, gradients: bool, in_fit: bool) -> None:
+        super().__init__(roots)
+        self._probes, self._gradients, self._in_fit = probes, gradients, in_fit
+        self._local = _Thread()
+        self.calls = 0
+
+    def forget(self) -> None:
+        self._local.seen = {}
+
+    def check(self, name: str, subject: Subject, phase: Phase, x: Any, **more: Any) -> Probe | None:
+        """Once for each tensor."""
+        seen = self._local.seen
+        if id(x) not in seen and graphs.is_float(x):
+            seen[id(x)] = x, self._probes.check(name, subject, phase, x, **more)
+        return seen.get(id(x), (x, None))[1]
+
+    def around(self, name: str, layer: Any, call: calls.Call, args: Any, kwargs: Any) -> Any:
+        is_outermost = len(self.running) == 1
+        if is_outermost:
+            trains = graphs.is_recording() or kwargs.get("training") is True
+            self._local.is_on = mail.turn() is not None if self._in_fit else trains
+        if not self._local.is_on or graphs.is_scratch():
+            return call(args, kwargs)
+        self.calls += 1
+        if not is_outermost:
+            return self._watched(name, self.running[-2][0], call, args, kwargs)
+        try:
+            with self._probes.together():
+                names = [*inspect.signature(layer.call).parameters, *[""] * len(args)]
+                for path, x in _activations.leaves(
+                    {**dict(zip(names, args, strict=False)), **kwargs}, ""
+                ):
+                    self.check(path or "inputs", Subject.INPUT, Phase.INPUT, x)
+                output = self._watched(name, name, call, args, kwargs)
+        finally:
+            if not self._in_fit:
+                self.forget()
+        return self._stand_ins(output, "loss") if id(layer) in self._prefixes else output
+
+    def _watched(self, name: str, parent: str, call: calls.Call, args: Any, kwargs: Any) -> Any:
+        inputs = keras.tree.flatten((args, kwargs))
+        given = [
+            probe for x in inputs if (probe := self.check(parent, Subject.INNER, Phase.FORWARD, x))
+        ]
+        output = call(*self._stand_ins((args, kwargs), name))
+        for x in keras.tree.flatten(output):
+            self.check(name, Subject.OUTPUT, Phase.FORWARD, x, given=given)
+        return output
+
+    def _stand_ins(self, value: Any, user: str) -> Any:
+        """Each user of a tensor gets its own, which tells their gradients apart."""
+        if not self._gradients:
+            return value
+        made: dict[int, Any] = {}
+
+        def replace(x: Any) -> Any:
+            if not isinstance(x, tf.Tensor):
+                return x
+            if id(x) not in made:
+                made[id(x)] = graphs.on_gradient(
+                    x, lambda g: self._probes.check(user, Subject.FLOW, Phase.BACKWARD, g)
+                )
+                if id(x) in self._local.seen:
+                    self._local.seen[id(made[id(x)])] = made[id(x)], self._local.seen[id(x)][1]
+            return made[id(x)]
+
+        return _map(replace, value)
+
+
+def _map(function: Any, value: Any) -> Any:
+    """A container with nothing to replace stays itself, since a layer may fill it."""
+    if type(value) not in (tuple, list, dict):
+        return function(value)
+    items = list(value.values() if isinstance(value, dict) else value)
+    mapped = [_map(function, item) for item in items]
+    if all(new is old for new, old in zip(mapped, items, strict=True)):
+        return value
+    return dict(zip(value, mapped, strict=True)) if isinstance(value, dict) else type(value)(mapped)

@@ -1,0 +1,133 @@
+"""Finds the op that makes a bad value, in eager code."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from summaryd import _native
+from summaryd._keras import functions
+from summaryd._keras.watch import BaseWatch
+from summaryd._places import NAN, Phase, Subject, kinds_of
+from summaryd._tensorflow import graphs
+from summaryd._tensorflow.layers import Layers
+
+_PACKAGES = (tf.__file__, keras.__file__, os.path.dirname(__file__))
+_LIBRARIES = (*(os.path.dirname(path) + os.sep for path in _PACKAGES), contextlib.__file__)
+# These make no value: they fetch one, or hand out memory that is yet to be filled.
+_IDLE = (
+    "ReadVariableOp",
+    "ResourceGather",
+    "Iterator",
+    "Optional",
+    "Empty",
+    "TensorList",
+    "_EagerConst",
+    "Identity",
+    "Fill",
+)
+_MAX_KNOWN = 200_000
+
+
+def _callbacks(verb: str) -> Any:
+    otherwise = "the watch names layers and no ops"
+    return graphs.private("framework.op_callbacks", f"{verb}_op_callback", otherwise)
+
+
+def can_trace() -> bool:
+    return bool(_callbacks("add") and _callbacks("remove"))
+
+
+class OpTracer:
+    def __init__(self, watch: BaseWatch, layers: Layers) -> None:
+        self._watch, self._layers = watch, layers
+        self.phase = Phase.INPUT  # Of what runs outside the layers.
+        # The layer and the line of each forward op, by its type and a tensor that it took or gave.
+        self._origins: dict[tuple[str, int], tuple[str, str]] = {}
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        with functions.eagerly():
+            _callbacks("add")(self._after_op)
+            try:
+                yield
+            finally:
+                _callbacks("remove")(self._after_op)
+
+    def start_step(self) -> None:
+        self.phase = Phase.INPUT
+        self._origins.clear()
+
+    def _after_op(
+        self, op: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> None:
+        op = op.decode() if isinstance(op, bytes) else op
+        if graph is not None or op.startswith(_IDLE):
+            return
+        inputs = [x for x in tf.nest.flatten(inputs) if graphs.is_float(x)]
+        outputs = [x for x in outputs if graphs.is_float(x)]
+        running = self._layers.running
+        if running and self.phase is Phase.INPUT:
+            self.phase = Phase.LOSS
+        source, differentiated = _caller()
+        phase = Phase.FORWARD if running else self.phase
+        name = (
+            running[-1][0]
+            if running
+            else {Phase.INPUT: "data", Phase.LOSS: "loss", Phase.UPDATE: "optimizer"}[phase]
+        )
+        if differentiated is None and len(self._origins) < _MAX_KNOWN:
+            for x in (*inputs, *outputs):
+                self._origins[op, _id_of(x)] = name, source
+        bad = next((x for x in outputs if _kinds_in([x])), None)
+        if bad is None:
+            return
+        given = _kinds_in(inputs)
+        if given & NAN or (given and not _kinds_in([bad]) & NAN):
+            return
+        subject = Subject.INPUT if phase is Phase.INPUT else Subject.INNER
+        if differentiated is not None:
+            op, kept = differentiated
+            origins = (self._origins.get((op, _id_of(x))) for x in kept)
+            name, source = next(filter(None, origins), ("gradients", source))
+            subject, phase, inputs = Subject.FLOW, Phase.BACKWARD, [*kept, *inputs]
+        self._watch.check(
+            name,
+            subject,
+            phase,
+            bad.numpy(),
+            op=op,
+            source=source,
+            given_kinds=given,
+            op_inputs=inputs,
+        )
+
+
+def _id_of(x: Any) -> int:
+    return getattr(x, "_id", None) or id(x)
+
+
+def _kinds_in(tensors: list[Any]) -> int:
+    kinds = 0
+    for x in tensors:
+        kinds |= kinds_of(_native.check_array("op", graphs.dense(x).numpy()))
+    return kinds
+
+
+def _caller() -> tuple[str, tuple[str, list[Any]] | None]:
+    """The user's innermost line, and the forward op with its tensors if one is being differentiated."""
+    frame: Any = sys._getframe(2)
+    differentiated = None
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        if frame.f_code.co_name == "_gradient_function":
+            known = frame.f_locals
+            kept = [*(known.get("inputs") or ()), *(known.get("outputs") or ())]
+            differentiated = known.get("op_name", ""), [x for x in kept if graphs.is_float(x)]
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename[-500:]}:{frame.f_lineno}", differentiated

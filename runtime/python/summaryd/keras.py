@@ -1,0 +1,114 @@
+"""A callback for Keras 3."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Literal
+
+import keras as _framework
+
+from summaryd import _lazy, _watch, _writer
+from summaryd._keras import logs as _logs
+
+__all__ = ["Callback"]
+
+
+class Callback(_framework.callbacks.Callback):  # type: ignore[misc]
+    """Logs what Keras's TensorBoard callback does, and reports which tensor went bad first.
+
+    An incident's step is the optimizer's `iterations` before the update, so the first batch is 0.
+
+    Args:
+        writer: A `SummaryWriter`, or a folder for one. Default: the newest open one, or a new one.
+        ops, on_nonfinite, evidence_mb: As for `summaryd.watch`.
+        The rest: As for `keras.callbacks.TensorBoard`.
+    """
+
+    def __init__(
+        self,
+        writer: _writer.SummaryWriter | str | os.PathLike[str] | None = None,
+        *,
+        ops: bool = False,
+        on_nonfinite: Literal["alert", "skip", "raise"] = "alert",
+        evidence_mb: float = 64,
+        histogram_freq: int = 0,
+        write_graph: bool = True,
+        write_images: bool = False,
+        write_steps_per_second: bool = False,
+        update_freq: int | Literal["epoch", "batch"] = "epoch",
+        embeddings_freq: int = 0,
+    ) -> None:
+        super().__init__()
+        every = {"epoch": 0, "batch": 1}.get(update_freq, update_freq)  # type: ignore[arg-type]
+        if not isinstance(every, int) or every < 0:
+            raise ValueError(
+                f"update_freq must be 'epoch', 'batch' or a number, not {update_freq!r}"
+            )
+        if isinstance(writer, (str, os.PathLike)):
+            writer = _writer.SummaryWriter(writer)
+        options = _watch.Options(writer, None, ops, on_nonfinite, 0, evidence_mb, None)
+        options.check()
+        self._writer = options.open_writer()
+        self._options = options._replace(writer=self._writer)
+        choices = (histogram_freq, write_graph, write_images, write_steps_per_second)
+        self._logs = _logs.Logs(self._writer, _logs.Choices(*choices, every, embeddings_freq))
+        self._on_tensorflow = _framework.backend.backend() == "tensorflow"
+        self._watch: Any = None
+        self._reader: Any = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        # One that an earlier fit left behind, when another callback raised.
+        for watch in self._writer._watches[::-1]:
+            if any(model is self.model for model in getattr(watch, "models", ())):
+                watch.close()
+        self._logs.graph(self.model)
+        if self._on_tensorflow:
+            self._watch = _lazy.load("tensorflow.fit").FitWatch(self.model, self._options)
+        else:
+            self._watch = _lazy.load("keras.other_backends").OtherBackend(self.model, self._options)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._watch.close()
+        self._watch = None
+        self._finish()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._logs.start_epoch(self.model)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._logs.end_epoch(self.model, epoch, logs or {})
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._logs.start_batch()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._logs.end_batch(logs or {})
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._on_tensorflow and self._reader is None:
+            self._reader = _lazy.load("tensorflow.mail").Reader()
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._reader is not None:
+            self._reader.read()
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._logs.end_evaluation(self.model, logs or {})
+        self.on_predict_end()
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self.on_test_begin()
+
+    def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.on_test_batch_end(batch)
+
+    def on_predict_end(self, logs: Any = None) -> None:
+        if self._reader is not None:
+            self._reader.close()
+            self._reader = None
+        if self._watch is None:
+            self._finish()
+
+    def _finish(self) -> None:
+        self._logs.close()
+        self._writer.flush()

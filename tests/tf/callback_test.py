@@ -1,0 +1,214 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorboard.util.tensor_util import make_ndarray
+
+import summaryd
+from support import events, keras_jobs
+from support.board import LOADERS, Board
+from support.keras_jobs import BAD, FAULTY, HEALTHY, build
+from support.training import cause, incidents
+from support.waiting import wait_for
+
+MODES = {
+    "graph": {"jit_compile": False},
+    "xla": {"jit_compile": True},
+    "eager": {"run_eagerly": True},
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_fault_is_placed(box, writer, name, mode):
+    build(name).fit([summaryd.keras.Callback(writer)], **MODES[mode])
+    assert cause(box, writer) == FAULTY[name][1]
+
+
+@pytest.mark.parametrize("name", [name for name in FAULTY if FAULTY[name][2]])
+def test_ops_names_the_op_and_the_line(box, writer, name):
+    build(name).fit([summaryd.keras.Callback(writer, ops=True)], jit_compile=True)
+    assert cause(box, writer) == FAULTY[name][1]
+    first = incidents(box, writer)[0]["first"]
+    assert first["op"] == FAULTY[name][2] and first["source"].startswith(keras_jobs.__file__)
+    assert not tf.config.functions_run_eagerly()
+
+
+@pytest.mark.parametrize("mode", [*MODES, "ops"])
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_job_raises_nothing_and_trains_to_the_same_result(box, writer, name, mode):
+    options = MODES.get(mode, MODES["eager"])
+    watched = build(name)
+    watched.fit([summaryd.keras.Callback(writer, ops=mode == "ops")], **options)
+    assert incidents(box, writer) == []
+    if name == "loss_scaler_skips":
+        assert int(watched.optimizer.iterations) < keras_jobs.STEPS
+    plain = build(name)
+    plain.fit([], **options)
+    for ours, theirs in zip(watched.model.get_weights(), plain.model.get_weights(), strict=True):
+        # XLA fuses differently once a tensor has a second reader.
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5 * (mode == "xla"))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_steps_per_execution_and_a_second_fit(box, writer, mode):
+    job = build("sqrt_zero_grad")
+    model = job.model
+    model.compile(
+        "sgd",
+        lambda y, z: summaryd.tap(ops_mean(z), "seen", stats=True),
+        steps_per_execution=4,
+        **MODES[mode],
+    )
+    callback = summaryd.keras.Callback(writer)
+    for x in (job.x[:3], job.x):
+        x = x.reshape(-1, *x.shape[2:])
+        model.fit(x, np.ones(len(x)), 8, shuffle=False, verbose=0, callbacks=[callback])
+    assert cause(box, writer) == ("critical", 3 + BAD, "backward", "distance")
+    assert events.steps(writer.log_dir, "seen/max") == list(range(13))
+
+
+def ops_mean(z):
+    return keras.ops.mean(z, -1)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_skip_and_raise_keep_the_weights(box, writer, mode):
+    skipping, raising = build("nan_input_row"), build("nan_input_row")
+    skipping.fit([summaryd.keras.Callback(writer, on_nonfinite="skip")], **MODES[mode])
+    with pytest.raises(summaryd.NonFiniteError, match=f'"x" is not finite at step {BAD}'):
+        raising.fit([summaryd.keras.Callback(writer, on_nonfinite="raise")], **MODES[mode])
+    for job, updates in ((skipping, 9), (raising, BAD)):
+        assert int(job.model.optimizer.iterations) == updates
+        assert all(np.isfinite(weight).all() for weight in job.model.get_weights())
+    assert not writer._watches and "train_step" not in vars(raising.model)
+
+
+def test_a_scaler_that_never_recovers_is_an_incident(box, writer):
+    model = keras_jobs.chain(
+        keras.layers.Dense(1, use_bias=False),
+        keras_jobs.layer("root", lambda x: keras.ops.sqrt(abs(x))),
+    )
+    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), "mse")
+    model.fit(
+        np.zeros((40, 2)), np.ones(40), 1, verbose=0, callbacks=[summaryd.keras.Callback(writer)]
+    )
+    assert [(one["reason"], one["first"]["name"]) for one in incidents(box, writer)] == [
+        ("scaler", "root")
+    ]
+
+
+def test_a_training_step_of_the_models_own(box, writer):
+    class Own(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.net, self.own_optimizer = keras_jobs.chain(), keras.optimizers.SGD()
+
+        def call(self, x):
+            return self.net(x)
+
+        def train_step(self, x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(self.net(x) * tf.math.log(x[:, :1]))
+            self.own_optimizer.apply(
+                tape.gradient(loss, self.trainable_weights), self.trainable_weights
+            )
+            return {"own_loss": loss}
+
+    model, x = Own(), np.float32([[1], [2], [-1], [3]])
+    model.compile()
+    model.fit(
+        x, batch_size=1, shuffle=False, verbose=0, callbacks=[summaryd.keras.Callback(writer)]
+    )
+    assert cause(box, writer) == ("critical", 2, "loss", "loss.own_loss")
+
+
+@keras.saving.register_keras_serializable()
+class Tapped(keras.layers.Layer):
+    def call(self, x):
+        return summaryd.tap(x, "tapped")
+
+
+def test_the_model_saves_loads_and_exports_during_and_after(box, writer):
+    model, x = keras_jobs.chain(keras.Input((2,)), Tapped()), np.ones((4, 2), np.float32)
+    model.compile("adam", "mse")
+    during = [
+        keras.callbacks.ModelCheckpoint(box.path / "model.keras"),
+        keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: model.export(box.path / "exported", verbose=False)
+        ),
+    ]
+    model.fit(x, np.ones(4), verbose=0, callbacks=[summaryd.keras.Callback(writer), *during])
+    np.testing.assert_array_equal(keras.saving.load_model(box.path / "model.keras")(x), model(x))
+    np.testing.assert_allclose(tf.saved_model.load(box.path / "exported").serve(x), model(x), 1e-6)
+    assert b"PyFunc" not in (box.path / "exported/saved_model.pb").read_bytes()
+
+
+def test_it_logs_what_the_tensorboard_callback_does(box, writer):
+    options = {
+        "histogram_freq": 1,
+        "write_images": True,
+        "update_freq": 2,
+        "write_steps_per_second": True,
+    }
+    model = keras_jobs.chain(keras.Input((3,)))
+    model.compile("sgd", "mse", metrics=["mae"])
+    callbacks = [
+        keras.callbacks.TensorBoard(box.path / "theirs", **options),
+        summaryd.keras.Callback(writer, **options),
+    ]
+    model.fit(np.random.rand(20, 3), np.ones(20), 4, 2, 0, callbacks, validation_split=0.2)
+
+    def logged(folder):
+        found = [
+            (value.tag, event.step, value)
+            for event in events.events(folder)
+            for value in event.summary.value
+        ]
+        exact = ("loss", "mae", "rate", "iterations")
+        return sorted(
+            (tag, step, float(make_ndarray(v.tensor)) if tag.endswith(exact) else 0)
+            for tag, step, v in found
+        )
+
+    for subrun in ("train", "validation"):
+        assert logged(box.path / "run" / subrun) == logged(box.path / "theirs" / subrun) != []
+    for loader in LOADERS:
+        board = Board.start(box, box.path / "run", loader)
+        wait_for(
+            lambda board=board: board.get(
+                "plugin/graphs/graph", run="train", tag="keras", conceptual="true"
+            )
+        )
+
+
+OTHER_BACKEND = """
+sys.path.insert(0, {tests!r})
+from support.keras_jobs import build, keras
+for name in ("nan_input_row", "log_zero_loss", "adam_state_overflow", "loss_scaler_skips", "mask_weight"):
+    for each in (1, 4):
+        build(name).fit([summaryd.keras.Callback(f"runs/{{name}}-{{each}}")], steps_per_execution=each)
+job = build("vae_exp_overflow")
+try:
+    job.fit([summaryd.keras.Callback("raised", on_nonfinite="raise")])
+except summaryd.NonFiniteError as error:
+    print(error)
+with summaryd.capture(job.model) as activations:
+    job.model.predict(job.x[0], verbose=0)
+print(list(activations))
+"""
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_the_other_backends(box, backend):
+    tests = keras_jobs.__file__.rpartition("/support")[0]
+    child = box.run(OTHER_BACKEND.format(tests=tests), env={"KERAS_BACKEND": backend})
+    assert f"on the {backend} backend the callback cannot see layers" in child.stderr
+    found = box.alerts("runs", "--severity", "warning")
+    assert [(one["run"], one["step"], one["first"]["phase"]) for one in found] == [
+        (f"runs/{name}-{each}", BAD, FAULTY[name][1][2])
+        for name in ("nan_input_row", "log_zero_loss", "adam_state_overflow")
+        for each in (1, 4)
+    ]
+    raised, captured = child.stdout.splitlines()
+    assert f"at step {BAD}" in raised and captured == "['encoder', 'sampler', 'decoder']"
