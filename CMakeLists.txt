@@ -1,4 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
+include(cmake/Missing.cmake)
+require_debian_packages()
 project(summaryd VERSION 0.1.0 LANGUAGES C CXX)
 
 option(SUMMARYD_PYTHON "Build the Python module" OFF)

@@ -3,6 +3,8 @@ if(SKBUILD)
   install(TARGETS _native LIBRARY DESTINATION summaryd)
   install(TARGETS summaryd RUNTIME DESTINATION summaryd/_bin)
   install(DIRECTORY proto/summaryd/v1 DESTINATION summaryd/proto/summaryd)
+  install(DIRECTORY dashboards/tensorboard/ DESTINATION summaryd/_numerics PATTERN __pycache__ EXCLUDE)
+  install(DIRECTORY dashboards/grafana DESTINATION summaryd/dashboards)
   return()
 endif()
 

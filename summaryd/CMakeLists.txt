@@ -15,7 +15,8 @@ add_library(summaryd_daemon STATIC
   notify/command.cc notify/courier.cc notify/network.cc notify/outbox.cc notify/owed.cc
   notify/payloads.cc notify/policies.cc notify/send.cc
   store/disk.cc store/event_encoder.cc store/event_file_name.cc store/folder.cc
-  store/folder_index.cc store/framing.cc store/run_folders.cc store/run_names.cc)
+  store/folder_index.cc store/framing.cc store/run_folders.cc store/run_names.cc
+  view/folder_grids.cc view/grid.cc view/logdir_view.cc)
 target_link_libraries(summaryd_daemon
   PUBLIC summaryd_shipper nlohmann_json::nlohmann_json
   PRIVATE CURL::libcurl OpenSSL::Crypto PkgConfig::toml)
@@ -28,5 +29,5 @@ target_link_libraries(summaryd_server
 add_executable(summaryd
   cli/admin.cc cli/alerts.cc cli/attach.cc cli/check.cc cli/child.cc cli/config.cc cli/daemon.cc
   cli/helper.cc cli/main.cc cli/run.cc cli/serve.cc cli/shipping.cc cli/silence.cc cli/status.cc
-  cli/sync.cc cli/table.cc cli/tensorboard.cc cli/token.cc)
-target_link_libraries(summaryd PRIVATE summaryd_server CLI11::CLI11)
+  cli/sync.cc cli/table.cc cli/tensorboard.cc cli/token.cc cli/view.cc ingest/metrics.cc)
+target_link_libraries(summaryd PRIVATE summaryd_server CLI11::CLI11 PkgConfig::prometheus)

@@ -13,13 +13,12 @@ constexpr int kMaxOnsets = 20;  // Trouble that comes and goes must not make a r
 constexpr uint64_t kMaxMerged = 100;
 constexpr double kMaxMergedSeconds = 10;
 
-// NaN goes before Inf, and that before any finite value.
+}  // namespace
+
 float Worse(float a, float b) {
   if (std::isnan(a) || std::isnan(b)) return NAN;
   return std::isinf(a) || (a > b && !std::isinf(b)) ? a : b;
 }
-
-}  // namespace
 
 std::vector<Magnitudes> HeatMap::Add(int64_t step, double unix_seconds, std::vector<float> values,
                                      bool harmed) {

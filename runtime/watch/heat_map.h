@@ -10,6 +10,9 @@
 
 namespace summaryd {
 
+// Of two values as in Magnitudes. NaN goes before Inf, and that before any finite one.
+float Worse(float a, float b);
+
 // Decides which of a watch's steps get a row of the heat map to themselves. The others are merged,
 // more of them as the run goes on, but the steps around an onset of trouble never are.
 class HeatMap {

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 
 #include "runtime/base/checksum.h"
 #include "runtime/base/clock.h"
 #include "runtime/base/limits.h"
+#include "runtime/base/posix.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "summaryd/config/config.h"
@@ -149,6 +151,16 @@ std::vector<v1::Incident> JournalReader::Incidents() const {
     return std::pair(incident.opened_unix_seconds(), std::string_view(incident.id()));
   });
   return incidents;
+}
+
+uint64_t SizeOfJournals(const std::string& folder) {
+  uint64_t size = 1;
+  for (const std::string& name : ListDirectory(folder).value_or(std::vector<std::string>())) {
+    std::error_code ignored;
+    if (IsJournal(name))
+      size += std::filesystem::file_size(std::filesystem::path(folder) / name, ignored);
+  }
+  return size;
 }
 
 }  // namespace summaryd

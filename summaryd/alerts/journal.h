@@ -62,4 +62,8 @@ class JournalReader {
 
 bool IsJournal(std::string_view file_name);
 
+// Changes whenever a journal in the folder does. Never 0, so that a folder is read at least once
+// and says if it cannot be.
+uint64_t SizeOfJournals(const std::string& folder);
+
 }  // namespace summaryd

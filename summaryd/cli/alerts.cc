@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <iostream>
 #include <set>
 
@@ -46,17 +45,6 @@ class Journals {
   }
 
  private:
-  // Never 0, so that a folder is read at least once and says if it cannot be.
-  static uint64_t SizeOfJournals(const std::string& folder) {
-    uint64_t size = 1;
-    for (const std::string& name : ListDirectory(folder).value_or(std::vector<std::string>())) {
-      std::error_code ignored;
-      if (IsJournal(name))
-        size += std::filesystem::file_size(absl::StrCat(folder, "/", name), ignored);
-    }
-    return size;
-  }
-
   std::string logdir_;
   std::map<std::string, uint64_t> sizes_;
   std::set<std::string> problems_;

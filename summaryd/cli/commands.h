@@ -30,6 +30,7 @@ struct ServeFlags {
   std::string metrics;
   bool tls = false;
   bool insecure = false;
+  bool insecure_metrics = false;
 };
 int Serve(const ServeFlags& flags);
 
@@ -101,6 +102,8 @@ int Sync(const std::string& address);
 
 // What a Writer starts for its job. Not for people.
 int Helper(const std::string& job_path);
+// What the Numerics tab starts. Not for people either.
+int View(const std::string& logdir);
 
 // Prints the error as one line.
 inline int Fail(const absl::Status& status) {

@@ -91,6 +91,14 @@ void DeclareServe(CLI::App& app, const char* program, Command& chosen) {
   CLI::Option* tls = serve.add_flag("--tls", flags->tls, "Ask for TLS and a token on loopback too");
   serve.add_flag("--insecure", flags->insecure, "Listen beyond loopback with neither")
       ->excludes(tls);
+  CLI::Option* metrics =
+      serve
+          .add_option("--metrics", flags->metrics, "Offer Prometheus metrics there, under /metrics")
+          ->type_name("HOST:PORT");
+  serve
+      .add_flag("--insecure-metrics", flags->insecure_metrics,
+                "Allow that beyond loopback, with no TLS or token")
+      ->needs(metrics);
 }
 
 void DeclareToken(CLI::App& app, Command& chosen) {
@@ -243,6 +251,10 @@ void DeclareSpoolCommands(CLI::App& app, Command& chosen) {
       .group("")
       ->add_option("job", *job)
       ->required();
+  AddCommand(app, "view", "", "view DIR", chosen, [job] { return View(*job); })
+      .group("")
+      ->add_option("logdir", *job)
+      ->required();
 }
 
 int Main(int argc, char** argv) {
@@ -252,6 +264,9 @@ int Main(int argc, char** argv) {
 
   CLI::App app("Writes TensorBoard event files for training jobs, and alerts on NaN.", "summaryd");
   app.set_version_flag("--version", "summaryd " SUMMARYD_VERSION);
+  app.footer(
+      "Example:\n  summaryd run -- python train.py\n  summaryd alerts --logdir runs\n\nEach "
+      "command has its own --help.");
   app.require_subcommand(0, 1);
   Command chosen;
   DeclareServe(app, argv[0], chosen);

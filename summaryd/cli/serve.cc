@@ -4,6 +4,7 @@
 
 #include "summaryd/base/sockets.h"
 #include "summaryd/cli/daemon.h"
+#include "summaryd/ingest/metrics.h"
 #include "summaryd/ingest/server.h"
 
 namespace summaryd::cli {
@@ -41,12 +42,25 @@ absl::StatusOr<Access> AccessOf(const ServeFlags& flags) {
 absl::Status RunServer(const ServeFlags& flags) {
   Daemon daemon(flags.daemon);
   SUMMARYD_ASSIGN_OR_RETURN(const Access access, AccessOf(flags));
+  if (!flags.metrics.empty()) {
+    SUMMARYD_ASSIGN_OR_RETURN(const bool local, IsLocalOnly(flags.metrics));
+    if (!local && !flags.insecure_metrics)
+      return Invalid(
+          "the metrics have no TLS and no token, so offering them on %s needs --insecure-metrics",
+          flags.metrics);
+  }
   SUMMARYD_ASSIGN_OR_RETURN(DaemonOptions options, daemon.Prepare(flags.daemon.logdir));
   options.access = access;
   SUMMARYD_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(flags.listen, options));
+  std::unique_ptr<MetricsServer> metrics;
+  if (!flags.metrics.empty()) {
+    SUMMARYD_ASSIGN_OR_RETURN(metrics,
+                              MetricsServer::Start(flags.metrics, server->runs().context()));
+  }
   std::cout << "summaryd: listening on " << server->address() << ", writing to " << options.logdir
             << '\n'
             << std::flush;
+  if (metrics) std::cout << "summaryd: metrics are at " << metrics->url() << '\n' << std::flush;
   if (access.mode == Access::Mode::kTls)
     spdlog::info("jobs need TLS and a token of {}", access.keys);
   SUMMARYD_RETURN_IF_ERROR(daemon.StartTensorBoard(server->runs().context()));
@@ -54,6 +68,7 @@ absl::Status RunServer(const ServeFlags& flags) {
   }
   server->ReportNotServing();
   daemon.Stop(server->runs());
+  metrics.reset();
   server.reset();
   spdlog::info("stopped");
   return absl::OkStatus();

@@ -23,7 +23,7 @@ std::shared_ptr<Session> Run::FindSession(const std::string& key) const {
 }
 
 void Run::NoteStoreFailure(const absl::Status& status) {
-  context_->board.NoteError(label_, MessageOf(status));
+  context_->board.NoteDiskError(label_, MessageOf(status));
   strand_->PostAfter(kReturnTime, [self = shared_from_this()] {});
 }
 

@@ -66,6 +66,7 @@ void RunAlerts::LoadJournal() {
   reader.ReadFolder(*context_->options.disk, base_);
   for (const std::string& problem : reader.problems()) context_->board.NoteError(label_, problem);
   book_.Load(reader.Incidents());
+  for (const Incident& incident : book_.incidents()) counted_[incident.id()] = incident.severity();
 }
 
 void RunAlerts::ResumeDeliveries() {
@@ -148,6 +149,8 @@ void RunAlerts::Disconnect(const v1::StreamHeader& stream, std::optional<int64_t
 
 const Incident* RunAlerts::Announce(const Incident* news) {
   if (news == nullptr) return nullptr;
+  if (std::exchange(counted_[news->id()], news->severity()) != news->severity())
+    context_->board.CountIncident(*news);
   const bool resolved = news->state() == Incident::STATE_RESOLVED;
   if (news->severity() >= Incident::SEVERITY_WARNING) {
     spdlog::log(resolved ? spdlog::level::info : spdlog::level::warn, "{}{}",
@@ -229,7 +232,7 @@ absl::Status RunAlerts::Commit() {
   outbox_.Review();
   absl::Status status = WriteJournal();
   if (status.ok()) return status;
-  context_->board.NoteError(label_, "the incident journal: " + MessageOf(status));
+  context_->board.NoteDiskError(label_, "the incident journal: " + MessageOf(status));
   if (!std::exchange(journal_retry_scheduled_, true)) {
     Scheduler()(kJournalRetry, [this] { journal_retry_scheduled_ = false; });
   }

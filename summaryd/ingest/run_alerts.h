@@ -111,6 +111,7 @@ class RunAlerts final : private Outbox::Host {
   bool quiet_timer_set_ = false;
 
   IncidentBook book_;
+  std::map<std::string, Severity> counted_;  // As the status board knows each incident.
   JournalWriter journal_;
   bool journal_loaded_ = false;
   bool journal_retry_scheduled_ = false;

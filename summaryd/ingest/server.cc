@@ -60,6 +60,7 @@ class IngestService final : public v1::Ingest::WithRawCallbackMethod_Write<
     const absl::StatusOr<ClientGate::Place> place =
         known.ok() ? gate_.Admit(context->peer()) : known;
     if (!place.ok()) {
+      runs_->context().board.NoteRefusedCall("refused a Write: " + MessageOf(place.status()));
       reactor->Finish(ToGrpc(place.status()));
       return reactor;
     }

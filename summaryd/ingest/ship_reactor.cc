@@ -27,7 +27,7 @@ class ShipReactor final : public RawBidiReactor,
     if (place.ok()) {
       ReadNext();
     } else {
-      runs.context().board.NoteError("", "refused a stream: " + MessageOf(place.status()));
+      runs.context().board.NoteRefusedCall("refused a stream: " + MessageOf(place.status()));
       Finish(place.status());
     }
   }

@@ -77,7 +77,7 @@ void ShipSession::Start(std::string request) {
   absl::StatusOr<std::shared_ptr<Run>> run =
       allowed.ok() ? runs_->Find(*envelope->mutable_header()) : allowed;
   if (!run.ok()) {
-    runs_->context().board.NoteError("", "refused a stream: " + MessageOf(run.status()));
+    runs_->context().board.NoteRefusedCall("refused a stream: " + MessageOf(run.status()));
     Finish(run.status());
     return;
   }

@@ -30,6 +30,34 @@ void StatusBoard::Count(const std::string& run, const Change& change) {
   status.set_written(status.written() + change.written);
   status.set_dropped(status.dropped() + change.dropped);
   status.set_refused(status.refused() + change.refused);
+  Change& total = totals_.records;
+  total.open_streams += change.open_streams;
+  total.backlog += change.backlog;
+  total.written += change.written;
+  total.dropped += change.dropped;
+  total.refused += change.refused;
+}
+
+void StatusBoard::NoteDiskError(const std::string& run, const std::string& error) {
+  NoteError(run, error);
+  const MutexLock lock(mutex_);
+  ++totals_.disk_errors;
+}
+
+void StatusBoard::NoteRefusedCall(const std::string& error) {
+  NoteError("", error);
+  const MutexLock lock(mutex_);
+  ++totals_.refused_calls;
+}
+
+void StatusBoard::CountIncident(const v1::Incident& incident) {
+  const MutexLock lock(mutex_);
+  ++totals_.incidents[{incident.reason(), incident.severity()}];
+}
+
+StatusBoard::Totals StatusBoard::totals() const {
+  const MutexLock lock(mutex_);
+  return totals_;
 }
 
 void StatusBoard::NoteError(const std::string& run, const std::string& error) {

@@ -52,7 +52,7 @@ void HandleWrite(RunRegistry& runs, const Caller& caller, std::string request,
     const absl::Status allowed = envelope.ok() ? caller.MayWrite(header.run()) : envelope.status();
     const absl::StatusOr<std::shared_ptr<Run>> found = allowed.ok() ? runs.Find(header) : allowed;
     if (!found.ok()) {
-      runs.context().board.NoteError("", "refused a Write: " + MessageOf(found.status()));
+      runs.context().board.NoteRefusedCall("refused a Write: " + MessageOf(found.status()));
       done(found.status());
       return;
     }

@@ -75,9 +75,7 @@ def keras(box):
                 {tool: epoch(child) for tool, child in children.items()} for _ in range(ROUNDS + 1)
             ][1:]
             plain = statistics.median(one["none"] for one in rounds)
-            print(
-                f"{make}, {'with' if xla else 'without'} XLA: a plain step takes {plain * 1e3:.1f} ms"
-            )
+            print(f"{make}{', with XLA' * xla}: a plain step takes {plain * 1e3:.1f} ms")
             for tool in tools[1:]:
                 added = statistics.median(one[tool] / one["none"] for one in rounds) - 1
                 goal = f" (goal 10%: {verdict(added <= 0.1)})" if tool == "summaryd" else ""

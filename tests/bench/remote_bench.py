@@ -35,7 +35,8 @@ def ranks(box):
         for number, host in enumerate(hosts):
             host.do(f"""
                 first = {number * each}
-                writers = [w] + [summaryd.SummaryWriter("run", rank=first + i) for i in range(1, {each})]
+                others = range(first + 1, first + {each})
+                writers = [w] + [summaryd.SummaryWriter("run", rank=rank) for rank in others]
                 def train(steps):
                     for step in steps:
                         for rank, writer in enumerate(writers, first):
@@ -57,9 +58,9 @@ def ranks(box):
         (incident,) = box.alerts("logs")
         named = [post["first"]["rank"] for post in webhook.posts]
         print(
-            f"{len(incident['ranks'])} ranks on {HOSTS} connections went NaN: {len(named)} notification "
-            f"after {webhook.requests[0].time - started:.2f} s, naming rank {named[0]}, and in the "
-            f"journal rank {incident['first']['rank']}; goal one, naming {CULPRIT}: {verdict(named == [CULPRIT])}"
+            f"{len(incident['ranks'])} ranks on {HOSTS} connections went NaN: {len(named)} "
+            f"notification after {webhook.requests[0].time - started:.2f} s, naming rank "
+            f"{named[0]}; goal one, naming {CULPRIT}: {verdict(named == [CULPRIT])}"
         )
 
 

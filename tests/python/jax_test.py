@@ -92,7 +92,8 @@ def test_on_several_devices_the_order_of_tracing_holds(box):
         writer = summaryd.SummaryWriter("run")
         mesh = jax.sharding.Mesh(jax.devices(), "batch")
         x = jax.device_put(-jnp.ones(4), jax.NamedSharding(mesh, jax.P("batch")))
-        jax.jit(jax.grad(lambda x: summaryd.tap(summaryd.tap(jnp.sqrt(x), "root") * 2, "double").sum()))(x)
+        loss = lambda x: summaryd.tap(summaryd.tap(jnp.sqrt(x), "root") * 2, "double").sum()
+        jax.jit(jax.grad(loss))(x)
     """
     box.run(code, env={"XLA_FLAGS": "--xla_force_host_platform_device_count=2"})
     assert [(one["first"]["name"], one["first"]["nan"]) for one in box.alerts()] == [("root", 4)]

@@ -240,7 +240,8 @@ def test_a_restarted_job_is_a_new_attempt_and_an_idle_one_ends(box):
 
 def test_summaryds_own_files_bring_their_findings(box):
     box.run(
-        "w = summaryd.SummaryWriter('runs/a'); w.add_histogram('h', [1, nan], 4); w.add_scalar('loss', 1, 5)"
+        "w = summaryd.SummaryWriter('runs/a')\n"
+        "w.add_histogram('h', [1, nan], 4); w.add_scalar('loss', 1, 5)"
     )
     box.attach("runs", "--logdir", "logs")
     assert [(a["first"]["name"], a["step"]) for a in box.alerts("logs")] == [("h", 4)]

@@ -23,7 +23,8 @@ class Root(nn.Module):
 def train(wrap, fault, mode):
     torch.manual_seed(0)
     root = Root()
-    model = nn.Sequential(collections.OrderedDict(fc=nn.Linear(4, 8), root=root, head=nn.Linear(8, 2)))
+    parts = collections.OrderedDict(fc=nn.Linear(4, 8), root=root, head=nn.Linear(8, 2))
+    model = nn.Sequential(parts)
     if wrap == "ddp":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=mode == "skip")
     elif wrap == "fsdp":
@@ -42,7 +43,8 @@ def train(wrap, fault, mode):
         watch = mode != "unwatched" and summaryd.watch(model, optimizer, on_nonfinite=mode)
         for step in range(7):
             bad = step == 3 and rank == 1
-            root.gain, root.shift = {"forward": (0, -1), "backward": (0, 0)}.get(bad and fault, (1, 1))
+            faults = {"forward": (0, -1), "backward": (0, 0)}
+            root.gain, root.shift = faults.get(bad and fault, (1, 1))
             optimizer.zero_grad()
             loss = model(torch.randn(4, 4)).square().mean()
             loss.backward()

@@ -140,7 +140,7 @@ def test_each_signal_arrives_once_and_the_terminal_is_the_commands(box):
 
 def test_the_users_own_sitecustomize_and_arguments_are_kept(box):
     (box.path / "sitecustomize.py").write_text("mark = 7")
-    code = "import sys, sitecustomize; print(sitecustomize.mark, sys.argv[1:], 'summaryd' in sys.modules)"
+    code = "import sys, sitecustomize as s; print(s.mark, sys.argv[1:], 'summaryd' in sys.modules)"
     done = box.cli(
         "run",
         "--",

@@ -22,7 +22,7 @@ class Board:
         self.url = url
 
     @classmethod
-    def start(cls, sandbox, logdir, load_fast, tensorflow=False):
+    def start(cls, sandbox, logdir, load_fast, tensorflow=False, flags=()):
         logdir.mkdir(exist_ok=True)
         everything = "scalars=1000000,histograms=1000,images=100,text=100"
         child = Child(
@@ -30,7 +30,7 @@ class Board:
             [
                 *(sys.executable, "-c", _MAIN.format("" if tensorflow else _HIDE_TENSORFLOW)),
                 *("--logdir", logdir, "--host=127.0.0.1", "--port=0", "--reload_interval=1"),
-                *(f"--load_fast={load_fast}", f"--samples_per_plugin={everything}"),
+                *(f"--load_fast={load_fast}", f"--samples_per_plugin={everything}", *flags),
             ],
         )
         return cls(wait_for(lambda: re.search(r"at (http://\S+)", child.stderr), 120)[1])

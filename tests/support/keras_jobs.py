@@ -71,7 +71,7 @@ def inf_target():
     return Job(chain(), normal(DIM), y)
 
 
-@faulty("loss", "loss", "Mul")
+@faulty("loss", "loss", "Log")
 def log_zero_loss():
     x = normal(DIM)
     x[BAD, 0] *= 1e5

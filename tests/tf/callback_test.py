@@ -85,10 +85,8 @@ def test_skip_and_raise_keep_the_weights(box, writer, mode):
 
 
 def test_a_scaler_that_never_recovers_is_an_incident(box, writer):
-    model = keras_jobs.chain(
-        keras.layers.Dense(1, use_bias=False),
-        keras_jobs.layer("root", lambda x: keras.ops.sqrt(abs(x))),
-    )
+    root = keras_jobs.layer("root", lambda x: keras.ops.sqrt(abs(x)))
+    model = keras.Sequential([keras.layers.Dense(1, use_bias=False), root])
     model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), "mse")
     model.fit(
         np.zeros((40, 2)), np.ones(40), 1, verbose=0, callbacks=[summaryd.keras.Callback(writer)]
@@ -140,7 +138,8 @@ def test_the_model_saves_loads_and_exports_during_and_after(box, writer):
     ]
     model.fit(x, np.ones(4), verbose=0, callbacks=[summaryd.keras.Callback(writer), *during])
     np.testing.assert_array_equal(keras.saving.load_model(box.path / "model.keras")(x), model(x))
-    np.testing.assert_allclose(tf.saved_model.load(box.path / "exported").serve(x), model(x), 1e-6)
+    exported = tf.saved_model.load(box.path / "exported")
+    np.testing.assert_allclose(exported.serve(x), model(x), 1e-6)
     assert b"PyFunc" not in (box.path / "exported/saved_model.pb").read_bytes()
 
 
@@ -148,7 +147,7 @@ def test_it_logs_what_the_tensorboard_callback_does(box, writer):
     options = {
         "histogram_freq": 1,
         "write_images": True,
-        "update_freq": 2,
+        "update_freq": "batch",
         "write_steps_per_second": True,
     }
     model = keras_jobs.chain(keras.Input((3,)))
@@ -185,9 +184,11 @@ def test_it_logs_what_the_tensorboard_callback_does(box, writer):
 OTHER_BACKEND = """
 sys.path.insert(0, {tests!r})
 from support.keras_jobs import build, keras
-for name in ("nan_input_row", "log_zero_loss", "adam_state_overflow", "loss_scaler_skips", "mask_weight"):
+faults = ("nan_input_row", "log_zero_loss", "adam_state_overflow")
+for name in (*faults, "loss_scaler_skips", "mask_weight"):
     for each in (1, 4):
-        build(name).fit([summaryd.keras.Callback(f"runs/{{name}}-{{each}}")], steps_per_execution=each)
+        callback = summaryd.keras.Callback(f"runs/{{name}}-{{each}}")
+        build(name).fit([callback], steps_per_execution=each)
 job = build("vae_exp_overflow")
 try:
     job.fit([summaryd.keras.Callback("raised", on_nonfinite="raise")])

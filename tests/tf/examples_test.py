@@ -12,9 +12,7 @@ from support.sandbox import REPO, Child
 
 
 def run(box, name, *arguments):
-    return Child(
-        box, [sys.executable, REPO / "examples/tensorflow" / f"{name}.py", *arguments]
-    ).finish()
+    return Child(box, [sys.executable, REPO / "examples/tf" / f"{name}.py", *arguments]).finish()
 
 
 def printed(child, name):

@@ -95,7 +95,8 @@ for step, x in ((1, 2.0), (2, float("nan"))):
     traced(tf.constant(step, tf.int64), tf.constant(x))
 model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
-model.fit(np.ones(2), np.ones(2), verbose=0, callbacks=[keras.callbacks.TensorBoard("fit", histogram_freq=1)])
+callback = keras.callbacks.TensorBoard("fit", histogram_freq=1)
+model.fit(np.ones(2), np.ones(2), verbose=0, callbacks=[callback])
 with tf.Graph().as_default(), tf.compat.v1.Session() as session:
     with tf.compat.v1.summary.FileWriter("old", session.graph) as old:
         old.add_summary(session.run(tf.compat.v1.summary.scalar("loss", 5.0)), 9)

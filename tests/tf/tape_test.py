@@ -127,7 +127,9 @@ def test_capture_sees_nested_shared_and_subclassed_layers_of_a_traced_model(box,
         "vae/decoder",
         "vae",
     ]
-    np.testing.assert_allclose(activations["vae"], expected, 1e-6)
+    np.testing.assert_allclose(
+        activations["vae"], expected, rtol=0, atol=1e-6
+    )  # A graph fuses its ops.
     activations.save(box.path / "saved.npz")
     assert list(np.load(box.path / "saved.npz")) == list(activations)
     activations.log(step=3)

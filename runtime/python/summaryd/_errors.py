@@ -1,4 +1,10 @@
-"""The exceptions that summaryd defines."""
+"""The exceptions that summaryd defines, and its warnings."""
+
+import functools
+
+from summaryd import _native
+
+warn_once = functools.cache(_native.warn)
 
 
 class Stopped(RuntimeError):

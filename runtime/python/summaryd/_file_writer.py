@@ -85,6 +85,7 @@ class FileWriter:
             text = b"\n\n".join(array.flat).decode(errors="replace")
             writer.add_text(tag.removesuffix("/text_summary"), text, step, time)
             return
+        data: tuple[int, tuple[int, ...], bytes, list[bytes], list[float]]
         if array is None:
             data = (0, (), b"", [], _NO_STATS)
         elif array.dtype.kind == "O":

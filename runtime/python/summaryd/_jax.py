@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import time
@@ -14,7 +13,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from summaryd import _later, _native, _tap
+from summaryd import _later, _tap
+from summaryd._errors import warn_once
 
 _orders = itertools.count()
 _started: dict[Any, tuple[float, int]] = {}  # For the latest step, its first time and order.
@@ -46,7 +46,7 @@ def send(receive: Callable[..., None], step: Any, *values: Any) -> None:
         try:
             receive(step, time.time() if ordered else _made_up_time(step, order), *values)
         except Exception as error:  # It would fail the training step.
-            _warn_once(f"a tap failed: {error}")
+            warn_once(f"a tap failed: {error}")
 
     jax.debug.callback(callback, step, *values, ordered=ordered)
 
@@ -59,9 +59,6 @@ def _made_up_time(step: Any, order: int) -> float:
         _started[key] = now, order
     began, first = _started[key]
     return began + (order - first) * 1e-6
-
-
-_warn_once = functools.cache(_native.warn)
 
 
 def _report(x: Any, asked: _tap.Tap, step: Any) -> None:

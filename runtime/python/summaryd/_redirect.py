@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from typing import Any
 
 from summaryd import _lazy, _native, _writer
-
-_warn_once = functools.cache(_native.warn)
+from summaryd._errors import warn_once
 
 
 def is_remote(log_dir: Any) -> bool:
@@ -63,7 +61,7 @@ class _EventFileWriter:
             if event.WhichOneof("what") not in ("meta_graph_def", "log_message"):
                 self._file.add_event(event)
         except (TypeError, ValueError) as error:
-            _warn_once(f"a summary was left out: {error}")
+            warn_once(f"a summary was left out: {error}")
 
     def get_logdir(self) -> Any:
         return self._logdir

@@ -33,6 +33,8 @@ class Probe:
     op: str = ""
     source: str = ""
     op_inputs: Sequence[Any] = ()
+    time: float | None = None  # Traced code has none.
+    is_last: bool = False  # It looks at what the step has left, whenever it was traced.
 
     @property
     def is_aside(self) -> bool:
@@ -57,14 +59,12 @@ class Step:
         """`ends` are as for Trace.note_ends()."""
         for index in self.trace.note_ends(sites, ends):
             high, low, nan = ends[index :: len(sites)]
-            size = math.prod(1 if size is None else size for size in probes[index].shape)
+            size = math.prod(3 if size is None else size for size in probes[index].shape)
             kinds = [float(nan != 0), float(high == math.inf), float(low == math.inf)]
             # A mask of zeros and -Inf is told by its largest value.
             finite = abs(high) if math.isfinite(high) else 1.0
-            self.bad[probes[index]] = (
-                [*kinds, max(size, sum(kinds) + 1), finite, finite, 0, 0],
-                True,
-            )
+            stats = [*kinds, max(size, sum(kinds)), finite, finite, 0, 0]
+            self.bad[probes[index]] = stats, size > 1
 
 
 class Judge:
@@ -102,7 +102,8 @@ class Judge:
         """Returns the cause of the step's damage, if it did any."""
         needed = {given for probe in step.bad for given in probe.given}
         probes = sorted(
-            (p for p in step.bad if p in needed or not p.is_aside), key=lambda p: p.order
+            (p for p in step.bad if p in needed or not p.is_aside),
+            key=lambda p: (p.is_last, p.order),
         )
         _put_losses_in_place(probes)
         time = began
@@ -123,11 +124,9 @@ class Judge:
                 probe.order,
                 False,
             )
-            time = (
-                time + _TICK / 2
-                if probe.subject is Subject.LOSS and time > began
-                else max(time, self.time_of(began, probe.order))
-            )
+            follows = probe.subject is Subject.LOSS and time > began
+            own = time + _TICK / 2 if follows else probe.time or self.time_of(began, probe.order)
+            time = max(time, own)
             from_start = self._from_start.get(probe.site, 0)
             step.trace.add(probe.site, time, stats, uncounted, given, from_start, False, about)
 
@@ -168,7 +167,10 @@ class Judge:
 
 def _put_losses_in_place(probes: list[Probe]) -> None:
     """A loss that was handed over at the end of its step came before the backward pass."""
-    later = next((i for i, probe in enumerate(probes) if probe.phase > Phase.LOSS), len(probes))
+    later = next(
+        (i for i, probe in enumerate(probes) if probe.phase > Phase.LOSS or probe.is_last),
+        len(probes),
+    )
     probes[later:] = sorted(probes[later:], key=lambda probe: probe.subject is not Subject.LOSS)
 
 

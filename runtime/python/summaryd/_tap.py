@@ -62,8 +62,8 @@ def tap(
     if package == "keras":
         if not hasattr(x, "value"):
             raise TypeError(
-                f'tag "{name}": a symbolic KerasTensor has no values. Tap it inside a layer\'s call, '
-                "as with keras.layers.Lambda"
+                f'tag "{name}": a symbolic KerasTensor has no values. Tap it inside a '
+                "layer's call, as with keras.layers.Lambda"
             )
         tap(
             cast(Any, x).value,

@@ -82,6 +82,7 @@ class Callback(_framework.callbacks.Callback):  # type: ignore[misc]
         self._logs.start_batch()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._watch.after_batch()
         self._logs.end_batch(logs or {})
 
     def on_test_begin(self, logs: Any = None) -> None:

@@ -111,7 +111,7 @@ def wrap_train_op(
                 wanted.append(one)
             else:
                 _native.warn(
-                    f"{one.tensors[-1].name} is not logged: it needs data that the train op does not use"
+                    f"{one.tensors[-1].name} is left out: it needs other data than the train op"
                 )
         if summaries:
             collected = _v1.get_collection_ref(_v1.GraphKeys.SUMMARIES)

@@ -9,8 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from summaryd import _native
-from summaryd._errors import NonFiniteError
+from summaryd._errors import NonFiniteError, warn_once
 from summaryd._keras import functions
 from summaryd._keras.watch import BaseWatch, State, is_float, named_batch, optimizers_of
 from summaryd._places import Phase, Subject
@@ -27,9 +26,10 @@ class OtherBackend(BaseWatch):
         self._model = model
         self._arrived: collections.deque[tuple[int, Step, float | None]] = collections.deque()
         self.next_step = int(keras.ops.convert_to_numpy(self.optimizers[0].iterations))
-        _native.warn(
+        warn_once(
             f"on the {backend} backend the callback cannot see layers or gradients. It checks the "
-            "batch, the loss, the weights and the optimizer's state; summaryd.tap() checks any other tensor"
+            "batch, the loss, the weights and the optimizer's state; summaryd.tap() checks any "
+            "other tensor"
         )
         self.replace_train_function(
             model, self._for_jax() if backend == "jax" else self._for_torch()
@@ -129,13 +129,9 @@ class OtherBackend(BaseWatch):
             ):
                 try:
                     self.finish(step, number, began + index * 1e-3, scale)
-                except NonFiniteError:
-                    # The step was given the old values for good, so the model needs the new.
-                    for variable, value in zip(
-                        variables, (v for group in result[1][:3] for v in group), strict=True
-                    ):
-                        variable.assign(value)
-                    raise
+                except NonFiniteError as error:
+                    self.failure = error  # The step has used up the model's old values.
+                    break
             return result
 
         return train_and_read

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from summaryd import _activations
-from summaryd._errors import NonFiniteError
+from summaryd._errors import NonFiniteError, Stopped
 from summaryd._keras import calls
 from summaryd._places import Phase, Subject
 from summaryd._steps import Judge, Probe, Step
@@ -61,6 +61,7 @@ class BaseWatch:
             None,
         )
         self.undo = contextlib.ExitStack()
+        self.failure: NonFiniteError | None = None
         self._pid = os.getpid()
         for name, subject, phase, variable in self.state(frozen=True):
             self.check(name, subject, phase, keras.ops.convert_to_numpy(variable))
@@ -94,7 +95,7 @@ class BaseWatch:
         ]
 
     def check(self, name: str, subject: Subject, phase: Phase, array: Any, **more: Any) -> Probe:
-        probe = self.judge.probe(name, subject, phase, array, **more)
+        probe = self.judge.probe(name, subject, phase, array, time=time.time(), **more)
         self.current.check(probe, array)
         return probe
 
@@ -124,13 +125,22 @@ class BaseWatch:
     def _before_flush(self) -> None:
         """For the writer. A step's findings are out by its end."""
 
+    def after_batch(self) -> None:
+        """Raises what has to wait until `fit` has taken the step's results."""
+        try:
+            if self.failure is not None:
+                raise self.failure
+            self.writer._check_stop()
+        except (NonFiniteError, Stopped):
+            self.close()
+            raise
+
     def replace_train_function(self, model: Any, function: Any) -> None:
         """`fit` calls no callback when it fails, so the watch closes itself."""
 
         def guarded(*args: Any) -> Any:
             try:
-                result = function(*args)
-                self.writer._check_stop()
+                return function(*args)
             except BaseException as error:
                 if (
                     not isinstance(error, StopIteration)
@@ -138,7 +148,6 @@ class BaseWatch:
                 ):
                     self.close()
                 raise
-            return result
 
         model.train_function = guarded
         self.undo.callback(setattr, model, "train_function", None)

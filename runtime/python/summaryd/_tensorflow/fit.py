@@ -66,6 +66,7 @@ class FitWatch(TensorFlowWatch):
         extras = [number]
         with contextlib.ExitStack() as stack:
             stack.callback(self.layers.forget)
+            stack.enter_context(graphs.as_root())
             stack.enter_context(
                 mail.during(mail.Turn(1 if is_eager else self._slots, slot, number, self._time_of))
             )

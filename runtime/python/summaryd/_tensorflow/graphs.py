@@ -1,11 +1,14 @@
-"""Questions about the code that is being traced. All that is private in TensorFlow is asked here."""
+"""Questions about the code that is being traced, and the way to what is private in TensorFlow."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
+import itertools
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -13,7 +16,7 @@ import tensorflow as tf
 from summaryd import _native
 
 F = TypeVar("F", bound=Callable[..., Any])
-warn_once = functools.cache(_native.warn)
+_thread = threading.local()
 
 
 def plain(function: F) -> F:
@@ -70,8 +73,21 @@ def is_scratch() -> bool:
     return any(graph.name.startswith("scratch_graph") for graph in _nesting())
 
 
+@contextlib.contextmanager
+def as_root() -> Iterator[None]:
+    """The tape is taken to be in this graph, so loops around it do not matter."""
+    outer = getattr(_thread, "root", None)
+    _thread.root = outer or current()
+    try:
+        yield
+    finally:
+        _thread.root = outer
+
+
 def is_in_control_flow() -> bool:
-    return any(type(graph).__name__.startswith(("While", "Cond")) for graph in _nesting())
+    root = getattr(_thread, "root", None)
+    inner = itertools.takewhile(lambda graph: graph is not root, _nesting())
+    return any(type(graph).__name__.startswith(("While", "Cond")) for graph in inner)
 
 
 def is_exporting() -> bool:
@@ -86,6 +102,13 @@ def is_exporting() -> bool:
     return False
 
 
+def kept(graph: Any, name: str, make: Callable[[], Any]) -> Any:
+    """What the graph holds for us under that name."""
+    if not hasattr(graph, name):
+        setattr(graph, name, make())
+    return getattr(graph, name)
+
+
 def variable(value: Any, owner: object = None) -> Any:
     """One that lives, as does `owner`, for as long as the function that is being traced."""
     graphs = _nesting()
@@ -96,7 +119,7 @@ def variable(value: Any, owner: object = None) -> Any:
     with tf.init_scope():
         made = (make or tf.Variable)(initial_value=tf.convert_to_tensor(value), trainable=False)
     for graph in graphs:
-        vars(graph).setdefault("_summaryd_keeps", []).append((made, owner))
+        kept(graph, "_summaryd_variables", list).append((made, owner))
     return made
 
 

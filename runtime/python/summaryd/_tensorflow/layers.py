@@ -54,17 +54,17 @@ class Layers(calls.Listener):
         if not is_outermost:
             return self._watched(name, self.running[-2][0], call, args, kwargs)
         try:
-            with self._probes.together():
+            with self._probes.together(), graphs.as_root():
                 names = [*inspect.signature(layer.call).parameters, *[""] * len(args)]
                 for path, x in _activations.leaves(
                     {**dict(zip(names, args, strict=False)), **kwargs}, ""
                 ):
                     self.check(path or "inputs", Subject.INPUT, Phase.INPUT, x)
                 output = self._watched(name, name, call, args, kwargs)
+                return self._stand_ins(output, "loss") if id(layer) in self._prefixes else output
         finally:
             if not self._in_fit:
                 self.forget()
-        return self._stand_ins(output, "loss") if id(layer) in self._prefixes else output
 
     def _watched(self, name: str, parent: str, call: calls.Call, args: Any, kwargs: Any) -> Any:
         inputs = keras.tree.flatten((args, kwargs))

@@ -121,7 +121,7 @@ def _kinds_in(tensors: list[Any]) -> int:
 
 
 def _caller() -> tuple[str, tuple[str, list[Any]] | None]:
-    """The user's innermost line, and the forward op with its tensors if one is being differentiated."""
+    """The user's innermost line, and any op that is being differentiated, with its tensors."""
     frame: Any = sys._getframe(2)
     differentiated = None
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from summaryd import _tap, _writer
+from summaryd._errors import warn_once
 from summaryd._tensorflow import graphs
 from summaryd._tensorflow import tap as tapping
 
@@ -51,13 +52,13 @@ class Taps:
 
 
 def taps_of(graph: Any) -> Taps:
-    return vars(graph).setdefault("_summaryd_taps", Taps())  # type: ignore[no-any-return]
+    return graphs.kept(graph, "_summaryd_taps", Taps)  # type: ignore[no-any-return]
 
 
 def tap(x: Any, values: Any, asked: _tap.Tap, step: Any) -> Any:
     graph, values = graphs.current(), tapping.real(values)
     if graph.building_function or not can_fetch(values.op):
-        graphs.warn_once(
+        warn_once(
             f"the tap {asked.name!r} is inside a loop, a condition or a function of a TensorFlow 1 "
             "graph, and so is read only if its result is used"
         )
@@ -89,9 +90,9 @@ def _listen_for_runs() -> None:
 
     @functools.wraps(run)
     def run_and_warn(session: Any, *args: Any, **kwargs: Any) -> Any:
-        taps = vars(session.graph).get("_summaryd_taps")
-        if taps is not None and taps.read < len(taps.names):
-            graphs.warn_once(
+        taps = taps_of(session.graph)
+        if taps.read < len(taps.names):
+            warn_once(
                 f"nothing reads the tap {taps.names[taps.read]!r} of this TensorFlow 1 graph. Add "
                 "summaryd.tensorflow.Hook, or use summaryd.tensorflow.wrap_train_op"
             )

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from summaryd import _redirect, _writer
+from summaryd._errors import warn_once
 from summaryd._tensorflow import graphs
 
 
@@ -62,7 +63,7 @@ class _Ops:
             if file is None:
                 return original(resource, *args, **kwargs)
             if handler is None:
-                graphs.warn_once(f"{name} stays TensorFlow's own, and raises no alert")
+                warn_once(f"{name} stays TensorFlow's own, and raises no alert")
                 with tf.init_scope():
                     file.create_original()
                 return original(resource, *args, **kwargs)
@@ -81,7 +82,7 @@ def _guarded(handler: Callable[..., object], writer: Any, *args: Any) -> None:
     try:
         handler(writer, *args)
     except (TypeError, ValueError) as error:
-        graphs.warn_once(f"a summary was left out: {error}")
+        warn_once(f"a summary was left out: {error}")
 
 
 def _bytes(value: Any) -> bytes:

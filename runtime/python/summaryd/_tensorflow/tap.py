@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from summaryd import _lazy, _tap
+from summaryd._errors import warn_once
 from summaryd._tensorflow import graphs, mail
 
 # Under XLA the values go to a variable, whose size has to be fixed before theirs is known.
@@ -68,8 +69,7 @@ def call_back(x: Any, asked: _tap.Tap, step: Any) -> Any:
 
 def _report(x: Any, asked: _tap.Tap, step: Any) -> None:
     if tf.executing_eagerly():
-        turn = mail.turn()
-        if call := _tap.Call.start(asked, step, turn.time_of()(0) if turn else None):
+        if call := _tap.Call.start(asked, step):
             call.report(real(x).numpy())
     elif graphs.is_xla():
         _send(real(x), asked, step)
@@ -127,7 +127,8 @@ def _whole_rows(values: Any, shape: list[int]) -> Any:
 
 
 def _warn_of_no_reader(asked: _tap.Tap) -> None:
-    graphs.warn_once(
-        f"the tap {asked.name.removesuffix('/grad')!r} is compiled by XLA, and so is read only when the writer "
-        "is flushed. To read it at every step, add summaryd.keras.Callback or summaryd.watch"
+    warn_once(
+        f"the tap {asked.name.removesuffix('/grad')!r} is compiled by XLA, and so is read only "
+        "when the writer is flushed. To read it at every step, add summaryd.keras.Callback or "
+        "summaryd.watch"
     )

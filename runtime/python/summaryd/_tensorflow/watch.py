@@ -74,11 +74,13 @@ class TensorFlowWatch(BaseWatch):
     def check_state(self) -> None:
         with self.probes.together():
             for name, subject, phase, variable in self.state():
-                self.probes.check(name, subject, phase, tf.convert_to_tensor(variable))
+                self.probes.check(
+                    name, subject, phase, tf.convert_to_tensor(variable), is_last=True
+                )
 
     def scale(self) -> Any:
-        built = self.scaler is not None and self.scaler.built
-        return tf.convert_to_tensor(self.scaler.dynamic_scale) if built else None
+        scaler = self.scaler
+        return tf.convert_to_tensor(scaler.dynamic_scale) if scaler and scaler.built else None
 
     def _watched_apply(self, optimizer: Any) -> Any:
         apply = optimizer.apply
@@ -164,8 +166,8 @@ class Watch(TensorFlowWatch):
         self._check_state()
         if self._steps == 0 and self.has_layers and self.layers.calls == 0:
             _native.warn(
-                "the watch saw no layer run. A tf.function that was traced before the watch was made "
-                "has no checks in it, so only the loss, the weights and the optimizer's state are checked"
+                "the watch saw no layer run, and so checks only the loss, the weights and the "
+                "optimizer's state. A tf.function that was traced before the watch has no checks"
             )
         if self.options.log_every and self._steps % self.options.log_every == 0:
             counted = {n: _native.count(n, w.numpy()) for n, w in self.weights() if w.trainable}

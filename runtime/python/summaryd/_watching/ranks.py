@@ -47,7 +47,7 @@ class Agreement:
         return self._everyone
 
     def damaged_rank(self, damaged: bool, own: bool, device: torch.device) -> int | None:
-        """The all-reduce. Gives a rank with damage: one on which it is its `own`, if there is one."""
+        """The all-reduce. Gives a rank with damage: if it can, one whose `own` that is."""
         world = dist.get_world_size()
         flag = (world * (1 + own) + world - 1 - dist.get_rank()) * damaged
         on_host = "gloo" in str(dist.get_backend(self._group))

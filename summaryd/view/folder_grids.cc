@@ -1,0 +1,99 @@
+#include "summaryd/view/folder_grids.h"
+
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "runtime/shipper/counts.h"
+
+namespace summaryd {
+namespace {
+
+constexpr std::array kKinds = {"outputs", "flows", "gradients", "weights", "state", "logged"};
+// By Watched.Subject.
+constexpr std::array<const char*, v1::Watched::Subject_ARRAYSIZE> kKindOfSubject = {
+    "outputs", "outputs",   "outputs", "weights", "outputs",
+    "flows",   "gradients", "weights", "state"};
+
+float ValueOf(const Counts& counts, double value) {
+  if (counts.nan > 0) return NAN;
+  if (counts.nonfinite() > 0) return counts.pos_inf > 0 ? INFINITY : -INFINITY;
+  return static_cast<float>(std::min<double>(std::abs(value), std::numeric_limits<float>::max()));
+}
+
+}  // namespace
+
+void FolderGrids::Update(Source& source, const std::vector<SourceFile>& files) {
+  const auto is_stale = [&](const auto& entry) {
+    const auto file = std::ranges::find(files, entry.first, &SourceFile::path);
+    return file == files.end() || file->size < entry.second.offset();
+  };
+  if (std::ranges::any_of(scanners_, is_stale)) *this = {};
+  // What cannot be read is for `summaryd check` to report.
+  for (const SourceFile& file : files) {
+    ReadEvents(
+        source, file, scanners_[file.path],
+        [&](const Event& event, uint64_t, uint64_t) { Observe(event); },
+        [](uint64_t, std::string_view) {})
+        .IgnoreError();
+  }
+}
+
+void FolderGrids::Observe(const Event& event) {
+  Grid& logged = grids_["logged"];
+  for (const EventValue& value : event.values) {
+    if (value.is_tensor) {
+      bool& unchecked = unchecked_[absl::string_view(value.tag.data(), value.tag.size())];
+      if (value.plugin) unchecked = !IsCheckedPlugin(*value.plugin);
+      if (unchecked) continue;
+    }
+    // A watch's histograms and norms say less than its own rows do.
+    if (value.reading.counts.size > 0 && !value.tag.starts_with("watch."))
+      logged.Put(logged.Row(value.tag), event.step,
+                 ValueOf(value.reading.counts, value.reading.value));
+  }
+  if (event.fact.empty()) return;
+  if (v1::Record fact; fact.ParseFromString(std::string(event.fact))) Observe(fact);
+}
+
+void FolderGrids::Observe(const v1::Record& fact) {
+  // Our histograms hold only what is finite, and a tap stores no value.
+  if (const v1::Finding& finding = fact.finding();
+      finding.has_counts() && !finding.has_watched() && finding.harm() != v1::Finding::HARM_NONE) {
+    Grid& logged = grids_["logged"];
+    const size_t row = logged.Row(fact.tag());
+    for (const v1::Sample& sample : finding.recent())
+      logged.Put(row, sample.step(), ValueOf({}, sample.value()));
+    logged.Put(row, fact.step(), ValueOf(FromProto(finding.counts()), 0));
+  }
+  if (!fact.has_magnitudes()) return;
+  const v1::Magnitudes& magnitudes = fact.magnitudes();
+  std::vector<Place>& places = places_[magnitudes.watch_id()];
+  if (!magnitudes.places().empty()) places.clear();
+  for (const v1::Magnitudes::Place& place : magnitudes.places()) {
+    const bool shown = v1::Watched::Subject_IsValid(place.subject()) &&
+                       place.subject() != v1::Watched::SUBJECT_INNER;
+    Grid* grid = shown ? &grids_[kKindOfSubject[place.subject()]] : nullptr;
+    places.push_back({.grid = grid, .row = shown ? grid->Row(place.name()) : 0});
+  }
+  for (size_t i = 0; i < places.size() && std::cmp_less(i, magnitudes.values_size()); ++i) {
+    if (places[i].grid != nullptr)
+      places[i].grid->Put(places[i].row, fact.step(), magnitudes.values(static_cast<int>(i)));
+  }
+}
+
+Json FolderGrids::View(const std::string& kind, size_t most, std::optional<int64_t> around) const {
+  std::vector<std::string> kinds;
+  for (const char* name : kKinds) {
+    if (const auto grid = grids_.find(name); grid != grids_.end() && !grid->second.empty())
+      kinds.emplace_back(name);
+  }
+  if (kinds.empty()) return {{"kinds", kinds}};
+  const std::string& chosen = std::ranges::count(kinds, kind) > 0 ? kind : kinds.front();
+  Json view = grids_.at(chosen).View(most, around);
+  view["kind"] = chosen;
+  view["kinds"] = kinds;
+  return view;
+}
+
+}  // namespace summaryd

@@ -1,0 +1,165 @@
+#include "summaryd/view/logdir_view.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "absl/strings/str_cat.h"
+#include "runtime/base/limits.h"
+#include "summaryd/alerts/remedies.h"
+#include "summaryd/alerts/render.h"
+#include "summaryd/config/words.h"
+
+namespace summaryd {
+namespace {
+
+constexpr size_t kMaxOpenGrids = 4;
+
+std::string NameOf(const std::string& folder) { return folder.empty() ? "." : folder; }
+std::string FolderNamed(const std::string& name) { return name == "." ? "" : name; }
+
+// The run's own folder, for that of one of its ranks or sub-runs.
+std::string BaseOf(const std::string& folder, const v1::StreamHeader& header) {
+  std::filesystem::path path = folder;
+  if (const std::string name = path.filename();
+      name.size() >= 12 && (name.starts_with("job_") || name.starts_with("late_")))
+    path = path.parent_path();
+  const std::filesystem::path subrun = header.subrun();
+  for (auto parts = std::distance(subrun.begin(), subrun.end()) + (header.rank() > 0 ? 1 : 0);
+       parts > 0; --parts)
+    path = path.parent_path();
+  return path;
+}
+
+Json GistOf(const v1::Incident& incident) {
+  return {{"id", incident.id()},
+          {"severity", WordOf(incident.severity())},
+          {"state", WordOf(incident.state())},
+          {"step", incident.step()},
+          {"revision", incident.revision()},
+          {"message", Headline(incident)}};
+}
+
+}  // namespace
+
+void LogdirView::List() {
+  if (Now() < listed_ + std::chrono::milliseconds(500)) return;
+  files_.clear();
+  if (!source_) source_ = OpenSource(logdir_, {}).value_or(nullptr);
+  if (!source_) return;  // TensorBoard may be started before the job.
+  Listing listing = source_->List().value_or(Listing());
+  std::ranges::sort(listing.files, {}, &SourceFile::path);
+  for (SourceFile& file : listing.files) files_[FolderOf(file.path)].push_back(std::move(file));
+  listed_ = Now();
+}
+
+const LogdirView::Glance& LogdirView::GlanceAt(const SourceFile& file) {
+  Glance& glance = glances_[file.path];
+  if (std::exchange(glance.size, file.size) == file.size) return glance;
+  const auto scan = [&](uint64_t offset, size_t size, EventScanner::OnEvent on_event) {
+    EventScanner(offset).Scan(source_->Read(file.path, offset, size).value_or(""), on_event,
+                              [](uint64_t, std::string_view) {});
+  };
+  if (!glance.header) {
+    scan(0, 16 * kKiB, [&](const Event& event, uint64_t, uint64_t) {
+      if (!event.stream.empty() && !glance.header)
+        glance.header.emplace().ParseFromString(std::string(event.stream));
+    });
+  }
+  // It starts in the middle of a record, which the scanner takes for damage and passes.
+  const size_t tail = std::min<uint64_t>(file.size, 256 * kKiB);
+  scan(file.size - tail, tail, [&](const Event& event, uint64_t, uint64_t) {
+    if (event.has_summary || !event.fact.empty())
+      glance.last_step = std::max(glance.last_step.value_or(event.step), event.step);
+  });
+  return glance;
+}
+
+const LogdirView::Journals& LogdirView::JournalsIn(const std::string& folder) {
+  const Location location = {.root = absl::StrCat(logdir_, "/", folder), .relative = ""};
+  Journals& journals = journals_[folder];
+  if (const uint64_t size = SizeOfJournals(location.path());
+      std::exchange(journals.size, size) != size) {
+    JournalReader reader;
+    reader.ReadFolder(RealDisk(), location);
+    journals.incidents = reader.Incidents();
+    journals.problems = reader.problems();
+  }
+  return journals;
+}
+
+Json LogdirView::Overview() {
+  List();
+  struct Run {
+    Json folders = Json::array();
+    std::optional<int64_t> last_step;
+    double modified_unix_seconds = 0;
+    bool checked = false;
+  };
+  std::map<std::string, Run> runs;
+  for (const auto& [folder, files] : files_) {
+    const auto ours = std::ranges::find_if(
+        files, [&](const SourceFile& file) { return GlanceAt(file).header.has_value(); });
+    const v1::StreamHeader header =
+        ours == files.end() ? v1::StreamHeader() : *GlanceAt(*ours).header;
+    Run& run = runs[ours == files.end() ? folder : BaseOf(folder, header)];
+    run.folders.push_back(
+        {{"name", NameOf(folder)}, {"rank", header.rank()}, {"subrun", header.subrun()}});
+    run.checked |= ours != files.end();
+    for (const SourceFile& file : files) {
+      run.last_step = std::max(run.last_step, GlanceAt(file).last_step);
+      run.modified_unix_seconds = std::max(run.modified_unix_seconds, file.modified_unix_seconds);
+    }
+  }
+  Json listed = Json::array();
+  for (auto& [folder, run] : runs) {
+    const Journals& journals = JournalsIn(folder);
+    Json incidents = Json::array();
+    for (const v1::Incident& incident : journals.incidents) incidents.push_back(GistOf(incident));
+    listed.push_back({{"name", NameOf(folder)},
+                      {"folders", std::move(run.folders)},
+                      {"last_step", run.last_step.value_or(0)},
+                      {"modified", run.modified_unix_seconds},
+                      {"checked", run.checked},
+                      {"problems", journals.problems},
+                      {"incidents", std::move(incidents)}});
+  }
+  return {{"logdir", logdir_}, {"runs", std::move(listed)}};
+}
+
+Json LogdirView::Incident(const std::string& run, const std::string& id) {
+  // Only what a listing has found is read, whatever the page asks for.
+  if (!journals_.contains(FolderNamed(run))) Overview();
+  if (!journals_.contains(FolderNamed(run))) return {};
+  const std::vector<v1::Incident>& incidents = JournalsIn(FolderNamed(run)).incidents;
+  const auto incident = std::ranges::find(incidents, id, &v1::Incident::id);
+  if (incident == incidents.end()) return {};
+  Json json = ToJson(*incident);
+  const auto annotate = [](const v1::Incident::Tensor& tensor, Json& object) {
+    object["what"] =
+        tensor.has_watched() ? Subject(tensor.name(), tensor.watched().subject()) : tensor.name();
+    object["subject"] = tensor.has_watched() ? Json(tensor.watched().subject()) : Json();
+  };
+  if (incident->has_first()) annotate(incident->first(), json["first"]);
+  for (int i = 0; i < incident->followed_size(); ++i)
+    annotate(incident->followed(i), json["followed"][i]);
+  json["last_values_label"] = RecentLabel(incident->first());
+  json["remedies"] = Remedies(*incident);
+  json["ending"] =
+      incident->has_exit() && incident->has_first() ? Json(Describe(incident->exit())) : Json();
+  return json;
+}
+
+Json LogdirView::HeatMap(const std::string& folder, const std::string& kind, size_t most,
+                         std::optional<int64_t> around) {
+  List();
+  const auto files = files_.find(FolderNamed(folder));
+  if (files == files_.end()) return FolderGrids().View(kind, most, around);
+  auto grids = std::ranges::find(grids_, folder, &decltype(grids_)::value_type::first);
+  if (grids == grids_.end()) grids = grids_.emplace(grids_.end(), folder, FolderGrids());
+  grids_.splice(grids_.begin(), grids_, grids);
+  if (grids_.size() > kMaxOpenGrids) grids_.pop_back();
+  grids->second.Update(*source_, files->second);
+  return grids->second.View(kind, most, around);
+}
+
+}  // namespace summaryd

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/base/clock.h"
+#include "summaryd/alerts/journal.h"
+#include "summaryd/view/folder_grids.h"
+
+namespace summaryd {
+
+// What the Numerics tab shows of a logdir. It reads the files itself, since TensorBoard samples
+// points away, and reads each only as far as it has changed. The answers are no public API.
+class LogdirView {
+ public:
+  // `logdir` is absolute.
+  explicit LogdirView(std::string logdir) : logdir_(std::move(logdir)) {}
+
+  // Each run with its folders, its steps, and the gist of its incidents.
+  Json Overview();
+  // Null if there is none.
+  Json Incident(const std::string& run, const std::string& id);
+  Json HeatMap(const std::string& folder, const std::string& kind, size_t most,
+               std::optional<int64_t> around);
+
+ private:
+  // What the two ends of an event file tell.
+  struct Glance {
+    uint64_t size = 0;
+    std::optional<int64_t> last_step;
+    std::optional<v1::StreamHeader> header;  // If summaryd wrote it.
+  };
+  struct Journals {
+    uint64_t size = 0;
+    std::vector<v1::Incident> incidents;
+    std::vector<std::string> problems;
+  };
+
+  void List();
+  const Glance& GlanceAt(const SourceFile& file);
+  const Journals& JournalsIn(const std::string& folder);
+
+  std::string logdir_;
+  std::unique_ptr<Source> source_;
+  std::map<std::string, std::vector<SourceFile>> files_;  // By folder.
+  Instant listed_;
+  std::map<std::string, Glance> glances_;
+  std::map<std::string, Journals> journals_;
+  std::list<std::pair<std::string, FolderGrids>> grids_;  // The latest used first.
+};
+
+}  // namespace summaryd
