@@ -64,7 +64,7 @@ export class HeatMap {
     this.box = h('div.grid', {
       tabindex: 0,
       role: 'application',
-      'aria-label': 'Heat map of largest magnitudes. The arrow keys move between its cells.',
+      'aria-label': 'Heat map of magnitudes. The arrow keys move between its cells.',
       onscroll: () => this.draw(),
       onkeydown: (event) => this.onKey(event),
       onpointermove: (event) => this.onPointer(event),
@@ -73,7 +73,7 @@ export class HeatMap {
     this.legend = h('span.legend');
     this.empty = h('p.note');
     this.element = h('section.card',
-      h('header', h('h3', 'Largest magnitudes'), h('span.controls.end', this.folder, this.kind, this.range, this.scale, this.filter)),
+      h('header', h('h3', 'Magnitudes'), h('span.controls.end', this.folder, this.kind, this.range, this.scale, this.filter)),
       this.empty, this.box, h('footer', this.readout, this.legend));
     new ResizeObserver(() => this.draw()).observe(this.box);
   }

@@ -100,8 +100,8 @@ std::vector<size_t> NoteEnds(Trace& trace, const std::vector<uint32_t>& sites,
     const double magnitude = std::max(ends[i], ends[count + i]);
     if (magnitude == INFINITY || ends[(2 * count) + i] != 0) {
       bad.push_back(i);
-    } else {
-      trace.NoteFinite(sites[i], std::max(magnitude, 0.0));
+    } else if (magnitude >= 0) {
+      trace.NoteFinite(sites[i], magnitude);
     }
   }
   return bad;

@@ -136,6 +136,7 @@ std::string Describe(const v1::Exit& exit, const std::string& when, Quoting quot
 }
 
 std::string RecentLabel(const Incident::Tensor& tensor) {
+  if (tensor.watched().uncounted()) return "magnitudes before that";
   if (tensor.counts().size() > 1) return "largest magnitudes before that";
   return tensor.has_value() ? "values before that" : "last finite values";
 }

@@ -142,7 +142,7 @@ std::string Story(const Incident& incident, std::span<const Incident> others) {
   };
   section("What went first", Beginning(incident));
   section("Its " + RecentLabel(incident.first()), LeadUp(incident.first()));
-  section("What had grown the most, by largest magnitude", Growths(incident.first().watched()));
+  section("What had grown the most, by magnitude", Growths(incident.first().watched()));
   section("What followed", Sequel(incident));
   section("What usually helps", Remedies(incident));
   section("Other incidents of this job", Related(incident, others));

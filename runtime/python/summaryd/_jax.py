@@ -66,7 +66,7 @@ def _report(x: Any, asked: _tap.Tap, step: Any) -> None:
 
     def receive(step: Any, when: float, stats: Any, values: Any) -> None:
         if call := _tap.Call.start(asked, step, when):
-            call.report(values, to_stats(*stats, size))
+            call.report(values, to_stats(stats[0], stats[1], size))
 
     send(receive, step, stats_of(x), jax.lax.stop_gradient(x) if asked.wants_values else None)
 

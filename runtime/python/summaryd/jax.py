@@ -51,7 +51,7 @@ def check(
     return tree
 
 
-@_framework.jit
+@_framework.jit  # type: ignore[untyped-decorator]
 def _reduce(leaves: list[Any]) -> list[Any]:
     columns = zip(*map(_jax.stats_of, leaves), strict=True)
     return [_framework.numpy.stack(column) for column in columns]

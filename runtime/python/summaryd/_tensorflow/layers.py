@@ -17,6 +17,9 @@ from summaryd._steps import Probe
 from summaryd._tensorflow import graphs, mail
 from summaryd._tensorflow.probes import Probes
 
+# These only rearrange or mask a value and its gradient, so the next layer answers for both.
+_IDLE = (keras.layers.ReLU, keras.layers.Flatten, keras.layers.Reshape, keras.layers.Identity)
+
 
 class _Thread(threading.local):
     def __init__(self) -> None:
@@ -52,7 +55,7 @@ class Layers(calls.Listener):
             return call(args, kwargs)
         self.calls += 1
         if not is_outermost:
-            return self._watched(name, self.running[-2][0], call, args, kwargs)
+            return self._watched(name, self.running[-2][0], layer, call, args, kwargs)
         try:
             with self._probes.together(), graphs.as_root():
                 names = [*inspect.signature(layer.call).parameters, *[""] * len(args)]
@@ -60,17 +63,23 @@ class Layers(calls.Listener):
                     {**dict(zip(names, args, strict=False)), **kwargs}, ""
                 ):
                     self.check(path or "inputs", Subject.INPUT, Phase.INPUT, x)
-                output = self._watched(name, name, call, args, kwargs)
+                output = self._watched(name, name, layer, call, args, kwargs)
                 return self._stand_ins(output, "loss") if id(layer) in self._prefixes else output
         finally:
             if not self._in_fit:
                 self.forget()
 
-    def _watched(self, name: str, parent: str, call: calls.Call, args: Any, kwargs: Any) -> Any:
+    def _watched(
+        self, name: str, parent: str, layer: Any, call: calls.Call, args: Any, kwargs: Any
+    ) -> Any:
         inputs = keras.tree.flatten((args, kwargs))
         given = [
             probe for x in inputs if (probe := self.check(parent, Subject.INNER, Phase.FORWARD, x))
         ]
+        if type(layer) in _IDLE and len(given) == 1:
+            output = call(args, kwargs)
+            self._local.seen.setdefault(id(output), (output, given[0]))
+            return output
         output = call(*self._stand_ins((args, kwargs), name))
         for x in keras.tree.flatten(output):
             self.check(name, Subject.OUTPUT, Phase.FORWARD, x, given=given)

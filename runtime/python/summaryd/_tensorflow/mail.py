@@ -41,29 +41,33 @@ def during(step: Turn) -> Iterator[None]:
         _thread.turn = None
 
 
-class Box:
-    """A row of float64 for each step since the last read."""
+Merge = Callable[[Any, Any], Any]
+Receive = Callable[[int, Any], None]
 
-    def __init__(self, width: int, receive: Callable[[int, Any], None]) -> None:
+
+class _Box:
+    """A row of float64 for each step since the last read. A row's first number tells if it is new."""
+
+    def __init__(self, row: Any, receive: Receive, merge: Merge | None, reads: Any) -> None:
         now = turn()
-        self._slot = 0 if now is None else now.slot
+        slots = 1 if now is None else now.slots
         self._receive = receive
-        self._slots = 1 if now is None else now.slots
-        # A row starts with the number of reads that came before it, which tells when it is stale.
-        self._rows = graphs.variable(np.full((self._slots, 1 + width), -1.0), self)
-
-    def put(self, epoch: Any, row: Any, merge: Callable[[Any, Any], Any]) -> None:
-        """`merge` takes the step's old row and the new, for code that runs more than once in it."""
-        old = self._rows[self._slot] if self._slots > 1 else tf.reshape(self._rows, [-1])
-        row = tf.concat([[epoch], tf.where(tf.equal(old[0], epoch), merge(old[1:], row), row)], 0)
-        if self._slots > 1:
-            self._rows.scatter_nd_update([[self._slot]], [row])
+        self._stamps = [0.0] * slots
+        self._rows = graphs.variable(np.zeros((slots, 1 + row.shape[0])), self)
+        old = self._rows[now.slot] if now and slots > 1 else tf.reshape(self._rows, [-1])
+        stamp = old[0] + 1 if merge is None else reads.read_value()
+        if merge is not None:
+            row = tf.where(tf.equal(old[0], stamp), merge(old[1:], row), row)
+        rows = [tf.concat([[stamp], row], 0)]
+        if now and slots > 1:
+            self._rows.scatter_nd_update([[now.slot]], rows)
         else:
-            self._rows.assign([row], read_value=False)
+            self._rows.assign(rows, read_value=False)
 
-    def read(self, epoch: float) -> None:
-        for slot, row in enumerate(self._rows.numpy()):
-            if row[0] == epoch:
+    def read(self) -> None:
+        for slot, row in enumerate(self._rows.value().numpy()):
+            if row[0] != self._stamps[slot]:
+                self._stamps[slot] = row[0]
                 self._receive(slot, row[1:])
 
 
@@ -71,29 +75,24 @@ class Post:
     """Boxes that are read together."""
 
     def __init__(self) -> None:
-        self._boxes: list[weakref.ref[Box]] = []
-        self._reads = 0.0
-        self._epoch: Any = None
+        self._boxes: list[weakref.ref[_Box]] = []
+        self._reads: Any = None  # A variable that counts them.
 
-    def send(
-        self, row: Any, merge: Callable[[Any, Any], Any], receive: Callable[[int, Any], None]
-    ) -> None:
-        if self._epoch is None:
-            self._epoch = graphs.variable(np.float64(self._reads))
-        box = Box(row.shape[0], receive)
-        box.put(self._epoch.read_value(), row, merge)
-        self._boxes.append(weakref.ref(box))
+    def send(self, row: Any, receive: Receive, merge: Merge | None) -> None:
+        """`merge` takes the old row and the new, for code that may run twice between two reads."""
+        if merge is not None and self._reads is None:
+            self._reads = graphs.variable(np.float64(1))
+        self._boxes = [box for box in self._boxes if box() is not None]
+        self._boxes.append(weakref.ref(_Box(row, receive, merge, self._reads)))
 
     def read(self) -> None:
         if not self._boxes or not tf.executing_eagerly():
             return
-        epoch, self._reads = self._reads, self._reads + 1
-        self._epoch.assign(self._reads, read_value=False)
-        boxes = [box for reference in self._boxes if (box := reference()) is not None]
-        if len(boxes) < len(self._boxes):
-            self._boxes = [weakref.ref(box) for box in boxes]
-        for box in boxes:
-            box.read(epoch)
+        if self._reads is not None:
+            self._reads.assign_add(1, read_value=False)
+        for reference in self._boxes:
+            if (box := reference()) is not None:
+                box.read()
 
 
 taps = Post()

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import math
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -15,37 +13,7 @@ from summaryd._keras.watch import BaseWatch
 from summaryd._places import Phase, Subject
 from summaryd._steps import Probe, Step
 from summaryd._tensorflow import graphs, mail
-
-
-class _Group:
-    """The probes of one graph, which share a mailbox."""
-
-    def __init__(self, may_be_xla: bool) -> None:
-        self.graph, self.may_be_xla = graphs.current(), may_be_xla
-        self.by_type: dict[Any, list[tuple[Probe, Any, Any, Any]]] = collections.defaultdict(list)
-
-    def add(self, probe: Probe, x: Any) -> None:
-        x = tf.stop_gradient(x)
-        high = tf.reduce_max(x)
-        # XLA's minimum and maximum pass over NaN, and a plain sum would overflow.
-        poison = tf.reduce_sum(tf.where(tf.math.is_nan(x), x, 0)) if self.may_be_xla else high
-        self.by_type[x.dtype].append((probe, high, tf.reduce_min(x), poison))
-
-    def ends(self) -> Any:
-        """As for Step.add_ends()."""
-        high, low, poison = (
-            tf.concat(
-                [
-                    tf.cast(tf.stack([row[i] for row in rows]), tf.float64)
-                    for rows in self.by_type.values()
-                ],
-                0,
-            )
-            for i in (1, 2, 3)
-        )
-        ends = tf.concat([high, -low], 0)
-        ends = tf.where(tf.math.is_nan(ends), tf.constant(-math.inf, tf.float64), ends)
-        return tf.concat([ends, tf.cast(tf.math.is_nan(poison), tf.float64)], 0)
+from summaryd._tensorflow.ends import Group
 
 
 class Probes:
@@ -69,17 +37,17 @@ class Probes:
 
     @contextlib.contextmanager
     def together(self, extras: list[Any] | None = None) -> Iterator[None]:
-        """What the block checks in this graph is sent at its end, with any numbers of `extras`."""
+        """What the block checks in this graph is sent at its end. `extras` are a whole step's."""
         outer = getattr(self._thread, "group", None)
         if tf.executing_eagerly() or (outer is not None and outer.graph is graphs.current()):
             yield
             return
-        group = self._thread.group = _Group(self._may_be_xla or graphs.is_xla())
+        group = self._thread.group = Group(self._may_be_xla or graphs.is_xla())
         try:
             yield
         finally:
             self._thread.group = outer
-        probes = [row[0] for rows in group.by_type.values() for row in rows]
+        probes, ends = group.finish()
         if not probes:
             return
         sites, size = [probe.site for probe in probes], 3 * len(probes)
@@ -92,8 +60,8 @@ class Probes:
             if numbers[size:]:
                 self._extras[slot] = numbers[size:]
 
-        row = tf.concat([group.ends(), *([tf.cast(x, tf.float64)] for x in extras or ())], 0)
-        self._post.send(row, tf.maximum, receive)
+        row = tf.concat([ends, *([tf.cast(x, tf.float64)] for x in extras or ())], 0)
+        self._post.send(row, receive, tf.maximum if extras is None else None)
 
     def read(self) -> list[tuple[int, Step, list[float]]]:
         """Each step that traced code has run since the last time: its slot, and its extras too."""

@@ -194,7 +194,7 @@ def gather(
 
 
 def _bytes_of(value: Any) -> bytes:
-    return value if isinstance(value, bytes) else value.item()  # type: ignore[no-any-return]
+    return value if isinstance(value, bytes) else value.item()
 
 
 def _text_of(value: Any) -> str:

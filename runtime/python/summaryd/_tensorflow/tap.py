@@ -111,7 +111,7 @@ def _send(x: Any, asked: _tap.Tap, step: Any) -> None:
         _warn_of_no_reader(asked)
     # Of a step's values, the first bad one stays.
     keep = lambda old, new: tf.where(old[0] + old[1] > 0, old, new)  # noqa: E731
-    mail.taps.send(tf.concat(parts, 0), keep, receive)
+    mail.taps.send(tf.concat(parts, 0), receive, keep)
 
 
 def _whole_rows(values: Any, shape: list[int]) -> Any:
