@@ -30,11 +30,12 @@ endfunction()
 add_test_program(runtime_test
   SOURCES runtime/base/base_test.cc runtime/findings/tracker_test.cc
           runtime/numerics/kernels_test.cc runtime/spool/spool_test.cc runtime/wire/encode_test.cc
-          runtime/writer/destination_test.cc
+          runtime/watch/heat_map_test.cc runtime/writer/destination_test.cc
   LIBRARIES Eigen3::Eigen hwy::hwy rapidcheck)
 add_test_program(daemon_test
   SOURCES summaryd/alerts/incident_book_test.cc summaryd/alerts/journal_test.cc
           summaryd/alerts/value_monitor_test.cc summaryd/config/config_file_test.cc
+          summaryd/alerts/incident_test.cc summaryd/follow/event_reader_test.cc
           summaryd/notify/owed_test.cc summaryd/notify/pacer_test.cc
           summaryd/ingest/client_gate_test.cc summaryd/store/folder_test.cc
           summaryd/store/event_encoder_test.cc summaryd/store/run_names_test.cc

@@ -27,6 +27,7 @@ export function fill(element, ...children) {
 export const count = (number) => number.toLocaleString('en-US');
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? '' : 's'}`;
 export const capital = (text) => text[0].toUpperCase() + text.slice(1);
+export const stateOf = (incident) => (incident.state === 'ended' ? 'the job ended' : incident.state);
 
 export function short(value) {
   const size = Math.abs(value);

@@ -142,9 +142,10 @@ export class HeatMap {
       for (const level of row.levels) if (level > -Infinity) all.push(level);
     }
     const sorted = Float64Array.from(all).sort();
-    // A few tiny values must not wash the rest out, nor mere noise fill the whole range.
+    // A few extremes must not wash the rest out, nor mere noise fill the whole range.
     this.low = Math.floor(isGrowth ? 0 : sorted[Math.floor(sorted.length / 50)] ?? 0);
-    this.high = Math.max(Math.ceil(sorted.at(-1) ?? 0), this.low + 3);
+    this.high = Math.max(Math.ceil(sorted[Math.floor(sorted.length * 0.98)] ?? 0), this.low + 3);
+    this.isCut = sorted.at(-1) > this.high;
   }
 
   colors() {
@@ -170,7 +171,7 @@ export class HeatMap {
     this.drawAxis(pen, width, colors);
     const label = (level) => (this.scale.value === 'growth' ? '×' : '') + short(10 ** level);
     const stops = colors.ramp.map((rgb) => `rgb(${rgb})`);
-    fill(this.legend, label(this.low), h('i.ramp', {style: {background: `linear-gradient(90deg, ${stops})`}}), label(this.high),
+    fill(this.legend, label(this.low), h('i.ramp', {style: {background: `linear-gradient(90deg, ${stops})`}}), `${this.isCut ? '≥ ' : ''}${label(this.high)}`,
       [['×', 'NaN'], ['▲', '+Inf'], ['▼', '−Inf']].map(([shape, word]) => [h('b', shape), word]));
   }
 

@@ -1,6 +1,9 @@
 // One incident: what went first, what came before, and what followed.
 
-import {capital, count, fill, h, icon, plural, short} from './dom.js';
+import {capital, count, fill, h, icon, plural, short, stateOf} from './dom.js';
+
+// A tag keeps its own case.
+const titleOf = (tensor) => (tensor.subject == null ? tensor.what : capital(tensor.what));
 
 function contents(tensor) {
   if ('value' in tensor) return short(tensor.value);
@@ -70,9 +73,9 @@ function chain(incident) {
   if (!incident.first) return null;
   const hasRanks = incident.ranks.length > 1;
   const link = (tensor) => h('li',
-    h('span.name', {title: tensor.what}, tensor.subject == null ? tensor.what : capital(tensor.what), tensor.subrun && ` of ${tensor.subrun}`),
-    h('span.note', `step ${count(tensor.step)}${hasRanks ? `, rank ${tensor.rank}` : ''}`),
-    h('span.number', contents(tensor)));
+    h('span.name', {title: tensor.what}, titleOf(tensor), tensor.subrun && ` of ${tensor.subrun}`),
+    h('span.number', contents(tensor)),
+    h('span.note', `step ${count(tensor.step)}${hasRanks ? `, rank ${tensor.rank}` : ''}`));
   const more = incident.followed_count - incident.followed.length;
   return h('div', h('h4', 'In execution order'),
     h('ol.chain', {tabindex: 0, 'aria-label': 'The chain in execution order'}, [incident.first, ...incident.followed].map(link),
@@ -84,10 +87,10 @@ export function showIncident(card, incident) {
   card.hidden = !incident;
   if (!incident) return;
   const {first} = incident;
-  const title = first ? (first.subject == null ? first.what : capital(first.what)) : capital(incident.message);
+  const title = first ? titleOf(first) : capital(incident.message);
   fill(card,
     h('header', icon(incident.severity), h('h3', first && h('span.note', 'What went first'), title),
-      h('span.note.end', `${incident.state} · ${new Date(incident.opened_at).toLocaleString()} · `, h('code', incident.id))),
+      h('span.note.end', `${stateOf(incident)} · ${new Date(incident.opened_at).toLocaleString()} · `, h('code', incident.id))),
     h('div.columns', h('div', facts(incident), before(incident)), chain(incident)),
     incident.remedies.length > 0 && h('details', {open: card.querySelector('details[open]') && ''},
       h('summary', 'What usually helps'), h('ul', incident.remedies.map((remedy) => h('li', capital(remedy))))));

@@ -81,7 +81,7 @@ class Tab {
     this.page.hidden = !runs.length;
     if (this.isNews('empty', runs.length === 0)) fill(this.empty, !runs.length && emptyState(logdir));
     if (!runs.length) return;
-    if (this.isNews('runs', [runs, Math.floor(Date.now() / 60000)])) this.runs.show(runs);
+    if (this.isNews('runs', runs)) this.runs.show(runs);
 
     const run = (this.run = runs.find((one) => one.name === this.picked.run) ?? runs[0]);
     const gist = run.incidents.find((one) => one.id === this.picked.id) ?? mainIncident(run);

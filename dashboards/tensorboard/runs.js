@@ -1,9 +1,8 @@
 // The list of runs, and one run's incidents on its steps.
 
-import {ListBox, capital, clamp, count, fill, h, icon, plural} from './dom.js';
+import {ListBox, capital, clamp, count, fill, h, icon, plural, stateOf} from './dom.js';
 
 const ORDER = ['critical', 'warning', 'healthy', 'unchecked'];
-const LIVE_SECONDS = 60;
 
 const isOpen = (incident) => incident.state !== 'resolved' && incident.severity !== 'info';
 
@@ -73,12 +72,11 @@ export class RunList {
   entry(run) {
     const last = lastStep(run);
     const tick = (one) => h(`i.${one.severity}${isOpen(one) ? '' : '.over'}`, {style: {left: percent(one.step, last)}});
-    const isLive = Date.now() / 1000 - run.modified < LIVE_SECONDS;
     return [
       icon(healthOf(run)),
       h('span.name', {title: run.name}, run.name),
       h('span.note', verdict(run)),
-      h('span.note.steps', `${isLive ? 'at' : 'to'} ${count(run.last_step)}`),
+      h('span.note.steps', `to step ${count(run.last_step)}`),
       h('span.strip', {'aria-hidden': true}, marksOf(run, 60).map(tick)),
     ];
   }
@@ -107,7 +105,7 @@ export class Timeline {
       icon(one.severity),
       h('span.step', count(one.step)),
       h('span.name', {title: one.message}, capital(one.message)),
-      h('span.note', one.state),
+      h('span.note', stateOf(one)),
     ]]));
   }
 

@@ -31,13 +31,6 @@ Json ToObject(const Incident::Tensor& tensor) {
   return object;
 }
 
-Json ToArray(const google::protobuf::RepeatedPtrField<v1::Sample>& samples) {
-  Json array = Json::array();
-  for (const v1::Sample& sample : samples)
-    array.push_back({{"step", sample.step()}, {"value", sample.value()}});
-  return array;
-}
-
 Json ToObject(const v1::Exit& exit) {
   Json object = {{"reason", exit.kind() == v1::Exit::KIND_FAILED ? "failed" : "died"}};
   if (!exit.type().empty()) object["type"] = exit.type();
@@ -48,6 +41,13 @@ Json ToObject(const v1::Exit& exit) {
 
 }  // namespace
 
+Json ToJson(const google::protobuf::RepeatedPtrField<v1::Sample>& samples) {
+  Json array = Json::array();
+  for (const v1::Sample& sample : samples)
+    array.push_back({{"step", sample.step()}, {"value", sample.value()}});
+  return array;
+}
+
 Json ToJson(const Incident& incident) {
   Json followed = Json::array();
   for (const Incident::Tensor& tensor : incident.followed()) followed.push_back(ToObject(tensor));
@@ -55,7 +55,7 @@ Json ToJson(const Incident& incident) {
   for (const v1::Watched::Growth& growth : incident.first().watched().lead_up()) {
     lead_up.push_back({{"name", growth.name()},
                        {"what", Subject(growth.name(), growth.subject())},
-                       {"last_values", ToArray(growth.recent())}});
+                       {"last_values", ToJson(growth.recent())}});
   }
   return {{"id", incident.id()},
           {"run", incident.run()},
@@ -65,7 +65,7 @@ Json ToJson(const Incident& incident) {
           {"state", WordOf(incident.state())},
           {"step", incident.step()},
           {"first", incident.has_first() ? ToObject(incident.first()) : Json()},
-          {"last_values", ToArray(incident.first().recent())},
+          {"last_values", ToJson(incident.first().recent())},
           {"lead_up", std::move(lead_up)},
           {"evidence", OrNull(incident.first().watched().evidence())},
           {"followed", std::move(followed)},

@@ -21,6 +21,25 @@ float ValueOf(const Counts& counts, double value) {
   return static_cast<float>(std::min<double>(std::abs(value), std::numeric_limits<float>::max()));
 }
 
+// A watch meets a module before its children, and its inputs last. This is nearer to the order in
+// which they run.
+void AddRowsInOrder(const v1::Magnitudes& magnitudes, Grid& outputs) {
+  for (const v1::Magnitudes::Place& place : magnitudes.places()) {
+    if (place.subject() == v1::Watched::SUBJECT_INPUT) outputs.Row(place.name());
+  }
+  std::vector<std::string> parents;
+  const auto leave_all_but_those_of = [&](const std::string& name) {
+    for (; !parents.empty() && !name.starts_with(parents.back() + "."); parents.pop_back())
+      outputs.Row(parents.back());
+  };
+  for (const v1::Magnitudes::Place& place : magnitudes.places()) {
+    if (place.subject() != v1::Watched::SUBJECT_OUTPUT) continue;
+    leave_all_but_those_of(place.name());
+    parents.push_back(place.name());
+  }
+  leave_all_but_those_of("");
+}
+
 }  // namespace
 
 void FolderGrids::Update(Source& source, const std::vector<SourceFile>& files) {
@@ -70,6 +89,7 @@ void FolderGrids::Observe(const v1::Record& fact) {
   const v1::Magnitudes& magnitudes = fact.magnitudes();
   std::vector<Place>& places = places_[magnitudes.watch_id()];
   if (!magnitudes.places().empty()) places.clear();
+  AddRowsInOrder(magnitudes, grids_["outputs"]);
   for (const v1::Magnitudes::Place& place : magnitudes.places()) {
     const bool shown = v1::Watched::Subject_IsValid(place.subject()) &&
                        place.subject() != v1::Watched::SUBJECT_INNER;

@@ -143,6 +143,12 @@ Json LogdirView::Incident(const std::string& run, const std::string& id) {
   for (int i = 0; i < incident->followed_size(); ++i)
     annotate(incident->followed(i), json["followed"][i]);
   json["last_values_label"] = RecentLabel(incident->first());
+  // An op has no past of its own, but the module that it is in has.
+  if (incident->first().recent().empty() && incident->followed_size() > 0 &&
+      incident->first().has_watched() && incident->followed(0).name() == incident->first().name()) {
+    json["last_values"] = ToJson(incident->followed(0).recent());
+    json["last_values_label"] = "its output's " + RecentLabel(incident->followed(0));
+  }
   json["remedies"] = Remedies(*incident);
   json["ending"] =
       incident->has_exit() && incident->has_first() ? Json(Describe(incident->exit())) : Json();

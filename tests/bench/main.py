@@ -12,6 +12,7 @@ import daemon_bench
 import footprint_bench
 import keras_bench
 import remote_bench
+import tab_bench
 import verdicts
 import watch_bench
 import writer_bench
@@ -31,6 +32,8 @@ BENCHES = {
     "scalars": daemon_bench.scalars,
     "ranks": remote_bench.ranks,
     "check": remote_bench.check,
+    "tab": tab_bench.tab,
+    "pictures": tab_bench.pictures,
 }
 
 

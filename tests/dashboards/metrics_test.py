@@ -84,7 +84,7 @@ def test_faults_are_counted_and_no_client_adds_a_series(box, webhook):
             w.add_scalar("loss", nan if run == 0 else 1, 0)
         w.add_text("huge", "x" * 2**27)
     """)
-    labels = '{receiver="webhook",type="webhook"}'
+    labels = '{receiver="default-webhook",type="webhook"}'
     wait_for(
         lambda: (
             series(url)["summaryd_disk_errors_total"]

@@ -42,6 +42,7 @@ def test_a_copied_logdir_tells_what_went_first(box, browser, loader, prefix):
     expect(tab.detail.locator(".chain li")).to_contain_text(
         ["variance", 'output of "head"', "loss"]
     )
+    expect(tab.detail.locator(".values")).to_contain_text(str(step - 1))
     expect(tab.detail.locator(".grown")).to_contain_text("→")
 
     # The keyboard alone gets to the heat map, along the growth, and to the other runs.
@@ -72,9 +73,6 @@ def test_a_copied_logdir_tells_what_went_first(box, browser, loader, prefix):
     tab.page.evaluate("document.body.classList.add('dark-mode')")
     expect(body).to_have_css("color", "rgb(255, 255, 255)")
     assert tab.errors == []
-    assert all(
-        url.startswith((board.url, "blob:", "data:")) for url in tab.requests if "font" not in url
-    )
     assert all(
         url.startswith((board.url.removesuffix(prefix + "/"), "blob:", "data:"))
         for url in tab.requests

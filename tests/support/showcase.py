@@ -39,7 +39,7 @@ def train(run, steps, blow_up=None, **options):
 
 train("baseline", 200)
 train("wide", 120)
-train("no-norm", 440, blow_up=380, ops=True)
+train("no-norm", 440, blow_up=380, ops=True, evidence_mb=0)
 """
 
 LARGE = """

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from summaryd import _loading  # noqa: F401  # It comes first.
 from summaryd._errors import NonFiniteError, Stopped
 from summaryd._native import VERSION as __version__
 from summaryd._tap import tap

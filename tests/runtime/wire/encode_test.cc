@@ -100,6 +100,14 @@ TEST(EncodeTest, FailureFitsTheControlBlockWhateverItHolds) {
   EXPECT_TRUE(v1::Exit().ParseFromString(bytes));
 }
 
+TEST(EncodeTest, Magnitudes) {
+  ExpectEncodes<v1::Record>(
+      EncodeMagnitudes(
+          {.step = 3, .watch_id = 9, .places = {{"fc", Subject::kFlow}}, .values = {2}}, 5),
+      "step: 3 wall_time_unix_seconds: 5 "
+      "magnitudes { watch_id: 9 places { name: 'fc' subject: SUBJECT_FLOW } values: 2 }");
+}
+
 TEST(EncodeTest, StreamHeader) {
   ExpectEncodes<v1::StreamHeader>(
       EncodeStreamHeader({.stream_id = 1,

@@ -1,9 +1,10 @@
 """Reduces the tensors of one graph to three numbers each, as Step.add_ends() takes them.
 
-Each way is the one that reads the fewest bytes where it is used. XLA fuses it all into one
-pass, which tells only the worst kind of value. Without XLA there are two, so on a CPU, where a branch is cheap, the sum of squares comes first.
-The others run only if that is not finite, and otherwise the root mean square stands in for the
-largest magnitude. That is also the faster way for weights and their gradients under XLA.
+Each way is the one that reads the fewest bytes where it is used. XLA fuses it all into one pass,
+which tells only the worst kind of value. Without XLA there are two, so on a CPU, where a branch is
+cheap, the sum of squares comes first. The two run only if that is not finite, and otherwise the
+root mean square stands in for the largest magnitude. For weights and their gradients, that is the
+faster way under XLA too.
 """
 
 from __future__ import annotations

@@ -46,7 +46,7 @@ Receive = Callable[[int, Any], None]
 
 
 class _Box:
-    """A row of float64 for each step since the last read. A row's first number tells if it is new."""
+    """A row of float64 for each step since the last read. Its first number tells if it is new."""
 
     def __init__(self, row: Any, receive: Receive, merge: Merge | None, reads: Any) -> None:
         now = turn()
