@@ -91,8 +91,9 @@ Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step,
       if (place.health[At(harm)].occurrences < FindingTracker::kMaxStreak) {
         sighting.watched.lead_up = LeadUp(trace, step.number);
       }
-      outcome.cause = absl::StrFormat("%s is not finite at step %d (%s)", Quoted(place.name),
-                                      step.number, Describe(sighting.counts));
+      outcome.cause =
+          absl::StrFormat("%s is not finite at step %d", Quoted(place.name), step.number);
+      if (!sighting.watched.uncounted) outcome.cause += " (" + Describe(sighting.counts) + ")";
     }
     Report(sighting, harm, step, outcome);
   }

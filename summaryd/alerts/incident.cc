@@ -11,6 +11,8 @@ using v1::Incident;
 
 constexpr int kMaxListed = 50;
 constexpr int kMaxRanks = 4096;
+constexpr size_t kMaxSoleRanks = 256;
+constexpr int64_t kSeveralRanks = -1;
 
 // A place in a training step that is the same on every rank. A logged or tapped value may come
 // from anywhere in the step, so it gives way to a watched one that is known to be its rank's own.
@@ -22,6 +24,38 @@ std::pair<int, uint64_t> PlaceInStep(const Incident::Tensor& tensor) {
   return {watched.exchanged() ? kLogged + 1 : watched.phase(), watched.order()};
 }
 
+uint64_t NameAndStep(const Incident::Tensor& tensor) {
+  return StableHash(tensor.name()) + static_cast<uint64_t>(tensor.step());
+}
+
+void CountRank(Incident& incident, const Incident::Tensor& tensor) {
+  if (tensor.has_watched() || (incident.has_first() && tensor.step() > incident.first().step()))
+    return;
+  auto& ranks = *incident.mutable_sole_ranks();
+  if (const auto known = ranks.find(NameAndStep(tensor)); known != ranks.end()) {
+    if (known->second != int64_t{tensor.rank()}) known->second = kSeveralRanks;
+  } else if (ranks.size() < kMaxSoleRanks) {
+    ranks[NameAndStep(tensor)] = tensor.rank();
+  }
+}
+
+// Whether it was logged at the first's step, and is bad on no other rank.
+bool IsAlone(const Incident& incident, const Incident::Tensor& tensor) {
+  if (tensor.has_watched() || tensor.step() != incident.first().step()) return false;
+  const auto known = incident.sole_ranks().find(NameAndStep(tensor));
+  return known != incident.sole_ranks().end() && known->second != kSeveralRanks;
+}
+
+// Takes one off a list that is one too long, but not one that may yet be blamed.
+void Shorten(Incident& incident) {
+  auto& followed = *incident.mutable_followed();
+  int place = kMaxListed;
+  // The loss ends the chain that people look for, however deep the model is.
+  if (followed[place].watched().subject() == v1::Watched::SUBJECT_LOSS) --place;
+  while (place >= 0 && IsAlone(incident, followed[place])) --place;
+  followed.DeleteSubrange(place < 0 ? kMaxListed : place, 1);
+}
+
 // Among values that ranks logged at one step, one that is bad on a single rank is where the trouble
 // began: the others, such as a gradient's norm, got it from the all-reduce. Returns whether that
 // changed the first.
@@ -29,23 +63,19 @@ bool BlameTheLoneRank(Incident& incident) {
   const Incident::Tensor& first = incident.first();
   if (first.has_watched() || incident.ranks_size() < 2) return false;
   auto& followed = *incident.mutable_followed();
-  const auto is_shared = [&](const Incident::Tensor& tensor) {
-    const auto twin = [&](const Incident::Tensor& other) {
-      return other.name() == tensor.name() && other.step() == tensor.step() &&
-             other.rank() != tensor.rank();
-    };
-    return twin(first) || std::ranges::any_of(followed, twin);
-  };
-  if (!is_shared(first)) return false;
-  auto better = std::ranges::find_if(followed, [&](const Incident::Tensor& tensor) {
-    return !tensor.has_watched() && tensor.step() == first.step() && !is_shared(tensor);
-  });
+  if (!incident.sole_ranks().contains(NameAndStep(first)) || IsAlone(incident, first)) return false;
+  auto better = std::ranges::find_if(
+      followed, [&](const Incident::Tensor& tensor) { return IsAlone(incident, tensor); });
   if (better == followed.end()) {
     // It only seemed alone, while the other ranks' findings were on their way.
     better = std::ranges::find_if(followed, [&](const Incident::Tensor& tensor) {
       return tensor.stream_id() == first.stream_id() &&
              tensor.seen_unix_seconds() < first.seen_unix_seconds();
     });
+    for (auto twin = followed.begin(); better != followed.end() && twin != followed.end(); ++twin) {
+      if (NameAndStep(*twin) == NameAndStep(*better) && twin->rank() < better->rank())
+        better = twin;
+    }
   }
   if (better == followed.end()) return false;
   incident.mutable_first()->Swap(&*better);
@@ -95,6 +125,7 @@ bool AddTensor(Incident& incident, Incident::Tensor tensor) {
            other.subrun() == tensor.subrun() && other.has_watched() == tensor.has_watched() &&
            other.watched().subject() == tensor.watched().subject();
   };
+  CountRank(incident, tensor);
   if (!incident.has_first()) {
     *incident.mutable_first() = std::move(tensor);
     return true;
@@ -109,12 +140,7 @@ bool AddTensor(Incident& incident, Incident::Tensor tensor) {
     followed.SwapElements(i, i - 1);
   }
   earlier |= BlameTheLoneRank(incident);
-  if (followed.size() <= kMaxListed) return earlier;
-  // The loss ends the chain that people look for, however deep the model is.
-  if (followed[kMaxListed].watched().subject() == v1::Watched::SUBJECT_LOSS) {
-    followed.SwapElements(kMaxListed, kMaxListed - 1);
-  }
-  followed.RemoveLast();
+  if (followed.size() > kMaxListed) Shorten(incident);
   return earlier;
 }
 

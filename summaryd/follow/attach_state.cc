@@ -51,6 +51,7 @@ absl::StatusOr<Attachment> Attach(const std::string& logdir, const std::string& 
                    logdir);
   SUMMARYD_ASSIGN_OR_RETURN(attachment.start, Load<v1::AttachStart>(*directory, name));
   if (attachment.start.format_version() != 0) return attachment;
+  attachment.start.set_unix_seconds(listing.now_unix_seconds);
   for (const SourceFile& file : listing.files)
     (*attachment.start.mutable_sizes())[StableHash(file.path)] = file.size;
   SUMMARYD_RETURN_IF_ERROR(Save(*directory, name, attachment.start));

@@ -271,14 +271,24 @@ void EventScanner::Scan(std::string_view bytes, OnEvent on_event, OnDamage on_da
 
 absl::Status ReadEvents(Source& source, const SourceFile& file, EventScanner& scanner,
                         EventScanner::OnEvent on_event, EventScanner::OnDamage on_damage) {
-  while (scanner.offset() + scanner.needed() <= file.size && scanner.offset() < file.size) {
+  while (scanner.offset() < file.size) {
+    if (scanner.offset() + scanner.needed() > file.size) {
+      // A record that runs past the end is no tail if whole ones follow its start.
+      SUMMARYD_ASSIGN_OR_RETURN(const std::string rest, source.Read(file.path, scanner.offset(),
+                                                                    file.size - scanner.offset()));
+      const size_t next = FindRecord(rest);
+      if (ParseTfRecord(std::string_view(rest).substr(next)).state != ParsedFrame::State::kWhole)
+        break;
+      on_damage(scanner.offset(), "a record is cut short");
+      scanner = EventScanner(scanner.offset() + next);
+    }
     const size_t size =
         std::min<uint64_t>(std::max(scanner.needed(), kChunkBytes), file.size - scanner.offset());
     const uint64_t end = scanner.offset() + size;
     SUMMARYD_ASSIGN_OR_RETURN(const std::string bytes,
                               source.Read(file.path, scanner.offset(), size));
     scanner.Scan(bytes, on_event, on_damage);
-    if (bytes.size() < size || end == file.size) break;
+    if (bytes.size() < size || (end == file.size && scanner.stuck())) break;
   }
   if (scanner.stuck()) on_damage(scanner.offset(), "a checksum is wrong");
   return absl::OkStatus();

@@ -7,6 +7,7 @@
 #include <future>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "runtime/base/checksum.h"
 #include "runtime/base/posix.h"
@@ -28,11 +29,17 @@ Location LocationOf(const RunRegistry& runs, const std::string& path) {
   return {.root = runs.context().options.logdir, .relative = run == "." ? "" : run};
 }
 
-// Writers name their files events.out.tfevents.<time>.<host>...
+// Writers name their files events.out.tfevents.<time>.<host>... Empty if this one has not.
 std::string HostIn(const std::string& path) {
   const std::vector<std::string> words =
       absl::StrSplit(std::filesystem::path(path).filename().string(), '.');
-  return words.size() > 4 && words[2] == "tfevents" ? words[4] : HostName();
+  if (words.size() < 5 || words[2] != "tfevents") return "";
+  const auto is_octet = [](const std::string& word) {
+    return word.size() <= 3 && word.find_first_not_of("0123456789") == std::string::npos;
+  };
+  const auto host = words.begin() + 4;
+  const bool is_address = words.size() >= 8 && std::all_of(host, host + 4, is_octet);
+  return absl::StrJoin(host, host + (is_address ? 4 : 1), ".");
 }
 
 Duration Seconds(double seconds) {
@@ -45,13 +52,6 @@ absl::Status OnStrand(Run& run, const std::function<absl::Status()>& work) {
   std::future<absl::Status> result = done->get_future();
   run.strand().Post([done, &work] { done->set_value(work()); });
   return result.get();
-}
-
-absl::Status AddFacts(StreamSink& sink, std::vector<v1::Record> facts) {
-  if (facts.empty()) return absl::OkStatus();
-  sink.Begin(v1::LANE_URGENT, 0).IgnoreError();  // Commit() repeats the error.
-  for (v1::Record& fact : facts) sink.Add(fact).IgnoreError();
-  return sink.Commit();
 }
 
 }  // namespace
@@ -120,13 +120,7 @@ absl::Status FollowedFile::ReadPiece(const SourceFile& file) {
   if (!overlapping.starts_with(tail)) return StartOver();
   const std::string_view bytes = std::string_view(overlapping).substr(tail.size());
 
-  if (begin == 0) {
-    Event first;
-    ParseEvent(ParseTfRecord(bytes).payload, first);
-    position_.set_first_unix_seconds(first.wall_time_unix_seconds > 0
-                                         ? std::min(first.wall_time_unix_seconds, UnixSeconds())
-                                         : 0);
-  }
+  if (begin == 0) NoteFirstEvent(file, bytes);
   if (ParseTfRecord(bytes).state == ParsedFrame::State::kIncomplete) {
     scanner_.Scan(
         bytes, [](const Event&, uint64_t, uint64_t) {}, [](uint64_t, std::string_view) {});
@@ -152,8 +146,22 @@ absl::Status FollowedFile::ReadPiece(const SourceFile& file) {
   return absl::OkStatus();
 }
 
+void FollowedFile::NoteFirstEvent(const SourceFile& file, std::string_view bytes) {
+  Event first;
+  ParseEvent(ParseTfRecord(bytes).payload, first);
+  const double began = first.wall_time_unix_seconds;
+  position_.set_first_unix_seconds(began > 0 ? std::min(began, UnixSeconds()) : 0);
+  // An old run that was copied in, or renamed, has a past as well.
+  if (began > 0 && past_bytes_ == 0 && position_.generation() == 0 &&
+      Seconds(options_.attached_unix_seconds - began) > options_.alive_for) {
+    is_latecomer_ = true;
+    past_bytes_ = file.size;
+    position_.set_current(false);
+  }
+}
+
 absl::Status FollowedFile::Take(StreamSink& sink, std::string_view bytes) {
-  sink.Begin(v1::LANE_DATA, 0).IgnoreError();  // Commit() repeats the error.
+  if (!options_.lookout) sink.Begin(v1::LANE_DATA, 0).IgnoreError();  // Commit() repeats the error.
   std::vector<v1::Record> facts;
   std::vector<v1::Record> values;
   scanner_.Scan(
@@ -163,14 +171,27 @@ absl::Status FollowedFile::Take(StreamSink& sink, std::string_view bytes) {
         judge_.Observe(event, begin, facts, sink.judges_values() ? &values : nullptr);
         position_.set_last_unix_seconds(event.wall_time_unix_seconds);
         if (event.has_summary) position_.set_step(event.step);
+        if (options_.lookout) return;
         const bool copy =
             options_.mirror && !event.is_version && event.fact.empty() && event.stream.empty();
         sink.AddForeign(copy ? event.stock : "", end, position_.step(), values);
       },
       [&](uint64_t offset, std::string_view what) { Warn(offset, what); });
-  absl::Status status = sink.Commit();
+  absl::Status status = options_.lookout ? absl::OkStatus() : sink.Commit();
   status.Update(AddFacts(sink, std::move(facts)));
   return status;
+}
+
+absl::Status FollowedFile::AddFacts(StreamSink& sink, std::vector<v1::Record> facts) const {
+  if (facts.empty()) return absl::OkStatus();
+  if (options_.lookout) {
+    for (const v1::Record& fact : facts) run_->alerts().Judge(sink.header(), fact);
+    run_->alerts().Commit().IgnoreError();
+    return absl::OkStatus();
+  }
+  sink.Begin(v1::LANE_URGENT, 0).IgnoreError();  // Commit() repeats the error.
+  for (v1::Record& fact : facts) sink.Add(fact).IgnoreError();
+  return sink.Commit();
 }
 
 absl::Status FollowedFile::CheckShorter(const SourceFile& file) {
@@ -202,7 +223,9 @@ absl::Status FollowedFile::ReviewLife(const SourceFile& file, double now_unix_se
     if (!has_grown)
       changed_ =
           std::min(changed_, Now() - Seconds(now_unix_seconds - position_.last_unix_seconds()));
-    if (!has_grown && Now() > changed_ + options_.alive_for) SUMMARYD_RETURN_IF_ERROR(End());
+    const bool is_news = has_grown || (is_latecomer_ && position_.last_unix_seconds() >
+                                                            options_.attached_unix_seconds);
+    if (!is_news && Now() > changed_ + options_.alive_for) SUMMARYD_RETURN_IF_ERROR(End());
     position_.set_current(true);
     SUMMARYD_RETURN_IF_ERROR(Save());
     if (run_) SUMMARYD_RETURN_IF_ERROR(WithSink([](StreamSink&) { return absl::OkStatus(); }));
@@ -214,15 +237,17 @@ absl::Status FollowedFile::ReviewLife(const SourceFile& file, double now_unix_se
   return run_ ? absl::OkStatus() : WithSink([](StreamSink&) { return absl::OkStatus(); });
 }
 
-// A `quiet` rule needs the job to outlast it.
+// A `quiet` rule needs the job to outlast it, unless the run goes on in another file.
 Duration FollowedFile::IdleLimit() const {
   const std::shared_ptr<const Policy> policy = runs_->context().policies.Get("");
   const Rule* quiet = FindRule(policy->config.rules, v1::Incident::REASON_QUIET, RunOf(path_));
-  return std::max(options_.alive_for, quiet == nullptr ? Duration() : 2 * quiet->after);
+  if (quiet == nullptr) return options_.alive_for;
+  if (outlived_ > quiet->after / 4) return quiet->after / 2;
+  return std::max(options_.alive_for, 2 * quiet->after);
 }
 
 absl::Status FollowedFile::Save() {
-  if (!run_) return absl::OkStatus();
+  if (!run_ || options_.lookout) return absl::OkStatus();
   SUMMARYD_RETURN_IF_ERROR(OnStrand(*run_, [&] {
     SUMMARYD_RETURN_IF_ERROR(run_->alerts().Commit());
     return sink_->Sync();
@@ -294,7 +319,9 @@ v1::StreamHeader FollowedFile::Header() const {
   header.set_attempt_id(id);
   header.set_started_unix_seconds(position_.first_unix_seconds());
   header.set_run(RunOf(path_));
-  header.set_host(RepairUtf8(source_->host().empty() ? HostIn(path_) : source_->host(), 255));
+  std::string host = HostIn(path_);
+  if (host.empty()) host = source_->host().empty() ? HostName() : source_->host();
+  header.set_host(RepairUtf8(host, 255));
   return header;
 }
 

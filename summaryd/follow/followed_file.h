@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "summaryd/follow/event_reader.h"
 #include "summaryd/follow/file_judge.h"
@@ -15,6 +16,10 @@ struct FollowOptions {
   bool mirror = false;
   // A file that has not grown for this long counts as that of a job that has ended.
   Duration alive_for = std::chrono::minutes(10);
+  // Of the first attach, on the source's host.
+  double attached_unix_seconds = 0;
+  // Stores nothing and only looks for non-finite values, while the logdir cannot be written.
+  bool lookout = false;
 };
 
 // Takes one event file of a source into its run, as a stream whose sequence numbers are the file's
@@ -33,6 +38,8 @@ class FollowedFile {
   // Reads one piece of what is new, if anything is. `now` is the time on the source's host. After
   // an error other than Unavailable or Cancelled, only a new object can go on.
   absl::Status Advance(const SourceFile& file, double now_unix_seconds);
+  // By how long another file of its folder was written later.
+  void set_outlived(Duration by) { outlived_ = by; }
   // What Advance() has yet to read of it.
   uint64_t Backlog(const SourceFile& file) const;
 
@@ -48,6 +55,7 @@ class FollowedFile {
                uint64_t past_bytes, v1::AttachPosition position);
 
   absl::Status ReadPiece(const SourceFile& file);
+  void NoteFirstEvent(const SourceFile& file, std::string_view bytes);
   // For a file that is shorter than what was read: an older copy of it, or another?
   absl::Status CheckShorter(const SourceFile& file);
   absl::Status StartOver();
@@ -57,6 +65,7 @@ class FollowedFile {
   // Runs `work` on the run's strand, with the sink open, and waits for it.
   absl::Status WithSink(const std::function<absl::Status(StreamSink&)>& work);
   absl::Status Take(StreamSink& sink, std::string_view bytes);
+  absl::Status AddFacts(StreamSink& sink, std::vector<v1::Record> facts) const;
   void Close(bool silent);
   v1::StreamHeader Header() const;
   void Warn(uint64_t offset, std::string_view what);
@@ -74,6 +83,8 @@ class FollowedFile {
   std::optional<SourceFile> read_through_;  // As it was when all of it had been read.
   Instant changed_ = Now();
   Instant saved_ = Now();
+  Duration outlived_{};
+  bool is_latecomer_ = false;  // It began before the first attach, and got here after it.
   bool unsaved_ = false;
   bool is_first_look_ = true;
   std::optional<uint64_t> warned_at_;

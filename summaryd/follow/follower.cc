@@ -91,6 +91,15 @@ absl::Status Follower::Read(const Listing& listing) {
 
 // In the order of their names, since old steps that came later would erase new ones in TensorBoard.
 absl::Status Follower::ReadFolder(const Folder& folder, double now_unix_seconds) {
+  const double latest =
+      std::ranges::max(folder, {}, &SourceFile::modified_unix_seconds)->modified_unix_seconds;
+  for (const SourceFile* file : folder) {
+    if (const auto& followed = entries_[file->path].file) {
+      followed->set_outlived(std::chrono::duration_cast<Duration>(
+          std::chrono::duration<double>(std::min(latest - file->modified_unix_seconds, 1e8))));
+    }
+    SUMMARYD_RETURN_IF_ERROR(LookAhead(*file, now_unix_seconds));
+  }
   for (const SourceFile* file : folder) {
     const Instant until = Now() + 250ms;
     uint64_t before = 0;
@@ -108,9 +117,7 @@ absl::Status Follower::Advance(const SourceFile& file, double now_unix_seconds) 
   if (Now() < entry.retry_at) return absl::OkStatus();
   absl::Status status;
   if (!entry.file) {
-    const auto past = start_.sizes().find(StableHash(file.path));
-    auto opened = FollowedFile::Open(*source_, *runs_, options_, file.path,
-                                     past == start_.sizes().end() ? 0 : past->second);
+    auto opened = Open(file, /*lookout=*/false);
     status = opened.status();
     if (opened.ok()) entry.file = *std::move(opened);
   }
@@ -118,8 +125,35 @@ absl::Status Follower::Advance(const SourceFile& file, double now_unix_seconds) 
   if (status.ok() || (entry.file && IsLinkFailure(status))) return status;
   WarnOnce(MessageOf(status) + "; trying again");
   entry.file.reset();
-  entry.retry_at = Now() + 2s;
+  entry.retry_at = Now() + (source_->host().empty() ? 2s : 20s);
+  if (!entry.lookout) entry.lookout = Open(file, /*lookout=*/true).value_or(nullptr);
   return absl::OkStatus();
+}
+
+// A full disk must not keep a NaN from being told.
+absl::Status Follower::LookAhead(const SourceFile& file, double now_unix_seconds) {
+  Entry& entry = entries_[file.path];
+  if (entry.file && entry.file->Backlog(file) == 0) entry.lookout.reset();
+  if (!entry.lookout) return absl::OkStatus();
+  const Instant until = Now() + 250ms;
+  absl::Status status;
+  uint64_t before = 0;
+  do {
+    before = entry.lookout->Backlog(file);
+    status = entry.lookout->Advance(file, now_unix_seconds);
+  } while (status.ok() && entry.lookout->Backlog(file) < before && Now() < until);
+  if (status.ok() || IsLinkFailure(status)) return status;
+  entry.lookout.reset();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<FollowedFile>> Follower::Open(const SourceFile& file,
+                                                             bool lookout) const {
+  FollowOptions options = options_;
+  options.lookout = lookout;
+  const auto past = start_.sizes().find(StableHash(file.path));
+  return FollowedFile::Open(*source_, *runs_, options, file.path,
+                            past == start_.sizes().end() ? 0 : past->second);
 }
 
 uint64_t Follower::BacklogOf(const SourceFile& file) const {

@@ -15,7 +15,9 @@ class Follower {
  public:
   // `source` and `runs` outlive it.
   Follower(Source& source, RunRegistry& runs, const FollowOptions& options, v1::AttachStart start)
-      : source_(&source), runs_(&runs), options_(options), start_(std::move(start)) {}
+      : source_(&source), runs_(&runs), options_(options), start_(std::move(start)) {
+    options_.attached_unix_seconds = start_.unix_seconds();
+  }
   // Notes each position.
   ~Follower();
 
@@ -25,7 +27,8 @@ class Follower {
 
  private:
   struct Entry {
-    std::unique_ptr<FollowedFile> file;  // Null after a failure.
+    std::unique_ptr<FollowedFile> file;     // Null after a failure.
+    std::unique_ptr<FollowedFile> lookout;  // From a failure until `file` has caught up.
     Instant retry_at;
     Instant listed;
   };
@@ -35,7 +38,9 @@ class Follower {
   absl::Status Read(const Listing& listing);
   absl::Status ReadFolder(const Folder& folder, double now_unix_seconds);
   absl::Status Advance(const SourceFile& file, double now_unix_seconds);
+  absl::Status LookAhead(const SourceFile& file, double now_unix_seconds);
 
+  absl::StatusOr<std::unique_ptr<FollowedFile>> Open(const SourceFile& file, bool lookout) const;
   uint64_t BacklogOf(const SourceFile& file) const;
   void ShowProgress(const Listing& listing);
   void WarnOnce(const std::string& text);

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <map>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -35,6 +37,10 @@ class LocalSource final : public Source {
         barred.emplace_back(info.st_dev, info.st_ino);
     }
     SUMMARYD_RETURN_IF_ERROR(Walk("", barred, listing));
+    DropAliases(listing.files, [&](const std::string& path) {
+      std::error_code ignored;
+      return fs::canonical(fs::path(root_) / path, ignored) == fs::path(root_) / path;
+    });
     listing.now_unix_seconds = UnixSeconds();
     return listing;
   }
@@ -81,7 +87,8 @@ class LocalSource final : public Source {
             {.path = path,
              .size = static_cast<uint64_t>(info.st_size),
              .modified_unix_seconds = static_cast<double>(info.st_mtim.tv_sec) +
-                                      (static_cast<double>(info.st_mtim.tv_nsec) * 1e-9)});
+                                      (static_cast<double>(info.st_mtim.tv_nsec) * 1e-9),
+             .inode = info.st_ino});
       }
       const Identity identity(info.st_dev, info.st_ino);
       if (!S_ISDIR(info.st_mode) || std::ranges::count(barred, identity) > 0) continue;
@@ -128,6 +135,22 @@ bool IsSourceFile(std::string_view path) {
   };
   return std::ranges::none_of(parts, is_odd) && IsEventFile(parts.back()) &&
          !parts.back().starts_with('.');
+}
+
+void DropAliases(std::vector<SourceFile>& files,
+                 const std::function<bool(const std::string& path)>& is_real) {
+  // With the name, since another device may have the same inode.
+  std::map<std::pair<uint64_t, std::string>, std::set<std::string>> paths;
+  for (const SourceFile& file : files) {
+    if (file.inode != 0) paths[{file.inode, fs::path(file.path).filename()}].insert(file.path);
+  }
+  std::set<std::string> aliases;
+  for (auto& [identity, same] : paths) {
+    if (same.size() == 1) continue;
+    if (std::erase_if(same, is_real) == 0) same.erase(same.begin());
+    aliases.merge(same);
+  }
+  std::erase_if(files, [&](const SourceFile& file) { return aliases.contains(file.path); });
 }
 
 std::string FolderOf(const std::string& path) { return fs::path(path).parent_path(); }

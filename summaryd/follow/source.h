@@ -16,6 +16,7 @@ struct SourceFile {
   std::string path;  // Below the source, with no "." or ".." in it.
   uint64_t size = 0;
   double modified_unix_seconds = 0;
+  uint64_t inode = 0;  // 0 where the file system has none.
 };
 
 struct Listing {
@@ -56,6 +57,11 @@ absl::StatusOr<std::unique_ptr<Source>> OpenSource(const std::string& spec, Sour
 
 // As TensorBoard has it, but for rsync's hidden copies of files that are on their way.
 bool IsSourceFile(std::string_view path);
+
+// Keeps one path to a file that symlinks give several, such as `latest`: the real one if it is
+// there.
+void DropAliases(std::vector<SourceFile>& files,
+                 const std::function<bool(const std::string& path)>& is_real);
 
 // The folder of a path below the source, which may be empty.
 std::string FolderOf(const std::string& path);

@@ -143,7 +143,8 @@ class Shell {
 std::optional<SourceFile> ParseEntry(absl::string_view entry) {
   const std::vector<std::string> words = absl::StrSplit(entry, absl::MaxSplits(' ', 3));
   SourceFile file;
-  if (words.size() != 4 || !absl::SimpleAtoi(words[1], &file.size) ||
+  if (words.size() != 4 || !absl::SimpleAtoi(words[0], &file.inode) ||
+      !absl::SimpleAtoi(words[1], &file.size) ||
       !absl::SimpleAtod(words[2], &file.modified_unix_seconds) || !words[3].starts_with("./")) {
     return std::nullopt;
   }
@@ -175,7 +176,21 @@ class SshSource final : public Source {
         listing.files.push_back(*std::move(file));
     }
     const std::string complaint = shell_->Complaint("");
-    if (!answer.ok && !complaint.empty()) listing.problems.push_back(complaint);
+    // What a loop of symlinks leads to is listed already.
+    if (!answer.ok && !complaint.empty() && complaint.find("loop detected") == std::string::npos)
+      listing.problems.push_back(complaint);
+    absl::Status link;
+    DropAliases(listing.files, [&](const std::string& path) {
+      const std::string full = resolved_ + "/" + path;
+      const absl::StatusOr<Shell::Answer> is_real =
+          link.ok()
+              ? Ask(absl::StrFormat(R"sh(test ! -L %1$s && cd %2$s && test "$(pwd -P)" = %2$s)sh",
+                                    ShellWord(full), ShellWord(FolderOf(full))))
+              : link;
+      link = is_real.status();
+      return is_real.ok() && is_real->ok;
+    });
+    SUMMARYD_RETURN_IF_ERROR(link);
     return listing;
   }
 

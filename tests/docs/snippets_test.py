@@ -48,7 +48,7 @@ class path:
     __fspath__ = lambda self: glob.glob("runs/exp1/*.pt")[0]
 path = path()
 """,
-    "tensorflow.md": "import jax\nones = jax.numpy.ones(1)\nwriter = summaryd.SummaryWriter('runs/exp1')",
+    "tensorflow.md": "import jax\nones = jax.numpy.ones(1)\nw = summaryd.SummaryWriter('run')",
     "pytorch-writer.md": "",
 }
 AFTERWARDS = {"tensorflow.md": "train_step({'dense': {'kernel': ones}}, ones * nan, 3)"}

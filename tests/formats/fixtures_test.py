@@ -76,3 +76,24 @@ def test_a_released_folder_recognizes_what_it_holds(box, index):
         (box.logdir / "fixture/.summaryd-index").unlink()
     deliver_spool(box)
     assert_whole(box)
+
+
+def test_attach_format_1_goes_on_where_it_was(box):
+    shutil.copytree(FIXTURES / "attach-1", box.path, dirs_exist_ok=True)
+    (source,) = (box.path / "runs/fixture").iterdir()
+    (start,) = box.logdir.glob(".summaryd-attach-*")
+    # The name has the source's path in it, which only an attach can work out.
+    box.attach("runs", "--logdir", "other").kill()
+    (name,) = (box.path / "other").glob(".summaryd-attach-*.lock")
+    stored = start.read_bytes()
+    start = start.rename(box.logdir / name.stem)
+
+    # Only a position that is honoured keeps this damage from being seen.
+    damaged = bytearray(source.read_bytes())
+    damaged[20] ^= 1
+    source.write_bytes(damaged + events.scalar_frames([2.5], 3))
+    attach = box.attach("runs", "--logdir", "logs")
+    assert "warn" not in attach.stderr and "corrupt" not in attach.stderr
+    assert events.steps(box.logdir / "fixture") == [0, 1, 2, 3]
+    assert [(alert["id"], alert["step"]) for alert in box.alerts("logs")] == [("9b3d0df7eb43", 1)]
+    assert start.read_bytes() == stored

@@ -123,7 +123,9 @@ def test_a_first_attach_records_the_past_and_tells_only_of_the_living(box, webho
     assert not events.steps(attach.folder / "alive")
 
     # What happens while nobody follows is news, however old it is by then.
-    append(runs / "meanwhile" / NAME, scalar_frames([NAN], age=3600))
+    append(runs / "meanwhile" / NAME, scalar_frames([NAN]))
+    os.utime(runs / "meanwhile" / NAME, (time.time() - 3600,) * 2)
+    append(runs / "copied_late" / NAME, scalar_frames([1, NAN], age=3600))
     append(runs / "dead" / NAME, scalar_frames([NAN], 2))
     append(runs / "alive" / NAME, scalar_frames([1] * 20, 3, age=-60))
     attach = box.attach("runs")
@@ -138,7 +140,7 @@ def test_a_first_attach_records_the_past_and_tells_only_of_the_living(box, webho
     wait_for(lambda: len(told()) >= 3)
     stop(attach)
     assert told() == [("alive", "resolved"), ("dead", "firing"), ("meanwhile", "firing")]
-    assert len(box.alerts(attach.folder)) == 5
+    assert len(box.alerts(attach.folder)) == 6
 
 
 def test_rules_apply(box, webhook):
@@ -158,6 +160,54 @@ def test_rules_apply(box, webhook):
         (".", "bound", 1),
         (".", "quiet", 1),
     ]
+
+
+def test_a_run_that_goes_on_in_another_file_is_not_quiet(box):
+    box.configure(rules=[{"on": "quiet", "after": "4s"}])
+    runs = box.path / "runs"
+    runs.mkdir()
+    box.attach("runs", "--logdir", "logs")
+    for run in ("restarted", "stuck"):
+        append(runs / run / NAME, scalar_frames([1]))
+
+    def go_on():
+        append(runs / "restarted" / f"{NAME}.2", scalar_frames([1], 1))
+        return box.alerts("logs")
+
+    wait_for(go_on)
+    assert [alert["run"] for alert in go_on()] == ["stuck"]
+
+
+def test_a_full_logdir_holds_back_no_alert_and_loses_nothing(box, webhook):
+    box.configure([{"type": "webhook", "url": webhook.url}])
+    disk = box.mount_small_disk(box.path / "disk", "24m")
+    (disk / "ballast").write_bytes(bytes(23 << 20))
+    (box.path / "runs").mkdir()
+    attach = box.attach("runs", "--logdir", "disk/logs")
+    append(box.path / "runs/a" / NAME, scalar_frames([1] * 50_000, tag="x" * 150))
+    attach.wait_for_stderr("No space")
+    append(box.path / "runs/a" / NAME, scalar_frames([1, NAN], 50_000))
+    assert [post["step"] for post in wait_for(lambda: webhook.posts)] == [50_001]
+    (disk / "ballast").unlink()
+    assert mirrored(disk / "logs/a", 2) == [50_000, 50_001]
+    assert events.steps(disk / "logs/a", "x" * 150) == list(range(50_000))
+    stop(attach)
+    assert len(webhook.posts) == 1
+
+
+@pytest.mark.parametrize("prefix", ["", "far:"])
+def test_a_symlink_doubles_nothing_and_the_file_names_its_host(box, prefix):
+    runs = box.path / "runs"
+    append(runs / "real/events.out.tfevents.1700000000.10.0.0.5.77.0", scalar_frames([NAN]))
+    (runs / "latest").symlink_to("real")
+    (runs / "loop").symlink_to(".")
+    shell = box.path / "shell"
+    shell.write_text("#!/bin/sh\nexec sh\n")
+    shell.chmod(0o755)
+    source = (f"{prefix}{runs}", "--ssh", shell)
+    box.attach(*source, "--logdir", "logs")
+    assert [(a["run"], a["host"]) for a in box.alerts("logs")] == [("real", "10.0.0.5")]
+    assert "in 1 event file" in box.cli("check", *source, expect=1).stdout
 
 
 def test_a_torn_tail_is_waited_for_and_damage_is_passed(box):
@@ -307,3 +357,7 @@ def test_check_has_an_exit_status_for_each_outcome(box):
     assert [entry["step"] for entry in report["nonfinite"]] == [3]
     file.write_bytes(clean + flipped)
     assert f"offset {len(clean)}" in box.cli("check", "runs", expect=2).stderr
+
+    file.write_bytes(clean + scalar_frames([1], tag="x" * 50_000)[:400] + scalar_frames([NAN], 3))
+    report = json.loads(box.cli("check", "runs", "--json", expect=2).stdout)
+    assert (report["errors"][0]["offset"], report["nonfinite"][0]["step"]) == (len(clean), 3)

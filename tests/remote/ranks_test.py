@@ -117,6 +117,49 @@ def test_one_host_with_no_server(box, network, wrap):
     assert events.steps(box.path / f"runs/{wrap}-none-skip/rank_1", "watch/weight_norm") == [0]
 
 
+UNEVEN = """
+import torch, summaryd
+import torch.distributed as dist
+
+def main(rank):
+    dist.init_process_group("gloo", "file://" + __file__ + ".store", rank=rank, world_size=2)
+    alone = dist.new_group([0])
+    inner = torch.nn.Linear(2, 1)
+    model = torch.nn.parallel.DistributedDataParallel(inner)
+    optimizer = torch.optim.SGD(model.parameters())
+    with summaryd.SummaryWriter("runs/unranked"):
+        summaryd.watch(torch.nn.Linear(1, 1)).close()
+    with summaryd.SummaryWriter("runs/a", rank=rank):
+        if rank == 0:
+            summaryd.watch(inner, optimizer, on_nonfinite="skip", group=alone).close()
+        try:
+            with summaryd.watch(inner, optimizer, on_nonfinite="raise") as watch:
+                model(torch.ones(2)).sum().backward()
+                optimizer.step()
+                watch.step(float("nan") if rank else 1.0)
+        except summaryd.NonFiniteError:
+            print("raised on", rank)
+        with summaryd.watch(inner, optimizer, on_nonfinite="skip") as watch, model.join():
+            for _ in range(3 + 2 * rank):
+                model(torch.ones(2)).sum().backward()
+                optimizer.step()
+                watch.step()
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, nprocs=2)
+"""
+
+
+def test_spawned_ranks_with_groups_a_last_bad_step_and_uneven_data(box, network):
+    (box.path / "job.py").write_text(UNEVEN)
+    job = network.node.start(sys.executable, box.path / "job.py").finish()
+    assert job.stdout == "raised on 1\n"
+    assert "rank 1 takes itself for rank 0" in job.stderr and "under join()" in job.stderr
+    assert "not every rank" not in job.stderr
+    assert [alert["first"]["rank"] for alert in box.alerts("runs/a")] == [1]
+
+
 def test_two_hosts_over_tls_with_a_wrong_clock(box, network):
     env = box.token("--address", "desk") | {"GLOO_SOCKET_IFNAME": "wire"}
     flags = ("--listen", "0.0.0.0:7006")

@@ -57,6 +57,24 @@ if __name__ == "__main__":
         assert events.steps(other, tag) == [5]
 
 
+def test_scripts_that_reach_behind_the_writer_still_work(box):
+    code = """
+import pickle, tensorboardX.writer
+from torch.utils.tensorboard import FileWriter, SummaryWriter, summary
+
+class Counting(tensorboardX.writer.EventFileWriter):
+    def close(self):
+        super().close()
+
+Counting("x").close()
+assert pickle.loads(pickle.dumps(SummaryWriter)) is SummaryWriter
+SummaryWriter("unused").file_writer.event_writer.flush()
+FileWriter("runs/low").add_summary(summary.scalar("loss", float("nan")), 3)
+"""
+    Child(box, [*RUN, *script(box, code)]).finish()
+    assert [alert["step"] for alert in box.alerts("runs")] == [3]
+
+
 @pytest.mark.parametrize(
     ("ending", "status", "reason", "said"),
     [

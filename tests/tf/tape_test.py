@@ -106,7 +106,7 @@ def test_a_tap_under_xla_with_no_reader_warns_and_still_alerts_at_exit(box):
         for x in (1.0, -1.0, 1.0):
             root(tf.constant(x))
     """)
-    assert child.stderr.count("the tap 'root' is compiled by XLA") == 1
+    assert child.stderr.count("the tap 'root' may be compiled by XLA") == 1
     assert [incident["first"]["name"] for incident in box.alerts()] == ["root"]
 
 

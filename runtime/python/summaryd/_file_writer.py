@@ -19,6 +19,10 @@ class FileWriter:
         self._metadata: dict[str, Any] = {}  # TensorFlow 1 gives it with a tag's first value only.
         self.get_logdir, self.flush, self.close = writer.get_logdir, writer.flush, writer.close
 
+    @property
+    def event_writer(self) -> FileWriter:
+        return self
+
     def add_summary(
         self, summary: Any, global_step: Any = None, walltime: float | None = None
     ) -> None:

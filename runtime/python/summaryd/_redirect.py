@@ -26,21 +26,20 @@ def pytorch(module: Any) -> None:
                 return original(*args, **kwargs)
             return super().__new__(cls)
 
+    SummaryWriter.__module__, SummaryWriter.__qualname__ = module.__name__, "SummaryWriter"
     module.SummaryWriter = SummaryWriter
+    replace_event_files(module)  # For its FileWriter.
 
 
 def replace_event_files(module: Any) -> None:
     """For tensorboardX and TensorFlow 1, whose methods differ from PyTorch's in many small ways."""
     original = module.EventFileWriter
 
-    def open_file(
-        logdir: Any, max_queue: int = 10, flush_secs: int = 120, filename_suffix: str = ""
-    ) -> Any:
-        if is_remote(logdir):
-            return original(logdir, max_queue, flush_secs, filename_suffix)
-        return _EventFileWriter(logdir, filename_suffix or "")
+    class EventFileWriter(_EventFileWriter):
+        def __new__(cls, logdir: Any, *args: Any, **kwargs: Any) -> Any:
+            return original(logdir, *args, **kwargs) if is_remote(logdir) else super().__new__(cls)
 
-    module.EventFileWriter = open_file
+    module.EventFileWriter = EventFileWriter
 
 
 def tensorflow(module: Any) -> None:
@@ -48,12 +47,17 @@ def tensorflow(module: Any) -> None:
 
 
 class _EventFileWriter:
-    def __init__(self, logdir: Any, suffix: str) -> None:
+    def __init__(
+        self,
+        logdir: Any,
+        max_queue_size: int = 10,
+        flush_secs: int = 120,
+        filename_suffix: str = "",
+    ) -> None:
         self._logdir = logdir
         os.makedirs(logdir, exist_ok=True)
-        self._writer = _writer.below_an_open_one(logdir, suffix)
+        self._writer = _writer.below_an_open_one(logdir, filename_suffix or "")
         self._file = self._writer.file_writer
-        self.flush, self.close = self._writer.flush, self._writer.close
 
     def add_event(self, event: Any) -> None:
         """The library would have taken it, so what we cannot take must not end the job."""
@@ -62,6 +66,12 @@ class _EventFileWriter:
                 self._file.add_event(event)
         except (TypeError, ValueError) as error:
             warn_once(f"a summary was left out: {error}")
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
 
     def get_logdir(self) -> Any:
         return self._logdir

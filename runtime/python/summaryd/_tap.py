@@ -12,6 +12,7 @@ from summaryd import _later, _lazy, _native, _writer
 
 T = TypeVar("T")
 # After this many lines, a tap prints once a second at most.
+_UNNUMBERED_CALLS = 100  # More than the micro-batches of a first step.
 _FREE_PRINTS = 10
 _told_of_no_writer = False
 
@@ -128,6 +129,7 @@ class History:
     """Of one tap's name in one writer."""
 
     step: int | None = None
+    unnumbered = 0  # Calls for which nothing gave a step.
     prints = 0
     printed_at = -math.inf
 
@@ -165,6 +167,15 @@ class Call:
             if step is None
             else _native.check_call(asked.name, step, None)[0]
         )
+        logs = asked.stats or asked.histogram or asked.image
+        if logs and step is None and not writer._watches and not number:
+            past = writer._taps.setdefault(asked.name, History())
+            past.unnumbered += 1
+            if past.unnumbered == _UNNUMBERED_CALLS:
+                _native.warn(
+                    f"nothing counts the steps, so the tap {asked.name!r} has logged only step 0. "
+                    "Pass step=, or add summaryd.watch or summaryd.keras.Callback"
+                )
         return cls(asked, writer, number or 0, when or time.time())
 
     def later(self, copy: _later.Copy, log: Callable[[Any], None]) -> None:

@@ -71,6 +71,26 @@ TEST(IncidentTest, ATagThatIsBadOnOneRankAloneGoesFirst) {
               2, "loss");
 }
 
+TEST(IncidentTest, TheLoneRankIsFoundAmongMoreThanAreListed) {
+  for (const uint32_t culprit : {0, 49, 199}) {
+    for (const int losses_turn : {0, 1, 2}) {
+      Incident incident;
+      for (int turn = 0; turn < 3; ++turn) {
+        for (uint32_t rank = 0; rank < 200; ++rank) {
+          if (turn == losses_turn && rank != culprit) continue;
+          AddRank(incident, rank);
+          AddTensor(
+              incident,
+              Logged(rank, turn == losses_turn ? "loss" : "norm" + std::to_string(turn), turn));
+        }
+      }
+      EXPECT_EQ(incident.first().name(), "loss");
+      EXPECT_EQ(incident.first().rank(), culprit);
+      EXPECT_EQ(incident.followed_size(), 50);
+    }
+  }
+}
+
 TEST(IncidentTest, WhatIsAlikeOnAllRanksGoesToTheLowest) {
   const auto both = [](uint32_t rank) {
     return std::vector{Logged(rank, "loss", 1), Logged(rank, "norm", 2)};

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -52,7 +53,9 @@ class Logs:
             "Sequential",
         ):
             return
-        with contextlib.suppress(NotImplementedError, TypeError, ValueError):  # It has no config.
+        has_no_config = contextlib.suppress(NotImplementedError, TypeError, ValueError)
+        with has_no_config, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They are about loading it again.
             about = ("graph_keras_model", b"1", "", 0)
             tensor = (_DT_STRING, (), b"", [model.to_json().encode()], [0.0] * 8)
             self._subrun("train")._add_tensor("keras", about, *tensor, 0, None)

@@ -29,6 +29,13 @@ def optimizers_of(model: Any) -> list[Any]:
     return own + [model.optimizer] * (model.optimizer is not None and model.optimizer not in own)
 
 
+def layers_of(model: Any) -> list[Any]:
+    """Itself, or the Keras layers that a tf.Module holds."""
+    if isinstance(model, keras.Layer):
+        return [model]
+    return [x for x in keras.tree.flatten(list(vars(model).values())) if isinstance(x, keras.Layer)]
+
+
 def named_batch(data: Any) -> list[tuple[str, Any]]:
     parts = (
         keras.utils.unpack_x_y_sample_weight(data)
@@ -77,6 +84,8 @@ class BaseWatch:
             if isinstance(model, keras.Layer):
                 yield from calls.named_weights(model, prefix)
                 continue
+            for layer in layers_of(model):  # The module does not know their weights.
+                yield from calls.named_weights(layer, f"{prefix}{layer.name}/")
             for variable in model.variables:
                 yield prefix + variable.name.removesuffix(":0"), variable
 

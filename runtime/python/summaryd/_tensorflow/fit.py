@@ -18,6 +18,13 @@ from summaryd._tensorflow.watch import TensorFlowWatch
 from summaryd._watch import Options
 
 
+def _untraced(step: Any) -> Any:
+    """A step that is a tf.function would go on with a trace that has no checks."""
+    if not hasattr(step, "python_function"):
+        return step
+    return tf.function(step.python_function, jit_compile=getattr(step, "_jit_compile", None))
+
+
 class FitWatch(TensorFlowWatch):
     def __init__(self, model: Any, options: Options) -> None:
         super().__init__([model], optimizers_of(model), options, in_fit=True)
@@ -26,7 +33,7 @@ class FitWatch(TensorFlowWatch):
         self._saw_loss = False
         self._counter = tf.Variable(np.int32(0), trainable=False) if self._slots > 1 else None
         self.next_step = int(self._iterations())
-        self._train_step, self._compute_loss = model.train_step, model.compute_loss
+        self._train_step, self._compute_loss = _untraced(model.train_step), model.compute_loss
         self.undo.enter_context(functions.patched(model, "train_step", self._watched_step))
         self.undo.enter_context(functions.patched(model, "compute_loss", self._watched_loss))
         model.make_train_function(force=True)
@@ -52,7 +59,7 @@ class FitWatch(TensorFlowWatch):
         loss = self._compute_loss(*args, **kwargs)
         if mail.turn() is not None:
             self._saw_loss = True
-            self.check_losses(loss)
+            self.check_losses(loss, guards=True)
         return loss
 
     @graphs.plain
@@ -62,7 +69,7 @@ class FitWatch(TensorFlowWatch):
         slot = 0 if self._counter is None or is_eager else self._counter.assign_add(1) - 1
         if is_eager:
             self.next_step, self.began = int(number), time.time()
-        self.judge.orders, self._saw_loss = itertools.count(1), False
+        self.judge.orders, self._saw_loss, self.guarding = itertools.count(1), False, []
         extras = [number]
         with contextlib.ExitStack() as stack:
             stack.callback(self.layers.forget)

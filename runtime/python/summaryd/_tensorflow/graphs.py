@@ -73,6 +73,18 @@ def is_scratch() -> bool:
     return any(graph.name.startswith("scratch_graph") for graph in _nesting())
 
 
+def outlives_scratch() -> bool:
+    """A tf.function that is first traced there keeps that trace, and runs it later anywhere."""
+    inner = itertools.takewhile(
+        lambda graph: not graph.name.startswith("scratch_graph"), _nesting()
+    )
+    return not all(map(_is_branch, inner))
+
+
+def _is_branch(graph: Any) -> bool:
+    return type(graph).__name__.startswith(("While", "Cond"))
+
+
 @contextlib.contextmanager
 def as_root() -> Iterator[None]:
     """The tape is taken to be in this graph, so loops around it do not matter."""
@@ -87,7 +99,7 @@ def as_root() -> Iterator[None]:
 def is_in_control_flow() -> bool:
     root = getattr(_thread, "root", None)
     inner = itertools.takewhile(lambda graph: graph is not root, _nesting())
-    return any(type(graph).__name__.startswith(("While", "Cond")) for graph in inner)
+    return any(map(_is_branch, inner))
 
 
 def is_exporting() -> bool:

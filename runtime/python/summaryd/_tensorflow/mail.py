@@ -48,12 +48,14 @@ Receive = Callable[[int, Any], None]
 class _Box:
     """A row of float64 for each step since the last read. Its first number tells if it is new."""
 
-    def __init__(self, row: Any, receive: Receive, merge: Merge | None, reads: Any) -> None:
+    def __init__(
+        self, row: Any, receive: Receive, merge: Merge | None, reads: Any, owner: object
+    ) -> None:
         now = turn()
         slots = 1 if now is None else now.slots
         self._receive = receive
         self._stamps = [0.0] * slots
-        self._rows = graphs.variable(np.zeros((slots, 1 + row.shape[0])), self)
+        self._rows = graphs.variable(np.zeros((slots, 1 + row.shape[0])), owner or self)
         old = self._rows[now.slot] if now and slots > 1 else tf.reshape(self._rows, [-1])
         stamp = old[0] + 1 if merge is None else reads.read_value()
         if merge is not None:
@@ -71,10 +73,17 @@ class _Box:
                 self._receive(slot, row[1:])
 
 
+class _Life:
+    """Ends with a traced function."""
+
+
 class Post:
     """Boxes that are read together."""
 
-    def __init__(self) -> None:
+    def __init__(self, outlives: bool = False) -> None:
+        """With `outlives`, a box is read once more after its function is gone."""
+        self._outlives = outlives
+        self._held: dict[_Box, weakref.ref[_Life]] = {}
         self._boxes: list[weakref.ref[_Box]] = []
         self._reads: Any = None  # A variable that counts them.
 
@@ -83,7 +92,11 @@ class Post:
         if merge is not None and self._reads is None:
             self._reads = graphs.variable(np.float64(1))
         self._boxes = [box for box in self._boxes if box() is not None]
-        self._boxes.append(weakref.ref(_Box(row, receive, merge, self._reads)))
+        life = _Life() if self._outlives and turn() is None else None
+        made = _Box(row, receive, merge, self._reads, life)
+        self._boxes.append(weakref.ref(made))
+        if life is not None:
+            self._held[made] = weakref.ref(life)
 
     def read(self) -> None:
         if not self._boxes or not tf.executing_eagerly():
@@ -93,9 +106,10 @@ class Post:
         for reference in self._boxes:
             if (box := reference()) is not None:
                 box.read()
+        self._held = {box: life for box, life in self._held.items() if life() is not None}
 
 
-taps = Post()
+taps = Post(outlives=True)
 # So that a tap which nothing reads is late, and not dead.
 _later.collectors.append((os.getpid(), taps.read))
 

@@ -23,7 +23,9 @@ def tap(x: Any, asked: _tap.Tap, step: Any) -> Any:
         raise TypeError(f'tag "{asked.name}": cannot read {values.dtype.name} as real numbers')
     if graphs.is_v1():
         return _lazy.load("tensorflow.sessions").tap(x, values, asked, step)
-    if not tf.executing_eagerly() and (graphs.is_scratch() or graphs.is_exporting()):
+    if not tf.executing_eagerly() and (
+        graphs.is_exporting() or (graphs.is_scratch() and not graphs.outlives_scratch())
+    ):
         return x
     _report(values, asked, step)
     if not graphs.is_recording():
@@ -71,7 +73,7 @@ def _report(x: Any, asked: _tap.Tap, step: Any) -> None:
     if tf.executing_eagerly():
         if call := _tap.Call.start(asked, step):
             call.report(real(x).numpy())
-    elif graphs.is_xla():
+    elif graphs.is_xla() or graphs.is_scratch():
         _send(real(x), asked, step)
     else:
         call_back(real(x), asked, step)
@@ -91,7 +93,7 @@ def _send(x: Any, asked: _tap.Tap, step: Any) -> None:
         for part, size in ((shape, _MAX_RANK), (flat, room)):
             padded = tf.pad(part, [[0, size - tf.size(part)]], constant_values=-1)
             parts.append(tf.reshape(padded, [size]))
-    dtype = x.dtype.as_numpy_dtype
+    dtype, has_step = x.dtype.as_numpy_dtype, step is not None
 
     def receive(slot: int, row: Any) -> None:
         if mail.Reader.count == 0:
@@ -103,11 +105,11 @@ def _send(x: Any, asked: _tap.Tap, step: Any) -> None:
         when = time_of(slot) if time_of else None
         fits = values.ndim > 1 or not asked.image
         if call := _tap.Call.start(
-            asked if fits else asked._replace(image=False), None if step is None else row[8], when
+            asked if fits else asked._replace(image=False), row[8] if has_step else None, when
         ):
             call.report(values, stats)
 
-    if mail.Reader.count == 0:
+    if mail.Reader.count == 0 and not graphs.is_scratch():
         _warn_of_no_reader(asked)
     # Of a step's values, the first bad one stays.
     keep = lambda old, new: tf.where(old[0] + old[1] > 0, old, new)  # noqa: E731
@@ -128,7 +130,7 @@ def _whole_rows(values: Any, shape: list[int]) -> Any:
 
 def _warn_of_no_reader(asked: _tap.Tap) -> None:
     warn_once(
-        f"the tap {asked.name.removesuffix('/grad')!r} is compiled by XLA, and so is read only "
+        f"the tap {asked.name.removesuffix('/grad')!r} may be compiled by XLA, and so is read only "
         "when the writer is flushed. To read it at every step, add summaryd.keras.Callback or "
         "summaryd.watch"
     )

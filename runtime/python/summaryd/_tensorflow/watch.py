@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from summaryd import _activations, _arrays, _native, _steps
 from summaryd._keras import functions
-from summaryd._keras.watch import BaseWatch
+from summaryd._keras.watch import BaseWatch, layers_of
 from summaryd._places import Phase, Subject
 from summaryd._tensorflow import graphs, mail
 from summaryd._tensorflow.layers import Layers
@@ -26,19 +26,16 @@ class TensorFlowWatch(BaseWatch):
     def __init__(
         self, models: Sequence[Any], optimizers: Sequence[Any], options: Options, in_fit: bool
     ) -> None:
+        if options.on_nonfinite != "alert" and (
+            tf.distribute.has_strategy()
+            or any(hasattr(one._iterations.value, "distribute_strategy") for one in optimizers)
+        ):
+            raise ValueError('under tf.distribute, on_nonfinite can only be "alert"')
         super().__init__(models, optimizers, options)
+        self.guarding: list[Any] = []  # The losses that the next update depends on.
         # A function that a loop traces for itself may later be compiled as part of another.
         self.probes = Probes(self, may_be_xla=not in_fit)
-        roots = [
-            x
-            for model in models
-            for x in (
-                [model]
-                if isinstance(model, keras.Layer)
-                else tf.nest.flatten(list(vars(model).values()))
-            )
-            if isinstance(x, keras.Layer)
-        ]
+        roots = [layer for model in models for layer in layers_of(model)]
         ops = options.ops and can_trace()
         self.layers = Layers(roots, self.probes, gradients=not ops, in_fit=in_fit)
         self.has_layers = bool(roots)
@@ -63,13 +60,17 @@ class TensorFlowWatch(BaseWatch):
             if tf.executing_eagerly() and isinstance(x, tf.Tensor):
                 self.current.batch[name] = x
 
-    def check_losses(self, losses: Any) -> None:
+    def check_losses(self, losses: Any, guards: bool = False) -> None:
         for name, loss in _activations.leaves(losses, "loss"):
+            if isinstance(loss, tf.distribute.DistributedValues):
+                loss = tf.stack(loss.values)
             if loss is not None:
                 x = loss if tf.is_tensor(loss) else tf.constant(_arrays.to_floats(name, loss))
                 self.probes.check(
                     name if isinstance(losses, dict) else "loss", Subject.LOSS, Phase.LOSS, x
                 )
+                if guards and self.options.on_nonfinite != "alert" and graphs.is_float(x):
+                    self.guarding.append(tf.stop_gradient(x))
 
     def check_state(self) -> None:
         with self.probes.together():
@@ -104,6 +105,9 @@ class TensorFlowWatch(BaseWatch):
                 self.tracer.phase = Phase.UPDATE
             given = None if trainable_variables is None else variables
             floats = [graphs.dense(gradient) for gradient in grads if graphs.is_float(gradient)]
+            losses, self.guarding = self.guarding, []
+            here = None if tf.executing_eagerly() else graphs.current()
+            floats += [x for x in losses if (x.graph if tf.is_symbolic_tensor(x) else None) is here]
             if self.options.on_nonfinite == "alert" or optimizer is self.scaler or not floats:
                 return apply(grads, given)
             if not optimizer.built:
@@ -143,7 +147,7 @@ class Watch(TensorFlowWatch):
     @graphs.plain
     def loss(self, loss: T) -> T:
         """Checks a loss before its backward pass, and returns it. For each micro-batch."""
-        self.check_losses(loss)
+        self.check_losses(loss, guards=True)
         return loss
 
     @graphs.plain
@@ -167,19 +171,21 @@ class Watch(TensorFlowWatch):
         if self._steps == 0 and self.has_layers and self.layers.calls == 0:
             _native.warn(
                 "the watch saw no layer run, and so checks only the loss, the weights and the "
-                "optimizer's state. A tf.function that was traced before the watch has no checks"
+                "optimizer's state. A tf.function that was traced before the watch has no checks, "
+                "and skips no update"
             )
         if self.options.log_every and self._steps % self.options.log_every == 0:
             counted = {n: _native.count(n, w.numpy()) for n, w in self.weights() if w.trainable}
             _steps.log_distributions(self.writer, "weight", counted, self.next_step)
-        self._steps += 1
+        self._steps, self.guarding = self._steps + 1, []
         self._finish()
         self.writer._check_stop()
 
     def _check_state(self) -> None:
         """Traced, so that a device sends back three numbers for each and no more."""
-        size = sum(len(owner.variables) for owner in (*self.models, *self.optimizers)) + sum(
-            len(model.trainable_variables) for model in self.models
+        models = [*self.models, *(x for model in self.models for x in layers_of(model))]
+        size = sum(len(owner.variables) for owner in (*models, *self.optimizers)) + sum(
+            len(model.trainable_variables) for model in models
         )
         if size != self._state_size:
             self._traced_state, self._state_size = (

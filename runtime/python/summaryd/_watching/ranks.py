@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import datetime
-import itertools
+import gc
+import os
+import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.join import Joinable
 
 from summaryd import _native
+from summaryd._errors import warn_once
 
 _MEETING = datetime.timedelta(seconds=30)
-_numbers = itertools.count()
+_watches: collections.Counter[str] = collections.Counter()  # By the name of their group.
 
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def warn_if_unranked(writer: Any) -> None:
+    """mp.spawn and the like tell a rank its number, and not its environment."""
+    launched = {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"} & set(os.environ)
+    if is_distributed() and dist.get_rank() and not launched and writer._options["rank"] is None:
+        warn_once(
+            f"the writer of rank {dist.get_rank()} takes itself for rank 0. Give every rank's "
+            "writer rank=torch.distributed.get_rank(), so that a NaN is one incident"
+        )
 
 
 class Agreement:
@@ -27,8 +42,11 @@ class Agreement:
         self._group = group
         self._size = dist.get_world_size(group)
         self._everyone: bool | None = None
-        self._store = (group or dist.group.WORLD).get_group_store()  # type: ignore[union-attr]
-        self._key = f"summaryd/watch/{next(_numbers)}"
+        self._joinable: weakref.WeakSet[Any] = weakref.WeakSet()
+        members: Any = group or dist.group.WORLD
+        self._store = members.get_group_store()
+        _watches[members.group_name] += 1
+        self._key = f"summaryd/watch/{_watches[members.group_name]}"
         if self._store.add(self._key, 1) == self._size:
             self._store.compare_set(f"{self._key}/all", "", "yes")
 
@@ -44,6 +62,14 @@ class Agreement:
                     "not every rank has this watch, so each that has decides by itself whether to "
                     "skip or raise. Watch on every rank, or pass their group="
                 )
+            # The watch may have been given the model inside the wrapper.
+            self._joinable.update(o for o in gc.get_objects() if issubclass(type(o), Joinable))
+        if any(one._join_config.enable for one in self._joinable):
+            warn_once(
+                "under join(), a rank that has run out of data cannot be asked, so each decides by "
+                "itself whether to skip or raise"
+            )
+            return False
         return self._everyone
 
     def damaged_rank(self, damaged: bool, own: bool, device: torch.device) -> int | None:

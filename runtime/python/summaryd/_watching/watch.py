@@ -55,6 +55,7 @@ class Watch:
     def __init__(self, model: nn.Module, optimizers: list[Any], options: Options) -> None:
         writer: Any = options.open_writer()
         scaler, ops, mode = options.scaler, options.ops, options.on_nonfinite
+        ranks.warn_if_unranked(writer)
         agrees = mode != "alert" and ranks.is_distributed()
         self._agreement = ranks.Agreement(options.group) if agrees else None
         self._has_agreed = False  # In this step.
@@ -165,8 +166,11 @@ class Watch:
     def __enter__(self) -> Watch:
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, kind: object, *exc_info: object) -> None:
         self.close()
+        if self._unraised and kind is None:  # There is no next step to raise it.
+            self._writer.flush(10)
+            raise NonFiniteError(self._unraised)
 
     def _before_flush(self) -> None:
         if self._scaler is not None and self._foresee()[1]:

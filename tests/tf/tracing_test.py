@@ -1,0 +1,95 @@
+"""Code that TensorFlow traces early, once, or for several replicas."""
+
+import gc
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import summaryd
+import summaryd.keras
+from support.training import incidents
+
+ONES = np.ones((4, 2), np.float32)
+
+
+def fit(model, writer, x, **options):
+    callback = summaryd.keras.Callback(writer, **options)
+    model.fit(x, ONES, batch_size=4, verbose=0, callbacks=[callback])
+
+
+def test_a_tap_in_a_function_that_keras_traced_for_its_shapes(writer, capfd):
+    class Tapped(keras.Layer):
+        @tf.function(input_signature=[tf.TensorSpec((None, 2))])
+        def call(self, x):
+            return summaryd.tap(x, "inner", print=True) * 2
+
+    model = keras.Sequential([keras.Input((2,)), Tapped(), keras.layers.Dense(2)])
+    model.compile("sgd", "mse")
+    fit(model, writer, ONES)
+    assert "'inner' at step 0" in capfd.readouterr().err
+
+
+def test_skip_holds_for_a_step_that_was_traced_before(writer):
+    class Decorated(keras.Sequential):
+        @tf.function
+        def train_step(self, data):
+            return super().train_step(data)
+
+    model = Decorated([keras.Input((2,)), keras.layers.Dense(2)])
+    model.compile("sgd", "mse")
+    model.fit(ONES, ONES, batch_size=4, verbose=0)
+    for _ in range(2):
+        fit(model, writer, ONES * np.nan, on_nonfinite="skip")
+    assert np.isfinite(model.get_weights()[0]).all()
+    with pytest.raises(summaryd.NonFiniteError, match=r'"x" is not finite at step \d$'):
+        fit(model, writer, ONES * np.nan, on_nonfinite="raise")
+
+
+def test_a_bad_loss_with_finite_gradients_stops_the_update(writer):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+    model.compile("sgd", lambda truth, prediction: keras.ops.sum(prediction) + np.nan)
+    before = model.get_weights()[0]
+    with pytest.raises(summaryd.NonFiniteError, match='"loss" is not finite at step 0'):
+        fit(model, writer, ONES, on_nonfinite="raise")
+    assert (model.get_weights()[0] == before).all()
+
+
+def test_an_xla_tap_is_read_after_its_function_is_gone(box, writer):
+    tf.function(lambda x: summaryd.tap(x, "gone"), jit_compile=True)(tf.constant(np.nan))
+    gc.collect()
+    assert [alert["first"]["name"] for alert in incidents(box, writer)] == ["gone"]
+
+
+def test_a_tap_says_when_nothing_counts_its_steps(writer, capfd):
+    for _ in range(120):
+        summaryd.tap(tf.ones(2), "stuck", stats=True)
+    assert capfd.readouterr().err.count("has logged only step 0") == 1
+
+
+def test_the_layers_of_a_module_have_their_weights_checked(box, writer):
+    module = tf.Module()
+    module.dense = keras.layers.Dense(2, name="dense")
+    with summaryd.watch(module) as watch:
+        module.dense(ONES, training=True)
+        module.dense.kernel.assign(np.full((2, 2), np.nan))
+        watch.step()
+    assert [alert["first"]["name"] for alert in incidents(box, writer)] == ["dense/kernel"]
+
+
+def test_under_a_strategy_only_alerts_are_taken(box):
+    box.run("""
+import keras, pytest, tensorflow as tf
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+with strategy.scope():
+    model, optimizer = keras.layers.Dense(1), keras.optimizers.SGD()
+with summaryd.SummaryWriter("runs/a"):
+    with pytest.raises(ValueError, match="under tf.distribute"):
+        summaryd.watch(model, optimizer, on_nonfinite="skip")
+    with summaryd.watch(model, optimizer) as watch:
+        watch.step(strategy.run(lambda: tf.constant(nan)))
+""")
+    assert [alert["first"]["name"] for alert in box.alerts("runs")] == ["loss"]
