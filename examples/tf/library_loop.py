@@ -10,6 +10,7 @@ import tensorflow as tf
 import summaryd
 
 v1 = tf.compat.v1
+v1.disable_eager_execution()  # Or Slim's threads may take themselves for eager.
 writer = summaryd.SummaryWriter("runs/library_loop")
 
 with tf.Graph().as_default():

@@ -59,7 +59,8 @@ void AddDaemonFlags(CLI::App& command, DaemonFlags& flags) {
   command.add_option("--webhook", flags.webhook, "Post incidents here as JSON")
       ->envname("SUMMARYD_WEBHOOK")
       ->type_name("URL");
-  command.add_flag("--tensorboard", flags.tensorboard, "Start TensorBoard on the logdir too");
+  command.add_flag("--tensorboard", flags.tensorboard,
+                   "Start TensorBoard on the logdir too, and print its URL");
   command
       .add_option("--lost-after", flags.lost_after,
                   "How long a host may be away before it is lost; default 2m")
@@ -75,9 +76,10 @@ void AddKeys(CLI::App& command, std::string& keys) {
 void DeclareServe(CLI::App& app, const char* program, Command& chosen) {
   const auto flags = std::make_shared<ServeFlags>();
   flags->daemon.program = program;
-  CLI::App& serve = AddCommand(app, "serve", "Receive summaries from jobs that have an address",
-                               "serve --logdir logs --config alerts.toml --tensorboard", chosen,
-                               [flags] { return Serve(*flags); });
+  CLI::App& serve =
+      AddCommand(app, "serve", "Receive summaries from jobs that set SUMMARYD_ADDRESS",
+                 "serve --logdir logs --config alerts.toml --tensorboard", chosen,
+                 [flags] { return Serve(*flags); });
   serve.add_option("--logdir", flags->daemon.logdir, "Each run gets a folder here")
       ->required()
       ->type_name("DIR");
@@ -167,9 +169,10 @@ void DeclareOtherWriters(CLI::App& app, const char* program, Command& chosen) {
   check.add_flag("--json", *json, "Print a JSON object");
 
   // Main() takes it before the parser does, since all that follows belongs to the command.
-  AddCommand(app, "run",
-             "Run a command with its TensorBoard writers replaced by summaryd's; alert if it fails",
-             "run -- python train.py", chosen, [] { return RunCommand({}); });
+  AddCommand(
+      app, "run",
+      "Run the command after -- with summaryd behind its TensorBoard writers; alert if it fails",
+      "run -- python train.py", chosen, [] { return RunCommand({}); });
 }
 
 void DeclareAlerts(CLI::App& app, Command& chosen) {

@@ -303,6 +303,8 @@ absl::Status FollowedFile::WithSink(const std::function<absl::Status(StreamSink&
 void FollowedFile::Close(bool silent) {
   if (!run_) return;
   OnStrand(*run_, [&] {
+    // What fell silent is the host that ssh reaches, which need not be the one that writes.
+    if (silent) sink_->set_host(RepairUtf8(source_->host(), 255));
     sink_->Close(silent);
     sink_.reset();
     return absl::OkStatus();

@@ -119,7 +119,8 @@ class HttpServer final : public MetricsServer {
 
 absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const std::string& address,
                                                                     const DaemonContext& daemon) {
-  if (address.starts_with("unix:")) return Invalid("the metrics need HOST:PORT, not %s", address);
+  if (address.starts_with("unix:") || address.starts_with('['))
+    return Invalid("the metrics need an IPv4 HOST:PORT, not %s", address);
   SUMMARYD_RETURN_IF_ERROR(CheckCanListen(address));
   try {
     return std::make_unique<HttpServer>(address, daemon);

@@ -51,6 +51,7 @@ class StreamSink {
   std::vector<v1::Notice> TakeNotices() { return std::exchange(notices_, {}); }
 
   void set_last_step(int64_t step) { last_step_ = step; }
+  void set_host(const std::string& host) { header_.set_host(host); }
 
   Run& run() const { return *run_; }
   const v1::StreamHeader& header() const { return header_; }

@@ -104,6 +104,8 @@ def test_metrics_beyond_loopback_need_their_flag(box):
         "serve", "--logdir", "logs", "--listen", box.address, "--metrics", "0.0.0.0:0", expect=2
     )
     assert "--insecure-metrics" in refused.stderr
+    flags = ("--listen", box.address, "--metrics", "[::1]:0")
+    assert "IPv4" in box.cli("serve", "--logdir", "logs", *flags, expect=2).stderr
 
 
 # By alert: the series that make it fire within 30 minutes, and those that do not.

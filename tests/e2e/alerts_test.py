@@ -1,6 +1,7 @@
 """Alerts with no configuration."""
 
 import signal
+import socket
 import sys
 
 import pytest
@@ -27,7 +28,8 @@ def test_a_lasting_nan_is_one_incident_that_shows_everywhere(box, folder, webhoo
     assert trainer.do("w.flush(30)")
     (alert,) = box.alerts()
     counts = {"nan": 1, "pos_inf": 0, "neg_inf": 0, "size": 1}
-    assert alert["first"] == {"name": "loss", "phase": "summary", "step": 412, "rank": 0, **counts}
+    place = {"step": 412, "rank": 0, "host": socket.gethostname()}
+    assert alert["first"] == {"name": "loss", "phase": "summary", **place, **counts}
     expected = {
         "run": "run",
         "rule": "default",

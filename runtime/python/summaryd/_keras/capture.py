@@ -20,7 +20,9 @@ class _Capture(calls.Listener):
         self._kinds = (
             keras.Layer if types is None else types if isinstance(types, type) else tuple(types)
         )
-        named = list(calls.named_layers(model))
+        named = [
+            x for x in calls.named_layers(model) if not isinstance(x[1], keras.layers.InputLayer)
+        ]
         self._root = model if named else None
         # One that is not built may yet make its layers.
         if model.built and not any(self._wants(*entry) for entry in named or [(model.name, model)]):
