@@ -50,7 +50,7 @@ absl::StatusOr<std::string> Tokens::Add(Token& token) const {
   if (RAND_bytes(random.data(), random.size()) != 1)
     return absl::InternalError("OpenSSL has no random bytes");
   token.id = Hex(RandomId()).substr(0, kIdDigits);
-  const std::string secret = token.id + "." + ToHex(random);
+  std::string secret = token.id + "." + ToHex(random);
   token.sha256 = Sha256(secret);
   token.created_unix_seconds = UnixSeconds();
   SUMMARYD_RETURN_IF_ERROR(MakeKeysFolder(folder_));

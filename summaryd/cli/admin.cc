@@ -28,7 +28,7 @@ absl::StatusOr<std::string> CallAsAdmin(const std::string& address, const std::s
   const Fd keys(open(DefaultKeysFolder().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
   const std::string name = SocketName(address);
   if (faccessat(keys.get(), name.c_str(), F_OK, 0) != 0) return answer;
-  absl::StatusOr<std::string> local = CallUnary(
+  const absl::StatusOr<std::string> local = CallUnary(
       {.address = SocketAddress(keys, name), .credentials_path = ""}, method, request, timeout);
   return absl::IsUnavailable(local.status()) ? answer : local;
 }
