@@ -39,7 +39,7 @@ summaryd --version
 python train.py
 summaryd alerts --logdir runs
 summaryd token --address localhost --output job.json
-python look.py
+timeout 120 python look.py
 """
 ALERT = '"loss" is not finite at step 2'
 
@@ -69,6 +69,7 @@ def test_the_wheel_runs_where_nothing_was_built(tmp_path):
         "apt-get", "indextargets", "--format=$(REPO_URI)", f"Codename: {codename}"
     ).split()[0]
     run("debootstrap", "--variant=minbase", "--include=python3-venv", codename, root, mirror)
+    (root / "etc/hosts").write_text("127.0.0.1 localhost\n")  # As an installer would.
     libraries = " ".join(path.name for path in root.glob("usr/lib/*/*.so*"))
     assert not re.search("grpc|protobuf|absl|isal|hwy|spdlog|curl|prometheus", libraries)
     wanted = (wheel, "tensorboard", "setuptools<81")
