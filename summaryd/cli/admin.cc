@@ -21,10 +21,11 @@ absl::StatusOr<std::string> CallAsAdmin(const std::string& address, const std::s
                                         std::chrono::milliseconds timeout) {
   const Endpoint endpoint = {.address = address, .credentials_path = CredentialsFromEnvironment()};
   absl::StatusOr<std::string> answer = CallUnary(endpoint, method, request, timeout);
+  if (answer.ok() || !endpoint.credentials_path.empty()) return answer;
   // An address that we could listen on is one of this host's.
   const bool is_here = !address.starts_with("unix:") &&
                        CheckCanListen(address.substr(0, address.rfind(':')) + ":0").ok();
-  if (answer.ok() || !is_here || !endpoint.credentials_path.empty()) return answer;
+  if (!is_here) return answer;
   const Fd keys(open(DefaultKeysFolder().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
   const std::string name = SocketName(address);
   if (faccessat(keys.get(), name.c_str(), F_OK, 0) != 0) return answer;

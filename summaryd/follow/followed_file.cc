@@ -242,7 +242,7 @@ Duration FollowedFile::IdleLimit() const {
   const std::shared_ptr<const Policy> policy = runs_->context().policies.Get("");
   const Rule* quiet = FindRule(policy->config.rules, v1::Incident::REASON_QUIET, RunOf(path_));
   if (quiet == nullptr) return options_.alive_for;
-  if (outlived_ > quiet->after / 4) return quiet->after / 2;
+  if (Seconds(outlived_seconds_) > quiet->after / 4) return quiet->after / 2;
   return std::max(options_.alive_for, 2 * quiet->after);
 }
 

@@ -39,7 +39,7 @@ class FollowedFile {
   // an error other than Unavailable or Cancelled, only a new object can go on.
   absl::Status Advance(const SourceFile& file, double now_unix_seconds);
   // By how long another file of its folder was written later.
-  void set_outlived(Duration by) { outlived_ = by; }
+  void set_outlived_seconds(double by) { outlived_seconds_ = by; }
   // What Advance() has yet to read of it.
   uint64_t Backlog(const SourceFile& file) const;
 
@@ -83,7 +83,7 @@ class FollowedFile {
   std::optional<SourceFile> read_through_;  // As it was when all of it had been read.
   Instant changed_ = Now();
   Instant saved_ = Now();
-  Duration outlived_{};
+  double outlived_seconds_ = 0;
   bool is_latecomer_ = false;  // It began before the first attach, and got here after it.
   bool unsaved_ = false;
   bool is_first_look_ = true;

@@ -78,7 +78,7 @@ absl::Status Follower::Read(const Listing& listing) {
         folder, [&](const SourceFile* file) { return BacklogOf(*file) > 64 * kKiB; });
     if (is_long && backlogs > 0 && Now() > now + 1s) continue;
     backlogs += is_long ? 1 : 0;
-    SUMMARYD_RETURN_IF_ERROR(ReadFolder(folder, listing.now_unix_seconds));
+    SUMMARYD_RETURN_IF_ERROR(ReadFolder(folder, modified, listing.now_unix_seconds));
   }
   // rsync takes a file away for a moment.
   std::erase_if(entries_, [&](const auto& entry) {
@@ -90,14 +90,11 @@ absl::Status Follower::Read(const Listing& listing) {
 }
 
 // In the order of their names, since old steps that came later would erase new ones in TensorBoard.
-absl::Status Follower::ReadFolder(const Folder& folder, double now_unix_seconds) {
-  const double latest =
-      std::ranges::max(folder, {}, &SourceFile::modified_unix_seconds)->modified_unix_seconds;
+absl::Status Follower::ReadFolder(const Folder& folder, double modified_unix_seconds,
+                                  double now_unix_seconds) {
   for (const SourceFile* file : folder) {
-    if (const auto& followed = entries_[file->path].file) {
-      followed->set_outlived(std::chrono::duration_cast<Duration>(
-          std::chrono::duration<double>(std::min(latest - file->modified_unix_seconds, 1e8))));
-    }
+    if (const auto& followed = entries_[file->path].file)
+      followed->set_outlived_seconds(modified_unix_seconds - file->modified_unix_seconds);
     SUMMARYD_RETURN_IF_ERROR(LookAhead(*file, now_unix_seconds));
   }
   for (const SourceFile* file : folder) {

@@ -36,7 +36,8 @@ class Follower {
 
   // Each fails only if the link does.
   absl::Status Read(const Listing& listing);
-  absl::Status ReadFolder(const Folder& folder, double now_unix_seconds);
+  absl::Status ReadFolder(const Folder& folder, double modified_unix_seconds,
+                          double now_unix_seconds);
   absl::Status Advance(const SourceFile& file, double now_unix_seconds);
   absl::Status LookAhead(const SourceFile& file, double now_unix_seconds);
 

@@ -197,7 +197,7 @@ class Call:
         if self._logs and asked.image:
             rank = _lazy.load("arrays").to_array(name, values)[0].ndim
             usual = (
-                "NHWC"[rank < 4 : 3 + (rank > 2)]
+                channels_last_layout(rank)
                 if asked.channels_last
                 else "NCHW"[-min(max(rank, 2), 4) :]
             )
@@ -205,6 +205,10 @@ class Call:
             writer._add_unchecked_image(f"{name}/image", values, layout, step)
         if self._prints:
             sys.stderr.write(f"summaryd: {name!r} at step {step}: {values}\n")
+
+
+def channels_last_layout(rank: int) -> str:
+    return "NHWC"[rank < 4 : 3 + (rank > 2)]
 
 
 def _moments(totals: list[float]) -> dict[str, float]:

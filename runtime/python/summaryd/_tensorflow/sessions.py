@@ -166,9 +166,7 @@ def gather(
         return [(tensor.name.removesuffix(":0"), tensor) for tensor in found]
 
     def image(tag: str, step: int, pixels: Any) -> None:
-        writer.add_image(
-            tag, pixels, step, dataformats="NHWC"[pixels.ndim < 4 : 3 + (pixels.ndim > 2)]
-        )
+        writer.add_image(tag, pixels, step, dataformats=_tap.channels_last_layout(pixels.ndim))
 
     def value(tag: Any, step: int, values: Any) -> None:
         (writer.add_histogram if values.ndim else writer.add_scalar)(tag, values, step)

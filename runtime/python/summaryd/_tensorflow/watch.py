@@ -183,7 +183,7 @@ class Watch(TensorFlowWatch):
 
     def _check_state(self) -> None:
         """Traced, so that a device sends back three numbers for each and no more."""
-        models = [*self.models, *(x for model in self.models for x in layers_of(model))]
+        models = {id(x): x for model in self.models for x in (model, *layers_of(model))}.values()
         size = sum(len(owner.variables) for owner in (*models, *self.optimizers)) + sum(
             len(model.trainable_variables) for model in models
         )
