@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 import summaryd
 import summaryd.keras
@@ -54,6 +55,49 @@ def test_a_bad_loss_with_finite_gradients_stops_the_update(writer):
     with pytest.raises(summaryd.NonFiniteError, match='"loss" is not finite at step 0'):
         fit(model, writer, ONES, on_nonfinite="raise")
     assert (model.get_weights()[0] == before).all()
+
+
+def upstream(nodes, name):
+    found, waiting = set(), [name]
+    while waiting:
+        inputs = {one.lstrip("^").split(":")[0] for one in nodes[waiting.pop()].input}
+        waiting += inputs - found
+        found |= inputs
+    return found
+
+
+@pytest.mark.parametrize("loop", ["fit", "tape"])
+@pytest.mark.parametrize("on_nonfinite", ["alert", "skip"])
+def test_no_update_can_overtake_the_forward_pass(writer, loop, on_nonfinite):
+    """The head's gradient does not need its output, so Grappler lets the two race."""
+
+    class Linear(keras.Sequential):
+        def train_step(self, x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(self(x) * tf.math.log(x[:, :1]))
+            weights = self.trainable_weights
+            self.optimizer.apply(tape.gradient(loss, weights), weights)
+            return {"loss": loss}
+
+    layers = keras.layers.Dense(16, "relu"), keras.layers.Dense(1, name="head")
+    model, x = Linear([keras.Input((1,)), *layers]), np.ones((1, 1), np.float32)
+    model.compile("sgd")
+    context.enable_run_metadata()
+    try:
+        if loop == "fit":
+            callback = summaryd.keras.Callback(writer, on_nonfinite=on_nonfinite)
+            model.fit(x, batch_size=1, verbose=0, callbacks=[callback])
+        else:
+            with summaryd.watch(model, model.optimizer, on_nonfinite=on_nonfinite):
+                tf.function(model.train_step)(x)
+        functions = context.export_run_metadata().function_graphs
+    finally:
+        context.disable_run_metadata()
+    graphs = [part.node for function in functions for part in function.partition_graphs]
+    (nodes,) = [{n.name: n for n in g} for g in graphs if any("/head/" in n.name for n in g)]
+    (head,) = [name for name in nodes if name.endswith("/head/BiasAdd")]
+    updates = [name for name, node in nodes.items() if node.op == "AssignSubVariableOp"]
+    assert [head in upstream(nodes, update) for update in updates] == [True] * 4
 
 
 def test_an_xla_tap_is_read_after_its_function_is_gone(box, writer):

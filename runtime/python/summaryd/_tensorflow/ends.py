@@ -16,7 +16,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from summaryd._places import Subject
+from summaryd._places import Phase, Subject
 from summaryd._steps import Probe
 from summaryd._tensorflow import graphs, mail
 
@@ -31,6 +31,15 @@ _STORED = (Subject.GRADIENT, Subject.WEIGHT, Subject.STATE, Subject.BUFFER)
 @functools.cache
 def _is_on_cpu() -> bool:
     return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
+
+
+def _is_forward(probe: Probe) -> bool:
+    return probe.phase is Phase.FORWARD and not probe.is_last
+
+
+def forward_checks() -> list[Any]:
+    """The results of those in this graph that no update waits for yet."""
+    return graphs.kept(graphs.current(), "_summaryd_forward", list)  # type: ignore[no-any-return]
 
 
 class Group:
@@ -49,8 +58,7 @@ class Group:
         # activation that it could have fused away.
         fuses = self._may_be_xla and probe.subject not in _STORED
         if not _is_on_cpu() or x.dtype.size < 4 or fuses:
-            self._probes.append(probe)
-            self._parts.append(self._exactly([x]))
+            self._keep([probe], self._exactly([x]))
             self._is_narrow |= probe.subject is Subject.GRADIENT
         elif probe.subject is Subject.STATE and self._has_gradients and mail.turn() is not None:
             self._state.append((probe, x))
@@ -62,11 +70,21 @@ class Group:
             if len(self._waiting) == _A_BRANCH:
                 self._branch()
 
+    def finish_forward(self) -> None:
+        if any(_is_forward(probe) for probe, _ in self._waiting):
+            self._branch()
+
     def finish(self) -> tuple[list[Probe], Any]:
         self._branch()
         if self._state:
             self._check_state()
         return self._probes, tf.reshape(tf.concat(self._parts, 1), [-1]) if self._parts else None
+
+    def _keep(self, probes: Sequence[Probe], part: Any) -> None:
+        self._probes += probes
+        self._parts.append(part)
+        if any(map(_is_forward, probes)):
+            forward_checks().append(part)
 
     def _exactly(self, tensors: Sequence[Any]) -> Any:
         def stacked(reduce: Any) -> Any:
@@ -101,8 +119,7 @@ class Group:
         usual = tf.sqrt(squares / tf.maximum(tf.cast(sizes, tf.float64), 1)) * [[1], [1], [0]]
         finite = tf.math.is_finite(squares)
         exact = graphs.plain(lambda: tf.where(finite, usual, self._exactly(tensors)))
-        self._probes += probes
-        self._parts.append(tf.cond(tf.reduce_all(finite), graphs.plain(lambda: usual), exact))
+        self._keep(probes, tf.cond(tf.reduce_all(finite), graphs.plain(lambda: usual), exact))
         self._squares.append(squares)
 
     def _check_state(self) -> None:
@@ -113,13 +130,13 @@ class Group:
         unseen = tf.constant([[-math.inf], [-math.inf], [0]], tf.float64) * tf.ones(
             len(probes), tf.float64
         )
-        self._probes += probes
-        self._parts.append(
+        self._keep(
+            probes,
             tf.cond(
                 is_tame & (turn.step % _STATE_EVERY != 0),
                 graphs.plain(lambda: unseen),
                 graphs.plain(lambda: self._exactly(tensors)),
-            )
+            ),
         )
 
 

@@ -13,7 +13,7 @@ from summaryd._keras.watch import BaseWatch
 from summaryd._places import Phase, Subject
 from summaryd._steps import Probe, Step
 from summaryd._tensorflow import graphs, mail
-from summaryd._tensorflow.ends import Group
+from summaryd._tensorflow.ends import Group, forward_checks
 
 
 class Probes:
@@ -62,6 +62,22 @@ class Probes:
 
         row = tf.concat([ends, *([tf.cast(x, tf.float64)] for x in extras or ())], 0)
         self._post.send(row, receive, tf.maximum if extras is None else None)
+
+    def after_forward(self) -> contextlib.AbstractContextManager[None]:
+        """Holds the block's ops back until the forward pass so far has been checked.
+
+        Where a weight's gradient does not need its layer's output, Grappler can drop the edge from
+        the weight's read to its update. The layer would then be blamed for what the update did.
+        """
+        if tf.executing_eagerly() or graphs.is_xla():
+            return contextlib.nullcontext()
+        group = getattr(self._thread, "group", None)
+        if group is not None and group.graph is graphs.current():
+            group.finish_forward()
+        checks = forward_checks()
+        done = [tf.group(*checks)] if checks else []
+        checks.clear()
+        return tf.control_dependencies(done)  # type: ignore[no-any-return]
 
     def read(self) -> list[tuple[int, Step, list[float]]]:
         """Each step that traced code has run since the last time: its slot, and its extras too."""

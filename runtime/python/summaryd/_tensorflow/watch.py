@@ -104,6 +104,10 @@ class TensorFlowWatch(BaseWatch):
             if self.tracer is not None:
                 self.tracer.phase = Phase.UPDATE
             given = None if trainable_variables is None else variables
+            with self.probes.after_forward():
+                return update(grads, given, variables)
+
+        def update(grads: Any, given: Any, variables: list[Any]) -> Any:
             floats = [graphs.dense(gradient) for gradient in grads if graphs.is_float(gradient)]
             losses, self.guarding = self.guarding, []
             here = None if tf.executing_eagerly() else graphs.current()
