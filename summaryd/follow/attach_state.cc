@@ -11,9 +11,12 @@
 namespace summaryd {
 namespace {
 
+constexpr std::string_view kPositionPrefix = ".summaryd-position-";
+
 // By the file's own name, so that it holds wherever the source is mounted.
 std::string PositionName(const std::string& path) {
-  return ".summaryd-position-" + Hex(StableHash(std::filesystem::path(path).filename().string()));
+  return std::string(kPositionPrefix) +
+         Hex(StableHash(std::filesystem::path(path).filename().string()));
 }
 
 template <typename Message>
@@ -66,10 +69,29 @@ absl::StatusOr<v1::AttachPosition> LoadPosition(Disk& disk, const Location& run,
   return Load<v1::AttachPosition>(**directory, PositionName(path));
 }
 
-absl::Status SavePosition(Disk& disk, const Location& run, const std::string& path,
-                          v1::AttachPosition position) {
+absl::Status SavePosition(Disk& disk, const Location& run, const std::string& source_name,
+                          const std::string& path, v1::AttachPosition position) {
   SUMMARYD_ASSIGN_OR_RETURN(const auto directory, disk.Open(run, Disk::IfMissing::kFail));
+  position.set_source(StableHash(source_name));
+  position.set_path(path);
   return Save(*directory, PositionName(path), position);
+}
+
+std::vector<std::string> PathsOfLiveFiles(const std::string& logdir,
+                                          const std::string& source_name) {
+  std::vector<std::string> paths;
+  ForEachFolder({.root = logdir, .relative = ""}, [&](const Location& folder) {
+    const auto directory = RealDisk().Open(folder, Disk::IfMissing::kFail);
+    if (!directory.ok()) return true;
+    for (const std::string& name : (*directory)->List().value_or(std::vector<std::string>())) {
+      if (!name.starts_with(kPositionPrefix)) continue;
+      const auto position = Load<v1::AttachPosition>(**directory, name);
+      if (position.ok() && !position->ended() && position->source() == StableHash(source_name))
+        paths.push_back(position->path());
+    }
+    return true;
+  });
+  return paths;
 }
 
 }  // namespace summaryd

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "runtime/base/posix.h"
@@ -27,7 +28,11 @@ absl::StatusOr<Attachment> Attach(const std::string& logdir, const std::string& 
 // Empty if there is none, or it is damaged: the file is then read again, and nothing is doubled.
 absl::StatusOr<v1::AttachPosition> LoadPosition(Disk& disk, const Location& run,
                                                 const std::string& path);
-absl::Status SavePosition(Disk& disk, const Location& run, const std::string& path,
-                          v1::AttachPosition position);
+absl::Status SavePosition(Disk& disk, const Location& run, const std::string& source_name,
+                          const std::string& path, v1::AttachPosition position);
+
+// The files of that source whose jobs were alive when their positions were last saved.
+std::vector<std::string> PathsOfLiveFiles(const std::string& logdir,
+                                          const std::string& source_name);
 
 }  // namespace summaryd

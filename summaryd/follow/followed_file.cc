@@ -256,7 +256,8 @@ absl::Status FollowedFile::Save() {
   judge_.Save(position);
   saved_ = Now();
   unsaved_ = false;
-  return SavePosition(*runs_->context().options.disk, location_, path_, std::move(position));
+  return SavePosition(*runs_->context().options.disk, location_, source_->name(), path_,
+                      std::move(position));
 }
 
 absl::Status FollowedFile::End() {

@@ -23,6 +23,15 @@ double Mib(uint64_t bytes) { return static_cast<double>(bytes) / kMiB; }
 
 }  // namespace
 
+Follower::Follower(Source& source, RunRegistry& runs, const FollowOptions& options,
+                   v1::AttachStart start)
+    : source_(&source), runs_(&runs), options_(options), start_(std::move(start)) {
+  options_.attached_unix_seconds = start_.unix_seconds();
+  // Some may have been deleted since, and would never be listed.
+  for (const std::string& path : PathsOfLiveFiles(runs.context().options.logdir, source.name()))
+    entries_[path].listed = Now();
+}
+
 Follower::~Follower() {
   for (auto& [path, entry] : entries_) {
     if (entry.file) entry.file->Save().IgnoreError();  // It would only be read again.
@@ -80,13 +89,20 @@ absl::Status Follower::Read(const Listing& listing) {
     backlogs += is_long ? 1 : 0;
     SUMMARYD_RETURN_IF_ERROR(ReadFolder(folder, modified, listing.now_unix_seconds));
   }
-  // rsync takes a file away for a moment.
-  std::erase_if(entries_, [&](const auto& entry) {
-    if (now < entry.second.listed + 10s) return false;
-    if (entry.second.file) entry.second.file->End().IgnoreError();  // The sink has reported it.
-    return true;
-  });
+  EndVanished(now);
   return absl::OkStatus();
+}
+
+void Follower::EndVanished(Instant now) {
+  // rsync takes a file away for a moment.
+  const auto is_gone = [&](const auto& entry) { return now >= entry.second.listed + 10s; };
+  for (auto& named : entries_) {
+    if (!is_gone(named)) continue;
+    auto& [path, entry] = named;
+    if (!entry.file) entry.file = Open(path, /*lookout=*/false).value_or(nullptr);
+    if (entry.file) entry.file->End().IgnoreError();  // The sink has reported it.
+  }
+  std::erase_if(entries_, is_gone);
 }
 
 // In the order of their names, since old steps that came later would erase new ones in TensorBoard.
@@ -114,7 +130,7 @@ absl::Status Follower::Advance(const SourceFile& file, double now_unix_seconds) 
   if (Now() < entry.retry_at) return absl::OkStatus();
   absl::Status status;
   if (!entry.file) {
-    auto opened = Open(file, /*lookout=*/false);
+    auto opened = Open(file.path, /*lookout=*/false);
     status = opened.status();
     if (opened.ok()) entry.file = *std::move(opened);
   }
@@ -123,7 +139,7 @@ absl::Status Follower::Advance(const SourceFile& file, double now_unix_seconds) 
   WarnOnce(MessageOf(status) + "; trying again");
   entry.file.reset();
   entry.retry_at = Now() + (source_->host().empty() ? 2s : 20s);
-  if (!entry.lookout) entry.lookout = Open(file, /*lookout=*/true).value_or(nullptr);
+  if (!entry.lookout) entry.lookout = Open(file.path, /*lookout=*/true).value_or(nullptr);
   return absl::OkStatus();
 }
 
@@ -144,12 +160,12 @@ absl::Status Follower::LookAhead(const SourceFile& file, double now_unix_seconds
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<FollowedFile>> Follower::Open(const SourceFile& file,
+absl::StatusOr<std::unique_ptr<FollowedFile>> Follower::Open(const std::string& path,
                                                              bool lookout) const {
   FollowOptions options = options_;
   options.lookout = lookout;
-  const auto past = start_.sizes().find(StableHash(file.path));
-  return FollowedFile::Open(*source_, *runs_, options, file.path,
+  const auto past = start_.sizes().find(StableHash(path));
+  return FollowedFile::Open(*source_, *runs_, options, path,
                             past == start_.sizes().end() ? 0 : past->second);
 }
 

@@ -14,10 +14,7 @@ namespace summaryd {
 class Follower {
  public:
   // `source` and `runs` outlive it.
-  Follower(Source& source, RunRegistry& runs, const FollowOptions& options, v1::AttachStart start)
-      : source_(&source), runs_(&runs), options_(options), start_(std::move(start)) {
-    options_.attached_unix_seconds = start_.unix_seconds();
-  }
+  Follower(Source& source, RunRegistry& runs, const FollowOptions& options, v1::AttachStart start);
   // Notes each position.
   ~Follower();
 
@@ -41,7 +38,8 @@ class Follower {
   absl::Status Advance(const SourceFile& file, double now_unix_seconds);
   absl::Status LookAhead(const SourceFile& file, double now_unix_seconds);
 
-  absl::StatusOr<std::unique_ptr<FollowedFile>> Open(const SourceFile& file, bool lookout) const;
+  void EndVanished(Instant now);
+  absl::StatusOr<std::unique_ptr<FollowedFile>> Open(const std::string& path, bool lookout) const;
   uint64_t BacklogOf(const SourceFile& file) const;
   void ShowProgress(const Listing& listing);
   void WarnOnce(const std::string& text);

@@ -288,6 +288,22 @@ def test_a_restarted_job_is_a_new_attempt_and_an_idle_one_ends(box):
     )
 
 
+def test_a_file_that_was_deleted_meanwhile_ends_its_job_and_no_other_sources(box):
+    for source, runs in (("runs", ("gone", "kept")), ("others", ("other",))):
+        for run in runs:
+            append(box.path / source / run / NAME, scalar_frames([1, NAN]))
+        stop(box.attach(source, "--logdir", "logs"))
+    (box.path / "runs/gone" / NAME).unlink()
+    attach = box.attach("runs", "--logdir", "logs")
+
+    def states():
+        return {alert["run"]: alert["state"] for alert in box.alerts("logs")}
+
+    wait_for(lambda: states()["gone"] == "ended")
+    stop(attach)
+    assert states() == {"gone": "ended", "kept": "firing", "other": "firing"}
+
+
 def test_summaryds_own_files_bring_their_findings(box):
     box.run(
         "w = summaryd.SummaryWriter('runs/a')\n"
