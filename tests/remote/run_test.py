@@ -75,6 +75,27 @@ FileWriter("runs/low").add_summary(summary.scalar("loss", float("nan")), 3)
     assert [alert["step"] for alert in box.alerts("runs")] == [3]
 
 
+def test_a_checkpoint_that_holds_a_writer_loads_with_and_without_summaryd(box):
+    code = """
+import pathlib, pickle, sys
+from torch.utils.tensorboard import SummaryWriter
+
+class Counting(SummaryWriter):
+    step = 0
+
+saved = pathlib.Path("saved")
+w = pickle.loads(saved.read_bytes()) if saved.exists() else Counting("runs/a", purge_step=0)
+w.add_scalar("loss", 1, w.step)
+w.step += 1
+w.close()
+saved.write_bytes(pickle.dumps(w))
+assert b"summaryd" not in saved.read_bytes()
+"""
+    for launcher in (RUN, RUN, (), RUN):
+        Child(box, [*launcher, *script(box, code)]).finish()
+    assert sorted(events.steps(box.path / "runs/a")) == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize(
     ("ending", "status", "reason", "said"),
     [

@@ -8,6 +8,12 @@ from typing import Any
 from summaryd import _lazy, _native, _writer
 from summaryd._errors import warn_once
 
+# The attributes of a writer that mean nothing in another process.
+_OURS = {
+    *("_assigned_log_dir", "_default_bins", "_folder", "_options"),
+    *("_queue", "_taps", "_told_of_projector", "_watches"),
+}
+
 
 def is_remote(log_dir: Any) -> bool:
     """Whether it is a URL, which is left to the library's own writer."""
@@ -25,6 +31,26 @@ def pytorch(module: Any) -> None:
             if cls is SummaryWriter and is_remote(args[0] if args else kwargs.get("log_dir")):
                 return original(*args, **kwargs)
             return super().__new__(cls)
+
+        def __getstate__(self) -> dict[str, Any]:
+            """That of a closed writer of PyTorch's, so that a pickle loads with or without us."""
+            added = {name: value for name, value in vars(self).items() if name not in _OURS}
+            return added | {
+                "log_dir": self.log_dir,
+                "default_bins": self.default_bins,
+                "purge_step": None,  # It has been done.
+                "file_writer": None,
+                "all_writers": None,
+            }
+
+        def __setstate__(self, state: dict[str, Any]) -> None:
+            state = {k: v for k, v in state.items() if k not in ("file_writer", "all_writers")}
+            _writer.SummaryWriter.__init__(
+                self, state.pop("log_dir"), filename_suffix=state["filename_suffix"]
+            )
+            if (bins := state.pop("default_bins")) != self.default_bins:
+                self.default_bins = bins
+            vars(self).update(state)
 
     SummaryWriter.__module__, SummaryWriter.__qualname__ = module.__name__, "SummaryWriter"
     module.SummaryWriter = SummaryWriter
