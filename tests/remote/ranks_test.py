@@ -199,3 +199,24 @@ torch.distributed.destroy_process_group()
         box, [*network.node.enter, *TORCHRUN, "--standalone", "--nproc-per-node=2", "job.py"]
     )
     assert job.finish().stderr.count("not every rank has this watch") == 1
+
+
+@pytest.mark.parametrize(("given", "warnings"), [("None", 1), ("rank", 0)])
+def test_a_spawned_rank_is_told_to_name_itself(box, network, given, warnings):
+    (box.path / "job.py").write_text(f"""
+import os, torch, summaryd
+
+def work(rank):
+    store = "file://" + os.path.abspath("store")
+    torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+    with summaryd.SummaryWriter("runs/a", rank={given}):
+        summaryd.watch(torch.nn.Linear(2, 2))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+if __name__ == "__main__":
+    os.environ["SLURM_PROCID"] = "0"  # That of the one task, which both ranks inherit.
+    torch.multiprocessing.spawn(work, nprocs=2)
+""")
+    job = Child(box, [*network.node.enter, sys.executable, "job.py"])
+    assert job.finish().stderr.count("rank 1 takes itself for rank 0") == warnings

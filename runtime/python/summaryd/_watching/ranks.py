@@ -6,7 +6,6 @@ import collections
 import contextlib
 import datetime
 import gc
-import os
 import weakref
 from typing import Any
 
@@ -27,8 +26,8 @@ def is_distributed() -> bool:
 
 def warn_if_unranked(writer: Any) -> None:
     """mp.spawn and the like tell a rank its number, and not its environment."""
-    launched = {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"} & set(os.environ)
-    if is_distributed() and dist.get_rank() and not launched and writer._options["rank"] is None:
+    is_unranked = writer._options["rank"] is None and not writer._rank()
+    if is_distributed() and dist.get_rank() and is_unranked:
         warn_once(
             f"the writer of rank {dist.get_rank()} takes itself for rank 0. Give every rank's "
             "writer rank=torch.distributed.get_rank(), so that a NaN is one incident"
