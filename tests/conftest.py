@@ -1,11 +1,23 @@
 import contextlib
+import sys
 
+import numpy as np
 import pytest
 
 import summaryd
 from support.hosts import Network
 from support.sandbox import Sandbox
 from support.webhook import Webhook
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """Initial weights must not depend on which tests a worker ran before."""
+    np.random.seed(0)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(0)
+    if "keras" in sys.modules:
+        sys.modules["keras"].utils.set_random_seed(0)
 
 
 @pytest.fixture

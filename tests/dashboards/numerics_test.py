@@ -20,7 +20,9 @@ def ask(board, **question):
     return board.json("plugin/numerics/ask", q=json.dumps(question))
 
 
-@pytest.mark.parametrize(("loader", "prefix"), zip(LOADERS, ["", "/some/prefix"], strict=True))
+@pytest.mark.parametrize(
+    ("loader", "prefix"), list(zip(LOADERS, ["", "/some/prefix"], strict=True))
+)
 def test_a_copied_logdir_tells_what_went_first(box, browser, loader, prefix):
     box.run(showcase.SWEEP)
     (incident,) = box.alerts("runs")

@@ -38,6 +38,11 @@ def data(row=None, at=BAD):
     return x
 
 
+def length(x):
+    """Finite on a row of zeros, where its gradient is not."""
+    return x * (x * x).sum(-1, keepdim=True).sqrt()
+
+
 def squared(output):
     return F.mse_loss(output.float(), torch.ones_like(output, dtype=torch.float32))
 

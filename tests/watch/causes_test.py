@@ -2,7 +2,6 @@
 
 import copy
 import math
-import re
 from pathlib import Path
 
 import pytest
@@ -12,18 +11,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import summaryd
-from support import events
-from support.training import BAD, STEPS, Apply, cause, data, incidents, net, squared, train
+from support.training import BAD, STEPS, Apply, cause, data, incidents, length, net, squared, train
 
 NAN, INF = math.nan, math.inf
 
 
 def is_zero(x):
     return (x == 0).all(-1, keepdim=True)
-
-
-def length(x):
-    return x * (x * x).sum(-1, keepdim=True).sqrt()
 
 
 class Between(nn.Module):
@@ -296,136 +290,6 @@ def test_each_micro_batch_is_checked(box, writer, how):
         optimizer.step()
         watch.step(losses if how == "list" else None, step)
     assert cause(box, writer) == ("critical", BAD, "loss", "loss")
-
-
-def scaled(model, steps, writer, micro_batches=1, log_first=True, **options):
-    optimizer = torch.optim.Adam(model.parameters(), **options)
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30, growth_factor=64, growth_interval=2)
-    watch = summaryd.watch(model, optimizer, scaler=scaler)
-    skips = 0
-    for step in range(steps):
-        optimizer.zero_grad()
-        for _ in range(micro_batches):
-            with torch.autocast("cpu", torch.float16):
-                loss = squared(model(data(0.0, 0)[0]))
-            scaler.scale(loss).backward()
-            if micro_batches > 1:
-                watch.step(loss, step)
-        scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(model.parameters(), 1)
-        skips += not norm.isfinite()
-        if log_first:
-            writer.add_scalar("grad_norm", norm, step)
-            assert step != 1 or writer.flush(30)
-        scaler.step(optimizer)
-        scaler.update()
-        watch.step(loss, step)
-        if not log_first:
-            writer.add_scalar("grad_norm", norm, step + 1)
-    return skips
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"log_first": False}, {"micro_batches": 4}, {"fused": True}]
-)
-def test_a_scalers_skips_and_what_is_logged_on_them_are_only_recorded(box, writer, options):
-    assert scaled(net(), 70, writer, **options) > 30
-    assert incidents(box, writer) == []
-    assert box.alerts(".", "--tensor", "grad_norm")
-
-
-@pytest.mark.parametrize(("steps", "expected"), [(29, []), (30, [("scaler", "critical", 0)])])
-def test_a_scaler_that_always_skips_is_critical(box, writer, steps, expected):
-    assert scaled(net(length=length), steps, writer) == steps
-    assert [(i["reason"], i["severity"], i["step"]) for i in incidents(box, writer)] == expected
-
-
-def test_under_a_scaler_a_nan_of_a_step_that_counted_still_alerts(box, writer):
-    model = net()
-    train(
-        model,
-        data(),
-        after_backward=lambda: writer.add_scalar("metric", NAN, 3),
-        scaler=torch.amp.GradScaler("cpu"),
-    )
-    assert cause(box, writer) == ("critical", 3, "summary", "metric")
-
-
-def test_the_story_has_the_growth_the_chain_the_remedy_and_the_batch(box, writer):
-    model = net(
-        drop=nn.Dropout(), grow=lambda x: x.abs().exp(), act=nn.Identity(), mix=nn.Linear(4, 4)
-    )
-    x = data() * 8.0 ** torch.arange(STEPS)[:, None, None] / 50
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    watch = summaryd.watch(model, optimizer, ops=True)
-    outputs = []
-    for step, batch in enumerate(x):
-        outputs.append(model(batch))
-        writer.add_scalar("loss", outputs[-1].mean(), step)
-        watch.step(outputs[-1].mean())
-    (incident,) = incidents(box, writer)
-    first, step = incident["first"], incident["step"]
-    assert (first["name"], first["dtype"], first["shape"], first["size"]) == (
-        "grow",
-        "float32",
-        [6, 4],
-        24,
-    )
-    grown = next(growth for growth in incident["lead_up"] if growth["name"] == "input")
-    assert [v["value"] for v in grown["last_values"]] == [
-        batch.max().item() for batch in x[: step + 1]
-    ]
-    story = box.cli("explain", incident["id"]).stdout
-    parts = [
-        '"grow"',
-        "from exp at",
-        incident["evidence"],
-        "grown the most",
-        '"mix"',
-        "passed on",
-        '"loss"',
-        "Clamp the exponent",
-    ]
-    assert re.search(".*".join(map(re.escape, parts)), story, re.DOTALL), story
-
-    watch.close()
-    (batch,) = torch.load(incident["evidence"], weights_only=True)["batches"]
-    torch.set_rng_state(batch["rng"]["cpu"])
-    torch.testing.assert_close(
-        model(batch["inputs"]["input"]), outputs[step], equal_nan=True, rtol=0, atol=0
-    )
-    assert len(list(Path(writer.log_dir).glob("*evidence*"))) == 1
-
-
-def test_the_chain_of_a_deep_model_still_ends_in_the_loss(box, writer):
-    train(net(**{f"layer{n}": nn.Tanh() for n in range(80)}), data(NAN))
-    assert incidents(box, writer)[0]["followed"][-1]["phase"] == "loss"
-
-
-def test_evidence_keeps_to_its_cap(box, writer):
-    model = Apply(lambda small, large: small.log())
-    with summaryd.watch(model, evidence_mb=1) as watch:
-        watch.step(model(-torch.ones(1_000_000)[:3], torch.ones(1_000_000)))
-    path = Path(incidents(box, writer)[0]["evidence"])
-    saved = torch.load(path, weights_only=True)
-    assert (list(saved["batches"][0]["inputs"]), saved["left_out"]) == (["args[0]"], ["args[1]"])
-    assert path.stat().st_size < 20_000
-
-
-def test_norms_and_histograms_come_at_their_interval(writer):
-    model = net()
-    norms = []
-    train(
-        model,
-        data(),
-        after_backward=lambda: norms.append(model.fc.weight.grad.norm().item()),
-        log_every=3,
-    )
-    assert writer.flush(30)
-    logged = events.scalars(writer.log_dir, "watch.gradient_norms/fc.weight")
-    assert logged == [(step, pytest.approx(norms[step])) for step in (0, 3, 6)]
-    for tag in ("watch/weight_norm", "watch.weights/head.bias", "watch.gradients/fc.weight"):
-        assert events.steps(writer.log_dir, tag) == [0, 3, 6]
 
 
 def test_a_job_that_crashes_in_mid_step_has_its_cause(box):

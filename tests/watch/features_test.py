@@ -18,11 +18,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 import summaryd
 from support import events
 from support.device import on_device
-from support.training import BAD, STEPS, Apply, cause, data, incidents, net, squared, train
-
-
-def length(x):
-    return x * (x * x).sum(-1, keepdim=True).sqrt()
+from support.training import BAD, STEPS, Apply, cause, data, incidents, length, net, squared, train
 
 
 def busy_net():
