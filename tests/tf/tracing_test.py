@@ -137,3 +137,20 @@ with summaryd.SummaryWriter("runs/a"):
         watch.step(strategy.run(lambda: tf.constant(nan)))
 """)
     assert [alert["first"]["name"] for alert in box.alerts("runs")] == ["loss"]
+
+
+def test_fit_under_a_strategy_places_a_fault(box):
+    box.run("""
+import keras, numpy as np, tensorflow as tf
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    grow = keras.layers.Lambda(keras.ops.exp, name="grow")
+    model = keras.Sequential([keras.Input((2,)), grow, keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+x = np.ones((16, 2), np.float32)
+x[11] = 1000  # On the second replica.
+callback = summaryd.keras.Callback("runs/a")
+model.fit(x, np.ones(16), 4, shuffle=False, verbose=0, callbacks=[callback])
+""")
+    assert [(one["step"], one["first"]["name"]) for one in box.alerts("runs")] == [(2, "grow")]
