@@ -52,8 +52,7 @@ def tap(
 
         return cast(T, compiled(cast(Any, x), number, step))
     asked = Tap.checked(*options)
-    if writer is not None and not isinstance(writer, _writer.SummaryWriter):
-        raise TypeError(f'tag "{name}": the writer must be a summaryd.SummaryWriter')
+    _writer.check_type(writer, name)
     if is_tensor:
         _lazy.load("watching.tap").eager(x, asked, step)
         return x

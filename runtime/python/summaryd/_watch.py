@@ -46,12 +46,10 @@ class Options(NamedTuple):
             raise ValueError(f"on_nonfinite must be one of {_MODES}, not {self.on_nonfinite!r}")
         if not isinstance(self.log_every, int) or self.log_every < 0:
             raise ValueError(f"log_every must be a number of steps, or 0, not {self.log_every!r}")
-        if self.writer is not None and not isinstance(self.writer, _writer.SummaryWriter):
-            kind = f"{type(self.writer).__module__}.{type(self.writer).__name__}"
-            raise TypeError(f"the writer must be a summaryd.SummaryWriter, not {kind}")
+        _writer.check_type(self.writer)
 
     def open_writer(self) -> _writer.SummaryWriter:
-        return self.writer or _writer.newest_open() or _writer.SummaryWriter()
+        return _writer.given_or_newest(self.writer)
 
 
 def watch(

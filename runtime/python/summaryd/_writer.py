@@ -178,6 +178,18 @@ def newest_open() -> SummaryWriter | None:
     return next(_open_ones(), None)
 
 
+def given_or_newest(writer: SummaryWriter | None) -> SummaryWriter:
+    """Opens one if there is neither."""
+    return writer or newest_open() or SummaryWriter()
+
+
+def check_type(writer: object, tag: str | None = None) -> None:
+    if writer is not None and not isinstance(writer, SummaryWriter):
+        kind = f"{type(writer).__module__}.{type(writer).__name__}"
+        where = "" if tag is None else f'tag "{tag}": '
+        raise TypeError(f"{where}the writer must be a summaryd.SummaryWriter, not {kind}")
+
+
 def with_id(number: int) -> SummaryWriter | None:
     return _writers.get(number)
 

@@ -26,8 +26,7 @@ def check(
         step: It may be traced. Default: the writer's latest.
         writer: Default: the newest open one.
     """
-    if writer is not None and not isinstance(writer, _writer.SummaryWriter):
-        raise TypeError(f'tag "{name}": the writer must be a summaryd.SummaryWriter')
+    _writer.check_type(writer, name)
     asked = _tap.Tap.checked(
         name, 0 if writer is None else id(writer), False, False, False, False, 1
     )

@@ -156,6 +156,5 @@ def _now(x: Any) -> Any:
 def _checked(writer: _writer.SummaryWriter | None, every: int) -> _writer.SummaryWriter:
     if not isinstance(every, int) or every < 1:
         raise ValueError(f"every must be a positive integer, not {every!r}")
-    if writer is not None and not isinstance(writer, _writer.SummaryWriter):
-        raise TypeError(f"the writer must be a summaryd.SummaryWriter, not {type(writer).__name__}")
-    return writer or _writer.newest_open() or _writer.SummaryWriter()
+    _writer.check_type(writer)
+    return _writer.given_or_newest(writer)
