@@ -9,6 +9,7 @@
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "summaryd/alerts/incident.h"
+#include "summaryd/alerts/journal.h"
 #include "summaryd/config/words.h"
 #include "summaryd/store/framing.h"
 
@@ -63,6 +64,15 @@ absl::Status Write(const std::string& folder, v1::Silence& silence) {
   return directory->Sync();
 }
 
+bool IsRecorded(const std::string& folder, const std::string& start_of_id) {
+  const auto is_meant = [&](const v1::Incident& one) { return one.id().starts_with(start_of_id); };
+  return !ForEachFolder({.root = folder, .relative = ""}, [&](const Location& run) {
+    JournalReader reader;
+    reader.ReadFolder(RealDisk(), run);
+    return std::ranges::none_of(reader.Incidents(), is_meant);
+  });
+}
+
 }  // namespace
 
 absl::StatusOr<v1::UpdateSilencesResponse> UpdateSilences(
@@ -91,6 +101,11 @@ absl::StatusOr<v1::UpdateSilencesResponse> UpdateSilences(
     v1::Silence& added = *response.add_silences() = request.add();
     SUMMARYD_RETURN_IF_ERROR(Write(folder, added));
     response.set_added(added.id());
+    // No error: on a full disk, an incident is told of before it is recorded.
+    if (!added.incident().empty() && !IsRecorded(folder, added.incident())) {
+      response.set_warning("no incident " + Quoted(added.incident()) +
+                           " is recorded in that logdir; `summaryd alerts` lists the ids");
+    }
   }
   std::ranges::sort(*response.mutable_silences(), {}, &v1::Silence::until_unix_seconds);
   return response;

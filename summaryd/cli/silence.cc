@@ -78,6 +78,7 @@ std::string MatchOf(const v1::Silence& silence) {
 int Silence(const SilenceFlags& flags) {
   const absl::StatusOr<v1::UpdateSilencesResponse> response = Update(flags);
   if (!response.ok()) return Fail(response.status());
+  if (!response->warning().empty()) Tell("warning: " + Printable(response->warning(), 1000));
   std::vector<TablePrinter::Row> rows = {{"ID", "UNTIL", "MUTES", "COMMENT"}};
   for (const v1::Silence& silence : response->silences()) {
     const TablePrinter::Row& row = rows.emplace_back(

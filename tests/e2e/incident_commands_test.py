@@ -114,6 +114,17 @@ def test_a_silence_survives_a_restart_and_what_still_fires_is_told_after_it(box,
     assert "No silence" in box.cli("silence").stdout
 
 
+@pytest.mark.parametrize("where", [[], ["--logdir", "logs"]])
+def test_a_silence_for_an_unknown_incident_is_kept_with_a_warning(box, where):
+    box.serve()
+    diverge(box, "sweep/1")
+    (alert,) = box.alerts("logs")
+    silence = ["silence", *where, "--for", "1h", "--incident"]
+    assert box.cli(*silence, alert["id"][:6].upper()).stderr == ""
+    assert 'warning: no incident "nope"' in box.cli(*silence, "nope").stderr
+    assert 'incident "nope"' in box.cli("silence", *where).stdout
+
+
 def test_a_silence_runs_out(box, webhook):
     box.env["SUMMARYD_WEBHOOK"] = webhook.url
     trainer = box.trainer()
