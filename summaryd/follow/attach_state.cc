@@ -1,12 +1,15 @@
 #include "summaryd/follow/attach_state.h"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "runtime/base/checksum.h"
 #include "runtime/base/limits.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "summaryd/store/event_file_name.h"
 #include "summaryd/store/framing.h"
+#include "summaryd/store/run_folders.h"
 
 namespace summaryd {
 namespace {
@@ -61,6 +64,20 @@ absl::StatusOr<Attachment> Attach(const std::string& logdir, const std::string& 
   return attachment;
 }
 
+Location LocationOf(const std::string& logdir, const std::string& path) {
+  const std::string run = RunOf(path);
+  return {.root = logdir, .relative = run == "." ? "" : run};
+}
+
+bool LacksMirror(Disk& disk, const Location& run) {
+  const auto directory = disk.Open(run, Disk::IfMissing::kFail);
+  if (!directory.ok()) return absl::IsNotFound(directory.status());
+  const absl::StatusOr<std::vector<std::string>> names = (*directory)->List();
+  return names.ok() && std::ranges::none_of(*names, [](const std::string& name) {
+           return IsOurEventFile(name) || name.starts_with(kBesidePrefix);
+         });
+}
+
 absl::StatusOr<v1::AttachPosition> LoadPosition(Disk& disk, const Location& run,
                                                 const std::string& path) {
   const auto directory = disk.Open(run, Disk::IfMissing::kFail);
@@ -75,6 +92,17 @@ absl::Status SavePosition(Disk& disk, const Location& run, const std::string& so
   position.set_source(StableHash(source_name));
   position.set_path(path);
   return Save(*directory, PositionName(path), position);
+}
+
+absl::StatusOr<bool> RewindPosition(Disk& disk, const Location& run, const std::string& source_name,
+                                    const std::string& path) {
+  SUMMARYD_ASSIGN_OR_RETURN(const v1::AttachPosition old, LoadPosition(disk, run, path));
+  if (old.offset_bytes() == 0) return false;
+  v1::AttachPosition position;
+  position.set_generation(old.generation());
+  position.set_current(old.current());
+  SUMMARYD_RETURN_IF_ERROR(SavePosition(disk, run, source_name, path, std::move(position)));
+  return true;
 }
 
 std::vector<std::string> PathsOfLiveFiles(const std::string& logdir,

@@ -24,11 +24,6 @@ constexpr size_t kHeadBytes = 256;
 constexpr size_t kTailBytes = 8;
 constexpr Duration kSaveInterval = std::chrono::seconds(2);
 
-Location LocationOf(const RunRegistry& runs, const std::string& path) {
-  const std::string run = RunOf(path);
-  return {.root = runs.context().options.logdir, .relative = run == "." ? "" : run};
-}
-
 // Writers name their files events.out.tfevents.<time>.<host>... Empty if this one has not.
 std::string HostIn(const std::string& path) {
   const std::vector<std::string> words =
@@ -60,9 +55,9 @@ absl::StatusOr<std::unique_ptr<FollowedFile>> FollowedFile::Open(Source& source,
                                                                  const FollowOptions& options,
                                                                  const std::string& path,
                                                                  uint64_t past_bytes) {
-  SUMMARYD_ASSIGN_OR_RETURN(
-      v1::AttachPosition position,
-      LoadPosition(*runs.context().options.disk, LocationOf(runs, path), path));
+  const Location run = LocationOf(runs.context().options.logdir, path);
+  SUMMARYD_ASSIGN_OR_RETURN(v1::AttachPosition position,
+                            LoadPosition(*runs.context().options.disk, run, path));
   return std::unique_ptr<FollowedFile>(
       new FollowedFile(source, runs, options, path, past_bytes, std::move(position)));
 }
@@ -73,7 +68,7 @@ FollowedFile::FollowedFile(Source& source, RunRegistry& runs, const FollowOption
       runs_(&runs),
       options_(options),
       path_(std::move(path)),
-      location_(LocationOf(runs, path_)),
+      location_(LocationOf(runs.context().options.logdir, path_)),
       past_bytes_(past_bytes),
       position_(std::move(position)),
       judge_(position_),

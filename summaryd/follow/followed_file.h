@@ -42,6 +42,7 @@ class FollowedFile {
   void set_outlived_seconds(double by) { outlived_seconds_ = by; }
   // What Advance() has yet to read of it.
   uint64_t Backlog(const SourceFile& file) const;
+  bool has_begun() const { return position_.offset_bytes() > 0; }
 
   // Syncs, and then notes the position.
   absl::Status Save();

@@ -105,9 +105,35 @@ void Follower::EndVanished(Instant now) {
   std::erase_if(entries_, is_gone);
 }
 
+// All files of the run at once, since the first to be read again gives it a mirror.
+void Follower::RewindIfMirrorIsGone(const Folder& folder) {
+  const auto is_idle = [&](const SourceFile* file) {
+    return entries_[file->path].file && BacklogOf(*file) == 0;
+  };
+  if (!options_.mirror || std::ranges::all_of(folder, is_idle)) return;
+  Disk& disk = *runs_->context().options.disk;
+  const Location run = LocationOf(runs_->context().options.logdir, folder.front()->path);
+  if (!LacksMirror(disk, run)) return;
+  bool had_one = false;
+  for (const SourceFile* file : folder) {
+    const absl::StatusOr<bool> rewound = RewindPosition(disk, run, source_->name(), file->path);
+    if (!rewound.ok()) WarnOnce(MessageOf(rewound.status()));
+    const auto& followed = entries_[file->path].file;
+    had_one |= rewound.value_or(false) || (followed && followed->has_begun());
+  }
+  if (!had_one) return;
+  spdlog::warn("the mirror of run {} was deleted, and is made anew",
+               Quoted(RunOf(folder.front()->path)));
+  for (const SourceFile* file : folder) {
+    entries_[file->path].file.reset();
+    entries_[file->path].retry_at = {};
+  }
+}
+
 // In the order of their names, since old steps that came later would erase new ones in TensorBoard.
 absl::Status Follower::ReadFolder(const Folder& folder, double modified_unix_seconds,
                                   double now_unix_seconds) {
+  RewindIfMirrorIsGone(folder);
   for (const SourceFile* file : folder) {
     if (const auto& followed = entries_[file->path].file)
       followed->set_outlived_seconds(modified_unix_seconds - file->modified_unix_seconds);

@@ -38,6 +38,7 @@ class Follower {
   absl::Status Advance(const SourceFile& file, double now_unix_seconds);
   absl::Status LookAhead(const SourceFile& file, double now_unix_seconds);
 
+  void RewindIfMirrorIsGone(const Folder& folder);
   void EndVanished(Instant now);
   absl::StatusOr<std::unique_ptr<FollowedFile>> Open(const std::string& path, bool lookout) const;
   uint64_t BacklogOf(const SourceFile& file) const;

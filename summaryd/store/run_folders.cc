@@ -14,7 +14,7 @@ absl::StatusOr<Placement> RunFolders::Place(const v1::StreamHeader& header, bool
   if (!header.subrun().empty()) home = home.Below(header.subrun());
   const std::string id = Hex(header.attempt_id()).substr(0, 8);
   const std::map<Placement::Kind, Location> candidates = {
-      {kHome, home}, {kBeside, home.Below("job_" + id)}, {kLate, home.Below("late_" + id)}};
+      {kHome, home}, {kBeside, home.Below(kBesidePrefix + id)}, {kLate, home.Below("late_" + id)}};
   const auto exists = [&](Placement::Kind kind) {
     return disk_->Open(candidates.at(kind), Disk::IfMissing::kFail).ok();
   };

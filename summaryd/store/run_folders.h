@@ -10,6 +10,8 @@
 
 namespace summaryd {
 
+inline constexpr const char* kBesidePrefix = "job_";
+
 // Where a stream writes.
 struct Placement {
   enum class Kind : uint8_t {

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -302,6 +303,57 @@ def test_a_file_that_was_deleted_meanwhile_ends_its_job_and_no_other_sources(box
     wait_for(lambda: states()["gone"] == "ended")
     stop(attach)
     assert states() == {"gone": "ended", "kept": "firing", "other": "firing"}
+
+
+@pytest.mark.parametrize("stopped", [True, False])
+@pytest.mark.parametrize("whole_folder", [True, False])
+def test_a_deleted_mirror_is_made_anew_in_order(box, webhook, stopped, whole_folder):
+    box.configure([{"type": "webhook", "url": webhook.url}], rules=[{"on": "bound", "max": 10}])
+    old, live, mirror = box.path / "runs/a" / NAME, box.path / f"runs/a/{NAME}.2", box.logdir / "a"
+    append(old, scalar_frames([1, NAN, 1], age=3600))
+    os.utime(old, (time.time() - 3600,) * 2)
+    append(live, scalar_frames([1, 11], 3))
+    attach = box.attach("runs", "--logdir", "logs")
+    assert mirrored(mirror, 5) == list(range(5))
+    before = [post["id"] for post in wait_for(lambda: webhook.posts)]
+    if stopped:
+        stop(attach)
+    if whole_folder:
+        mirror.rename(box.path / "moved")
+        shutil.rmtree(box.path / "moved")
+    else:
+        for file in mirror.glob("events.*"):
+            file.unlink()
+    append(live, scalar_frames([11], 5))
+    if stopped:
+        attach = box.attach("runs", "--logdir", "logs")
+    assert mirrored(mirror, 6) == list(range(6))
+    append(live, scalar_frames([NAN], 6))
+    wait_for(lambda: any(post["step"] == 6 for post in webhook.posts))
+    stop(attach)
+    assert events.steps(mirror) == list(range(7))
+    found = sorted((alert["step"], alert["reason"]) for alert in box.alerts("logs"))
+    # Of a journal that is deleted under it, a daemon writes again only what still fires.
+    past = [] if whole_folder and not stopped else [(1, "nonfinite")]
+    assert found == [*past, (4, "bound"), (6, "nonfinite")]
+    assert 1 not in [post["step"] for post in webhook.posts]
+    if not whole_folder:
+        assert [post["id"] for post in webhook.posts if post["step"] == 4] == before
+
+
+def test_a_mirror_beside_another_daemons_run_is_not_taken_for_deleted(box):
+    box.serve()
+    trainer = box.trainer()
+    assert trainer.do("w.add_scalar('own', 1, 0) or w.flush(30)")
+    append(box.path / "runs/run" / NAME, scalar_frames([1]))
+    attach = box.attach("runs", "--logdir", "logs")
+    (beside,) = (box.logdir / "run").glob("job_*")
+    for file in (box.logdir / "run").glob("events.*"):
+        file.unlink()
+    append(box.path / "runs/run" / NAME, scalar_frames([1], 1))
+    assert mirrored(beside, 2) == [0, 1]
+    stop(attach)
+    assert "made anew" not in attach.stderr
 
 
 def test_summaryds_own_files_bring_their_findings(box):
