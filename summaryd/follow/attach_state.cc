@@ -74,7 +74,7 @@ bool LacksMirror(Disk& disk, const Location& run) {
   if (!directory.ok()) return absl::IsNotFound(directory.status());
   const absl::StatusOr<std::vector<std::string>> names = (*directory)->List();
   return names.ok() && std::ranges::none_of(*names, [](const std::string& name) {
-           return IsOurEventFile(name) || name.starts_with(kBesidePrefix);
+           return IsOurEventFile(name) || IsStandInFolder(name);
          });
 }
 

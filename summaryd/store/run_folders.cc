@@ -8,13 +8,17 @@
 
 namespace summaryd {
 
+bool IsStandInFolder(std::string_view name) {
+  return name.size() >= 12 && (name.starts_with("job_") || name.starts_with("late_"));
+}
+
 absl::StatusOr<Placement> RunFolders::Place(const v1::StreamHeader& header, bool late) {
   using enum Placement::Kind;
   Location home = header.rank() == 0 ? base_ : base_.Below(absl::StrCat("rank_", header.rank()));
   if (!header.subrun().empty()) home = home.Below(header.subrun());
   const std::string id = Hex(header.attempt_id()).substr(0, 8);
   const std::map<Placement::Kind, Location> candidates = {
-      {kHome, home}, {kBeside, home.Below(kBesidePrefix + id)}, {kLate, home.Below("late_" + id)}};
+      {kHome, home}, {kBeside, home.Below("job_" + id)}, {kLate, home.Below("late_" + id)}};
   const auto exists = [&](Placement::Kind kind) {
     return disk_->Open(candidates.at(kind), Disk::IfMissing::kFail).ok();
   };

@@ -10,7 +10,8 @@
 
 namespace summaryd {
 
-inline constexpr const char* kBesidePrefix = "job_";
+// Whether a folder is named as those of kBeside and kLate are.
+bool IsStandInFolder(std::string_view name);
 
 // Where a stream writes.
 struct Placement {

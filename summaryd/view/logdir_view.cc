@@ -8,6 +8,7 @@
 #include "summaryd/alerts/remedies.h"
 #include "summaryd/alerts/render.h"
 #include "summaryd/config/words.h"
+#include "summaryd/store/run_folders.h"
 
 namespace summaryd {
 namespace {
@@ -20,9 +21,7 @@ std::string FolderNamed(const std::string& name) { return name == "." ? "" : nam
 // The run's own folder, for that of one of its ranks or sub-runs.
 std::string BaseOf(const std::string& folder, const v1::StreamHeader& header) {
   std::filesystem::path path = folder;
-  if (const std::string name = path.filename();
-      name.size() >= 12 && (name.starts_with("job_") || name.starts_with("late_")))
-    path = path.parent_path();
+  if (IsStandInFolder(path.filename().native())) path = path.parent_path();
   const std::filesystem::path subrun = header.subrun();
   for (auto parts = std::distance(subrun.begin(), subrun.end()) + (header.rank() > 0 ? 1 : 0);
        parts > 0; --parts)

@@ -341,6 +341,17 @@ def test_a_deleted_mirror_is_made_anew_in_order(box, webhook, stopped, whole_fol
         assert [post["id"] for post in webhook.posts if post["step"] == 4] == before
 
 
+def test_a_sub_run_named_job_1_does_not_pass_for_a_mirror(box):
+    for run in ("runs", "runs/job_1"):
+        append(box.path / run / NAME, scalar_frames([1, 1]))
+    stop(box.attach("runs", "--logdir", "logs"))
+    (file,) = box.logdir.glob("events.*")
+    file.unlink()
+    stop(box.attach("runs", "--logdir", "logs"))
+    assert len(list(box.logdir.glob("events.*"))) == 1
+    assert events.steps(box.logdir) == [0, 1]
+
+
 def test_a_mirror_beside_another_daemons_run_is_not_taken_for_deleted(box):
     box.serve()
     trainer = box.trainer()
