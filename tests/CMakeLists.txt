@@ -39,6 +39,7 @@ add_test_program(daemon_test
           summaryd/notify/owed_test.cc summaryd/notify/pacer_test.cc
           summaryd/ingest/client_gate_test.cc summaryd/store/folder_test.cc
           summaryd/store/event_encoder_test.cc summaryd/store/run_names_test.cc
+          summaryd/view/grid_test.cc
   LIBRARIES rapidcheck)
 add_test_program(session_test THREADED
   SOURCES runtime/shipper/shipper_test.cc summaryd/base/executor_test.cc

@@ -64,20 +64,20 @@ void Grid::Absorb(Column& into, const Column& other) {
 
 void Grid::Compact() {
   std::vector<bool> kept(columns_.size());
-  std::fill(kept.end() - kLatest, kept.end(), true);
   size_t index = 0;
   int onsets = 0;
   ptrdiff_t bad_before = 0;
   for (const auto& [step, column] : columns_) {
     const ptrdiff_t bad = std::ranges::count_if(column.values, IsBad);
-    if (bad > std::exchange(bad_before, bad) && onsets < kMaxOnsets) {
-      onsets += kept[index] ? 0 : 1;
-      if (!kept[index])
-        std::fill(kept.begin() + (index - std::min(index, kBefore)),
-                  kept.begin() + std::min(index + kAfter, kept.size()), true);
+    if (bad > std::exchange(bad_before, bad) && onsets < kMaxOnsets && !kept[index]) {
+      ++onsets;
+      std::fill(kept.begin() + (index - std::min(index, kBefore)),
+                kept.begin() + std::min(index + kAfter, kept.size()), true);
     }
     ++index;
   }
+  // Only now, or an onset among them would pass for one whose lead-up is kept already.
+  std::fill(kept.end() - kLatest, kept.end(), true);
   const double width =
       Span(columns_.begin()->second.first_step, columns_.rbegin()->first) / kMergedColumns;
   index = 0;
