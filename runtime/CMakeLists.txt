@@ -1,6 +1,7 @@
 # All that runs inside a training process. It must not link gRPC or libprotobuf.
 add_library(summaryd_core STATIC
-  base/checksum.cc base/credentials.cc base/names.cc base/posix.cc base/spawn.cc base/text.cc
+  base/checksum.cc base/credentials.cc base/names.cc base/posix.cc base/secrets.cc base/spawn.cc
+  base/text.cc
   findings/skip_gate.cc findings/tracker.cc
   numerics/audio.cc numerics/blocks.cc numerics/default_buckets.cc numerics/histogram.cc
   numerics/image.cc numerics/kernels.cc numerics/pr_curve.cc numerics/stats.cc
@@ -9,7 +10,7 @@ add_library(summaryd_core STATIC
   watch/diagnosis.cc watch/heat_map.cc watch/watcher.cc
   wire/encode.cc wire/plugins.cc
   writer/destination.cc writer/identity.cc writer/job_link.cc writer/open_stream.cc
-  writer/process.cc writer/writer_core.cc writer/writer_findings.cc)
+writer/process.cc writer/stop_signals.cc writer/tag_checker.cc writer/writer_core.cc)
 target_include_directories(summaryd_core PUBLIC ${PROJECT_SOURCE_DIR} include)
 target_link_libraries(summaryd_core
   PUBLIC absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::statusor absl::str_format

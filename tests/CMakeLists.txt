@@ -35,8 +35,9 @@ add_test_program(runtime_test
 add_test_program(daemon_test
   SOURCES summaryd/alerts/incident_book_test.cc summaryd/alerts/journal_test.cc
           summaryd/alerts/value_monitor_test.cc summaryd/config/config_file_test.cc
+          summaryd/alerts/grouping_test.cc
           summaryd/alerts/incident_test.cc summaryd/follow/event_reader_test.cc
-          summaryd/notify/owed_test.cc summaryd/notify/pacer_test.cc
+          summaryd/notify/pending_test.cc summaryd/notify/pacer_test.cc
           summaryd/ingest/client_gate_test.cc summaryd/store/folder_test.cc
           summaryd/store/event_encoder_test.cc summaryd/store/run_names_test.cc
           summaryd/view/grid_test.cc

@@ -1,6 +1,7 @@
 #include "runtime/base/posix.h"
 
 #include <dirent.h>
+#include <pwd.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -8,6 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <filesystem>
 
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
@@ -33,6 +35,14 @@ Fd::~Fd() {
 bool Fd::Unlinked() const {
   struct stat info{};
   return fstat(fd_, &info) != 0 || info.st_nlink == 0;
+}
+
+std::string Fd::Path() const {
+  if (!valid()) return "";
+  std::error_code ignored;
+  std::string path = std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(fd_), ignored);
+  // Asked last, because the link of a deleted file has " (deleted)" added.
+  return Unlinked() ? "" : path;
 }
 
 absl::StatusOr<Fd> OpenRegularFile(const std::string& path, int flags, mode_t mode, int directory) {
@@ -107,6 +117,24 @@ std::optional<std::string> GetEnv(const char* name) {
   const char* value = std::getenv(name);
   if (value == nullptr || *value == '\0') return std::nullopt;
   return value;
+}
+
+Environment OwnEnvironment() {
+  Environment variables;
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (const size_t equals = text.find('='); equals != std::string_view::npos)
+      variables.emplace(text.substr(0, equals), text.substr(equals + 1));
+  }
+  return variables;
+}
+
+std::string UserName(uid_t user) {
+  passwd entry{};
+  passwd* found = nullptr;
+  std::array<char, 4096> buffer{};
+  getpwuid_r(user, &entry, buffer.data(), buffer.size(), &found);
+  return found != nullptr ? RepairUtf8(found->pw_name, 256) : "uid" + std::to_string(user);
 }
 
 std::string HostName() {

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -31,6 +32,8 @@ class Fd {
 
   // Whether the file has lost its last name.
   bool Unlinked() const;
+  // The file's absolute path as it is now, after any rename. Empty if it has none.
+  std::string Path() const;
 
  private:
   int fd_ = -1;
@@ -61,7 +64,13 @@ bool ByteIsLocked(const Fd& fd, int byte);
 // The variable's value; an empty one counts as unset.
 std::optional<std::string> GetEnv(const char* name);
 
+using Environment = std::map<std::string, std::string>;
+Environment OwnEnvironment();
+
 std::string HostName();
+
+// The name of the user with that id, or "uid<number>" if it has none.
+std::string UserName(uid_t user);
 
 // Lifts the soft limit on open files to the hard one.
 void RaiseFileLimit();

@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 
@@ -53,10 +54,10 @@ absl::StatusOr<pid_t> Spawn(SpawnOptions options) {
 
   std::vector<char*> argv = PointersTo(options.argv);
   argv.push_back(nullptr);
-  std::vector<char*> environment = PointersTo(options.more_environment);
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    environment.push_back(*entry);
-  }
+  std::vector<std::string> variables;
+  for (const auto& [name, value] : options.environment)
+    variables.push_back(absl::StrCat(name, "=", value));
+  std::vector<char*> environment = PointersTo(variables);
   environment.push_back(nullptr);
   pid_t pid = 0;
   const int error =

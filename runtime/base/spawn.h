@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "runtime/base/posix.h"
 
 namespace summaryd {
 
@@ -15,7 +16,7 @@ struct SpawnOptions {
   int input = -1;                 // For stdin. Default: /dev/null.
   int output = -1;                // For stdout and stderr. Default: /dev/null.
   std::string working_dir = {};   // Default: ours.
-  std::vector<std::string> more_environment = {};
+  Environment environment = OwnEnvironment();
   int errors = -1;             // For stderr. Default: as stdout.
   bool keep_terminal = false;  // It stays in our session and process group.
 };

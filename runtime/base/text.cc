@@ -94,6 +94,17 @@ std::string PercentEncode(std::string_view text, std::string_view kept) {
   return encoded;
 }
 
+std::string PercentDecode(std::string_view text) {
+  std::string decoded;
+  while (!text.empty()) {
+    const auto byte =
+        text[0] == '%' && text.size() >= 3 ? ParseUnsigned(text.substr(1, 2), 16) : std::nullopt;
+    decoded += byte ? static_cast<char>(*byte) : text[0];
+    text.remove_prefix(byte ? 3 : 1);
+  }
+  return decoded;
+}
+
 std::optional<uint64_t> ParseUnsigned(std::string_view text, int base) {
   uint64_t value = 0;
   const auto [rest, error] = std::from_chars(text.begin(), text.end(), value, base);

@@ -25,6 +25,8 @@ std::string Quoted(std::string_view text);
 // Leaves letters, digits and the characters of `kept` as they are.
 std::string PercentEncode(std::string_view text, std::string_view kept = "");
 
+std::string PercentDecode(std::string_view text);
+
 // The whole of `text` as a number in `base`, with no sign or spaces.
 std::optional<uint64_t> ParseUnsigned(std::string_view text, int base = 10);
 

@@ -20,6 +20,13 @@ struct Streak {
   uint64_t length = 0;
   int64_t start_step = 0;
   double start_unix_seconds = 0;
+  uint64_t start_order = 0;
+};
+
+struct Timing {
+  uint64_t order = 0;
+  uint64_t finite_after_order = 0;
+  double finite_after_unix_seconds = 0;
 };
 
 enum class Harm : uint8_t { kDamage, kContained, kNone, kStalled };
@@ -69,13 +76,14 @@ struct Finding {
   uint64_t occurrences = 0;
   bool inf_from_start = false;
   bool recovered = false;
-  uint64_t finite_steps_since_onset = 0;
   std::vector<Streak> streaks;
   double finite_unix_seconds = 0;
   std::vector<Sample> recent;
   bool receded = false;
   Harm harm = Harm::kDamage;
   std::optional<Watched> watched;
+  Timing timing;
+  uint32_t attempt = 0;
 };
 
 struct TaggedFinding {

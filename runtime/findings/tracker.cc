@@ -5,6 +5,8 @@
 #include <cmath>
 #include <utility>
 
+#include "runtime/base/clock.h"
+
 namespace summaryd {
 namespace {
 
@@ -12,29 +14,10 @@ namespace {
 constexpr unsigned kUnexcused = 8;
 constexpr int kMaxDoublings = 7;  // About an hour.
 
-double HoldSeconds(const TagHealth& tag) {
-  return std::ldexp(FindingTracker::kRecoverySeconds, tag.recoveries);
-}
+double HoldSeconds(const TagHealth& tag) { return std::ldexp(kRecoverySeconds, tag.recoveries); }
 
-}  // namespace
-
-std::vector<Sample> RecentValues(const TagHealth& tag) {
-  std::vector<Sample> values;
-  const uint64_t count = std::min<uint64_t>(tag.finite_values, tag.recent.size());
-  for (uint64_t i = tag.finite_values - count; i < tag.finite_values; ++i) {
-    values.push_back(tag.recent[i % tag.recent.size()]);
-  }
-  return values;
-}
-
-uint64_t FindingTracker::FiniteStepsSinceOnset(const TagHealth& tag) const {
-  const int64_t last = tag.recent[(tag.finite_values - 1) % tag.recent.size()].step;
-  if (onsets_ == 0 || tag.onset_seen != onsets_ || last <= tag.first_finite_step) return 0;
-  return static_cast<uint64_t>(last) - static_cast<uint64_t>(tag.first_finite_step);
-}
-
-bool FindingTracker::ExtendStreaks(TagHealth& tag, unsigned kinds, int64_t step,
-                                   double unix_seconds) {
+// `start` describes the present value. Returns whether a streak is now the tag's longest.
+bool ExtendStreaks(TagHealth& tag, unsigned kinds, const Streak& start) {
   tag.streaks.resize(tag.longest_streaks.size());
   bool longer = false;
   for (unsigned set = 1; set <= tag.streaks.size(); ++set) {
@@ -43,8 +26,7 @@ bool FindingTracker::ExtendStreaks(TagHealth& tag, unsigned kinds, int64_t step,
       streak = {};
       continue;
     }
-    if (streak.length++ == 0)
-      streak = {.length = 1, .start_step = step, .start_unix_seconds = unix_seconds};
+    if (streak.length++ == 0) streak = start;
     if (streak.length > tag.longest_streaks[set - 1] && streak.length <= kMaxStreak) {
       tag.longest_streaks[set - 1] = streak.length;
       longer = true;
@@ -53,8 +35,9 @@ bool FindingTracker::ExtendStreaks(TagHealth& tag, unsigned kinds, int64_t step,
   return longer;
 }
 
-// A mask that once held a NaN is never finite, and would otherwise keep that incident open.
-bool FindingTracker::Recede(TagHealth& tag, unsigned kinds, double unix_seconds) {
+// Returns whether the tag has long been free of a kind of value that it once held. A mask that once
+// held a NaN is never finite, and would otherwise keep the NaN's incident open.
+bool Recede(TagHealth& tag, unsigned kinds, double unix_seconds) {
   if ((tag.kinds_seen & ~kinds & ~kUnexcused) == 0) {
     tag.milder_streak = 0;
     tag.last_worst_unix_seconds = unix_seconds;
@@ -72,13 +55,11 @@ bool FindingTracker::Recede(TagHealth& tag, unsigned kinds, double unix_seconds)
   return true;
 }
 
-std::optional<Finding> FindingTracker::ObserveBad(TagHealth& tag, const Reading& reading,
-                                                  int64_t step, double unix_seconds) {
-  if (tag.occurrences == 0 || tag.finite_streak > 0) {
-    tag.finite_steps_since_onset = FiniteStepsSinceOnset(tag);
-  }
+std::optional<Finding> TrackBad(TagHealth& tag, const Reading& reading, int64_t step,
+                                double unix_seconds, uint32_t attempt) {
+  const uint64_t order = LoggingOrder::Next();
   if (tag.occurrences++ == 0) {
-    ++onsets_;
+    tag.attempt = attempt;
     if (unix_seconds - tag.last_bad_unix_seconds > HoldSeconds(tag) + kRelapseSeconds)
       tag.recoveries = 0;
   }
@@ -88,7 +69,9 @@ std::optional<Finding> FindingTracker::ObserveBad(TagHealth& tag, const Reading&
   const bool new_kind = (kinds & ~unsigned{tag.kinds_seen}) != 0;
   if (new_kind) tag.last_worst_unix_seconds = unix_seconds;
   tag.kinds_seen |= kinds;
-  const bool longer = ExtendStreaks(tag, kinds, step, unix_seconds);
+  const bool longer = ExtendStreaks(
+      tag, kinds,
+      {.length = 1, .start_step = step, .start_unix_seconds = unix_seconds, .start_order = order});
   const bool receded = Recede(tag, kinds, unix_seconds);
   tag.finite_streak = 0;
   tag.last_bad_unix_seconds = unix_seconds;
@@ -101,25 +84,46 @@ std::optional<Finding> FindingTracker::ObserveBad(TagHealth& tag, const Reading&
   finding.counts = reading.counts;
   finding.occurrences = tag.occurrences;
   finding.inf_from_start = inf_from_start;
-  finding.finite_steps_since_onset = tag.finite_steps_since_onset;
+  finding.timing = {.order = order,
+                    .finite_after_order = tag.finite_step_before.after_order,
+                    .finite_after_unix_seconds = tag.finite_step_before.unix_seconds};
+  finding.attempt = tag.attempt;
   finding.streaks = tag.streaks;
-  finding.finite_unix_seconds = tag.finite_unix_seconds;
+  finding.finite_unix_seconds = tag.last_finite.unix_seconds;
   finding.recent = RecentValues(tag);
   finding.receded = receded;
   return finding;
 }
 
-std::optional<Finding> FindingTracker::ObserveRespite(TagHealth& tag, double unix_seconds) {
-  if (tag.finite_streak++ == 0) tag.streaks.clear();
-  if (unix_seconds - tag.last_bad_unix_seconds < HoldSeconds(tag)) return std::nullopt;
-  return Settle(tag);
+}  // namespace
+
+std::atomic<uint64_t> LoggingOrder::latest = static_cast<uint64_t>(UnixSeconds() * 1e9);
+
+std::vector<Sample> RecentValues(const TagHealth& tag) {
+  std::vector<Sample> values;
+  const uint64_t count = std::min<uint64_t>(tag.finite_values, tag.recent.size());
+  for (uint64_t i = tag.finite_values - count; i < tag.finite_values; ++i) {
+    values.push_back(tag.recent[i % tag.recent.size()]);
+  }
+  return values;
 }
 
-std::optional<Finding> FindingTracker::Settle(TagHealth& tag) {
+std::optional<Finding> Track(TagHealth& tag, const Reading& reading, int64_t step,
+                             double unix_seconds, uint32_t attempt) {
+  if (reading.counts.nonfinite() > 0) return TrackBad(tag, reading, step, unix_seconds, attempt);
+  TrackFinite(tag, step, reading.value, unix_seconds);
+  if (tag.occurrences == 0) return std::nullopt;
+  if (tag.finite_streak++ == 0) tag.streaks.clear();
+  if (unix_seconds - tag.last_bad_unix_seconds < HoldSeconds(tag)) return std::nullopt;
+  return RecoverIfFinite(tag);
+}
+
+std::optional<Finding> RecoverIfFinite(TagHealth& tag) {
   if (tag.occurrences == 0 || tag.finite_streak < kRecoveryValues) return std::nullopt;
   Finding finding;
   finding.occurrences = std::exchange(tag.occurrences, 0);
   finding.recovered = true;
+  finding.attempt = tag.attempt;
   tag.kinds_seen = 0;
   tag.longest_streaks = {};
   tag.recoveries = std::min(tag.recoveries + 1, kMaxDoublings);

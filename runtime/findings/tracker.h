@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -23,77 +24,73 @@ struct Reading {
   bool scalar = false;
 };
 
-// What a FindingTracker remembers of one tag. The caller keeps it beside its own data on that
+// Numbers the bad values of this process in the order in which they were logged. The numbers start
+// from the clock, so those of a restarted daemon follow those that it stored.
+class LoggingOrder {
+ public:
+  static uint64_t Latest() { return latest.load(std::memory_order_relaxed); }
+  static uint64_t Next() { return ++latest; }
+
+ private:
+  static std::atomic<uint64_t> latest;
+};
+
+// When a tag was finite.
+struct FiniteMoment {
+  uint64_t after_order = 0;  // LoggingOrder::Latest() at that time.
+  double unix_seconds = 0;
+};
+
+// What Track() remembers of one tag. The caller keeps it beside its own data on that
 // tag, so that a logging call needs one look-up.
 struct TagHealth {
   uint64_t occurrences = 0;  // Bad values since the tag was last healthy.
   uint64_t finite_values = 0;
-  uint64_t onset_seen = 0;        // The tracker's count of onsets at this tag's last finite value.
-  int64_t first_finite_step = 0;  // Since that onset.
-  double finite_unix_seconds = 0;
-  std::array<Sample, 8> recent;  // A ring, indexed by finite_values.
+  FiniteMoment last_finite;
+  FiniteMoment finite_step_before;  // Of the last finite value at an earlier step.
+  std::array<Sample, 8> recent;     // A ring, indexed by finite_values.
 
   // By the set of kinds, as in a Finding. Empty until the tag first goes bad.
   std::vector<Streak> streaks;
   std::array<uint8_t, 7> longest_streaks{};
-  uint64_t finite_steps_since_onset = 0;
   uint64_t finite_streak = 0;
   uint64_t milder_streak = 0;  // Values since one last held every kind that was seen.
   double last_bad_unix_seconds = 0;
   double last_worst_unix_seconds = 0;
   double reported_unix_seconds = 0;
+  uint32_t attempt = 0;  // In which the tag went bad.
   uint8_t kinds_seen = 0;
   uint8_t recoveries = 0;
 };
 
-// Decides which of a writer's values are worth a finding, so that a million NaN steps make a few
-// hundred. Not thread-safe.
-class FindingTracker {
- public:
-  // A tag is healthy again after this many finite values in a row, over at least this long. The
-  // time doubles with each relapse, so that a flapping tag does not keep notifying.
-  static constexpr uint64_t kRecoveryValues = 10;
-  static constexpr double kRecoverySeconds = 30;
-  // Trouble that returns within this time of a recovery is a relapse, and no new start.
-  static constexpr double kRelapseSeconds = 15 * 60;
-  // A tag that stays bad is reported at least this often, so that a new rule gets to see it.
-  static constexpr double kReminderSeconds = 60;
-  // Streaks are reported exactly up to here, for rules that ask for N bad values in a row.
-  static constexpr uint64_t kMaxStreak = 100;
+// A tag is healthy again after this many finite values in a row, over at least this long. The time
+// doubles with each relapse, so that a flapping tag does not keep notifying.
+inline constexpr uint64_t kRecoveryValues = 10;
+inline constexpr double kRecoverySeconds = 30;
+// Trouble that returns within this time of a recovery is a relapse, and no new start.
+inline constexpr double kRelapseSeconds = 15 * 60;
+// A tag that stays bad is reported at least this often, so that a new rule gets to see it.
+inline constexpr double kReminderSeconds = 60;
+// Streaks are reported exactly up to this length, for rules that ask for N bad values in a row.
+inline constexpr uint64_t kMaxStreak = 100;
 
-  std::optional<Finding> Observe(TagHealth& tag, const Reading& reading, int64_t step,
-                                 double unix_seconds) {
-    if (reading.counts.nonfinite() > 0) return ObserveBad(tag, reading, step, unix_seconds);
-    NoteFinite(tag, step, reading.value, unix_seconds);
-    if (tag.occurrences == 0) return std::nullopt;
-    return ObserveRespite(tag, unix_seconds);
+// Adds a value to the tag's health, and returns a finding if the value is worth one. A million NaN
+// steps make a few hundred findings. `attempt` is the writer's present one.
+std::optional<Finding> Track(TagHealth& tag, const Reading& reading, int64_t step,
+                             double unix_seconds, uint32_t attempt = 0);
+
+// All that Track() does with a finite value of a tag that has no occurrences.
+inline void TrackFinite(TagHealth& tag, int64_t step, double value, double unix_seconds) {
+  if (tag.recent[(tag.finite_values - 1) % tag.recent.size()].step != step) {
+    tag.finite_step_before = tag.last_finite;
   }
+  tag.last_finite = {.after_order = LoggingOrder::Latest(), .unix_seconds = unix_seconds};
+  tag.recent[tag.finite_values++ % tag.recent.size()] = {.step = step, .value = value};
+}
 
-  // All that Observe() does with a finite value of a tag that has no occurrences.
-  void NoteFinite(TagHealth& tag, int64_t step, double value, double unix_seconds) const {
-    tag.finite_unix_seconds = unix_seconds;
-    tag.recent[tag.finite_values++ % tag.recent.size()] = {.step = step, .value = value};
-    if (tag.onset_seen != onsets_) {
-      tag.onset_seen = onsets_;
-      tag.first_finite_step = step;
-    }
-  }
-
-  // For the end of a stream, when no more time will pass: the recovery of a tag that has enough
-  // finite values behind it.
-  static std::optional<Finding> Settle(TagHealth& tag);
-
- private:
-  std::optional<Finding> ObserveBad(TagHealth& tag, const Reading& reading, int64_t step,
-                                    double unix_seconds);
-  static std::optional<Finding> ObserveRespite(TagHealth& tag, double unix_seconds);
-  // Each returns whether that is worth a finding.
-  static bool ExtendStreaks(TagHealth& tag, unsigned kinds, int64_t step, double unix_seconds);
-  static bool Recede(TagHealth& tag, unsigned kinds, double unix_seconds);
-  uint64_t FiniteStepsSinceOnset(const TagHealth& tag) const;
-
-  uint64_t onsets_ = 0;  // How often a healthy tag has gone bad.
-};
+// For the end of a stream, when no more time will pass: returns the recovery of a tag that has had
+// enough finite values.
+std::optional<Finding> RecoverIfFinite(TagHealth& tag);
 
 // The tag's last finite values, oldest first.
 std::vector<Sample> RecentValues(const TagHealth& tag);

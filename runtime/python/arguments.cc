@@ -15,7 +15,7 @@ nb::handle Conversions() {
   // Guarded by the GIL. A static's own guard would deadlock, since an import lets go of the GIL.
   static PyObject* module = nullptr;
   if (module == nullptr) {
-    module = nb::module_::import_("summaryd._lazy").attr("load")("arrays").release().ptr();
+    module = load_module("arrays").release().ptr();
   }
   return module;
 }
@@ -72,9 +72,10 @@ int64_t ToStep(nb::handle tag, nb::handle step) {
 }  // namespace
 
 void RaiseIfError(const absl::Status& status) {
+  if (absl::IsCancelled(status)) throw nb::python_error();  // A signal handler has raised.
   if (absl::IsAborted(status)) {
     const StopRequest stop = ParseStop(MessageOf(status));
-    const nb::object type = nb::module_::import_("summaryd._errors").attr("Stopped");
+    const nb::object type = load_module("errors").attr("Stopped");
     PyErr_SetObject(type.ptr(), type(stop.text.c_str(), stop.incident.c_str()).ptr());
     throw nb::python_error();
   }

@@ -23,6 +23,9 @@ void RaiseIfError(const absl::Status& status);
 // Borrows from `tag`.
 std::string_view ToTag(nb::handle tag);
 
+// summaryd._lazy.load, which still works when the interpreter is too far gone to import anything.
+inline nb::handle load_module;
+
 // Whether it is a PyTorch tensor outside main memory, which reading would wait for.
 bool IsOnDevice(nb::handle value);
 

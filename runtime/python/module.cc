@@ -6,6 +6,7 @@
 #include "runtime/base/status.h"
 #include "runtime/numerics/default_buckets.h"
 #include "runtime/python/binding.h"
+#include "runtime/writer/stop_signals.h"
 
 namespace summaryd::python {
 namespace {
@@ -21,6 +22,19 @@ void WaitInterruptibly(const Wait& wait) {
     wait([&] { return raised = raised || released.SignalRaised(); });
   }
   if (raised) throw nb::python_error();
+}
+
+// For a logging call that waits for room in the spool. If a signal handler raises, its exception
+// stays set, and RaiseIfError() throws it.
+void WaitWithoutGil(summaryd::Wait wait) {
+  const PyGILState_STATE before =
+      UnlessExiting(PyGILState_Ensure);  // The call may have released it.
+  {
+    bool raised = false;
+    ReleasedGil released;
+    wait([&] { return raised = raised || released.SignalRaised(); });
+  }
+  PyGILState_Release(before);
 }
 
 void Open(PythonWriter* self, const nb::bytes& log_dir, const nb::bytes& comment,
@@ -84,8 +98,11 @@ bool AddScalars(PythonWriter& writer, const nb::dict& values, nb::handle step, n
     subruns.push_back(*subrun);
   }
   absl::Status status;
-  for (size_t i = 0; i < scalars.size(); ++i)
-    status.Update(subruns[i]->AddScalar(tag, scalars[i].second, when));
+  for (size_t i = 0; i < scalars.size(); ++i) {
+    const absl::Status result = subruns[i]->AddScalar(tag, scalars[i].second, when);
+    if (absl::IsCancelled(result)) RaiseIfError(result);
+    status.Update(result);
+  }
   RaiseIfError(status);
   return true;
 }
@@ -168,6 +185,8 @@ void Define(nb::module_& module) {
   // Writers that are alive at exit are no leak: Finish() has closed them.
   nb::set_leak_warnings(false);
   module.attr("VERSION") = SUMMARYD_VERSION;
+  run_wait = WaitWithoutGil;
+  load_module = nb::object(nb::module_::import_("summaryd._lazy").attr("load")).release();
 
   nb::class_<PythonWriter> writer_class(module, "Writer", nb::type_slots(AddScalarSlots()));
   DefineMethod(writer_class, "_add_scalar", AddScalar);
@@ -199,6 +218,15 @@ void Define(nb::module_& module) {
              [] { return std::vector(DefaultEdges().begin(), DefaultEdges().end()); });
   module.def("stats", [](nb::handle tag, nb::handle values) {
     return ToTuple(RunOn(Array(tag, values), ComputeStats));
+  });
+  module.def("local_path", [](const nb::bytes& log_dir) -> std::optional<nb::bytes> {
+    const absl::StatusOr<std::string> path = LocalPath(ToString(log_dir));
+    if (!path.ok()) return std::nullopt;
+    return nb::bytes(path->data(), path->size());
+  });
+  module.def("observe_stop_signals", [] {
+    const WritersLock lock;
+    ObserveStopSignals();
   });
   module.def("excuse_ending", [] { Process::Get().ExcuseEnding(); });
   module.def("fail", [](const nb::bytes& type, const nb::bytes& message, const nb::bytes& source) {

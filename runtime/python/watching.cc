@@ -73,11 +73,16 @@ void AddSighting(Trace& trace, uint32_t site, double unix_seconds, const StatsTu
 std::pair<bool, std::string> Judge(Watcher& watcher, PythonWriter& writer, const Trace& trace,
                                    int64_t step, double unix_seconds, std::optional<double> scale,
                                    bool updated, const nb::callable& save_evidence) {
-  const Watcher::Outcome outcome = watcher.Judge(
-      trace, {.number = step, .unix_seconds = unix_seconds, .scale = scale, .updated = updated},
-      [&] { return ToString(nb::cast<nb::bytes>(UnlessExiting(save_evidence))); });
+  const Watcher::Outcome outcome =
+      watcher.Judge(trace,
+                    {.number = step,
+                     .unix_seconds = unix_seconds,
+                     .scale = scale,
+                     .updated = updated,
+                     .attempt = writer.core->AttemptOfStep(step, !watcher.has_judged())},
+                    [&] { return ToString(nb::cast<nb::bytes>(UnlessExiting(save_evidence))); });
   writer.core->ReportStep(outcome.findings, step, unix_seconds, outcome.skipped);
-  writer.core->AddMagnitudes(outcome.rows, unix_seconds);
+  RaiseIfError(writer.core->AddMagnitudes(outcome.rows, unix_seconds));
   return {outcome.harm == Harm::kDamage, outcome.cause};
 }
 
@@ -113,7 +118,7 @@ void Settle(Watcher& watcher, PythonWriter& writer, int64_t step) {
       watcher.Settle({.number = step, .unix_seconds = now, .scale = std::nullopt});
   if (!outcome.findings.empty())
     writer.core->ReportStep(outcome.findings, step, now, /*skipped=*/false);
-  writer.core->AddMagnitudes(outcome.rows, now);
+  RaiseIfError(writer.core->AddMagnitudes(outcome.rows, now));
 }
 
 void Tap(PythonWriter& writer, nb::handle tag, const StatsTuple& stats, int64_t step,
@@ -175,6 +180,8 @@ void DefineWatching(nb::module_& module, nb::class_<PythonWriter>& writer_class)
   DefineMethod(writer_class, "_add_unchecked_scalars", AddUncheckedScalars);
   DefineMethod(writer_class, "_add_unchecked_image", AddUncheckedImage);
   writer_class.def("_latest_step", [](PythonWriter& writer) { return writer.core->LatestStep(); })
+      .def("_open_watch", [](PythonWriter& writer) { writer.core->OpenWatch(); })
+      .def("_close_watch", [](PythonWriter& writer) { writer.core->CloseWatch(); })
       .def("_watch_scaler", [](PythonWriter& writer, bool on) { writer.core->WatchScaler(on); })
       .def("_excuse_held", [](PythonWriter& writer) { writer.core->ExcuseHeld(); })
       .def("_check_stop", [](PythonWriter& writer) { RaiseIfError(writer.core->CheckStop()); });

@@ -12,15 +12,32 @@
 
 namespace summaryd {
 
+JobShipper::JobShipper(std::shared_ptr<spool::JobDir> job, const Route& route,
+                       ShippingReport& report, bool adopted)
+    : job_(std::move(job)),
+      route_(&route),
+      report_(&report),
+      adopted_(adopted),
+      notices_(job_, [this](uint64_t attempt_id) { return HasReader(attempt_id); }) {}
+
+bool JobShipper::HasReader(uint64_t attempt_id) const {
+  return std::ranges::any_of(slots_,
+                             [&](const auto& slot) {
+                               const Shipment& shipment = *slot.second.shipment;
+                               return shipment.header().attempt_id() == attempt_id;
+                             }) &&
+         job_->HasWriters();
+}
+
 void JobShipper::Discover() {
   // The listing is repeated now and then: a writer can be killed before it has counted its stream.
   const uint32_t made = job_->page().streams_made;
   if (std::exchange(streams_made_, made) == made && Now() < next_listing_) return;
-  next_listing_ = Now() + std::chrono::seconds(1);
+  next_listing_ = Now() + std::chrono::seconds(parked_.empty() ? 1 : 10);
   if (job_->Removed()) return;  // The name may be a newer job's by now.
   unreadable_.clear();
   for (const uint64_t id : spool::ListStreams(job_->path())) {
-    if (!slots_.contains(id)) Open(id);
+    if (!slots_.contains(id) && !parked_.contains(id)) Open(id);
   }
 }
 
@@ -33,13 +50,17 @@ bool JobShipper::DiscoverNow() {
 
 bool JobShipper::HasPredecessorOf(const Shipment& shipment) const {
   return std::ranges::any_of(
-      ended_, [&](uint64_t id) { return slots_.at(id).shipment->Precedes(shipment); });
+             ended_, [&](uint64_t id) { return slots_.at(id).shipment->Precedes(shipment); }) ||
+         std::ranges::any_of(
+             parked_, [&](const auto& slot) { return slot.second.shipment->Precedes(shipment); });
 }
 
 void JobShipper::Open(uint64_t stream_id) {
   absl::StatusOr<spool::StreamReader> stream = spool::StreamReader::Open(job_, stream_id);
   v1::StreamHeader header;
   if (stream.ok() && header.ParseFromString(stream->header())) {
+    header.set_spool_folder(job_->path());
+    header.set_adopted(adopted_);
     slots_[stream_id].shipment =
         std::make_unique<Shipment>(*std::move(stream), std::move(header), *route_, notices_);
     if (slots_[stream_id].shipment->writer_ended()) ended_.insert(stream_id);
@@ -62,6 +83,12 @@ void JobShipper::Open(uint64_t stream_id) {
 void JobShipper::Pump(absl::FunctionRef<bool(const Shipment&)> must_wait) {
   const uint32_t retries = job_->page().retry_requests;
   const bool retry = std::exchange(retry_requests_, retries) != retries;
+  if (std::exchange(probes_ended_, route_->daemons->probes_ended()) !=
+      route_->daemons->probes_ended()) {
+    for (auto& [id, slot] : parked_) slot.shipment->RetrySoon();
+    slots_.merge(parked_);
+  }
+  notices_.Pump();
   for (auto& [id, slot] : slots_) StartWaits(slot);
   for (auto& [id, slot] : slots_) {
     // All streams first: one that has just ended may have to go before one that has just begun.
@@ -70,12 +97,16 @@ void JobShipper::Pump(absl::FunctionRef<bool(const Shipment&)> must_wait) {
   }
   for (auto& [id, slot] : slots_) {
     if (retry) slot.shipment->RetrySoon();
-    slot.shipment->Pump(must_wait(*slot.shipment));
+    Shipment& shipment = *slot.shipment;
+    shipment.Pump([&] { return must_wait(shipment); });
   }
   for (auto slot = slots_.begin(); slot != slots_.end();) {
-    const bool finished = EndWaits(slot->second);
-    if (finished) ended_.erase(slot->first);
-    slot = finished ? slots_.erase(slot) : std::next(slot);
+    const auto current = slot++;
+    const bool finished = EndWaits(current->second);
+    if (!finished && !current->second.shipment->CanPark()) continue;
+    ended_.erase(current->first);
+    auto removed = slots_.extract(current);
+    if (!finished) parked_.insert(std::move(removed));
   }
 }
 
@@ -94,6 +125,7 @@ void JobShipper::StartWaits(Slot& slot) {
 bool JobShipper::EndWaits(Slot& slot) {
   spool::StreamReader& stream = slot.shipment->stream();
   spool::StreamControl& control = stream.control();
+  if (notices_.IsBusy()) return false;  // A writer prints them before its wait ends.
   if (slot.flush_targets && Reached(*slot.flush_targets, /*synced=*/false)) {
     slot.flush_targets.reset();
     control.flush_done = slot.flush_request;
@@ -127,7 +159,8 @@ std::vector<JobShipper::Target> JobShipper::TargetsFor(const Shipment& shipment,
 bool JobShipper::Reached(const std::vector<Target>& targets, bool synced) const {
   return std::ranges::all_of(targets, [&](const Target& target) {
     const auto slot = slots_.find(target.stream_id);
-    if (slot == slots_.end() || slot->second.shipment->done()) return true;
+    if (slot == slots_.end()) return !parked_.contains(target.stream_id);
+    if (slot->second.shipment->done()) return true;
     const spool::StreamControl& control = slot->second.shipment->stream().control();
     return slot->second.shipment->accepted() &&
            std::ranges::all_of(spool::kLanes, [&](spool::Lane lane) {
@@ -153,22 +186,23 @@ bool JobShipper::SyncAll() {
 bool JobShipper::Retire() {
   if (!job_->TryExcludeWriters()) return false;
   DiscoverNow();
-  if (slots_.empty() && unreadable_.empty()) job_->Remove();
+  if (!has_streams() && unreadable_.empty()) job_->Remove();
   for (const auto& [id, status] : unreadable_) report_->problems.push_back(MessageOf(status));
-  for (const auto& [id, slot] : slots_) {
-    const Shipment& shipment = *slot.shipment;
+  for (const Shipment* shipment : shipments()) {
     report_->problems.push_back(absl::StrFormat(
-        "run %s: %s still in %s: %s", Quoted(shipment.header().run()),
-        Plural(spool::Backlog(slot.shipment->stream().control()), "record"), job_->path(),
-        shipment.trouble().ok() ? "out of time" : Printable(MessageOf(shipment.trouble()), 400)));
+        "run %s: %s still in %s: %s", Quoted(shipment->header().run()),
+        Plural(spool::Backlog(shipment->stream().control()), "record"), job_->path(),
+        shipment->trouble().ok() ? "out of time" : Printable(MessageOf(shipment->trouble()), 600)));
   }
   return true;
 }
 
 std::vector<const Shipment*> JobShipper::shipments() const {
   std::vector<const Shipment*> shipments;
-  shipments.reserve(slots_.size());
-  for (const auto& [id, slot] : slots_) shipments.push_back(slot.shipment.get());
+  shipments.reserve(slots_.size() + parked_.size());
+  for (const auto* slots : {&slots_, &parked_}) {
+    for (const auto& [id, slot] : *slots) shipments.push_back(slot.shipment.get());
+  }
   return shipments;
 }
 

@@ -19,6 +19,8 @@ namespace summaryd {
 struct ShippingReport {
   uint64_t streams_delivered = 0;
   uint64_t records_damaged = 0;
+  // The job's file was deleted while its streams are still there, so a new Shipper must take over.
+  bool needs_successor = false;
   std::vector<std::string> problems;  // One line for each stream that was not delivered.
 };
 
@@ -26,8 +28,9 @@ struct ShippingReport {
 class JobShipper {
  public:
   // The caller holds the job's Shipper seat. `route` and `report` outlive this object.
-  JobShipper(std::shared_ptr<spool::JobDir> job, const Route& route, ShippingReport& report)
-      : job_(std::move(job)), route_(&route), report_(&report), notices_(job_) {}
+  // An `adopted` job is one that this helper was not started for.
+  JobShipper(std::shared_ptr<spool::JobDir> job, const Route& route, ShippingReport& report,
+             bool adopted);
 
   // Takes on streams that have appeared.
   void Discover();
@@ -39,6 +42,14 @@ class JobShipper {
 
   // `must_wait` says whether a shipment's data has to wait for another's.
   void Pump(absl::FunctionRef<bool(const Shipment&)> must_wait);
+
+  // Whether every stream is parked, and none has a reason to try again.
+  bool IsAsleep() const {
+    return slots_.empty() && !parked_.empty() && probes_ended_ == route_->daemons->probes_ended();
+  }
+  bool has_streams() const { return !slots_.empty() || !parked_.empty(); }
+  // A writer holds the job's file, or the control file of its stream.
+  bool HasWriters() const { return slots_.size() > ended_.size() || job_->HasWriters(); }
 
   // Has every stream synced up to its present end, and reports whether that is so.
   bool SyncAll();
@@ -68,6 +79,8 @@ class JobShipper {
   // Forked children write streams of their own, which their parent's flush has to cover.
   std::vector<Target> TargetsFor(const Shipment& shipment, bool sync);
   bool Reached(const std::vector<Target>& targets, bool synced) const;
+  // Whether a writer of that attempt may still print notices.
+  bool HasReader(uint64_t attempt_id) const;
   void StartWaits(Slot& slot);
   // Returns whether the stream is finished with.
   bool EndWaits(Slot& slot);
@@ -75,8 +88,12 @@ class JobShipper {
   std::shared_ptr<spool::JobDir> job_;
   const Route* route_;
   ShippingReport* report_;
+  bool adopted_;
   NoticeBoard notices_;
   std::map<uint64_t, Slot> slots_;
+  // Ended streams that wait for an absent daemon, at no cost; see DaemonState.
+  std::map<uint64_t, Slot> parked_;
+  uint64_t probes_ended_ = 0;
   std::set<uint64_t> ended_;  // Those of slots_ whose writer is gone.
   std::map<uint64_t, absl::Status> unreadable_;
   uint32_t streams_made_ = 0;

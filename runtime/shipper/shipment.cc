@@ -25,7 +25,11 @@ constexpr Duration kGatherTime = 20ms;
 constexpr Duration kMinBackoff = 100ms;
 constexpr Duration kMaxBackoff = 5000ms;
 // A daemon that leaves requests unanswered for this long counts as away.
-constexpr Duration kStallTime = 5000ms;
+constexpr Duration kStallTime = 10'000ms;
+// A stream counts the progress of others as its own for this long. After that it is stuck.
+constexpr Duration kLongestTurn = 60'000ms;
+constexpr size_t kMinPieceBytes = 16 * kKiB;
+constexpr size_t kMaxPieceBytes = 4 * kMiB;
 
 bool IsDistrust(const absl::Status& status) {
   return absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status);
@@ -49,7 +53,24 @@ Shipment::Shipment(spool::StreamReader stream, v1::StreamHeader header, const Ro
       header_(std::move(header)),
       route_(&route),
       notices_(&notices),
+      daemon_(&route.daemons->Of(address(), header_.credentials())),
       writer_ended_(stream_.WriterEnded()) {}
+
+Shipment::~Shipment() {
+  if (daemon_->probing_stream == header_.stream_id()) route_->daemons->EndProbe(*daemon_);
+}
+
+bool Shipment::CanPark() const {
+  return writer_ended_ && !connection_ && !trouble_.ok() && daemon_->probing_stream != 0 &&
+         daemon_->probing_stream != header_.stream_id();
+}
+
+Instant Shipment::last_progress() const {
+  if (!trouble_.ok()) return last_progress_;
+  return std::clamp(daemon_->last_progress, last_progress_, last_progress_ + kLongestTurn);
+}
+
+void Shipment::NoteProgress() { daemon_->last_progress = last_progress_ = Now(); }
 
 const std::string& Shipment::address() const {
   return header_.address().empty() || route_->redirect.empty() ? header_.address()
@@ -84,8 +105,12 @@ void Shipment::CheckWriter() {
   if (!writer_ended_) stream_.control().alive_unix_seconds = now;
 }
 
-void Shipment::Pump(bool hold_data) {
+void Shipment::Pump(absl::FunctionRef<bool()> hold_data) {
+  if (std::exchange(published_progress_, last_progress()) != last_progress()) {
+    stream_.control().progress_unix_seconds = UnixSeconds();
+  }
   if (done_) return;
+  if (stream_.control().sync_requested.exchange(0) != 0) Hurry(/*sync=*/true);
   if (connection_ || Now() >= retry_at_) {
     absl::Status status = connection_ ? Receive() : Connect();
     if (done_) return;
@@ -93,8 +118,12 @@ void Shipment::Pump(bool hold_data) {
     if (!status.ok()) OnFailure(status);
   }
   if (connection_ && connection_->requests_handled < connection_->requests_sent &&
-      Now() > connection_->waiting_since + kStallTime) {
-    SetTrouble(absl::DeadlineExceededError("no answer for 5 s"));
+      Now() > std::max(connection_->waiting_since, last_progress()) + kStallTime) {
+    SetTrouble(absl::DeadlineExceededError("no answer for 10 s"));
+  }
+  if (writer_ended_ && !connection_ && daemon_->probing_stream == 0 &&
+      (absl::IsUnavailable(trouble_) || absl::IsUnauthenticated(trouble_))) {
+    daemon_->probing_stream = header_.stream_id();
   }
   if (!trouble_.ok() && (!IsRefusal(trouble_) || IsDistrust(trouble_))) TellOfUndeliveredFindings();
 }
@@ -111,6 +140,7 @@ absl::Status Shipment::Connect() {
                             route_->transport->StartCall(endpoint, header_.run(), route_->wake));
   connection_ = Connection();
   connection_->call = std::move(call);
+  connection_->piece_bytes = kMinPieceBytes;
   for (const Lane lane : spool::kLanes) connection_->lanes[lane] = stream_.Unsynced(lane);
   return absl::OkStatus();
 }
@@ -150,17 +180,29 @@ void Shipment::OnResponse(const v1::ShipResponse& response) {
     }
     stream_.Release(lane, std::min(Of(response.synced(), lane), sent));
   }
+  connection.takes_pieces |= response.takes_pieces();
+  if (response.messages_tried() > connection.messages_tried) {
+    connection.messages_tried = response.messages_tried();
+    if (connection.last_sent) NoteProgress();
+  }
   if (response.requests_handled() > connection.requests_handled) {
+    advanced |= connection.requests_handled < connection.piece_request;
+    const bool quick = Now() < connection.waiting_since + 250ms;
+    connection.piece_bytes =
+        std::clamp(quick ? 2 * connection.piece_bytes : connection.piece_bytes / 2, kMinPieceBytes,
+                   kMaxPieceBytes);
     connection.requests_handled = response.requests_handled();
     connection.waiting_since = Now();
   }
   done_ = response.done() && connection.last_sent;
-  const bool caught_up =
-      connection.requests_handled >= connection.requests_sent && !connection.behind;
-  if (advanced || done_) last_progress_ = Now();
+  // A daemon that took every request last time, and then refused to finish, has to show more.
+  const bool caught_up = connection.requests_handled >= connection.requests_sent &&
+                         !connection.behind && !refused_at_end_;
+  if (advanced || done_) NoteProgress();
   if (advanced || caught_up || done_) {
     accepted_ = was_working_ = true;
     backoff_ = {};
+    route_->daemons->EndProbe(*daemon_);
     SetTrouble(absl::OkStatus());
   }
   spool::Bump(control.changes);
@@ -172,8 +214,8 @@ spool::LaneExtent Shipment::ExtentOf(Lane lane) const {
           .final = writer_ended_};
 }
 
-absl::StatusOr<bool> Shipment::Fill(Lane lane, size_t max_bytes, Batch& batch) {
-  const spool::LaneExtent extent = ExtentOf(lane);
+absl::StatusOr<bool> Shipment::Fill(Lane lane, const spool::LaneExtent& extent, size_t max_bytes,
+                                    Batch& batch) {
   // Counts the spool's bytes: pixels take far longer to pass on than their PNG suggests.
   for (size_t bytes = 0; std::max(bytes, batch.bytes()) < max_bytes;) {
     SUMMARYD_ASSIGN_OR_RETURN(const std::optional<spool::Entry> entry,
@@ -190,50 +232,100 @@ absl::StatusOr<bool> Shipment::Fill(Lane lane, size_t max_bytes, Batch& batch) {
   return false;
 }
 
-absl::Status Shipment::Send(bool hold_data) {
+absl::Status Shipment::FillUrgent(Batch& batch) {
+  if (connection_->exit_sent) return absl::OkStatus();
+  // The extent is read first, because the writer starts a hold before it appends what is held.
+  const spool::LaneExtent extent = ExtentOf(Lane::kUrgent);
+  if (!writer_ended_ && UnixSeconds() < stream_.control().findings_held_until_unix_seconds) {
+    return absl::OkStatus();
+  }
+  SUMMARYD_ASSIGN_OR_RETURN(const bool drained,
+                            Fill(Lane::kUrgent, extent, kUrgentBatchBytes, batch));
+  if (drained && writer_ended_) {
+    batch.Add(ExitRecord());
+    connection_->exit_sent = true;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Shipment::FillData(Batch& batch, v1::ShipRequest& envelope) {
   Connection& connection = *connection_;
-  if (connection.last_sent || !connection.call->CanSend()) return absl::OkStatus();
+  SUMMARYD_ASSIGN_OR_RETURN(const bool drained,
+                            Fill(Lane::kData, ExtentOf(Lane::kData), kDataBatchBytes, batch));
+  connection.behind = !drained;
+  if (!batch.empty()) connection.data_sent = Now();
+  envelope.set_last(drained && connection.exit_sent);
+  envelope.set_sync((drained && std::exchange(sync_wanted_, false)) || SpoolNeedsRoom());
+  hurry_ = false;
+  return absl::OkStatus();
+}
+
+v1::StreamHeader Shipment::HeaderToSend() const {
+  v1::StreamHeader header = header_;
+  header.clear_address();
+  header.clear_credentials();
+  if (!address().empty()) KeepPublicFields(header);
+  return header;
+}
+
+void Shipment::SendPiece() {
+  Connection& connection = *connection_;
+  v1::ShipRequest request;
+  request.set_piece(connection.unsent.substr(connection.unsent_from, connection.piece_bytes));
+  connection.unsent_from += request.piece().size();
+  request.set_last_piece(connection.unsent_from == connection.unsent.size());
+  if (request.last_piece()) connection.unsent = std::string();
+  SendRequest(request.SerializeAsString());
+  connection.piece_request = connection.requests_sent;
+}
+
+void Shipment::SendRequest(std::string request) {
+  Connection& connection = *connection_;
+  if (connection.requests_handled >= connection.requests_sent) connection.waiting_since = Now();
+  ++connection.requests_sent;
+  connection.call->Send(std::move(request));
+}
+
+absl::Status Shipment::Send(absl::FunctionRef<bool()> hold_data) {
+  Connection& connection = *connection_;
+  if (!connection.call->CanSend()) return absl::OkStatus();
   const bool first = connection.requests_sent == 0;
   v1::ShipRequest envelope;
   Batch batch;
-  if (!connection.exit_sent) {
-    SUMMARYD_ASSIGN_OR_RETURN(const bool drained, Fill(Lane::kUrgent, kUrgentBatchBytes, batch));
-    if (drained && writer_ended_) {
-      batch.Add(ExitRecord());
-      connection.exit_sent = true;
-    }
-  }
+  SUMMARYD_RETURN_IF_ERROR(FillUrgent(batch));
+  // A remote daemon's first answer tells whether it takes pieces, so data waits for that.
+  const bool data_is_due =
+      !connection.last_sent && (address().empty() || connection.requests_handled > 0) &&
+      (connection.behind || hurry_ || writer_ended_ || Now() >= connection.data_sent + kGatherTime);
   if (!batch.empty()) {
     envelope.set_lane(v1::LANE_URGENT);
-  } else if (!hold_data && (connection.behind || hurry_ || writer_ended_ ||
-                            Now() >= connection.data_sent + kGatherTime)) {
-    SUMMARYD_ASSIGN_OR_RETURN(const bool drained, Fill(Lane::kData, kDataBatchBytes, batch));
-    connection.behind = !drained;
-    if (!batch.empty()) connection.data_sent = Now();
-    envelope.set_last(drained && connection.exit_sent);
-    envelope.set_sync((drained && std::exchange(sync_wanted_, false)) || SpoolNeedsRoom());
-    hurry_ = false;
+  } else if (!connection.unsent.empty()) {
+    SendPiece();
+    return absl::OkStatus();
+  } else if (data_is_due && !hold_data()) {
+    SUMMARYD_RETURN_IF_ERROR(FillData(batch, envelope));
+  } else if (data_is_due && daemon_->last_progress > last_progress_) {
+    last_progress_ = daemon_->last_progress;  // An earlier stream has its turn, however long.
   }
   if (batch.empty() && !first && !envelope.last() && !envelope.sync()) return absl::OkStatus();
-
   if (first) {
-    *envelope.mutable_header() = header_;
+    *envelope.mutable_header() = HeaderToSend();
     envelope.set_sent_unix_seconds(UnixSeconds());
-    envelope.mutable_header()->clear_address();
-    envelope.mutable_header()->clear_credentials();
-    if (!address().empty()) {
-      envelope.mutable_header()->clear_webhook();
-      envelope.mutable_header()->clear_config();
-    }
   }
   if (writer_ended_) envelope.set_writer_ended_unix_seconds(ExitRecord().wall_time_unix_seconds());
   const uint64_t committed = ExtentOf(Lane::kData).committed;
   envelope.set_backlog_records(committed -
                                std::min(committed, connection.lanes[Lane::kData]->last()));
-  if (connection.requests_handled >= connection.requests_sent) connection.waiting_since = Now();
-  ++connection.requests_sent;
-  connection.last_sent = envelope.last();
-  connection.call->Send(std::move(batch).Finish(envelope));
+  connection.last_sent |= envelope.last();
+  std::string request = std::move(batch).Finish(envelope);
+  if (connection.takes_pieces && envelope.lane() == v1::LANE_DATA && !address().empty() &&
+      request.size() > connection.piece_bytes) {
+    connection.unsent = std::move(request);
+    connection.unsent_from = 0;
+    SendPiece();
+  } else {
+    SendRequest(std::move(request));
+  }
   return absl::OkStatus();
 }
 
@@ -264,6 +356,7 @@ v1::Record Shipment::ExitRecord() const {
 }
 
 void Shipment::OnFailure(const absl::Status& status) {
+  refused_at_end_ = connection_ && connection_->last_sent && IsRefusal(status);
   connection_.reset();
   if (IsRefusal(status)) {
     // One cause of distrust holds for all of a job's runs.
@@ -277,6 +370,8 @@ void Shipment::OnFailure(const absl::Status& status) {
   }
   // A call that worked gets one quiet retry, so that a quick restart goes unnoticed.
   if (!std::exchange(was_working_, false)) SetTrouble(status);
+  ++stream_.control().failures;
+  spool::Bump(stream_.control().changes);
   backoff_ = std::clamp(2 * backoff_, kMinBackoff, kMaxBackoff);
   failed_at_ = Now();
   // Jitter, so that the hosts of a large job do not all return at once.

@@ -6,8 +6,10 @@
 #include <optional>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "runtime/base/clock.h"
 #include "runtime/shipper/batch.h"
+#include "runtime/shipper/daemon_states.h"
 #include "runtime/shipper/notice_board.h"
 #include "runtime/shipper/transport.h"
 #include "runtime/spool/stream_reader.h"
@@ -25,6 +27,7 @@ struct Route {
   std::string redirect;
   // If set, it replaces the credentials of each stream that has some, or is redirected.
   std::string credentials_path;
+  std::shared_ptr<DaemonStates> daemons = std::make_shared<DaemonStates>();
 };
 
 // Delivers one stream, over as many calls as that takes. Each call starts again from what is not
@@ -34,12 +37,16 @@ class Shipment {
   // `route` and `notices` outlive the shipment.
   Shipment(spool::StreamReader stream, v1::StreamHeader header, const Route& route,
            NoticeBoard& notices);
+  ~Shipment();
 
   // Looks whether the writer has ended.
   void CheckWriter();
 
-  // Does what can be done without waiting. With `hold_data`, only the urgent lane moves.
-  void Pump(bool hold_data);
+  // Does what can be done without waiting. While `hold_data` is true, only the urgent lane moves.
+  void Pump(absl::FunctionRef<bool()> hold_data);
+
+  // Whether this stream has ended, and can leave it to another to keep trying an absent daemon.
+  bool CanPark() const;
 
   // Ends a backoff early.
   void RetrySoon();
@@ -51,6 +58,7 @@ class Shipment {
   bool SharesFolderWith(const Shipment& other) const;
 
   spool::StreamReader& stream() { return stream_; }
+  const spool::StreamReader& stream() const { return stream_; }
   const v1::StreamHeader& header() const { return header_; }
   bool writer_ended() const { return writer_ended_; }
   // A daemon has taken the stream on, so its run exists even if nothing was logged.
@@ -59,7 +67,8 @@ class Shipment {
   bool done() const { return done_; }
   // Why delivery is not working, while it is not.
   const absl::Status& trouble() const { return trouble_; }
-  Instant last_progress() const { return last_progress_; }
+  // Streams share the link to a daemon, so for a while another's progress counts as this one's.
+  Instant last_progress() const;
   // Records that damage to the spool has cost.
   uint64_t damaged() const { return damaged_; }
 
@@ -74,6 +83,12 @@ class Shipment {
     bool behind = true;  // The last batch did not take all the data that there was.
     bool exit_sent = false;
     bool last_sent = false;
+    bool takes_pieces = false;
+    std::string unsent;  // A large request, of which `unsent_from` bytes have gone as pieces.
+    size_t unsent_from = 0;
+    size_t piece_bytes = 0;      // It grows while answers come quickly.
+    uint64_t piece_request = 0;  // The number of the request that took the latest piece.
+    uint64_t messages_tried = 0;
     Instant data_sent;
     Instant waiting_since;
   };
@@ -83,9 +98,16 @@ class Shipment {
   absl::Status Connect();
   absl::Status Receive();
   void OnResponse(const v1::ShipResponse& response);
-  absl::Status Send(bool hold_data);
+  void NoteProgress();
+  absl::Status Send(absl::FunctionRef<bool()> hold_data);
+  absl::Status FillUrgent(Batch& batch);
+  absl::Status FillData(Batch& batch, v1::ShipRequest& envelope);
+  v1::StreamHeader HeaderToSend() const;
+  void SendPiece();
+  void SendRequest(std::string request);
   // Returns whether the lane is now drained.
-  absl::StatusOr<bool> Fill(spool::Lane lane, size_t max_bytes, Batch& batch);
+  absl::StatusOr<bool> Fill(spool::Lane lane, const spool::LaneExtent& extent, size_t max_bytes,
+                            Batch& batch);
   v1::Record ExitRecord() const;
   bool SpoolNeedsRoom();
 
@@ -97,6 +119,7 @@ class Shipment {
   v1::StreamHeader header_;
   const Route* route_;
   NoticeBoard* notices_;
+  DaemonState* daemon_;
 
   std::optional<Connection> connection_;
   bool writer_ended_ = false;
@@ -106,11 +129,13 @@ class Shipment {
   bool sync_wanted_ = false;
 
   absl::Status trouble_;
+  bool refused_at_end_ = false;
   bool was_working_ = false;  // The last call delivered something before it broke.
   Duration backoff_{};
   Instant failed_at_;
   Instant retry_at_;
   Instant last_progress_ = Now();
+  Instant published_progress_ = last_progress_;
   std::optional<spool::LaneReader> undelivered_findings_;
 
   uint64_t damaged_ = 0;

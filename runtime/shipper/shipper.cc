@@ -1,10 +1,13 @@
 #include "runtime/shipper/shipper.h"
 
 #include <spdlog/spdlog.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <condition_variable>
 #include <filesystem>
+#include <set>
+#include <span>
 #include <thread>
 
 #include "runtime/spool/root.h"
@@ -44,7 +47,7 @@ class Heartbeat {
 
 Shipper::Shipper(Options options) : options_(std::move(options)) {
   options_.route.wake = [job = options_.job] { job->Ring(); };
-  jobs_.emplace_back(options_.job, options_.route, report_);
+  jobs_.emplace_back(options_.job, options_.route, report_, /*adopted=*/false);
 }
 
 ShippingReport Shipper::Run() {
@@ -53,7 +56,11 @@ ShippingReport Shipper::Run() {
   while (true) {
     const uint32_t doorbell = page.doorbell;
     heartbeat.LoopCameRound();
-    if (Now() >= next_survey_) SurveySpools();
+    if (Now() >= next_survey_) {
+      report_.needs_successor = HasLostItsJobFile();
+      if (report_.needs_successor) break;
+      SurveySpools();
+    }
     PumpAll();
     if (ShouldExit()) break;
     spool::WaitForBump(page.doorbell, doorbell, kPollTime);
@@ -68,31 +75,53 @@ void Shipper::SurveySpools() {
   next_survey_ = Now() + 2s;
   const std::string home_root = std::filesystem::path(options_.job->path()).parent_path();
   int64_t other_jobs_bytes = 0;
+  std::set<std::string> held;
+  for (auto job = jobs_.begin(); job != jobs_.end();) {
+    const std::string& path = job->job().path();
+    // An adopted job that has a writer again goes back to it, and gets a helper of its own.
+    if (job != jobs_.begin() && job->job().HasWriters()) {
+      job = jobs_.erase(job);
+      continue;
+    }
+    if (job != jobs_.begin() && path.starts_with(home_root + "/"))
+      other_jobs_bytes += std::max<int64_t>(job->job().page().used_bytes, 0);
+    held.insert(path);
+    ++job;
+  }
   for (const std::string& root : options_.roots) {
     for (const std::string& path : spool::ListJobs(root)) {
-      if (path == options_.job->path()) continue;
+      if (held.contains(path)) continue;
       const absl::StatusOr<std::shared_ptr<spool::JobDir>> job = spool::JobDir::Open(path);
       if (!job.ok()) continue;
       if (root == home_root) other_jobs_bytes += std::max<int64_t>((*job)->page().used_bytes, 0);
       if (!(*job)->HasWriters() && (*job)->TryBecomeShipper()) {
-        jobs_.emplace_back(*job, options_.route, report_);
+        jobs_.emplace_back(*job, options_.route, report_, /*adopted=*/true);
       }
     }
   }
   options_.job->page().other_jobs_bytes = other_jobs_bytes;
 }
 
+bool Shipper::HasLostItsJobFile() const {
+  return options_.job->Removed() &&
+         std::ranges::any_of(jobs_.front().shipments(), [](const Shipment* shipment) {
+           return access(shipment->stream().path().c_str(), F_OK) == 0;
+         });
+}
+
 void Shipper::PumpAll() {
-  for (JobShipper& job : jobs_) job.Discover();
+  std::vector<std::list<JobShipper>::iterator> awake;
+  for (auto job = jobs_.begin(); job != jobs_.end(); ++job) {
+    if (job == jobs_.begin() || !job->IsAsleep()) awake.push_back(job);
+  }
+  for (const auto& job : awake) job->Discover();
   const auto must_wait = [this](const Shipment& shipment) {
     return std::ranges::any_of(
         jobs_, [&](const JobShipper& job) { return job.HasPredecessorOf(shipment); });
   };
-  for (JobShipper& job : jobs_) job.Pump(must_wait);
-  // An adopted job that has a writer again goes back to it, and gets a helper of its own.
-  for (auto job = std::next(jobs_.begin()); job != jobs_.end();) {
-    const bool let_go = job->job().HasWriters() || (job->shipments().empty() && job->Retire());
-    job = let_go ? jobs_.erase(job) : std::next(job);
+  for (const auto& job : awake) job->Pump(must_wait);
+  for (const auto& job : std::span(awake).subspan(1)) {
+    if (job->job().HasWriters() || (!job->has_streams() && job->Retire())) jobs_.erase(job);
   }
 }
 
@@ -108,7 +137,7 @@ bool Shipper::ShouldExit() {
       return true;
     }
   }
-  if (home.job().HasWriters()) {
+  if (home.HasWriters()) {
     writers_seen_ = now;
     return false;
   }

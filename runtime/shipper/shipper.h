@@ -38,6 +38,7 @@ class Shipper {
   void SurveySpools();
   void PumpAll();
   bool ShouldExit();
+  bool HasLostItsJobFile() const;
 
   Options options_;
   ShippingReport report_;

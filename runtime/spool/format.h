@@ -93,10 +93,18 @@ struct StreamControl {
   std::atomic<uint32_t> stop_requested;         // Set with `stop`. The writer clears it.
   std::atomic<double> away_since_unix_seconds;  // 0 while delivery works.
   SharedText<512> last_error;
-  // An incident's id, a space, and a line for people. A file may end before this field.
-  SharedText<1024> stop;
+  // A file may end before any of the fields below.
+
+  SharedText<1024> stop;  // An incident's id, a space, and a line for people.
+  // Set by the Shipper: when the daemon last took data, and how often delivery has failed.
+  std::atomic<double> progress_unix_seconds;
+  std::atomic<uint32_t> failures;
+  // Set by the writer, which is waiting for room in the spool. The Shipper clears it.
+  std::atomic<uint32_t> sync_requested;
+  // Set by the writer: findings wait in the spool until then, because a watch's step is under way.
+  std::atomic<double> findings_held_until_unix_seconds;
 };
-static_assert(sizeof(StreamControl) == 2720, "the layout is part of the format");
+static_assert(sizeof(StreamControl) == 2744, "the layout is part of the format");
 
 // Sets up a zeroed control block.
 void InitializeControl(StreamControl& control, bool death_is_normal);

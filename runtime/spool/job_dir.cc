@@ -100,15 +100,18 @@ void JobDir::RingUrgently() const {
   Ring();
 }
 
-void JobDir::PostNotice(uint64_t attempt_id, std::string_view text) const {
+bool JobDir::PostNotice(uint64_t attempt_id, std::string_view text,
+                        absl::FunctionRef<bool(uint64_t attempt_id)> has_reader) const {
   const uint64_t number = page().notices_posted + 1;
   JobPage::Notice& slot = *std::ranges::min_element(
       page().notices, {}, [](const JobPage::Notice& notice) { return notice.number.load(); });
+  if (slot.number != 0 && has_reader(slot.attempt_id)) return false;
   slot.number = 0;
   slot.attempt_id = attempt_id;
   slot.text.Store(Printable(text, 990));
   slot.number = number;
   page().notices_posted = number;
+  return true;
 }
 
 std::vector<std::string> JobDir::TakeNotices(const std::set<uint64_t>& attempt_ids) const {

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "runtime/base/posix.h"
 #include "runtime/spool/format.h"
@@ -71,8 +72,10 @@ class JobDir {
   void RingUrgently() const;
 
   // Leaves a line for the stderr of the writer with `attempt_id`, or of one of its forked copies.
-  // Only the Shipper posts. The oldest line gives way when there is no room.
-  void PostNotice(uint64_t attempt_id, std::string_view text) const;
+  // Only the Shipper posts. If there is no room, the line replaces one whose attempt has no reader.
+  // False if there is no such line either.
+  bool PostNotice(uint64_t attempt_id, std::string_view text,
+                  absl::FunctionRef<bool(uint64_t attempt_id)> has_reader) const;
   // Takes the waiting lines for those attempts, oldest first. Each line is taken once.
   std::vector<std::string> TakeNotices(const std::set<uint64_t>& attempt_ids) const;
 

@@ -47,7 +47,7 @@ bool LaneWriter::AppendSlowly(std::string_view record, Weight weight) {
 
 // The mapping would take a fault for each page, and have it zeroed first: over twice the time.
 bool LaneWriter::CommitThroughFile(std::string_view record) {
-  const absl::StatusOr<Fd> file = OpenRegularFile(segment_path_, O_WRONLY);
+  const absl::StatusOr<Fd> file = OpenRegularFile(SegmentPath(), O_WRONLY);
   std::array header = RecordFrameHeader(stream_->id, sequence_ + 1, record);
   const std::array<iovec, 2> parts = {
       {{.iov_base = header.data(), .iov_len = header.size()},
@@ -67,6 +67,14 @@ void LaneWriter::FlushGap() {
   Publish(kGapFrameBytes);
 }
 
+void LaneWriter::RestoreIfDeleted() {
+  if (segment_.size() == 0 || access(SegmentPath().c_str(), F_OK) == 0 || errno != ENOENT) return;
+  const absl::StatusOr<Mapping> copy = Mapping::Reserve(SegmentPath(), O_CREAT, segment_.size());
+  if (copy.ok()) segment_.bytes().copy(copy->data(), offset_);
+  // The Shipper may have mapped the deleted file, so it would not see what is added to the copy.
+  Unmap();
+}
+
 void LaneWriter::Unmap() {
   segment_ = Mapping();
   offset_ = 0;
@@ -77,9 +85,10 @@ bool LaneWriter::MakeRoom(size_t bytes, Weight weight) {
   absl::Status status;
   if (bytes <= Room()) {
     // What is left of the segment is kept for scalars.
-    if (weight == Weight::kBulky)
+    if (weight == Weight::kBulky && !MayExceedAllowance(weight))
       status = CheckAllowance(0, stream_->job->AllowanceBytes(), weight);
-  } else if (weight == Weight::kSmall && used == used_at_refusal_ && Now() < refuse_until_) {
+  } else if (weight == Weight::kSmall && used == used_at_refusal_ && Now() < refuse_until_ &&
+             !MayExceedAllowance(weight)) {
     return false;
   } else {
     status = StartSegment(bytes, weight);
@@ -91,6 +100,13 @@ bool LaneWriter::MakeRoom(size_t bytes, Weight weight) {
     used_at_refusal_ = used;
   }
   return false;
+}
+
+// The allowance bounds a backlog. While the daemon is taking data it refuses no finding, and no
+// record of a lane that has no backlog: waiting would free nothing for that record.
+bool LaneWriter::MayExceedAllowance(Weight weight) const {
+  return stream_->control->away_since_unix_seconds == 0 &&
+         (weight == Weight::kUrgent || !HasUnsynced());
 }
 
 absl::Status LaneWriter::CheckAllowance(size_t more_bytes, uint64_t allowance,
@@ -116,7 +132,8 @@ absl::Status LaneWriter::StartSegment(size_t bytes, Weight weight) {
                                           kFirstSegmentBytes, kMaxSegmentBytes);
   const size_t needed = std::max(usual, stream_->preamble.size() + bytes);
   const size_t size = (needed + kPageBytes - 1) / kPageBytes * kPageBytes;
-  SUMMARYD_RETURN_IF_ERROR(CheckAllowance(size, allowance, weight));
+  if (!MayExceedAllowance(weight))
+    SUMMARYD_RETURN_IF_ERROR(CheckAllowance(size, allowance, weight));
 
   const SegmentName name = {.index = segments_made_ + 1, .first_sequence = accounted_ + 1};
   const std::string path = stream_->path + "/" + name.Format(lane_);
@@ -127,7 +144,7 @@ absl::Status LaneWriter::StartSegment(size_t bytes, Weight weight) {
   }
   stream_->job->page().used_bytes += static_cast<int64_t>(size);
   ++segments_made_;
-  segment_path_ = path;
+  segment_name_ = name.Format(lane_);
   if (weight == Weight::kSmall && bytes > 0 && size > kLargeRecordBytes) WarmUp(path, size);
   segment_ = *std::move(segment);
   offset_ = stream_->preamble.copy(segment_.data(), size);

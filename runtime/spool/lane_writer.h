@@ -36,6 +36,18 @@ class LaneWriter {
   // Makes room now, so that the next records fit even if the disk fills first.
   absl::Status Reserve(Weight weight) { return StartSegment(0, weight); }
 
+  // Makes room for a record of that size. If there is none, refusal() says why.
+  bool MakeRoomFor(size_t record_bytes, Weight weight) {
+    return MakeRoom(FrameBytes(record_bytes) + kGapFrameBytes, weight);
+  }
+
+  // Whether the daemon has yet to sync some of the lane, which will then free room.
+  bool HasUnsynced() const { return stream_->control->synced[lane_].Load() < accounted_; }
+
+  // If the current segment's file was deleted, as a tmp cleaner does to an idle one, writes it
+  // again from memory and goes on in a new segment.
+  void RestoreIfDeleted();
+
   // On success the record outlives this process. Otherwise it is dropped: its sequence number is
   // spent and becomes part of a gap, and refusal() says why. Never blocks on the Shipper.
   bool Append(std::string_view record, Weight weight) {
@@ -83,15 +95,17 @@ class LaneWriter {
   }
 
   bool AppendSlowly(std::string_view record, Weight weight);
+  std::string SegmentPath() const { return stream_->path + "/" + segment_name_; }
   bool CommitThroughFile(std::string_view record);
   bool MakeRoom(size_t bytes, Weight weight);
+  bool MayExceedAllowance(Weight weight) const;
   absl::Status CheckAllowance(size_t more_bytes, uint64_t allowance, Weight weight) const;
   absl::Status StartSegment(size_t bytes, Weight weight);
 
   const Stream* stream_;
   Lane lane_;
   Mapping segment_;
-  std::string segment_path_;
+  std::string segment_name_;
   size_t offset_ = 0;
   uint64_t segments_made_ = 0;
   uint64_t sequence_ = 0;   // The last one spent.

@@ -60,7 +60,14 @@ absl::Status StreamWriter::MakeFiles(bool death_is_normal) {
   return absl::OkStatus();
 }
 
+bool StreamWriter::Repair() {
+  data_.RestoreIfDeleted();
+  urgent_.RestoreIfDeleted();
+  return !alive_.Unlinked() && !job_->Removed();
+}
+
 uint32_t StreamWriter::RequestFlush() {
+  control().findings_held_until_unix_seconds = 0;
   data_.FlushGap();
   urgent_.FlushGap();
   const uint32_t request = ++control().flush_requested;
@@ -72,8 +79,7 @@ void StreamWriter::Close(std::string_view exit) {
   control().exit.Store(exit);
   control().alive_unix_seconds = UnixSeconds();
   control().closed = 1;
-  data_.Unmap();
-  urgent_.Unmap();
+  Disown();
   job_->RingUrgently();
 }
 

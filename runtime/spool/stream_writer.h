@@ -35,8 +35,11 @@ class StreamWriter {
   void Disown();
 
   StreamControl& control() const { return *stream_.control; }
-  // Whether someone deleted the stream's files.
-  bool Removed() const { return alive_.Unlinked(); }
+  const std::string& path() const { return stream_.path; }
+
+  // Puts back the segments that someone deleted. False if the stream cannot go on, because its
+  // control file or its job's file is gone.
+  bool Repair();
 
  private:
   explicit StreamWriter(std::shared_ptr<JobDir> job) : job_(std::move(job)) {}

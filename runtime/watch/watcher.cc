@@ -6,7 +6,6 @@
 #include "absl/strings/str_format.h"
 #include "runtime/base/limits.h"
 #include "runtime/base/names.h"
-#include "runtime/base/sort.h"
 #include "runtime/base/text.h"
 
 namespace summaryd {
@@ -58,6 +57,7 @@ Diagnosis Watcher::Foresee(const Trace& trace, bool scaled) const {
 
 Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step,
                                 absl::FunctionRef<std::string()> save_evidence) {
+  has_judged_ = true;
   const Diagnosis diagnosis = Foresee(trace, step.scale.has_value());
   Outcome outcome = {.harm = diagnosis.harm,
                      .skipped = diagnosis.skipped,
@@ -88,7 +88,7 @@ Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step,
       // The batch that matters is that of the rank on which it began.
       if (!sighting.watched.exchanged && !std::exchange(evidence_saved_[At(harm)], true))
         sighting.watched.evidence = RepairUtf8(save_evidence());
-      if (place.health[At(harm)].occurrences < FindingTracker::kMaxStreak) {
+      if (place.health[At(harm)].occurrences < kMaxStreak) {
         sighting.watched.lead_up = LeadUp(trace, step.number);
       }
       outcome.cause =
@@ -119,10 +119,13 @@ void Watcher::NoteTheRest(const Trace& trace, std::span<const uint8_t> reported,
 
 void Watcher::Report(const Sighting& sighting, Harm harm, const Step& step, Outcome& outcome) {
   Place& place = places_[sighting.site];
-  std::optional<Finding> finding = tracker_.Observe(
-      place.health[At(harm)], {.counts = sighting.counts}, step.number, sighting.unix_seconds);
+  std::optional<Finding> finding = Track(place.health[At(harm)], {.counts = sighting.counts},
+                                         step.number, sighting.unix_seconds, step.attempt);
   if (!finding) return;
-  finding->recent = RecentValues(place.health[At(Harm::kDamage)]);
+  const TagHealth& magnitudes = place.health[At(Harm::kDamage)];
+  finding->recent = RecentValues(magnitudes);
+  finding->timing.finite_after_order = magnitudes.finite_step_before.after_order;
+  finding->timing.finite_after_unix_seconds = magnitudes.finite_step_before.unix_seconds;
   finding->harm = harm;
   finding->watched = sighting.watched;
   outcome.findings.push_back({.tag = place.name,
@@ -134,8 +137,8 @@ void Watcher::Report(const Sighting& sighting, Harm harm, const Step& step, Outc
 void Watcher::NoteFinite(uint32_t site, Harm harm, double magnitude, const Step& step,
                          Outcome& outcome) {
   Place& place = places_[site];
-  if (auto finding = tracker_.Observe(place.health[At(harm)], {.counts = {}, .value = magnitude},
-                                      step.number, step.unix_seconds)) {
+  if (auto finding = Track(place.health[At(harm)], {.counts = {}, .value = magnitude}, step.number,
+                           step.unix_seconds)) {
     outcome.findings.push_back(Recovery(place, harm, *std::move(finding), step));
   }
 }
@@ -174,6 +177,7 @@ void Watcher::FollowScaler(const Trace& trace, const Diagnosis& diagnosis, const
     first_skip_->finding.counts = cause.counts;
     first_skip_->finding.occurrences = 1;
     first_skip_->finding.harm = Harm::kStalled;
+    first_skip_->finding.attempt = step.attempt;
     first_skip_->finding.watched = cause.watched;
     first_skip_->finding.watched->made = true;
   }
@@ -202,15 +206,16 @@ std::vector<Growth> Watcher::LeadUp(const Trace& trace, int64_t step) const {
         growth, Growth{.name = place.name, .subject = place.subject, .recent = std::move(recent)});
   }
   std::ranges::sort(grown, std::greater(), &std::pair<double, Growth>::first);
-  // The top of each kind, or the gradients alone would fill the list.
-  std::vector<Growth> lead_up;
+  // Take two of each subject at most, or the gradients alone would fill the list.
+  std::multimap<Subject, Growth> chosen;
   for (auto& [growth, entry] : grown) {
-    if (lead_up.size() < kMaxLeadUp &&
-        std::ranges::count(lead_up, entry.subject, &Growth::subject) < 2) {
-      lead_up.push_back(std::move(entry));
-    }
+    const Subject subject = entry.subject;
+    if (chosen.size() < kMaxLeadUp && chosen.count(subject) < 2)
+      chosen.emplace(subject, std::move(entry));
   }
-  StableSortBy(lead_up, &Growth::subject);
+  std::vector<Growth> lead_up;
+  lead_up.reserve(chosen.size());
+  for (auto& [subject, entry] : chosen) lead_up.push_back(std::move(entry));
   return lead_up;
 }
 
@@ -252,7 +257,7 @@ Watcher::Outcome Watcher::Settle(const Step& step) {
   outcome.rows = WithPlaces(heat_map_.Finish());
   for (Place& place : places_) {
     for (const Harm harm : kHarms) {
-      if (auto finding = FindingTracker::Settle(place.health[At(harm)])) {
+      if (auto finding = RecoverIfFinite(place.health[At(harm)])) {
         outcome.findings.push_back(Recovery(place, harm, *std::move(finding), step));
       }
     }

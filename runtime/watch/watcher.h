@@ -30,6 +30,7 @@ class Watcher {
     // A loss scaler's scale after the step. Unset: there is none.
     std::optional<double> scale;
     bool updated = false;  // An optimizer ran, as far as is known.
+    uint32_t attempt = 0;
   };
   struct Outcome {
     Harm harm = Harm::kNone;
@@ -45,7 +46,9 @@ class Watcher {
   // What Judge() would make of the step so far. Changes nothing.
   Diagnosis Foresee(const Trace& trace, bool scaled) const;
 
-  // For the end of the watch, as FindingTracker::Settle().
+  bool has_judged() const { return has_judged_; }
+
+  // For the end of the watch: reports the places that have recovered.
   Outcome Settle(const Step& step);
 
  private:
@@ -70,9 +73,9 @@ class Watcher {
 
   std::vector<Place> places_;
   std::map<std::pair<std::string, Subject>, uint32_t> sites_;
-  FindingTracker tracker_;
   std::array<bool, 2> evidence_saved_{};  // For damage, and for what was contained.
   bool state_is_bad_ = false;
+  bool has_judged_ = false;
 
   HeatMap heat_map_;
   size_t places_named_ = 0;

@@ -2,6 +2,7 @@
 
 #include <protozero/pbf_writer.hpp>
 
+#include "runtime/base/secrets.h"
 #include "runtime/base/text.h"
 #include "runtime/wire/raw_fields.h"
 
@@ -186,7 +187,6 @@ std::string EncodeFinding(const Point& point, const Finding& finding) {
     message.add_uint64(2, finding.occurrences);
     message.add_bool(3, finding.inf_from_start);
     message.add_bool(4, finding.recovered);
-    message.add_uint64(5, finding.finite_steps_since_onset);
     for (const Streak& streak : finding.streaks) {
       if (streak.length == 0) {
         message.add_message(6, "", 0);
@@ -196,12 +196,18 @@ std::string EncodeFinding(const Point& point, const Finding& finding) {
       entry.add_uint64(1, streak.length);
       entry.add_int64(2, streak.start_step);
       entry.add_double(3, streak.start_unix_seconds);
+      entry.add_uint64(4, streak.start_order);
     }
     message.add_double(7, finding.finite_unix_seconds);
     AddSamples(message, 8, finding.recent);
     message.add_bool(9, finding.receded);
     message.add_enum(10, static_cast<int32_t>(finding.harm));
     if (finding.watched) AddWatched(pbf_writer(message, 11), *finding.watched);
+    message.add_uint32(13, finding.attempt);
+    pbf_writer timing(message, 12);
+    timing.add_uint64(1, finding.timing.order);
+    timing.add_uint64(2, finding.timing.finite_after_order);
+    timing.add_double(3, finding.timing.finite_after_unix_seconds);
   });
 }
 
@@ -225,9 +231,14 @@ std::string EncodeFailure(std::string_view type, std::string_view message,
   pbf_writer exit(bytes);
   exit.add_enum(1, 1);  // KIND_FAILED
   AddBytes(exit, 2, RepairUtf8(type, 150));
-  AddBytes(exit, 3, RepairUtf8(message, 450));
+  AddBytes(exit, 3, RepairUtf8(MaskOwnSecrets(message), 450));
   AddBytes(exit, 4, RepairUtf8(source, 380));
   return bytes;
+}
+
+std::string WithAttempt(std::string exit, uint32_t attempt) {
+  pbf_writer(exit).add_uint32(5, attempt);
+  return exit;
 }
 
 std::string EncodeStreamHeader(const StreamHeader& header) {
@@ -251,6 +262,7 @@ std::string EncodeStreamHeader(const StreamHeader& header) {
   AddBytes(message, 16, header.config);
   AddBytes(message, 17, header.subrun);
   AddBytes(message, 18, header.credentials);
+  message.add_bool(19, header.has_ranks);
   return bytes;
 }
 

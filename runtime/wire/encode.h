@@ -56,8 +56,11 @@ std::string EncodeRefusal(const Point& point, std::string_view reason);
 std::string EncodeFinding(const Point& point, const Finding& finding);
 std::string EncodeMagnitudes(const Magnitudes& row, double unix_seconds);
 
-// A summaryd.v1.Exit for an uncaught exception, of at most 1,000 bytes. Takes any bytes.
+// A summaryd.v1.Exit for a failure, of at most 1,010 bytes. Takes any bytes, and masks the secrets
+// in `message`.
 std::string EncodeFailure(std::string_view type, std::string_view message, std::string_view source);
+// Sets the attempt of such an Exit.
+std::string WithAttempt(std::string exit, uint32_t attempt);
 
 std::string EncodeStreamHeader(const StreamHeader& header);
 

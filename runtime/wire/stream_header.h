@@ -25,6 +25,7 @@ struct StreamHeader {
   std::string config;
   std::string subrun;
   std::string credentials;
+  bool has_ranks = false;
 };
 
 }  // namespace summaryd

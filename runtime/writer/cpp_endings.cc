@@ -10,6 +10,7 @@
 #include <typeinfo>
 
 #include "runtime/writer/process.h"
+#include "runtime/writer/stop_signals.h"
 
 namespace summaryd {
 namespace {
@@ -46,7 +47,7 @@ void OnInterrupt(int number) {
   // A handler that was installed later may call this one. It then decides what happens.
   struct sigaction current{};
   sigaction(number, nullptr, &current);
-  if (current.sa_handler != OnInterrupt) return;
+  if (HandlerBehind(current) != OnInterrupt) return;
   current.sa_handler = SIG_DFL;
   sigaction(number, &current, nullptr);
   static_cast<void>(std::raise(number));

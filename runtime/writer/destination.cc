@@ -1,5 +1,9 @@
 #include "runtime/writer/destination.h"
 
+#include <pwd.h>
+#include <unistd.h>
+
+#include <array>
 #include <climits>
 #include <filesystem>
 #include <limits>
@@ -36,6 +40,29 @@ fs::path WithoutTrailingSlash(const fs::path& path) {
   return path.has_filename() ? path : path.parent_path();
 }
 
+// `user` is empty for this process's own.
+std::optional<std::string> HomeOf(const std::string& user) {
+  if (user.empty() && GetEnv("HOME")) return GetEnv("HOME");
+  passwd entry{};
+  passwd* found = nullptr;
+  std::array<char, 4096> buffer{};
+  getpwnam_r((user.empty() ? UserName(geteuid()) : user).c_str(), &entry, buffer.data(),
+             buffer.size(), &found);
+  return found != nullptr ? std::optional<std::string>(found->pw_dir) : std::nullopt;
+}
+
+absl::StatusOr<Duration> ExitWaitFromEnvironment() {
+  const std::optional<std::string> text = GetEnv("SUMMARYD_EXIT_WAIT");
+  if (!text) return Duration::max();
+  absl::Duration wait;
+  if (!(absl::ParseDuration(*text, &wait) || absl::ParseDuration(*text + "s", &wait)) ||
+      wait < absl::ZeroDuration()) {
+    return Invalid("SUMMARYD_EXIT_WAIT is %s, not a number of seconds or a duration such as 5m",
+                   Quoted(*text));
+  }
+  return absl::ToChronoNanoseconds(wait);
+}
+
 std::string AddressIn(const std::string& credentials_path) {
   const absl::StatusOr<Credentials> credentials = ReadCredentials(credentials_path);
   if (credentials.ok()) return credentials->address;
@@ -45,6 +72,23 @@ std::string AddressIn(const std::string& credentials_path) {
 }
 
 }  // namespace
+
+absl::StatusOr<std::string> LocalPath(const std::string& log_dir) {
+  std::string path = log_dir;
+  for (const char* prefix : {"file://localhost/", "file:///", "file:/"}) {
+    if (!absl::StartsWithIgnoreCase(log_dir, prefix)) continue;
+    // What is left starts with a slash only in "file://runs", which fsspec takes as relative.
+    path = PercentDecode(log_dir.substr(std::string_view(prefix).size()));
+    path = path.starts_with('/') ? path.substr(1) : "/" + path;
+    break;
+  }
+  if (path.find("://") != std::string::npos || path.find('\0') != std::string::npos)
+    return Invalid("log_dir %s is not a path on this machine", Quoted(log_dir));
+  if (!path.starts_with('~')) return path;
+  // As in a shell, the name stays as it is if there is no such user.
+  const std::string first = path.substr(0, path.find('/'));
+  return HomeOf(first.substr(1)).value_or(first) + path.substr(first.size());
+}
 
 std::string DeriveRunName(const std::string& log_dir, const std::string& working_dir) {
   const fs::path path = WithoutTrailingSlash(fs::path(log_dir).lexically_normal());
@@ -61,12 +105,11 @@ std::string DeriveRunName(const std::string& log_dir, const std::string& working
 absl::StatusOr<Destination> ResolveDestination(const WriterOptions& options) {
   Destination destination;
   destination.program = options.program;
-  destination.log_dir = options.log_dir.empty() ? DefaultLogDir(options.comment) : options.log_dir;
+  SUMMARYD_ASSIGN_OR_RETURN(
+      destination.log_dir,
+      LocalPath(options.log_dir.empty() ? DefaultLogDir(options.comment) : options.log_dir));
   SUMMARYD_ASSIGN_OR_RETURN(destination.spool_cap_bytes, spool::CapFromEnvironment());
-  if (destination.log_dir.find("://") != std::string::npos ||
-      destination.log_dir.find('\0') != std::string::npos) {
-    return Invalid("log_dir %s is not a path on this machine", Quoted(destination.log_dir));
-  }
+  SUMMARYD_ASSIGN_OR_RETURN(destination.exit_wait, ExitWaitFromEnvironment());
   std::error_code error;
   const fs::path working_dir = fs::current_path(error);
   if (error && fs::path(destination.log_dir).is_relative()) {
@@ -89,6 +132,8 @@ absl::StatusOr<Destination> ResolveDestination(const WriterOptions& options) {
   if (options.rank > std::numeric_limits<int32_t>::max()) return Invalid("rank is too large");
   std::optional<int64_t> rank = options.rank;
   if (!rank) rank = RankFromEnvironment();
+  // A launcher such as torchrun sets RANK for a job of one process too.
+  header.has_ranks = rank > 0 || (rank == 0 && GetEnv("WORLD_SIZE") != "1");
   destination.is_rank = rank.has_value();
   header.rank = static_cast<uint32_t>(rank.value_or(0));
 
@@ -117,7 +162,7 @@ absl::StatusOr<Destination> ResolveDestination(const WriterOptions& options) {
   header.filename_suffix = options.filename_suffix;
   header.attempt_id = RandomId();
   header.started_unix_seconds = UnixSeconds();
-  header.user = UserName();
+  header.user = UserName(geteuid());
   header.host = HostName();
   return destination;
 }

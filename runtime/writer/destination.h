@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "runtime/base/clock.h"
 #include "runtime/wire/stream_header.h"
 
 namespace summaryd {
@@ -24,13 +25,17 @@ struct WriterOptions {
 };
 
 struct Destination {
-  StreamHeader header;  // Lacks the fields that differ between a writer's streams.
-  std::string log_dir;  // As the user gave it, or the default.
+  StreamHeader header;                   // Lacks the fields that differ between a writer's streams.
+  std::string log_dir;                   // The LocalPath() of what the user gave, or the default.
+  Duration exit_wait = Duration::max();  // The longest that close() and the exit may wait.
   bool is_rank = false;
   bool joins_job = false;  // That of header.job_id, although this process is no part of it.
   uint64_t spool_cap_bytes = 0;
   std::string program;
 };
+
+// `log_dir` with a leading "~" or "file://" resolved. Fails for any other URL.
+absl::StatusOr<std::string> LocalPath(const std::string& log_dir);
 
 // Fills in defaults from the environment. Fails on a value that can never work.
 absl::StatusOr<Destination> ResolveDestination(const WriterOptions& options);

@@ -1,7 +1,6 @@
 #include "runtime/writer/identity.h"
 
 #include <dlfcn.h>
-#include <pwd.h>
 #include <unistd.h>
 
 #include <array>
@@ -110,14 +109,6 @@ bool IsForkedChild() {
   constexpr uint64_t kForkedWithoutExec = 0x40;  // PF_FORKNOEXEC
   const std::optional<ProcessInfo> self = ReadProcess("self");
   return self && (self->flags & kForkedWithoutExec) != 0;
-}
-
-std::string UserName() {
-  passwd entry{};
-  passwd* found = nullptr;
-  std::array<char, 4096> buffer{};
-  getpwuid_r(geteuid(), &entry, buffer.data(), buffer.size(), &found);
-  return found != nullptr ? RepairUtf8(found->pw_name, 256) : absl::StrCat("uid", geteuid());
 }
 
 }  // namespace summaryd

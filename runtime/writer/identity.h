@@ -17,6 +17,4 @@ uint64_t FindJobId(const std::string& root, bool is_rank);
 // Whether this process was forked and has not called exec since.
 bool IsForkedChild();
 
-std::string UserName();
-
 }  // namespace summaryd

@@ -32,13 +32,13 @@ class JobLink {
   // False if none can be started.
   bool SuperviseHelper();
 
-  // When a wait for delivery to `address` last ran out; long ago if none has.
-  Instant GaveUpAt(const std::string& address) const {
-    return address == gave_up_on_ ? gave_up_at_ : Instant::min();
+  // Whether a wait for `address` has timed out since the last progress there.
+  bool HasTimedOut(const std::string& address, double progress_unix_seconds) const {
+    return address == timed_out_address_ && progress_unix_seconds < timed_out_unix_seconds_;
   }
-  void NoteGivingUp(const std::string& address) {
-    gave_up_on_ = address;
-    gave_up_at_ = Now();
+  void NoteTimeout(const std::string& address) {
+    timed_out_address_ = address;
+    timed_out_unix_seconds_ = UnixSeconds();
   }
 
  private:
@@ -59,8 +59,8 @@ class JobLink {
   Duration start_backoff_{};
   bool start_failed_ = false;
 
-  std::string gave_up_on_;
-  Instant gave_up_at_ = Instant::min();
+  std::string timed_out_address_;
+  double timed_out_unix_seconds_ = 0;
 };
 
 }  // namespace summaryd

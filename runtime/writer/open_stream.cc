@@ -1,21 +1,22 @@
 #include "runtime/writer/open_stream.h"
 
 #include <algorithm>
+#include <set>
 
 #include "absl/strings/str_format.h"
+#include "absl/time/time.h"
 #include "runtime/base/text.h"
+#include "runtime/writer/stop_signals.h"
 
 namespace summaryd {
 namespace {
 
 using std::chrono_literals::operator""ms;
 
-// With one fresh try after it, this leaves the process time to exit within the 10 s promised.
-constexpr Duration kDeliveryDeadline = 7500ms;
-// A daemon that just went away may be restarting, so it gets this long from then. One that has been
-// away for longer gets only the time of a fresh try.
-constexpr double kRestartSeconds = 5;
+constexpr Duration kNoProgressTimeout = 10'000ms;
+// A daemon that was away or stuck gets one more try of this length, in case it is back.
 constexpr Duration kFreshTry = 1000ms;
+constexpr Duration kReportInterval = 5000ms;
 
 // Sleeps until the Shipper reports progress. `give_up` is asked after `done`.
 bool Await(OpenStream& stream, Instant deadline, absl::FunctionRef<bool()> done,
@@ -37,8 +38,51 @@ bool Await(OpenStream& stream, Instant deadline, absl::FunctionRef<bool()> done,
   }
 }
 
-}  // namespace
+bool HasTimedOut(const OpenStream& stream) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) {
+  return stream.link->HasTimedOut(stream.address, stream.writer->control().progress_unix_seconds);
+}
 
+// Decides when a wait that follows delivery has to end.
+class ProgressTimer {
+ public:
+  explicit ProgressTimer(Interrupted interrupted) : interrupted_(interrupted) {}
+
+  // Why the wait for `stream` has to end. Empty while it may go on.
+  std::string ReasonToEnd(OpenStream& stream) {
+    if (interrupted_() || StopSignalCount() != signals_) return "a signal ended the wait";
+    const double progress = stream.writer->control().progress_unix_seconds;
+    if (std::exchange(progress_, progress) != progress) {
+      const absl::Duration age = absl::Seconds(std::clamp(UnixSeconds() - progress, 0.0, 60.0));
+      progress_seen_ = std::max(progress_seen_, Now() - absl::ToChronoNanoseconds(age));
+    }
+    const WritersLock lock;
+    if (Now() < progress_seen_ + (HasTimedOut(stream) ? kFreshTry : kNoProgressTimeout)) return "";
+    stream.link->NoteTimeout(stream.address);
+    return "delivery made no progress for 10 s";
+  }
+
+  // A stream that was delivered is progress too.
+  void Restart() { progress_seen_ = Now(); }
+
+ private:
+  Interrupted interrupted_;
+  uint32_t signals_ = StopSignalCount();
+  double progress_ = 0;
+  Instant progress_seen_ = Now();
+};
+
+void TellOfUndelivered(const OpenStream& stream, const std::string& reason) {
+  const uint64_t backlog = spool::Backlog(stream.writer->control());
+  Tell(absl::StrFormat(
+      "run %s is not fully delivered (%s): %s. What is left is in %s. `summaryd sync` or the next "
+      "job on this host delivers it, if that folder outlives this job; a container's own disk "
+      "does not",
+      Quoted(stream.run),
+      backlog > 0 ? Plural(backlog, "record") + " waiting" : "its end or its alerts are waiting",
+      reason, stream.link->dir()->path()));
+}
+
+}  // namespace
 bool AwaitFlush(OpenStream& stream, uint32_t request, Instant deadline, Interrupted interrupted) {
   const spool::StreamControl& control = stream.writer->control();
   return Await(
@@ -49,31 +93,55 @@ bool AwaitFlush(OpenStream& stream, uint32_t request, Instant deadline, Interrup
       [&] { return control.away_since_unix_seconds != 0 || interrupted(); });
 }
 
-bool AwaitDelivery(OpenStream& stream, Instant since, Interrupted interrupted) {
-  const spool::StreamControl& control = stream.writer->control();
-  Duration patience = kDeliveryDeadline;
-  {
-    // As when close() is followed by another, or by the report of an exception.
-    const WritersLock lock;
-    if (since < stream.link->GaveUpAt(stream.address) + kDeliveryDeadline) patience = kFreshTry;
+bool IsWorthWaitingFor(const OpenStream& stream) {
+  return stream.writer->control().away_since_unix_seconds == 0 && !HasTimedOut(stream);
+}
+
+void AwaitRoom(OpenStream& stream, absl::FunctionRef<bool()> has_room, Interrupted interrupted) {
+  spool::StreamControl& control = stream.writer->control();
+  ProgressTimer timer(interrupted);
+  control.findings_held_until_unix_seconds = 0;
+  control.sync_requested = 1;
+  stream.link->dir()->Ring();
+  Await(
+      stream, Instant::max(),
+      [&] {
+        const WritersLock lock;
+        return has_room();
+      },
+      [&] { return !timer.ReasonToEnd(stream).empty() || control.away_since_unix_seconds != 0; });
+}
+
+void AwaitDelivery(std::span<const std::shared_ptr<OpenStream>> streams, Instant since,
+                   Interrupted interrupted) {
+  const Instant start = Now();
+  Instant next_report = start + kReportInterval;
+  ProgressTimer timer(interrupted);
+  std::set<std::string> told_runs;  // A run's sub-runs have nothing to add.
+  for (const std::shared_ptr<OpenStream>& stream : streams) {
+    const spool::StreamControl& control = stream->writer->control();
+    std::string reason;
+    const auto must_end = [&] {
+      reason = timer.ReasonToEnd(*stream);
+      if (Now() - since >= stream->exit_wait) reason = "SUMMARYD_EXIT_WAIT ended the wait";
+      // Closing has made the Shipper try again, and that try decides.
+      if (control.away_since_unix_seconds != 0 &&
+          (control.failures != stream->failures_at_close || Now() > start + kFreshTry)) {
+        reason = "the daemon is not taking it (" + Printable(control.last_error.Load()) + ")";
+      }
+      if (reason.empty() && Now() > next_report) {
+        next_report = Now() + kReportInterval;
+        Tell(absl::StrFormat("waiting for the delivery of run %s: %s left", Quoted(stream->run),
+                             Plural(spool::Backlog(control), "record")));
+      }
+      return !reason.empty();
+    };
+    if (Await(*stream, Instant::max(), [&] { return control.delivered != 0; }, must_end)) {
+      timer.Restart();
+    } else if (told_runs.insert(stream->run).second) {
+      TellOfUndelivered(*stream, reason.empty() ? "no helper can be started" : reason);
+    }
   }
-  const auto hopeless = [&] {
-    const double away_since = control.away_since_unix_seconds;
-    return away_since != 0 && UnixSeconds() > away_since + kRestartSeconds &&
-           Now() > since + kFreshTry;
-  };
-  if (Await(
-          stream, since + patience, [&] { return control.delivered != 0; },
-          [&] { return hopeless() || interrupted(); })) {
-    return true;
-  }
-  const WritersLock lock;
-  stream.link->NoteGivingUp(stream.address);
-  Tell(absl::StrFormat(
-      "run %s is not fully delivered (%s waiting). The data is safe in %s, and `summaryd sync` or "
-      "the next job on this host delivers it",
-      Quoted(stream.run), Plural(spool::Backlog(control), "record"), stream.link->dir()->path()));
-  return false;
 }
 
 }  // namespace summaryd

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "absl/functional/function_ref.h"
@@ -22,16 +23,33 @@ struct OpenStream {
   std::unique_ptr<spool::StreamWriter> writer;
   std::string run;
   std::string address;
-  bool awaited = false;  // It is closed, and has had its wait.
+  Duration exit_wait = Duration::max();
+  uint32_t failures_at_close = 0;  // The control block's count when the stream was closed.
+  bool awaited = false;            // It is closed, and has had its wait.
 };
 
 // Waits until readers can see what `request` covers. Gives up at once if the daemon is away.
 bool AwaitFlush(OpenStream& stream, uint32_t request, Instant deadline, Interrupted interrupted)
     ABSL_LOCKS_EXCLUDED(WritersMutex());
 
-// Waits until a closed stream is synced and its alerts have been tried, and returns within 10 s of
-// `since`. If that did not happen, says where the data is.
-bool AwaitDelivery(OpenStream& stream, Instant since, Interrupted interrupted)
+// The two waits below last while delivery advances. They end after 10 s without progress, on Ctrl-C
+// or SIGTERM, and at once if the daemon is away.
+
+// Whether a wait for room in the spool could succeed.
+bool IsWorthWaitingFor(const OpenStream& stream) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+
+// Waits until `has_room`, which is called with the lock held.
+void AwaitRoom(OpenStream& stream, absl::FunctionRef<bool()> has_room, Interrupted interrupted)
     ABSL_LOCKS_EXCLUDED(WritersMutex());
+
+// Waits until closed streams are synced and their alerts have been tried. Says on stderr how the
+// wait is going, and what is left if it gives up. A stream's `exit_wait` counts from `since`.
+void AwaitDelivery(std::span<const std::shared_ptr<OpenStream>> streams, Instant since,
+                   Interrupted interrupted) ABSL_LOCKS_EXCLUDED(WritersMutex());
+
+// A language binding runs a logging call's wait through this. Python's releases the GIL, and runs
+// signal handlers whenever `interrupted` is polled.
+using Wait = absl::FunctionRef<void(Interrupted interrupted)>;
+inline void (*run_wait)(Wait wait) = [](Wait wait) { wait(NeverInterrupted); };
 
 }  // namespace summaryd

@@ -4,8 +4,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstdlib>
 
+#include "absl/strings/str_cat.h"
 #include "runtime/base/checksum.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
@@ -13,6 +15,7 @@
 #include "runtime/spool/root.h"
 #include "runtime/wire/encode.h"
 #include "runtime/writer/identity.h"
+#include "runtime/writer/stop_signals.h"
 
 namespace summaryd {
 
@@ -32,7 +35,7 @@ Process::Process() : ending_is_excused_(IsForkedChild()) {
                    Get().AfterForkInChild();
                    WritersMutex().unlock();
                  });
-  if (std::atexit([] { Get().Finish(NeverInterrupted); }) != 0) {
+  if (on_exit([](int status, void* /*unused*/) { Get().OnExit(status & 0xFF); }, nullptr) != 0) {
     Tell("warning: cannot register an exit handler, so writers need closing by hand");
   }
 }
@@ -50,6 +53,16 @@ void Process::Add(Member* writer, const StreamHeader& header) {
 }
 
 void Process::Remove(Member* writer) { std::erase(writers_, writer); }
+
+Attempts& Process::AttemptsAt(const StreamHeader& header) {
+  Attempts& attempts = attempts_[absl::StrCat(header.address, "\n",
+                                              header.address.empty() ? header.log_dir : header.run,
+                                              "\n", header.rank)];
+  // A run may have a thousand sub-runs, and their writers only follow its attempts.
+  if (!header.subrun.empty()) return attempts;
+  for (const Member* writer : writers_) writer->ShareLastSteps(attempts);
+  return attempts;
+}
 
 absl::StatusOr<std::shared_ptr<OpenStream>> Process::StartStream(const Destination& destination) {
   absl::Status first_error;
@@ -73,6 +86,7 @@ absl::StatusOr<std::shared_ptr<OpenStream>> Process::StartStreamIn(const std::st
   auto stream = std::make_shared<OpenStream>();
   stream->run = destination.header.run;
   stream->address = destination.header.address;
+  stream->exit_wait = destination.exit_wait;
   stream->link = link_.lock();
   if (!stream->link || stream->link->root() != root || stream->link->dir()->Removed()) {
     SUMMARYD_ASSIGN_OR_RETURN(stream->link, JobLink::Open(root, destination));
@@ -83,8 +97,9 @@ absl::StatusOr<std::shared_ptr<OpenStream>> Process::StartStreamIn(const std::st
   header.opened_unix_seconds = UnixSeconds();
   header.pid = static_cast<uint32_t>(getpid());
   SUMMARYD_ASSIGN_OR_RETURN(
-      stream->writer, spool::StreamWriter::Create(stream->link->dir(), header.stream_id,
-                                                  EncodeStreamHeader(header), ending_is_excused_));
+      stream->writer,
+      spool::StreamWriter::Create(stream->link->dir(), header.stream_id, EncodeStreamHeader(header),
+                                  ending_is_excused_ || finishing_since_));
   link_ = stream->link;
   ReplaceOpenControl(nullptr, &stream->writer->control());
   stream->link->Follow(header.attempt_id);
@@ -95,8 +110,9 @@ absl::StatusOr<std::shared_ptr<OpenStream>> Process::StartStreamIn(const std::st
 void Process::CloseStream(std::shared_ptr<OpenStream> stream, const Destination& destination,
                           std::string_view exit) {
   ReplaceOpenControl(&stream->writer->control(), nullptr);
+  stream->failures_at_close = stream->writer->control().failures;
   stream->writer->Close(exit);
-  last_closed_ = {.destination = destination, .step = stream->writer->control().last_step};
+  last_closed_ = {{.destination = destination, .step = stream->writer->control().last_step}};
   closed_.push_back(std::move(stream));
 }
 
@@ -134,12 +150,24 @@ void Process::Fail(std::string_view type, std::string_view message, std::string_
   const std::string exit = EncodeFailure(type, message, source);
   bool reported = false;
   for (Member* writer : writers_) reported |= writer->EndStream(exit);
-  if (reported || !last_closed_) return;
-  const LastClosed last = *last_closed_;
-  if (const auto stream = StartStream(last.destination); stream.ok()) {
-    (*stream)->writer->control().last_step = last.step;
-    CloseStream(*stream, last.destination, exit);
+  if (reported) return;
+  for (const LastClosed& last : std::exchange(last_closed_, {})) {
+    if (const auto stream = StartStream(last.destination); stream.ok()) {
+      (*stream)->writer->control().last_step = last.step;
+      CloseStream(*stream, last.destination, exit);
+    }
   }
+}
+
+void Process::OnExit(int status) {
+  // A shell gives 130 for a command that Ctrl-C ended, and launchers pass that on.
+  bool failed = status != 0 && status != 128 + SIGINT && StopSignalCount() == 0;
+  if (failed && !WritersLock::Reentered()) {
+    const WritersLock lock;
+    failed = stops_.empty();  // A job that a rule asked to end may choose any status.
+  }
+  if (failed) Fail(absl::StrCat("exit status ", status), "", "");
+  Finish(NeverInterrupted);
 }
 
 void Process::Finish(Interrupted interrupted) {
@@ -148,18 +176,25 @@ void Process::Finish(Interrupted interrupted) {
     return;
   }
   std::vector<std::shared_ptr<OpenStream>> waiting;
+  Instant since;
   {
     const WritersLock lock;
-    ending_is_excused_ = true;
-    for (Member* writer : writers_) writer->EndStream("");
+    if (!finishing_since_) finishing_since_ = Now();
+    since = *finishing_since_;
+    // Python calls this before the exit status is known, so OnExit() may need these runs again.
+    std::vector<LastClosed> runs;
+    for (Member* writer : writers_) {
+      if (writer->EndStream("") && !last_closed_.empty() &&
+          last_closed_.back().destination.header.subrun.empty()) {
+        runs.push_back(last_closed_.back());
+      }
+    }
+    if (!runs.empty()) last_closed_ = std::move(runs);
     for (const std::shared_ptr<OpenStream>& stream : closed_) {
       if (!std::exchange(stream->awaited, true)) waiting.push_back(stream);
     }
   }
-  const Instant since = Now();
-  for (const std::shared_ptr<OpenStream>& stream : waiting) {
-    AwaitDelivery(*stream, since, interrupted);
-  }
+  AwaitDelivery(waiting, since, interrupted);
   const WritersLock lock;
   Prune();
 }

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "runtime/writer/attempts.h"
 #include "runtime/writer/destination.h"
 #include "runtime/writer/open_stream.h"
 
@@ -26,6 +28,8 @@ class Process {
     virtual bool EndStream(std::string_view exit) = 0;
     // Whether it is open, and writes to the folder of `header` though it has another log_dir.
     virtual bool CollidesWith(const StreamHeader& header) const = 0;
+    // Brings `attempts` up to date with its tags, if they are its run's.
+    virtual void ShareLastSteps(const Attempts& attempts) const = 0;
     // In a forked child: the stream stays with the parent.
     virtual void ForgetStream() = 0;
   };
@@ -36,6 +40,9 @@ class Process {
   void Add(Member* writer, const StreamHeader& header)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void Remove(Member* writer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+
+  // What the writers of that run share, with the last steps that they have logged so far.
+  Attempts& AttemptsAt(const StreamHeader& header) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
   // Starts a stream in the first spool that works, and the job's helper if it has none.
   absl::StatusOr<std::shared_ptr<OpenStream>> StartStream(const Destination& destination)
@@ -59,11 +66,11 @@ class Process {
   // The same for the streams that are open now. Async-signal-safe.
   void ExcuseFromSignalHandler();
 
-  // Reports an uncaught exception to the open runs, or else to the one that was closed last.
+  // Reports a failure to the open runs, or else to those that were closed last.
   void Fail(std::string_view type, std::string_view message, std::string_view source)
       ABSL_LOCKS_EXCLUDED(WritersMutex());
 
-  // Closes every writer and waits for delivery, 10 s at most in all. Runs at exit.
+  // Closes every writer, and waits for as long as delivery advances. Runs at exit.
   void Finish(Interrupted interrupted) ABSL_LOCKS_EXCLUDED(WritersMutex());
 
  private:
@@ -71,6 +78,7 @@ class Process {
   absl::StatusOr<std::shared_ptr<OpenStream>> StartStreamIn(const std::string& root,
                                                             const Destination& destination)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  void OnExit(int status) ABSL_LOCKS_EXCLUDED(WritersMutex());
   void AfterForkInChild() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void ReplaceOpenControl(spool::StreamControl* from, spool::StreamControl* to);
 
@@ -82,7 +90,10 @@ class Process {
   std::vector<Member*> writers_ ABSL_GUARDED_BY(WritersMutex());
   std::weak_ptr<JobLink> link_ ABSL_GUARDED_BY(WritersMutex());
   std::vector<std::shared_ptr<OpenStream>> closed_ ABSL_GUARDED_BY(WritersMutex());
-  std::optional<LastClosed> last_closed_ ABSL_GUARDED_BY(WritersMutex());
+  // The last writer that was closed, or all that Finish() closed.
+  std::vector<LastClosed> last_closed_ ABSL_GUARDED_BY(WritersMutex());
+  std::map<std::string, Attempts> attempts_ ABSL_GUARDED_BY(WritersMutex());
+  std::optional<Instant> finishing_since_ ABSL_GUARDED_BY(WritersMutex());
   std::set<std::string> stops_ ABSL_GUARDED_BY(WritersMutex());
   bool ending_is_excused_ ABSL_GUARDED_BY(WritersMutex());
   bool told_of_fallback_ ABSL_GUARDED_BY(WritersMutex()) = false;

@@ -1,5 +1,7 @@
 #include "runtime/writer/writer_core.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <filesystem>
@@ -11,6 +13,7 @@
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/numerics/image.h"
+#include "runtime/writer/stop_signals.h"
 
 namespace summaryd {
 namespace {
@@ -18,6 +21,8 @@ namespace {
 using spool::Weight;
 
 constexpr double kMaintenanceSeconds = 0.05;
+// The longest that a finding waits for the end of a watch's step.
+constexpr double kLongestStepSeconds = 30;
 constexpr size_t kMaxWarnings = 20;
 // Each holds a descriptor, and a line for each of 1,000 classes would use up the usual soft limit.
 constexpr size_t kManySubRuns = 64;
@@ -46,14 +51,28 @@ absl::StatusOr<std::unique_ptr<WriterCore>> WriterCore::Create(const WriterOptio
     std::error_code ignored;
     std::filesystem::create_directories(destination.header.log_dir, ignored);
   }
-  return Open(std::move(destination), options.purge_step);
+  return Open(std::move(destination), options.purge_step, std::make_shared<Watches>());
 }
 
+WriterCore::WriterCore(Destination destination, Attempts& attempts,
+                       std::shared_ptr<Watches> watches)
+    : log_dir_(destination.log_dir),
+      has_address_(!destination.header.address.empty()),
+      rank_(destination.header.rank),
+      destination_(std::move(destination)),
+      attempts_(&attempts),
+      watches_(std::move(watches)),
+      tags_(attempts, [this](const Point& point, const Finding& finding)
+                          ABSL_NO_THREAD_SAFETY_ANALYSIS { Report(point, finding); }) {}
+
 std::unique_ptr<WriterCore> WriterCore::Open(Destination destination,
-                                             std::optional<int64_t> purge_step) {
-  std::unique_ptr<WriterCore> writer(new WriterCore(std::move(destination)));
+                                             std::optional<int64_t> purge_step,
+                                             std::shared_ptr<Watches> watches) {
   Process& process = Process::Get();
   const WritersLock lock;
+  Attempts& attempts = process.AttemptsAt(destination.header);
+  std::unique_ptr<WriterCore> writer(
+      new WriterCore(std::move(destination), attempts, std::move(watches)));
   process.Add(writer.get(), writer->destination_.header);
   writer->pending_purge_step_ = purge_step;
   writer->Maintain(UnixSeconds());
@@ -72,7 +91,7 @@ absl::StatusOr<std::unique_ptr<WriterCore>> WriterCore::OpenSubRun(std::string_v
     if (subruns_.size() == kManySubRuns) RaiseFileLimit();
   }
   destination.header.subrun = path->path();
-  return Open(std::move(destination), std::nullopt);
+  return Open(std::move(destination), std::nullopt, watches_);
 }
 
 absl::StatusOr<WriterCore*> WriterCore::SubRun(const std::string& name) {
@@ -108,43 +127,53 @@ WriterCore::Call WriterCore::MakeCall(std::string_view tag, const When& when) {
 }
 
 absl::Status WriterCore::AddScalar(std::string_view tag, double value, const When& when) {
-  const Call call = MakeCall(tag, when);
-  const WritersLock lock;
-  return LogScalar(call, value);
+  return LogScalar(MakeCall(tag, when), value);
 }
 
-// The first part is LogLocked() for the usual case, in which nothing needs saying.
 absl::Status WriterCore::LogScalar(const Call& call, double value) {
-  const Point& point = call.point;
-  const auto known = tags_.find(absl::string_view(point.tag.data(), point.tag.size()));
-  if (known != tags_.end() && known->second.health.occurrences == 0 && !known->second.harmless &&
-      call.has_step && stream_ && std::isfinite(value + point.wall_time_unix_seconds) &&
-      std::abs(call.now_unix_seconds - maintained_unix_seconds_) <= kMaintenanceSeconds)
-      [[likely]] {
-    spool::StreamWriter& spool = *stream_->writer;
-    if (spool.control().stop_requested.load(std::memory_order_relaxed) == 0 &&
-        spool.lane(Weight::kSmall)
-            .TryAppendInPlace(point.tag.size() + kScalarOverheadBytes,
-                              [&](char* out) { return PutScalar(point, value, out); })) {
-      spool.control().last_step.store(point.step, std::memory_order_relaxed);
-      tracker_.NoteFinite(known->second.health, point.step, value, call.now_unix_seconds);
+  {
+    const WritersLock lock;
+    if (TryLogScalar(call, value)) [[likely]]
       return absl::OkStatus();
-    }
   }
-  return LogLocked(call, Reading::Of(value), EncodeScalar(point, value), Weight::kSmall);
+  return Log(call, Reading::Of(value), EncodeScalar(call.point, value), Weight::kSmall);
+}
+
+bool WriterCore::TryLogScalar(const Call& call, double value) {
+  const Point& point = call.point;
+  TagChecker::Tag* const tag = tags_.Find(point.tag);
+  if (tag == nullptr || !tag->is_healthy() || !call.has_step || !stream_ ||
+      !std::isfinite(value + point.wall_time_unix_seconds) ||
+      std::abs(call.now_unix_seconds - maintained_unix_seconds_) > kMaintenanceSeconds) {
+    return false;
+  }
+  spool::StreamWriter& spool = *stream_->writer;
+  if (spool.control().stop_requested.load(std::memory_order_relaxed) != 0 ||
+      !spool.lane(Weight::kSmall)
+           .TryAppendInPlace(point.tag.size() + kScalarOverheadBytes,
+                             [&](char* out) { return PutScalar(point, value, out); })) {
+    return false;
+  }
+  spool.control().last_step.store(point.step, std::memory_order_relaxed);
+  tag->last_step = point.step;
+  TrackFinite(tag->health, point.step, value, call.now_unix_seconds);
+  return true;
 }
 
 absl::Status WriterCore::AddScalars(std::span<const TaggedScalar> scalars, const When& when) {
   Call call = MakeCall("", when);
-  const WritersLock lock;
-  for (const auto& [tag, value] : scalars) {
-    if (!tags_.contains(absl::string_view(tag.data(), tag.size())))
-      SUMMARYD_RETURN_IF_ERROR(CheckTag(tag));
+  {
+    const WritersLock lock;
+    for (const auto& [tag, value] : scalars) {
+      if (tags_.Find(tag) == nullptr) SUMMARYD_RETURN_IF_ERROR(CheckTag(tag));
+    }
   }
   absl::Status status;
   for (const auto& [tag, value] : scalars) {
     call.point.tag = tag;
-    status.Update(LogScalar(call, value));
+    absl::Status result = LogScalar(call, value);
+    if (absl::IsCancelled(result)) return result;
+    status.Update(std::move(result));
   }
   return status;
 }
@@ -178,12 +207,15 @@ absl::Status WriterCore::AddImage(std::string_view tag, const TensorView& pixels
   const std::string prefix = EncodeImagePrefix(call.point, layout->Blank(), layout->bytes());
   const size_t size = prefix.size() + layout->bytes();
   // Fresh memory would cost a fault for each page, which is more than the rendering.
+  // The buffer is taken out, because a signal handler may log an image while this call waits.
   thread_local std::string kept;
-  std::string once;
-  std::string& record = size <= kKeptImageBytes ? kept : once;
+  std::string record = size <= kKeptImageBytes ? std::move(kept) : std::string();
   record.resize(std::max(size, record.size()));
   layout->RenderInto(record.data() + prefix.copy(record.data(), size), stats);
-  return Log(call, Reading::Of(original.value_or(stats)), {record.data(), size}, Weight::kBulky);
+  absl::Status status =
+      Log(call, Reading::Of(original.value_or(stats)), {record.data(), size}, Weight::kBulky);
+  if (size <= kKeptImageBytes) kept = std::move(record);
+  return status;
 }
 
 absl::Status WriterCore::Add(std::string_view tag, const Reading& reading, const When& when,
@@ -212,42 +244,214 @@ void WriterCore::Purge(int64_t step) {
 
 absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::string_view record,
                              Weight weight, std::string_view reason) {
-  const WritersLock lock;
-  return LogLocked(call, reading, record, weight, reason);
-}
-
-absl::Status WriterCore::LogLocked(const Call& call, const Reading& reading,
-                                   std::string_view record, Weight weight,
-                                   std::string_view reason) {
   const Point& point = call.point;
   if (!std::isfinite(point.wall_time_unix_seconds)) {
     return About(point.tag, Invalid("the wall time is %f", point.wall_time_unix_seconds));
   }
-  SUMMARYD_ASSIGN_OR_RETURN(TagState* const tag, StateOf(point.tag));
-  MaintainIfDue(call.now_unix_seconds);
-  if (stream_) stream_->writer->control().last_step.store(point.step, std::memory_order_relaxed);
-
-  if (call.checked) Observe(*tag, point.tag, reading, point.step, call.now_unix_seconds);
-  if (tag == &surplus_tags_) {
-    Refuse(point, absl::StrFormat("the run is at its limit of %d tags", kMaxTagsPerRun));
-  } else if (record.empty()) {
-    Refuse(point, reason);
-  } else {
-    Append(record, weight);
-    if (!call.has_step && std::exchange(tag->logged_without_step, true) &&
+  {
+    const WritersLock lock;
+    SUMMARYD_ASSIGN_OR_RETURN(TagChecker::Tag* const tag, tags_.FindOrAdd(point.tag, point.step));
+    MaintainIfDue(call.now_unix_seconds);
+    if (stream_) stream_->writer->control().last_step.store(point.step, std::memory_order_relaxed);
+    if (call.checked) {
+      tags_.Check(
+          *tag,
+          {.tag = point.tag, .step = point.step, .wall_time_unix_seconds = call.now_unix_seconds},
+          reading);
+    }
+    const bool storable = !tags_.IsOverLimit(*tag) && !record.empty();
+    if (storable && !call.has_step && std::exchange(tag->logged_without_step, true) &&
         warnings_.size() < kMaxWarnings) {
       WarnOnce(absl::StrFormat("%s is logged again with no step, so its points pile up at step 0",
                                Quoted(point.tag)));
     }
+    if (!storable || !MustWaitForRoom(record.size(), weight)) {
+      if (storable) {
+        Append(record, weight);
+      } else if (tags_.IsOverLimit(*tag)) {
+        Refuse(point, absl::StrFormat("the run is at its limit of %d tags", kMaxTagsPerRun));
+      } else {
+        Refuse(point, reason);
+      }
+      return call.checked ? TakeStop() : absl::OkStatus();
+    }
   }
-  return call.checked ? TakeStop() : absl::OkStatus();
+  SUMMARYD_RETURN_IF_ERROR(AppendAfterWait(record, weight));
+  return call.checked ? CheckStop() : absl::OkStatus();
 }
 
-absl::StatusOr<WriterCore::TagState*> WriterCore::StateOf(std::string_view tag) {
-  const auto known = tags_.find(absl::string_view(tag.data(), tag.size()));
-  if (known != tags_.end()) return &known->second;
-  SUMMARYD_RETURN_IF_ERROR(CheckTag(tag));
-  return tags_.size() < kMaxTagsPerRun ? &tags_[std::string(tag)] : &surplus_tags_;
+absl::Status WriterCore::Tap(std::string_view tag, const Stats& stats, int64_t step,
+                             double unix_seconds, bool may_be_mask) {
+  const WritersLock lock;
+  SUMMARYD_ASSIGN_OR_RETURN(TagChecker::Tag* const state, tags_.FindOrAdd(tag, step));
+  MaintainIfDue(UnixSeconds());
+  const Point point = {.tag = tag, .step = step, .wall_time_unix_seconds = unix_seconds};
+  if (may_be_mask && stats.counts.kinds() == kNegInf) {
+    tags_.CheckMask(*state, point, Reading::Of(stats));
+  } else {
+    tags_.Check(*state, point, Reading::Of(stats));
+  }
+  return absl::OkStatus();
+}
+
+void WriterCore::OpenWatch() {
+  const WritersLock lock;
+  ++watches_->open;
+  watches_->last_step.reset();
+  watches_->start = StartingPoint(*attempts_);
+}
+
+void WriterCore::CloseWatch() {
+  const WritersLock lock;
+  watches_->open = std::max(watches_->open - 1, 0);  // A forked child has forgotten its parent's.
+  ReleaseFindings();
+}
+
+uint32_t WriterCore::AttemptOfStep(int64_t step, bool is_first_step) {
+  const WritersLock lock;
+  if (is_first_step) watches_->start.NoteFirstStep(kWatchSteps, step, *attempts_);
+  attempts_->last_steps[kWatchSteps] = step;
+  return attempts_->current;
+}
+
+void WriterCore::WatchScaler(bool watching) {
+  const WritersLock lock;
+  tags_.WatchScaler(watching);
+}
+
+void WriterCore::ExcuseHeld() {
+  const WritersLock lock;
+  tags_.ReleaseHeld(HUGE_VAL, /*skipped=*/true);
+}
+
+void WriterCore::ReportStep(std::span<const TaggedFinding> findings, int64_t step,
+                            double unix_seconds, bool skipped) {
+  const WritersLock lock;
+  MaintainIfDue(UnixSeconds());
+  if (stream_) stream_->writer->control().last_step.store(step, std::memory_order_relaxed);
+  for (const TaggedFinding& tagged : findings) {
+    Report({.tag = tagged.tag, .step = tagged.step, .wall_time_unix_seconds = tagged.unix_seconds},
+           tagged.finding);
+  }
+  tags_.OnStepEnd(step, unix_seconds, skipped);
+  watches_->last_step = step;
+  ReleaseFindings();
+}
+
+absl::Status WriterCore::AddMagnitudes(std::span<const Magnitudes> rows, double unix_seconds) {
+  for (const Magnitudes& row : rows) {
+    const std::string record = EncodeMagnitudes(row, unix_seconds);
+    {
+      const WritersLock lock;
+      if (!open_) break;
+      if (!MustWaitForRoom(record.size(), Weight::kBulky)) {
+        Append(record, Weight::kBulky);
+        continue;
+      }
+    }
+    SUMMARYD_RETURN_IF_ERROR(AppendAfterWait(record, Weight::kBulky));
+  }
+  return absl::OkStatus();
+}
+
+void WriterCore::Report(const Point& point, const Finding& finding) {
+  const bool is_onset =
+      !finding.recovered && finding.occurrences <= 1 && finding.harm != Harm::kNone;
+  if (is_onset && open_) EnsureStream();
+  const bool held = watches_->open > 0 && !finding.recovered && finding.harm != Harm::kNone &&
+                    (finding.watched || point.step != watches_->last_step);
+  if (held) HoldFindings(UnixSeconds() + kLongestStepSeconds);
+  const bool spooled = Append(EncodeFinding(point, finding), Weight::kUrgent);
+  if (!is_onset || (finding.watched && !finding.watched->made)) return;
+  if (!spooled) {
+    // No daemon will hear of it.
+    Tell(absl::StrFormat("ALERT in run %s: %s is not finite at step %d (%s)",
+                         Quoted(destination_.header.run), Quoted(point.tag), point.step,
+                         Describe(finding.counts)));
+  } else if (!held) {
+    stream_->link->dir()->RingUrgently();
+  }
+}
+
+// A hold that has run out is not renewed until a step ends.
+void WriterCore::HoldFindings(double until_unix_seconds) {
+  if (!stream_) return;
+  std::atomic<double>& held_until = stream_->writer->control().findings_held_until_unix_seconds;
+  if (held_until == 0) held_until = until_unix_seconds;
+  watches_->is_holding = true;
+}
+
+void WriterCore::ReleaseFindings() {
+  if (!std::exchange(watches_->is_holding, false)) return;
+  for (const auto& [name, subrun] : subruns_) {
+    if (subrun->stream_) subrun->stream_->writer->control().findings_held_until_unix_seconds = 0;
+  }
+  if (!stream_) return;
+  stream_->writer->control().findings_held_until_unix_seconds = 0;
+  stream_->link->dir()->RingUrgently();
+}
+
+absl::Status WriterCore::CheckStop() {
+  const WritersLock lock;
+  return TakeStop();
+}
+
+absl::Status WriterCore::TakeStop() {
+  if (!stream_ || stream_->writer->control().stop_requested == 0) return absl::OkStatus();
+  spool::StreamControl& control = stream_->writer->control();
+  control.stop_requested = 0;
+  const std::string stop = RepairUtf8(control.stop.Load());
+  stream_->link->PrintNotices();
+  // Stop only once, so that a handler can still log, through any of the process's writers.
+  return Process::Get().IsNewStop(ParseStop(stop).incident) ? absl::AbortedError(stop)
+                                                            : absl::OkStatus();
+}
+
+std::optional<int64_t> WriterCore::LatestStep() const {
+  const WritersLock lock;
+  if (!open_) return std::nullopt;
+  return stream_ ? stream_->writer->control().last_step.load() : 0;
+}
+
+bool WriterCore::MustWaitForRoom(size_t record_bytes, Weight weight) {
+  if (!stream_ || !IsWorthWaitingFor(*stream_)) return false;
+  spool::LaneWriter& lane = stream_->writer->lane(weight);
+  // Asked first: once the lane is synced, it may exceed the spool's allowance.
+  const bool has_unsynced = lane.HasUnsynced();
+  return !lane.MakeRoomFor(record_bytes, weight) && has_unsynced &&
+         absl::IsResourceExhausted(lane.refusal());
+}
+
+absl::Status WriterCore::AppendAfterWait(std::string_view record, Weight weight) {
+  std::shared_ptr<OpenStream> stream;
+  {
+    const WritersLock lock;
+    EnsureStream();
+    stream = stream_;
+  }
+  bool cancelled = false;
+  if (stream) {
+    run_wait([&](Interrupted interrupted) {
+      AwaitRoom(
+          *stream,
+          [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+            return stream_ != stream || !MustWaitForRoom(record.size(), weight);
+          },
+          [&] { return cancelled = interrupted(); });
+    });
+  }
+  const WritersLock lock;
+  Maintain(UnixSeconds());
+  // A signal may have ended the wait, or another thread may have taken the room. The daemon is
+  // still taking data then, so the record gets room beyond the allowance.
+  const bool has_room = stream_ && IsWorthWaitingFor(*stream_) &&
+                        stream_->writer->lane(weight).MakeRoomFor(record.size(), Weight::kUrgent);
+  if (has_room) {
+    stream_->writer->lane(weight).Append(record, Weight::kUrgent);
+  } else {
+    Append(record, weight);
+  }
+  return cancelled ? absl::CancelledError() : absl::OkStatus();
 }
 
 void WriterCore::MaintainIfDue(double now_unix_seconds) {
@@ -287,23 +491,37 @@ void WriterCore::WarnOnce(const std::string& warning) {
   }
 }
 
-void WriterCore::Maintain(double now_unix_seconds) {
-  if (stream_ && stream_->writer->Removed()) {
+void WriterCore::EnsureStream() {
+  int64_t last_step = 0;
+  if (stream_ && !stream_->writer->Repair()) {
     WarnOnce("the spool " + stream_->link->dir()->path() + " was deleted; starting a new one");
+    // A new job file gets a new helper, which takes over what is left of the job's streams.
+    if (stream_->link->dir()->Removed() && access(stream_->writer->path().c_str(), F_OK) == 0) {
+      stream_->link->dir()->KillShipper();
+    }
+    // Another helper would not share the deleted file, so it could not report the delivery.
+    stream_->awaited = true;
+    last_step = stream_->writer->control().last_step;
     Process::Get().CloseStream(std::move(stream_), destination_, "");
   }
   open_ = true;
-  maintained_unix_seconds_ = now_unix_seconds;
-  if (!stream_) {
-    absl::StatusOr<std::shared_ptr<OpenStream>> stream = Process::Get().StartStream(destination_);
-    if (!stream.ok()) {
-      no_stream_cause_ = "no spool can be used: " + MessageOf(stream.status());
-      return;
-    }
-    stream_ = *std::move(stream);
-    // Later streams of this writer belong to the same job, wherever they are spooled.
-    if (destination_.header.job_id == 0) destination_.header.job_id = stream_->link->job_id();
+  if (stream_) return;
+  absl::StatusOr<std::shared_ptr<OpenStream>> stream = Process::Get().StartStream(destination_);
+  if (!stream.ok()) {
+    no_stream_cause_ = "no spool can be used: " + MessageOf(stream.status());
+    return;
   }
+  stream_ = *std::move(stream);
+  stream_->writer->control().last_step = last_step;
+  // Later streams of this writer belong to the same job, wherever they are spooled.
+  if (destination_.header.job_id == 0) destination_.header.job_id = stream_->link->job_id();
+}
+
+void WriterCore::Maintain(double now_unix_seconds) {
+  maintained_unix_seconds_ = now_unix_seconds;
+  ObserveStopSignals();
+  EnsureStream();
+  if (!stream_) return;
   if (const std::optional<int64_t> step = std::exchange(pending_purge_step_, std::nullopt)) {
     Append(EncodePurge({.tag = "", .step = *step, .wall_time_unix_seconds = now_unix_seconds}),
            Weight::kSmall);
@@ -311,7 +529,7 @@ void WriterCore::Maintain(double now_unix_seconds) {
   stream_->writer->control().alive_unix_seconds = now_unix_seconds;
   stream_->link->PrintNotices();
   stream_->link->SuperviseHelper();
-  ReleaseHeld(now_unix_seconds - SkipGate::kLongestHoldSeconds, /*skipped=*/false);
+  tags_.ReleaseHeld(now_unix_seconds - SkipGate::kLongestHoldSeconds, /*skipped=*/false);
 }
 
 bool WriterCore::Flush(double timeout_seconds, Interrupted interrupted) {
@@ -324,7 +542,8 @@ bool WriterCore::Flush(double timeout_seconds, Interrupted interrupted) {
   {
     const WritersLock lock;
     if (open_) Maintain(UnixSeconds());
-    ReleaseHeld(HUGE_VAL, /*skipped=*/false);
+    tags_.ReleaseHeld(HUGE_VAL, /*skipped=*/false);
+    ReleaseFindings();
     stream = open_ ? stream_ : closed_stream_.lock();
     if (!stream) return !open_;
     request = stream->writer->RequestFlush();
@@ -345,30 +564,35 @@ void WriterCore::Close(Interrupted interrupted) {
   {
     const WritersLock lock;
     const auto end = [&](WriterCore& writer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) {
-      if (writer.stream_) streams.emplace_back(writer.stream_)->awaited = true;
-      writer.EndStream("");
+      if (!writer.EndStream("")) return;
+      if (auto stream = writer.closed_stream_.lock();
+          stream && !std::exchange(stream->awaited, true))
+        streams.push_back(std::move(stream));
     };
     for (const auto& [name, subrun] : subruns_) end(*subrun);
     end(*this);
   }
-  const Instant since = Now();
-  // If the run's own stream is not delivered, its sub-runs have nothing to add.
-  for (const std::shared_ptr<OpenStream>& stream : std::views::reverse(streams)) {
-    if (!AwaitDelivery(*stream, since, interrupted)) break;
-  }
+  std::ranges::reverse(streams);  // The run's own stream speaks for those of its sub-runs.
+  AwaitDelivery(streams, Now(), interrupted);
   const WritersLock lock;
   Process::Get().Prune();
 }
 
 bool WriterCore::EndStream(std::string_view exit) {
-  if (!std::exchange(open_, false)) return false;
+  if (!open_) return false;
   if (stream_) {
-    ReleaseHeld(HUGE_VAL, /*skipped=*/false);
-    // A job that fails has not recovered, whatever its last values were.
-    if (exit.empty()) SettleTags();
-    closed_stream_ = stream_;
-    Process::Get().CloseStream(std::move(stream_), destination_, exit);
+    EnsureStream();
+    tags_.ReleaseHeld(HUGE_VAL, /*skipped=*/false);
   }
+  if (stream_) {
+    // A job that fails has not recovered, whatever its last values were.
+    if (exit.empty()) tags_.ReportRecoveries(stream_->writer->control().last_step);
+    closed_stream_ = stream_;
+    Process::Get().CloseStream(std::move(stream_), destination_,
+                               exit.empty() ? "" : WithAttempt(std::string(exit), tags_.attempt()));
+  }
+  open_ = false;
+  ShareLastSteps(*attempts_);
   if (dropped_ > 0) {
     Tell(absl::StrFormat("warning: run %s dropped %s in all; the last because %s",
                          Quoted(destination_.header.run),
@@ -377,6 +601,10 @@ bool WriterCore::EndStream(std::string_view exit) {
   inherited_link_.reset();
   maintained_unix_seconds_ = 0;
   return true;
+}
+
+void WriterCore::ShareLastSteps(const Attempts& attempts) const {
+  if (&attempts == attempts_) tags_.ShareLastSteps();
 }
 
 bool WriterCore::CollidesWith(const StreamHeader& header) const {
@@ -393,7 +621,8 @@ void WriterCore::ForgetStream() {
   }
   closed_stream_.reset();
   pending_purge_step_.reset();
-  gate_ = {};
+  tags_.ForgetHeld();
+  *watches_ = {};
   maintained_unix_seconds_ = 0;
   dropped_ = 0;
 }

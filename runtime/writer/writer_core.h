@@ -10,12 +10,11 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
-#include "runtime/findings/skip_gate.h"
-#include "runtime/findings/tracker.h"
 #include "runtime/numerics/histogram.h"
 #include "runtime/wire/encode.h"
 #include "runtime/writer/destination.h"
 #include "runtime/writer/process.h"
+#include "runtime/writer/tag_checker.h"
 
 namespace summaryd {
 
@@ -39,10 +38,10 @@ StopRequest ParseStop(const std::string& message);
 
 // The Writer behind the C++ and Python APIs. Safe to use from any thread and in forked children.
 //
-// Aborted means that the call worked, and that a rule asks the job to end. Any other error is the
-// caller's mistake, and names the tag. Trouble with the values or with the
-// world is reported on stderr and never blocks. When an Add call returns, its record outlives the
-// process. Adding after Close() starts a new stream.
+// Aborted means that the call worked, and that a rule asks the job to end. Cancelled means that
+// `run_wait` interrupted the call's wait for room in the spool. Any other error is the caller's
+// mistake, and names the tag. Trouble with the values or with the world is reported on stderr. When
+// an Add call returns, its record outlives the process. Adding after Close() starts a new stream.
 class WriterCore final : public Process::Member {
  public:
   static absl::StatusOr<std::unique_ptr<WriterCore>> Create(const WriterOptions& options);
@@ -72,12 +71,18 @@ class WriterCore final : public Process::Member {
   absl::Status Tap(std::string_view tag, const Stats& stats, int64_t step, double unix_seconds,
                    bool may_be_mask = true);
 
-  // For a watch. While any watches a loss scaler, what is logged waits to hear if its step counted.
+  // While a watch is open, the finding of a logged value waits in the spool for the end of the
+  // watch's step. The watch's findings then reach the daemon with it, and give its cause.
+  void OpenWatch();
+  void CloseWatch();
+  // Returns the attempt that a watch's step belongs to.
+  uint32_t AttemptOfStep(int64_t step, bool is_first_step);
+  // While a loss scaler is watched, bad values wait to learn whether the scaler skipped their step.
   void WatchScaler(bool watching);
   // Reports a step that ended at that time.
   void ReportStep(std::span<const TaggedFinding> findings, int64_t step, double unix_seconds,
                   bool skipped);
-  void AddMagnitudes(std::span<const Magnitudes> rows, double unix_seconds);
+  absl::Status AddMagnitudes(std::span<const Magnitudes> rows, double unix_seconds);
   // Before a flush in the middle of a step that the scaler is about to skip.
   void ExcuseHeld();
   // Aborted if a rule asks the job to end, as from an Add call.
@@ -94,7 +99,7 @@ class WriterCore final : public Process::Member {
   // Whether readers can now see all that this writer and its forked copies have logged.
   bool Flush(double timeout_seconds, Interrupted interrupted = NeverInterrupted);
 
-  // Waits, 10 s at most, until all of that is synced.
+  // Waits until all of that is synced, for as long as delivery advances.
   void Close(Interrupted interrupted = NeverInterrupted);
 
   const std::string& log_dir() const { return log_dir_; }
@@ -102,10 +107,12 @@ class WriterCore final : public Process::Member {
   int64_t rank() const { return rank_; }
 
  private:
-  struct TagState {
-    TagHealth health;
-    std::unique_ptr<TagHealth> harmless;  // For masks and skipped steps, while there are any.
-    bool logged_without_step = false;
+  // What a writer and its sub-runs know of the writer's watches.
+  struct Watches {
+    int open = 0;
+    bool is_holding = false;  // A finding is waiting for the end of the step.
+    std::optional<int64_t> last_step;
+    StartingPoint start;  // Of the latest watch.
   };
 
   // One call's worth of logging.
@@ -116,14 +123,10 @@ class WriterCore final : public Process::Member {
     bool checked;
   };
 
-  explicit WriterCore(Destination destination)
-      : log_dir_(destination.log_dir),
-        has_address_(!destination.header.address.empty()),
-        rank_(destination.header.rank),
-        destination_(std::move(destination)) {}
-
+  WriterCore(Destination destination, Attempts& attempts, std::shared_ptr<Watches> watches);
   static std::unique_ptr<WriterCore> Open(Destination destination,
-                                          std::optional<int64_t> purge_step);
+                                          std::optional<int64_t> purge_step,
+                                          std::shared_ptr<Watches> watches);
   static Call MakeCall(std::string_view tag, const When& when);
 
   // Looks for a finding in `reading` and appends `record`. An empty record is one that cannot be
@@ -131,28 +134,26 @@ class WriterCore final : public Process::Member {
   absl::Status Log(const Call& call, const Reading& reading, std::string_view record,
                    spool::Weight weight, std::string_view reason = "")
       ABSL_LOCKS_EXCLUDED(WritersMutex());
-  absl::Status LogLocked(const Call& call, const Reading& reading, std::string_view record,
-                         spool::Weight weight, std::string_view reason = "")
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
-  absl::Status LogScalar(const Call& call, double value)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
-  absl::StatusOr<TagState*> StateOf(std::string_view tag)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  absl::Status LogScalar(const Call& call, double value) ABSL_LOCKS_EXCLUDED(WritersMutex());
+  // The short way, for a finite value of a healthy tag. False, with nothing done, in any other
+  // case.
+  bool TryLogScalar(const Call& call, double value) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void MaintainIfDue(double now_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
-  // These are in writer_findings.cc.
-  void Observe(TagState& state, std::string_view tag, const Reading& reading, int64_t step,
-               double unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
-  void Track(TagState& state, Harm harm, const Point& point, const Reading& reading)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
-  void Release(const SkipGate::Held& held, bool skipped) ABSL_NO_THREAD_SAFETY_ANALYSIS;
-  void ReleaseHeld(double before_unix_seconds, bool skipped)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
-  void SettleTags() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   absl::Status TakeStop() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void Report(const Point& point, const Finding& finding)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
+  // Has the Shipper leave the findings in the spool until that time, or until they are released.
+  void HoldFindings(double until_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  void ReleaseFindings() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+
+  // Whether the spool lacks room for the record, and delivery is about to make some.
+  bool MustWaitForRoom(size_t record_bytes, spool::Weight weight)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  absl::Status AppendAfterWait(std::string_view record, spool::Weight weight)
+      ABSL_LOCKS_EXCLUDED(WritersMutex());
+  // Drops the record if there is no room.
   bool Append(std::string_view record, spool::Weight weight)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   // Leaves a gap in place of a summary that cannot be stored.
@@ -164,6 +165,11 @@ class WriterCore final : public Process::Member {
   // Makes sure of a stream and a helper, and prints notices. Runs a few times a second at most.
   void Maintain(double now_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
+  // Starts a stream if there is none, or if someone deleted a file that the present one needs.
+  void EnsureStream() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+
+  void ShareLastSteps(const Attempts& attempts) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) override;
   bool EndStream(std::string_view exit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) override;
   bool CollidesWith(const StreamHeader& header) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) override;
@@ -187,11 +193,9 @@ class WriterCore final : public Process::Member {
   absl::flat_hash_map<std::string, std::unique_ptr<WriterCore>> subruns_
       ABSL_GUARDED_BY(WritersMutex());
 
-  absl::flat_hash_map<std::string, TagState> tags_ ABSL_GUARDED_BY(WritersMutex());
-  // Stands in for all tags beyond the limit, so that they can still raise an alert.
-  TagState surplus_tags_ ABSL_GUARDED_BY(WritersMutex());
-  FindingTracker tracker_ ABSL_GUARDED_BY(WritersMutex());
-  SkipGate gate_ ABSL_GUARDED_BY(WritersMutex());
+  Attempts* const attempts_ ABSL_PT_GUARDED_BY(WritersMutex());
+  const std::shared_ptr<Watches> watches_ ABSL_PT_GUARDED_BY(WritersMutex());
+  TagChecker tags_ ABSL_GUARDED_BY(WritersMutex());
 
   uint64_t dropped_ ABSL_GUARDED_BY(WritersMutex()) = 0;
   std::string drop_cause_ ABSL_GUARDED_BY(WritersMutex());

@@ -7,9 +7,7 @@
 
 namespace summaryd {
 
-Caller::Caller(const Access& access, const std::string& peer, std::string_view authorization) {
-  if (access.mode == Access::Mode::kLocal || peer.starts_with("unix:")) return;
-  access_ = &access;
+Caller::Caller(const Access& access, std::string_view authorization) : access_(&access) {
   const std::string scheme = "Bearer ";
   if (absl::StartsWithIgnoreCase(std::string(authorization), scheme))
     secret_ = authorization.substr(scheme.size());
@@ -18,9 +16,21 @@ Caller::Caller(const Access& access, const std::string& peer, std::string_view a
 absl::StatusOr<Token> Caller::Identify() const {
   if (access_ != nullptr && access_->mode == Access::Mode::kTls)
     return access_->tokens->Check(secret_);
+  if (access_ != nullptr && access_->mode == Access::Mode::kLocal) {
+    return absl::PermissionDeniedError(
+        "this daemon takes calls only from its own user and root, on its own host. For other "
+        "users, "
+        "tunnels, proxies and containers, start it with --tls and give each a `summaryd token`");
+  }
   Token anyone;
   anyone.admin = access_ == nullptr;
   return anyone;
+}
+
+std::string Caller::Name() const {
+  if (access_ == nullptr) return user_;
+  const Token token = Identify().value_or(Token());
+  return "token " + token.id + (token.name.empty() ? "" : " (" + token.name + ")");
 }
 
 absl::Status Caller::MayWrite(const std::string& run) const {

@@ -13,9 +13,9 @@ namespace summaryd {
 
 struct Access {
   enum class Mode : uint8_t {
-    kLocal,     // Only this host can reach it, and may do anything.
-    kInsecure,  // Anyone may write. The rest needs the Unix socket.
-    kTls,       // All needs a token, or the Unix socket.
+    kLocal,     // Only the daemon's own user and root get in, and they may do anything.
+    kInsecure,  // Anyone may write. The rest needs the daemon's private socket.
+    kTls,       // Every call needs a token, or the daemon's private socket.
   };
 
   Mode mode = Mode::kLocal;
@@ -32,10 +32,14 @@ inline std::string SocketName(const std::string& address) {
 // One call's rights. They are looked up each time, since a token may be revoked during a call.
 class Caller {
  public:
-  // May do anything.
+  // The daemon's own user or root, who may do anything.
   Caller() = default;
-  // `access` outlives it. `peer` is as gRPC gives it, and `authorization` is the call's metadata.
-  Caller(const Access& access, const std::string& peer, std::string_view authorization);
+  explicit Caller(std::string user) : user_(std::move(user)) {}
+  // Anyone else. `access` outlives it, and `authorization` is the call's metadata.
+  Caller(const Access& access, std::string_view authorization);
+
+  // The user or the token, for a log.
+  std::string Name() const;
 
   absl::Status Authenticate() const { return Identify().status(); }
   // `run` is as the client gave it.
@@ -47,6 +51,7 @@ class Caller {
 
   const Access* access_ = nullptr;
   std::string secret_;
+  std::string user_;
 };
 
 }  // namespace summaryd

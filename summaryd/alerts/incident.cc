@@ -94,7 +94,8 @@ uint64_t KeyOf(const v1::Record& record) {
   const v1::Finding& finding = record.finding();
   const uint64_t subject =
       finding.has_watched() ? static_cast<uint32_t>(finding.watched().subject()) + 1 : 0;
-  return StableHash(record.tag()) + (subject << 8U) + static_cast<uint32_t>(finding.harm());
+  return StableHash(record.tag()) + (subject << 8U) + static_cast<uint32_t>(finding.harm()) +
+         (uint64_t{finding.attempt()} << 16U);
 }
 
 const Incident::Tensor& LatestTensor(const Incident& incident) {
@@ -161,8 +162,9 @@ bool Escalate(Incident& incident, const Verdict& verdict) {
   const bool raised = verdict.severity > incident.severity();
   if (incident.severity() < Incident::SEVERITY_WARNING) incident.set_routed_only(true);
   if (verdict.severity >= Incident::SEVERITY_WARNING) {
-    // What merely follows does not undo a rule's choice of receivers, unless that chose none.
-    if (!verdict.routed_only && (raised || !verdict.rule.empty() || incident.notify().empty()))
+    // Plain spread does not undo a rule's choice of receivers, unless the rule chose none.
+    const bool is_spread = incident.diverged() && !raised && verdict.rule.empty();
+    if (!verdict.routed_only && (!is_spread || incident.notify().empty()))
       incident.clear_routed_only();
     for (const std::string& name : verdict.notify) {
       if (std::ranges::count(incident.notify(), name) == 0) incident.add_notify(name);

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <tuple>
 
+#include "absl/strings/str_cat.h"
 #include "runtime/base/checksum.h"
+#include "summaryd/alerts/grouping.h"
 #include "summaryd/alerts/incident.h"
 
 namespace summaryd {
@@ -13,6 +14,11 @@ namespace {
 using v1::Incident;
 
 constexpr int kMaxBadTags = 1000;  // For each stream. More are counted, but not waited for.
+constexpr int kMaxAnnouncements = 100;
+// A tensor goes bad along with a recent incident or with none, so a search can stop this far back.
+constexpr size_t kJoinDepth = 32;
+// Failures of one job that are further apart than this are told apart.
+constexpr double kSameFailureSeconds = 60;
 
 bool IsEnding(const Incident& incident) {
   return incident.reason() == Incident::REASON_FAILED || incident.reason() == Incident::REASON_DIED;
@@ -29,34 +35,46 @@ bool CanExplain(const Incident& incident, Severity severity) {
          (IsNonfinite(incident) && !incident.excused() && incident.severity() >= severity);
 }
 
-uint64_t Distance(int64_t a, int64_t b) {
-  return static_cast<uint64_t>(std::max(a, b)) - static_cast<uint64_t>(std::min(a, b));
+bool CanRelapse(const Incident& incident, double unix_seconds) {
+  return incident.state() == Incident::STATE_RESOLVED &&
+         unix_seconds - incident.resolved_unix_seconds() < kRelapseSeconds;
 }
 
-// Whether the tag stayed finite for long after the incident last spread.
-bool HasOwnCause(const v1::Record& record, const Incident& incident) {
-  constexpr uint64_t kLong = IncidentBook::kSeparateCause;
-  const v1::Finding& finding = record.finding();
-  if (Distance(record.step(), incident.step()) < kLong) return false;
-  if (finding.finite_steps_since_onset() >= kLong) return true;
-  // The writer measures from the last onset of any tag, which a rule may have ignored.
-  const Incident::Tensor& latest = LatestTensor(incident);
-  return incident.has_first() && !finding.recent().empty() &&
-         finding.finite_unix_seconds() > latest.seen_unix_seconds() &&
-         finding.recent().rbegin()->step() > latest.step() &&
-         Distance(finding.recent().rbegin()->step(), latest.step()) >= kLong;
+bool AreNeighbours(int64_t step, int64_t other) {
+  return static_cast<uint64_t>(std::max(step, other)) -
+             static_cast<uint64_t>(std::min(step, other)) <=
+         1;
 }
 
-Incident::Tensor TensorOf(const v1::Record& record) {
+Incident::Tensor WithOrigin(Incident::Tensor tensor, const v1::StreamHeader& stream,
+                            double unix_seconds) {
+  tensor.set_rank(stream.rank());
+  tensor.set_host(stream.host());
+  tensor.set_subrun(stream.subrun());
+  tensor.set_seen_unix_seconds(unix_seconds);
+  tensor.set_stream_id(stream.stream_id());
+  tensor.set_process(ProcessOf(stream));
+  return tensor;
+}
+
+// The tensor as of the first bad value of `streak`, which a rule has counted.
+Incident::Tensor TensorOf(const v1::StreamHeader& stream, const v1::Record& record,
+                          const v1::Streak& streak) {
   const v1::Finding& finding = record.finding();
   Incident::Tensor tensor;
   tensor.set_name(record.tag());
   tensor.set_step(record.step());
   *tensor.mutable_counts() = finding.counts();
   *tensor.mutable_recent() = finding.recent();
+  *tensor.mutable_timing() = finding.timing();
   if (finding.has_watched()) *tensor.mutable_watched() = finding.watched();
   tensor.set_backdated(finding.has_watched());
-  return tensor;
+  if (streak.length() <= 1 || !std::isfinite(streak.start_unix_seconds()))
+    return WithOrigin(std::move(tensor), stream, record.wall_time_unix_seconds());
+  tensor.set_step(streak.start_step());
+  tensor.set_backdated(true);
+  tensor.mutable_timing()->set_order(streak.start_order());
+  return WithOrigin(std::move(tensor), stream, streak.start_unix_seconds());
 }
 
 // Where no record opens an incident, the time stands in for a sequence number.
@@ -67,47 +85,56 @@ uint64_t SequenceAt(double unix_seconds) {
 }  // namespace
 
 const Incident* IncidentBook::Connect(const v1::StreamHeader& stream, double unix_seconds) {
-  live_[stream.stream_id()] = stream;
-  Incident* lost = LatestWith(
-      stream, [](const Incident&, const Incident::Member& member) { return member.silent(); });
-  if (lost == nullptr) return nullptr;
-  Touch(*lost, stream.stream_id()).set_silent(false);
-  if (std::ranges::any_of(lost->members(), &Incident::Member::silent)) return nullptr;
-  MarkResolved(*lost, unix_seconds);
-  return lost;
+  const uint64_t id = stream.stream_id();
+  live_[id] = stream;
+  const Incident* resolved = nullptr;
+  for (Incident* incident : index_.All(List::WithMember(id))) {
+    const Incident::Member& member = *MemberOf(*incident, id);
+    if (member.lost()) {
+      index_.EditMember(*incident, id).clear_lost();
+      if (incident->state() == Incident::STATE_ENDED) incident->set_state(Incident::STATE_FIRING);
+    }
+    if (!member.silent()) continue;
+    index_.EditMember(*incident, id).clear_silent();
+    if (std::ranges::any_of(incident->members(), &Incident::Member::silent)) continue;
+    MarkResolved(*incident, unix_seconds);
+    resolved = incident;
+  }
+  return resolved;
 }
 
 IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const v1::Record& record,
                                        Rules rules) {
-  const bool replayed = LatestWith(stream, [&](const Incident&, const Incident::Member& member) {
-                          return member.applied_sequence() >= record.sequence();
-                        }) != nullptr;
-  Incident* news = nullptr;
+  const bool replayed = index_.IsApplied(stream.stream_id(), record.sequence());
+  const v1::Finding& finding = record.finding();
+  const double seen = record.wall_time_unix_seconds();
   const auto note = [&](Incident& incident) {
-    Touch(incident, stream.stream_id(), record.sequence());
+    index_.EditMember(incident, stream.stream_id(), record.sequence());
   };
-  const bool stalled = record.finding().harm() == v1::Finding::HARM_STALLED;
+  const auto note_recovery = [&](Incident& incident) {
+    note(incident);
+    if (IsDivergence(record)) incident.clear_diverged();
+  };
+  const bool stalled = finding.harm() == v1::Finding::HARM_STALLED;
+  const Reason reason = stalled ? Incident::REASON_SCALER : Incident::REASON_NONFINITE;
+  Incident* news = nullptr;
   if (replayed) {
     news = AnnouncedAt(stream, record.sequence());
-  } else if (record.finding().recovered()) {
-    news = Recover(stream, stalled ? Incident::REASON_SCALER : Incident::REASON_NONFINITE,
-                   KeyOf(record), record.wall_time_unix_seconds(), note);
+  } else if (finding.recovered()) {
+    news = Recover(stream, reason, KeyOf(record), seen, note_recovery);
   } else if (stalled) {
     const Breach breach = {
-        .reason = Incident::REASON_SCALER,
+        .reason = reason,
         .recovered = false,
-        .verdict = VerdictOf(FindRule(rules, Incident::REASON_SCALER, stream.run()),
-                             Incident::SEVERITY_CRITICAL),
-        .tensor = TensorOf(record)};
-    news = OnBreach(stream, breach, KeyOf(record), record.sequence(),
-                    record.wall_time_unix_seconds(), note);
+        .verdict = VerdictOf(FindRule(rules, reason, stream.run()), Incident::SEVERITY_CRITICAL),
+        .tensor = TensorOf(stream, record, {})};
+    news = OnBreach(stream, breach, KeyOf(record), record.sequence(), seen, note);
   } else if (record.has_finding()) {
     const Verdict verdict = GradeFinding(rules, stream.run(), record);
-    const Incident* holder = HolderOf(stream, Incident::REASON_NONFINITE, KeyOf(record));
-    const bool over = record.finding().receded() && verdict.severity < Incident::SEVERITY_WARNING &&
+    const Incident* holder = HolderOf(stream, reason, KeyOf(record));
+    const bool over = finding.receded() && verdict.severity < Incident::SEVERITY_WARNING &&
                       holder != nullptr && holder->severity() > verdict.severity;
-    news = over ? Recover(stream, Incident::REASON_NONFINITE, KeyOf(record),
-                          record.wall_time_unix_seconds(), note)
+    news = over ? Recover(stream, reason, KeyOf(record), seen, note_recovery)
                 : OnBadValue(stream, record, verdict);
   } else if (record.exit().kind() != v1::Exit::KIND_NORMAL) {
     news = OnFailure(stream, record, rules);
@@ -121,15 +148,11 @@ IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const Bre
                                        uint64_t sequence, double unix_seconds) {
   const uint64_t position = (sequence != 0 ? sequence : SequenceAt(unix_seconds)) |
                             (static_cast<uint64_t>(breach.reason) << 56U);
-  if (sequence != 0 && LatestWith(stream, [&](const Incident& incident, const auto& member) {
-                         return incident.reason() == breach.reason &&
-                                member.applied_data_sequence() >= sequence;
-                       }) != nullptr) {
+  if (sequence != 0 && index_.IsDataApplied(stream.stream_id(), breach.reason, sequence)) {
     return {.incident = AnnouncedAt(stream, position), .replayed = true};
   }
   const auto note = [&](Incident& incident) {
-    Incident::Member& member = Touch(incident, stream.stream_id());
-    member.set_applied_data_sequence(std::max(member.applied_data_sequence(), sequence));
+    index_.NoteDataApplied(incident, stream.stream_id(), sequence);
   };
   // The caller may have chosen the time.
   const double seen = std::max(unix_seconds, stream.started_unix_seconds());
@@ -140,56 +163,62 @@ IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const Bre
 }
 
 Incident* IncidentBook::OnBreach(const v1::StreamHeader& stream, const Breach& breach, uint64_t key,
-                                 uint64_t position, double seen,
-                                 absl::FunctionRef<void(Incident&)> note) {
+                                 uint64_t position, double seen, OnIncident note) {
   if (breach.verdict.ignored()) return nullptr;
+  Incident::Tensor tensor = WithOrigin(breach.tensor, stream, seen);
+  // The daemon numbers these values itself, so only those of one stream are in logging order.
+  tensor.set_process(stream.stream_id());
   Incident* incident = HolderOf(stream, breach.reason, key);
+  const bool held = incident != nullptr;
   if (incident == nullptr) {
-    incident = LatestOf(stream, [&](const Incident& other) {
+    incident = IncidentAlong(stream, tensor, [&](const Incident& other) {
       return other.reason() == breach.reason && other.rule() == breach.verdict.rule &&
-             Distance(other.step(), breach.tensor.step()) < kSeparateCause;
+             Concerns(other, stream);
     });
   }
   if (incident == nullptr) incident = RelapseOf(stream, breach.reason, key, seen);
-  if (incident == nullptr) {
-    const uint64_t sequence = position;  // It stands in for one, in the incident's id.
-    incident = &Open(stream, sequence, breach.tensor.step(), seen);
-  }
+  if (incident == nullptr) incident = &Open(stream, breach.reason, position, tensor.step(), seen);
   note(*incident);
-  incident->set_reason(breach.reason);
-  bool news = MarkActive(*incident, breach.tensor.step(), seen);
-  news |= Escalate(*incident, breach.verdict);
-  if (!HoldsAsBad(*incident, stream.stream_id(), key)) {
-    news |= AddTensor(*incident, Hold(*incident, stream, key, breach.tensor, seen));
+  bool news = Activate(*incident, tensor, tensor.step(), seen);
+  news |= ApplyVerdict(*incident, breach.verdict);
+  if (!held) {
+    Hold(*incident, key, tensor);
+    AddName(*incident, tensor, IsLossTag(tensor.name()));
+    news |= AddTensor(*incident, std::move(tensor));
   }
   incident->set_step(incident->first().step());
   return news ? incident : nullptr;
 }
 
 Incident* IncidentBook::IncidentFor(const v1::StreamHeader& stream, const v1::Record& record,
-                                    const Verdict& verdict) {
+                                    const Incident::Tensor& tensor, const Verdict& verdict) const {
   const v1::Finding& finding = record.finding();
   Incident* holder = HolderOf(stream, Incident::REASON_NONFINITE, KeyOf(record));
   if (verdict.severity == Incident::SEVERITY_INFO) {
     // What does no damage neither takes the blame for anything, nor keeps it from resolving.
     if (holder != nullptr) return holder;
-    return LatestOf(stream, [&](const Incident& incident) {
+    const auto is_twin = [&](const Incident& incident) {
       return IsNonfinite(incident) && incident.severity() == Incident::SEVERITY_INFO &&
-             incident.rule() == verdict.rule;
-    });
+             incident.rule() == verdict.rule && incident.attempt() == finding.attempt();
+    };
+    return LatestOpen(List::OfJob(stream.job_id()), stream, is_twin, kJoinDepth);
   }
   if (holder != nullptr && holder->severity() == Incident::SEVERITY_INFO) holder = nullptr;
-  const auto explains = [&](const Incident& other) { return CanExplain(other, verdict.severity); };
-  if (holder != nullptr && (explains(*holder) || finding.inf_from_start())) return holder;
-
-  Incident* cause = LatestOf(stream, explains);
-  if (cause != nullptr && !HasOwnCause(record, *cause)) return cause;
-  if (holder != nullptr) return holder;
+  if (holder != nullptr && (CanExplain(*holder, verdict.severity) || finding.inf_from_start()))
+    return holder;
+  const auto of_this_attempt = [&](const Incident& other) {
+    return other.attempt() == finding.attempt() || !other.has_first();
+  };
+  Incident* cause = IncidentAlong(stream, tensor, [&](const Incident& other) {
+    return of_this_attempt(other) && CanExplain(other, verdict.severity);
+  });
+  if (cause != nullptr || holder != nullptr) return cause != nullptr ? cause : holder;
   // A best_loss that starts at Inf causes nothing, but a loss that does is followed at once.
-  return LatestOf(stream, [&](const Incident& incident) {
-    return IsNonfinite(incident) && incident.severity() >= Incident::SEVERITY_WARNING &&
-           ((finding.inf_from_start() && incident.excused()) ||
-            Distance(record.step(), incident.step()) <= 1);
+  return IncidentAlong(stream, tensor, [&](const Incident& other) {
+    return of_this_attempt(other) && IsNonfinite(other) &&
+           other.severity() >= Incident::SEVERITY_WARNING &&
+           ((finding.inf_from_start() && other.excused()) ||
+            AreNeighbours(record.step(), other.step()));
   });
 }
 
@@ -200,13 +229,14 @@ Incident* IncidentBook::OnBadValue(const v1::StreamHeader& stream, const v1::Rec
   const double seen = record.wall_time_unix_seconds();
   const bool excused = finding.inf_from_start();
   const uint64_t key = KeyOf(record);
-  Incident* incident = IncidentFor(stream, record, verdict);
+  Incident::Tensor tensor = TensorOf(stream, record, verdict.streak);
+  Incident* incident = IncidentFor(stream, record, tensor, verdict);
   if (incident == nullptr) {
     incident = RelapseOf(stream, Incident::REASON_NONFINITE, key, seen);
     if (incident != nullptr && incident->severity() != verdict.severity) incident = nullptr;
   }
   if (incident == nullptr) {
-    incident = &Open(stream, record.sequence(), record.step(), seen);
+    incident = &Open(stream, Incident::REASON_NONFINITE, record.sequence(), record.step(), seen);
     incident->set_excused(true);
   }
   const auto standing = [&] {
@@ -214,73 +244,104 @@ Incident* IncidentBook::OnBadValue(const v1::StreamHeader& stream, const v1::Rec
                       incident->notify_size());
   };
   const auto before = standing();
-  bool news = MarkActive(*incident, record.step(), seen);
+  bool news = Activate(*incident, tensor, record.step(), seen);
   const bool worse = incident->excused() && !excused;
   incident->set_excused(incident->excused() && excused);
-  news |= Escalate(*incident, verdict);
+  news |= ApplyVerdict(*incident, verdict);
   const bool held = HoldsAsBad(*incident, stream.stream_id(), key);
   // More of the same is not worth a journal entry, and a replay of it changes nothing.
   if (held && !news && standing() == before) return nullptr;
-  Incident::Member& member = Touch(*incident, stream.stream_id(), record.sequence());
+  Incident::Member& member = index_.EditMember(*incident, stream.stream_id(), record.sequence());
   member.set_exited(false);
-
+  incident->set_reason(Incident::REASON_NONFINITE);
+  incident->set_attempt(finding.attempt());
   if (held) {
     // Of several scalars that were Inf from the start, the one that got worse is to blame.
     if (worse) Blame(*incident, record.tag());
-  } else if (member.bad_tags_size() < kMaxBadTags || finding.occurrences() <= 1) {
-    Incident::Tensor tensor = TensorOf(record);
-    const bool counted =
-        verdict.streak.length() > 1 && std::isfinite(verdict.streak.start_unix_seconds());
-    if (counted) {
-      tensor.set_step(verdict.streak.start_step());
-      tensor.set_backdated(true);
-    }
-    tensor = Hold(*incident, stream, key, std::move(tensor),
-                  counted ? verdict.streak.start_unix_seconds() : seen);
+  } else if (member.bad_tags_size() < kMaxBadTags || finding.occurrences() <= 1 ||
+             IsDivergence(record)) {
+    Hold(*incident, key, tensor);
+    AddName(*incident, tensor, IsDivergence(record));
     // An excused Inf that arrives late must not take the blame from a real fault.
-    if (excused && !incident->excused() && incident->has_first() &&
-        RanBefore(tensor, incident->first())) {
-      return nullptr;
-    }
-    news |= AddTensor(*incident, std::move(tensor));
+    if (!excused || incident->excused() || !incident->has_first() ||
+        !RanBefore(tensor, incident->first()))
+      news |= AddTensor(*incident, std::move(tensor));
   }
-  incident->set_reason(Incident::REASON_NONFINITE);
+  if (IsDivergence(record)) incident->set_diverged(true);
   incident->set_step(incident->first().step());
   return news ? incident : nullptr;
 }
 
-Incident::Tensor IncidentBook::Hold(Incident& incident, const v1::StreamHeader& stream,
-                                    uint64_t key, Incident::Tensor tensor, double unix_seconds) {
-  Incident::Member& member = Touch(incident, stream.stream_id());
+void IncidentBook::Hold(Incident& incident, uint64_t key, const Incident::Tensor& tensor) {
+  Incident::Member& member = index_.EditMember(incident, tensor.stream_id());
   if (member.bad_tags_size() < kMaxBadTags) member.add_bad_tags(key);
-  AddRank(incident, stream.rank());
-  tensor.set_rank(stream.rank());
-  tensor.set_host(stream.host());
-  tensor.set_subrun(stream.subrun());
-  tensor.set_seen_unix_seconds(unix_seconds);
-  tensor.set_stream_id(stream.stream_id());
-  return tensor;
+  member.set_process(tensor.process());
+  if (member.began_order() == 0) member.set_began_order(tensor.timing().order());
+  AddRank(incident, tensor.rank());
+  index_.AddTo(List::WithTensor(tensor.stream_id(), key), incident);
+  index_.AddTo(List::WithSeries(incident.job_id(), SeriesOf(tensor)), incident);
+}
+
+bool IncidentBook::Activate(Incident& incident, const Incident::Tensor& tensor, int64_t step,
+                            double unix_seconds) {
+  if (!MarkActive(incident, step, unix_seconds)) return false;
+  *incident.mutable_relapse() = tensor;
+  for (const Incident::Member& member : incident.members())
+    index_.EditMember(incident, member.stream_id()).clear_began_order();
+  index_.AddTo(List::OfJob(incident.job_id()), incident);  // It is a recent one again.
+  return true;
+}
+
+bool IncidentBook::ApplyVerdict(Incident& incident, const Verdict& verdict) {
+  const bool escalated = Escalate(incident, verdict);
+  if (escalated && !incident.stop_rule().empty())
+    index_.AddTo(List::WithStop(incident.job_id()), incident);
+  return escalated;
 }
 
 Incident* IncidentBook::Recover(const v1::StreamHeader& stream, Reason reason, uint64_t key,
-                                double unix_seconds, absl::FunctionRef<void(Incident&)> note) {
+                                double unix_seconds, OnIncident note) {
   Incident* news = nullptr;
   while (Incident* incident = HolderOf(stream, reason, key)) {
     note(*incident);
-    Incident::Member& member = Touch(*incident, stream.stream_id());
+    Incident::Member& member = index_.EditMember(*incident, stream.stream_id());
     member.mutable_bad_tags()->erase(std::ranges::find(member.bad_tags(), key));
     if (member.recovered_tags_size() < kMaxBadTags && !Contains(member.recovered_tags(), key)) {
       member.add_recovered_tags(key);
     }
+    // A stream of the same process that has exited was an earlier writer, or lost its spool. This
+    // stream has taken over its tags.
     const bool healthy =
-        std::ranges::all_of(incident->members(),
-                            [](const Incident::Member& other) { return other.bad_tags().empty(); });
-    if (healthy && !incident->has_exit()) {
+        std::ranges::all_of(incident->members(), [&](const Incident::Member& other) {
+          return other.bad_tags().empty() ||
+                 (other.exited() && &other != &member && other.process() == member.process());
+        });
+    if (healthy && !incident->has_exit() && incident->state() != Incident::STATE_RESOLVED) {
       MarkResolved(*incident, unix_seconds);
       if (news == nullptr) news = incident;
     }
   }
   return news;
+}
+
+Incident* IncidentBook::IncidentForFailure(const v1::StreamHeader& stream, const v1::Record& record,
+                                           Severity severity) const {
+  const auto explains = [&](const Incident& other) {
+    if (record.exit().has_attempt() && other.has_first() &&
+        other.attempt() != record.exit().attempt())
+      return false;
+    if (other.has_exit() &&
+        record.wall_time_unix_seconds() > other.updated_unix_seconds() + kSameFailureSeconds)
+      return false;
+    const bool at_once =
+        !other.has_first() || AreNeighbours(record.step(), LatestTensor(other).step());
+    return CanExplain(other, at_once ? Incident::SEVERITY_WARNING : severity);
+  };
+  const List all = List::OfJob(stream.job_id());
+  Incident* diverged = LatestOpen(all, stream, [&](const Incident& other) {
+    return (other.diverged() || other.has_exit()) && explains(other);
+  });
+  return diverged != nullptr ? diverged : LatestOpen(all, stream, explains);
 }
 
 Incident* IncidentBook::OnFailure(const v1::StreamHeader& stream, const v1::Record& record,
@@ -289,117 +350,217 @@ Incident* IncidentBook::OnFailure(const v1::StreamHeader& stream, const v1::Reco
   const Reason reason = failed ? Incident::REASON_FAILED : Incident::REASON_DIED;
   Verdict verdict = VerdictOf(FindRule(rules, reason, stream.run()),
                               failed ? Incident::SEVERITY_CRITICAL : Incident::SEVERITY_WARNING);
-  // A job that was asked to end has not failed anew by ending, however its ranks go.
+  // A job that ends because a rule asked it to has not failed anew, however its other ranks go.
   const bool stopped = IsStop(record.exit());
-  Incident* incident = LatestOf(stream, [&](const Incident& other) {
-    return !other.stop_rule().empty() && !IsEnding(other) &&
-           (stopped || IsStop(other.exit()) ||
-            Distance(record.step(), LatestTensor(other).step()) < 2 * kSeparateCause);
-  });
+  Incident* incident = LatestOpen(
+      List::WithStop(stream.job_id()), stream,
+      [&](const Incident& other) { return !IsEnding(other) && (stopped || IsStop(other.exit())); });
   if (incident != nullptr || stopped) verdict = {};
-  const auto is_recent = [&](const Incident& other) {
-    return !other.has_first() ||
-           Distance(record.step(), LatestTensor(other).step()) < kSeparateCause;
-  };
-  if (incident == nullptr) {
-    incident = LatestOf(stream, [&](const Incident& other) {
-      return CanExplain(other, is_recent(other) ? Incident::SEVERITY_WARNING : verdict.severity);
-    });
-  }
-  // A job that went on for long may have ended for another reason, so people hear of that too.
-  const bool alarming = incident != nullptr && !incident->has_exit() && !is_recent(*incident) &&
-                        verdict.severity >= Incident::SEVERITY_WARNING;
-  if (alarming) {
-    incident->set_alarms(incident->alarms() + 1);
-    if (!verdict.routed_only) incident->clear_routed_only();
-  }
+  if (incident == nullptr) incident = IncidentForFailure(stream, record, verdict.severity);
   if (incident == nullptr && verdict.ignored()) return nullptr;
   const double seen = record.wall_time_unix_seconds();
-  if (incident == nullptr) {
-    incident = &Open(stream, record.sequence(), record.step(), seen);
-    incident->set_reason(reason);
-  }
-  Touch(*incident, stream.stream_id(), record.sequence());
+  if (incident == nullptr) incident = &Open(stream, reason, record.sequence(), record.step(), seen);
+  index_.EditMember(*incident, stream.stream_id(), record.sequence());
   MarkActive(*incident, record.step(), seen);
   // One rank's exception says more than the deaths of the others.
-  if (!incident->has_exit() || (failed && incident->exit().kind() != v1::Exit::KIND_FAILED)) {
-    *incident->mutable_exit() = record.exit();
-    if (IsEnding(*incident)) {
-      incident->set_reason(reason);
-      incident->set_step(record.step());
-      incident->set_rank(stream.rank());
-      incident->set_host(stream.host());
-    }
+  const bool says_more =
+      !incident->has_exit() || (failed && incident->exit().kind() != v1::Exit::KIND_FAILED);
+  // Whoever has heard of the incident has yet to hear of this.
+  const bool alarming = says_more && incident->severity() >= Incident::SEVERITY_WARNING &&
+                        verdict.severity >= Incident::SEVERITY_WARNING;
+  if (alarming) incident->set_alarms(incident->alarms() + 1);
+  if (says_more) *incident->mutable_exit() = record.exit();
+  if (says_more && IsEnding(*incident)) {
+    incident->set_reason(reason);
+    incident->set_step(record.step());
+    incident->set_rank(stream.rank());
+    incident->set_host(stream.host());
   }
-  return Escalate(*incident, verdict) || alarming ? incident : nullptr;
+  return ApplyVerdict(*incident, verdict) || alarming ? incident : nullptr;
 }
 
 void IncidentBook::End(const v1::StreamHeader& stream, uint64_t sequence) {
   live_.erase(stream.stream_id());
-  for (Incident& incident : incidents_) {
-    if (incident.state() != Incident::STATE_FIRING || incident.job_id() != stream.job_id())
-      continue;
-    const Incident::Member* member = MemberOf(incident, stream.stream_id());
+  for (Incident* incident : index_.All(List::OfJob(stream.job_id()))) {
+    if (incident->state() != Incident::STATE_FIRING) continue;
+    const Incident::Member* member = MemberOf(*incident, stream.stream_id());
     if (member != nullptr && !member->exited()) {
-      Touch(incident, stream.stream_id(), sequence).set_exited(true);
+      index_.EditMember(*incident, stream.stream_id(), sequence).set_exited(true);
     }
-    if (std::ranges::all_of(incident.members(), &Incident::Member::exited) && !IsLive(incident)) {
-      Edit(incident).set_state(Incident::STATE_ENDED);
-    }
+    EndIfOver(*incident);
+  }
+}
+
+void IncidentBook::EndIfOver(Incident& incident) {
+  const auto is_gone = [](const Incident::Member& member) {
+    return member.exited() || member.lost();
+  };
+  if (std::ranges::all_of(incident.members(), is_gone) && !IsLive(incident)) {
+    index_.Edit(incident).set_state(Incident::STATE_ENDED);
   }
 }
 
 const Incident* IncidentBook::Lose(const v1::StreamHeader& stream, int64_t step,
                                    double unix_seconds, Rules rules) {
+  for (Incident* other : index_.All(List::OfJob(stream.job_id()))) {
+    if (other->state() != Incident::STATE_FIRING || other->reason() == Incident::REASON_LOST)
+      continue;
+    if (MemberOf(*other, stream.stream_id()) != nullptr)
+      index_.EditMember(*other, stream.stream_id()).set_lost(true);
+    EndIfOver(*other);
+  }
   const Verdict verdict =
       VerdictOf(FindRule(rules, Incident::REASON_LOST, stream.run()), Incident::SEVERITY_WARNING);
   if (verdict.ignored()) return nullptr;
-  Incident* incident = Latest([&](const Incident& other) {
-    return other.reason() == Incident::REASON_LOST && other.job_id() == stream.job_id() &&
-           stream.started_unix_seconds() <= other.opened_unix_seconds() &&
-           (other.state() == Incident::STATE_FIRING || CanRelapse(other, unix_seconds));
-  });
-  if (incident == nullptr) incident = &Open(stream, SequenceAt(unix_seconds), step, unix_seconds);
-  incident->set_reason(Incident::REASON_LOST);
-  Touch(*incident, stream.stream_id()).set_silent(true);
+  Incident* incident = index_.Latest(
+      List::WithReason(stream.job_id(), Incident::REASON_LOST), [&](const Incident& other) {
+        return stream.started_unix_seconds() <= other.opened_unix_seconds() &&
+               (other.state() == Incident::STATE_FIRING || CanRelapse(other, unix_seconds));
+      });
+  if (incident == nullptr)
+    incident = &Open(stream, Incident::REASON_LOST, SequenceAt(unix_seconds), step, unix_seconds);
+  index_.EditMember(*incident, stream.stream_id()).set_silent(true);
   const bool relapse = MarkActive(*incident, step, unix_seconds);
-  return Escalate(*incident, verdict) || relapse ? incident : nullptr;
+  return ApplyVerdict(*incident, verdict) || relapse ? incident : nullptr;
 }
 
-const Incident* IncidentBook::FallQuiet(const v1::StreamHeader& stream, int64_t step,
+const Incident* IncidentBook::MarkQuiet(const v1::StreamHeader& stream, int64_t step,
                                         double unix_seconds, double quiet_seconds,
                                         const Verdict& verdict) {
-  Incident* incident = Latest([&](const Incident& other) {
-    return other.reason() == Incident::REASON_QUIET && Concerns(other, stream) &&
-           (other.state() == Incident::STATE_FIRING ||
-            CanRelapse(other, unix_seconds - quiet_seconds));
-  });
+  Incident* incident = index_.Latest(
+      List::WithReason(stream.job_id(), Incident::REASON_QUIET), [&](const Incident& other) {
+        return Concerns(other, stream) && (other.state() == Incident::STATE_FIRING ||
+                                           CanRelapse(other, unix_seconds - quiet_seconds));
+      });
   if (incident != nullptr && incident->state() == Incident::STATE_FIRING) return nullptr;
-  if (incident == nullptr) incident = &Open(stream, SequenceAt(unix_seconds), step, unix_seconds);
-  incident->set_reason(Incident::REASON_QUIET);
+  if (incident == nullptr)
+    incident = &Open(stream, Incident::REASON_QUIET, SequenceAt(unix_seconds), step, unix_seconds);
   incident->set_step(step);
   incident->set_quiet_seconds(quiet_seconds);
-  Touch(*incident, stream.stream_id());
+  index_.EditMember(*incident, stream.stream_id());
   MarkActive(*incident, step, unix_seconds);
-  Escalate(*incident, verdict);
+  ApplyVerdict(*incident, verdict);
   return incident;
 }
 
-const Incident* IncidentBook::Hear(const v1::StreamHeader& stream, double unix_seconds) {
-  Incident* quiet = LatestOf(stream, [](const Incident& incident) {
-    return incident.reason() == Incident::REASON_QUIET && !incident.has_exit();
-  });
-  if (quiet != nullptr) MarkResolved(Edit(*quiet), unix_seconds);
+const Incident* IncidentBook::NoteActivity(const v1::StreamHeader& stream, double unix_seconds) {
+  Incident* quiet = LatestOpen(List::WithReason(stream.job_id(), Incident::REASON_QUIET), stream,
+                               [](const Incident& incident) { return !incident.has_exit(); });
+  if (quiet != nullptr) MarkResolved(index_.Edit(*quiet), unix_seconds);
   return quiet;
 }
 
 void IncidentBook::Release(uint64_t job_id) {
   historic_jobs_.erase(job_id);
-  for (Incident& incident : incidents_) {
-    if (incident.historic() && incident.job_id() == job_id &&
-        incident.state() == Incident::STATE_FIRING)
-      Edit(incident).clear_historic();
+  for (Incident* incident : index_.All(List::OfJob(job_id))) {
+    if (incident->historic() && incident->state() == Incident::STATE_FIRING)
+      index_.Edit(*incident).clear_historic();
   }
+}
+
+const Incident* IncidentBook::StopFor(const v1::StreamHeader& stream) const {
+  return LatestOpen(List::WithStop(stream.job_id()), stream, [](const Incident& incident) {
+    return incident.state() == Incident::STATE_FIRING;
+  });
+}
+
+bool IncidentBook::IsLive(const Incident& incident) const {
+  return std::ranges::any_of(live_,
+                             [&](const auto& live) { return Concerns(incident, live.second); });
+}
+
+bool IncidentBook::HoldsBreachOf(const v1::StreamHeader& stream) const {
+  return index_.Latest(List::WithMember(stream.stream_id()), [&](const Incident& incident) {
+    return incident.first().has_value() &&
+           !MemberOf(incident, stream.stream_id())->bad_tags().empty();
+  }) != nullptr;
+}
+
+Incident* IncidentBook::HolderOf(const v1::StreamHeader& stream, Reason reason,
+                                 uint64_t key) const {
+  return index_.Latest(List::WithTensor(stream.stream_id(), key), [&](const Incident& incident) {
+    return incident.reason() == reason && HoldsAsBad(incident, stream.stream_id(), key);
+  });
+}
+
+Incident* IncidentBook::RelapseOf(const v1::StreamHeader& stream, Reason reason, uint64_t key,
+                                  double unix_seconds) const {
+  return index_.Latest(List::WithTensor(stream.stream_id(), key), [&](const Incident& incident) {
+    return incident.reason() == reason && CanRelapse(incident, unix_seconds);
+  });
+}
+
+Incident* IncidentBook::Announce(Incident* news, const v1::StreamHeader& stream,
+                                 uint64_t position) {
+  if (news == nullptr) return nullptr;
+  Incident::Member& member = index_.EditMember(*news, stream.stream_id());
+  if (member.announced_sequences_size() < kMaxAnnouncements) {
+    member.add_announced_sequences(position);
+    index_.AddTo(List::AnnouncedBy(stream.stream_id(), position), *news);
+  }
+  return news;
+}
+
+Incident* IncidentBook::AnnouncedAt(const v1::StreamHeader& stream, uint64_t position) const {
+  const auto found = index_.All(List::AnnouncedBy(stream.stream_id(), position));
+  return found.empty() ? nullptr : found.back();
+}
+
+Incident* IncidentBook::LatestOpen(const List& list, const v1::StreamHeader& stream,
+                                   Predicate matches, size_t depth) const {
+  return index_.Latest(
+      list,
+      [&](const Incident& incident) {
+        return incident.state() != Incident::STATE_RESOLVED && matches(incident) &&
+               Concerns(incident, stream);
+      },
+      depth);
+}
+
+Incident* IncidentBook::IncidentAlong(const v1::StreamHeader& stream,
+                                      const Incident::Tensor& tensor, Predicate can_take) const {
+  const auto fits = [&](const Incident& incident) {
+    return can_take(incident) && WentBadAlong(incident, tensor);
+  };
+  // A rank may be far behind the others, so the tensor's own series is searched first. There the
+  // incident of an earlier writer of this process goes on, although that writer has ended.
+  Incident* found = index_.Latest(
+      List::WithSeries(stream.job_id(), SeriesOf(tensor)),
+      [&](const Incident& incident) {
+        return incident.state() != Incident::STATE_RESOLVED && fits(incident) &&
+               (Concerns(incident, stream) ||
+                std::ranges::count(incident.members(), tensor.process(),
+                                   &Incident::Member::process) > 0);
+      },
+      kJoinDepth);
+  return found != nullptr ? found
+                          : LatestOpen(List::OfJob(stream.job_id()), stream, fits, kJoinDepth);
+}
+
+// A job's id can outlast its processes, as when a launcher reuses its port. So the stream must also
+// have overlapped with the trouble.
+bool IncidentBook::Concerns(const Incident& incident, const v1::StreamHeader& stream) const {
+  return incident.job_id() == stream.job_id() &&
+         (stream.started_unix_seconds() <= incident.updated_unix_seconds() ||
+          std::ranges::any_of(incident.members(), [&](const Incident::Member& member) {
+            return live_.contains(member.stream_id());
+          }));
+}
+
+Incident& IncidentBook::Open(const v1::StreamHeader& stream, Reason reason, uint64_t sequence,
+                             int64_t step, double unix_seconds) {
+  Incident incident;
+  incident.set_id(Hex(StableHash(absl::StrCat(stream.stream_id(), ":", sequence))).substr(0, 12));
+  incident.set_run(stream.run());
+  incident.set_job_id(stream.job_id());
+  incident.set_reason(reason);
+  incident.set_step(step);
+  incident.set_host(stream.host());
+  incident.set_rank(stream.rank());
+  incident.set_historic(historic_jobs_.contains(stream.job_id()));
+  incident.set_opened_unix_seconds(unix_seconds);
+  incident.set_updated_unix_seconds(unix_seconds);
+  return index_.Add(std::move(incident));
 }
 
 }  // namespace summaryd

@@ -70,6 +70,7 @@ Json ToJson(const Incident& incident) {
           {"evidence", OrNull(incident.first().watched().evidence())},
           {"followed", std::move(followed)},
           {"followed_count", incident.followed_count()},
+          {"tensors", std::vector(incident.names().begin(), incident.names().end())},
           {"exit", incident.has_exit() ? ToObject(incident.exit()) : Json()},
           {"host", HostOf(incident)},
           {"ranks", std::vector(incident.ranks().begin(), incident.ranks().end())},

@@ -43,7 +43,7 @@ bool IsJournal(std::string_view file_name) { return file_name.starts_with(kJourn
 
 absl::Status JournalWriter::Append(const std::vector<v1::Incident>& changes) {
   if (!file_) {
-    SUMMARYD_ASSIGN_OR_RETURN(directory_, disk_->Open(location_, Disk::IfMissing::kCreate));
+    SUMMARYD_ASSIGN_OR_RETURN(directory_, disk_->Open(location_(), Disk::IfMissing::kCreate));
     const std::string name =
         absl::StrFormat("%s%.0f.%s", kJournalPrefix, std::floor(UnixSeconds()), Hex(RandomId()));
     SUMMARYD_ASSIGN_OR_RETURN(file_, directory_->Open(name, Directory::Mode::kCreate));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -20,7 +21,9 @@ inline constexpr uint32_t kJournalFormatVersion = 1;
 // After an error the file is left alone, and the next Append() starts a new one.
 class JournalWriter {
  public:
-  JournalWriter(Disk& disk, Location location) : disk_(&disk), location_(std::move(location)) {}
+  // `location` is asked whenever a file is started, since the folder may have been renamed.
+  JournalWriter(Disk& disk, std::function<Location()> location)
+      : disk_(&disk), location_(std::move(location)) {}
 
   // On success the entries are on stable storage.
   absl::Status Append(const std::vector<v1::Incident>& changes);
@@ -30,7 +33,7 @@ class JournalWriter {
 
  private:
   Disk* disk_;
-  Location location_;
+  std::function<Location()> location_;
   std::unique_ptr<Directory> directory_;
   std::unique_ptr<File> file_;
   bool file_is_empty_ = true;

@@ -10,6 +10,7 @@
 #include "absl/time/time.h"
 #include "runtime/base/text.h"
 #include "runtime/shipper/counts.h"
+#include "summaryd/alerts/grouping.h"
 #include "summaryd/alerts/incident.h"
 #include "summaryd/config/words.h"
 
@@ -208,6 +209,8 @@ std::vector<std::string> Details(const Incident& incident, Quoting quoting) {
         incident.rule().empty() ? "" : "; rule " + Name(incident.rule(), quoting)));
     if (!incident.first().recent().empty()) lines.push_back(RecentLine(incident.first()));
     if (!incident.followed().empty()) lines.push_back(FollowersLine(incident, quoting));
+    if (incident.followed_count() > kFollowersShown && incident.name_count() > 1)
+      lines.push_back("Its tensors: " + NameLines(incident, 0, 700, 1, quoting).front());
     const bool is_ending = !incident.has_first() && incident.reason() != Incident::REASON_QUIET;
     if (incident.has_exit() && !is_ending) {
       lines.push_back("Then " + Describe(incident.exit(), "", quoting));
@@ -221,6 +224,25 @@ std::vector<std::string> Details(const Incident& incident, Quoting quoting) {
   }
   if (!incident.link().empty()) lines.push_back("TensorBoard: " + Printable(incident.link(), 900));
   lines.push_back("More: " + Prose("summaryd explain " + incident.id(), quoting));
+  return lines;
+}
+
+std::vector<std::string> NameLines(const Incident& incident, uint64_t told, size_t line_bytes,
+                                   size_t max_lines, Quoting quoting) {
+  uint64_t left = incident.name_count() - std::min(told, incident.name_count());
+  const auto untold = incident.names().begin() +
+                      std::min<uint64_t>(told, std::min(kMaxNames, incident.names_size()));
+  std::vector<std::string> names;
+  std::copy_if(untold, incident.names().end(), std::back_inserter(names), IsLossTag);
+  std::remove_copy_if(untold, incident.names().end(), std::back_inserter(names), IsLossTag);
+  std::vector<std::string> lines(1);
+  for (const std::string& name : names) {
+    if (lines.back().size() > line_bytes && lines.size() == max_lines) break;
+    if (lines.back().size() > line_bytes) lines.emplace_back();
+    absl::StrAppend(&lines.back(), lines.back().empty() ? "" : ", ", Name(name, quoting));
+    left -= std::min<uint64_t>(left, 1);
+  }
+  if (left > 0) absl::StrAppend(&lines.back(), lines.back().empty() ? "" : ", and ", left, " more");
   return lines;
 }
 

@@ -21,6 +21,11 @@ std::vector<std::string> Details(const v1::Incident& incident, Quoting quoting =
 
 // The title and the id, for stderr and logs.
 std::string AlertLine(const v1::Incident& incident);
+// The incident's `names` after its first `told`, losses first, in lines of about `line_bytes`. The
+// last line counts those that do not fit in `max_lines`.
+std::vector<std::string> NameLines(const v1::Incident& incident, uint64_t told, size_t line_bytes,
+                                   size_t max_lines, Quoting quoting = Quoting::kPlain);
+
 // For TensorBoard's Text tab.
 std::string AlertMarkdown(const v1::Incident& incident);
 // What a job that is asked to end is told.

@@ -1,15 +1,19 @@
 #include "summaryd/alerts/silences.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <filesystem>
 
+#include "absl/strings/str_cat.h"
 #include "runtime/base/checksum.h"
 #include "runtime/base/limits.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "summaryd/alerts/grouping.h"
 #include "summaryd/alerts/incident.h"
 #include "summaryd/alerts/journal.h"
+#include "summaryd/alerts/render.h"
 #include "summaryd/config/words.h"
 #include "summaryd/store/framing.h"
 
@@ -75,8 +79,9 @@ bool IsRecorded(const std::string& folder, const std::string& start_of_id) {
 
 }  // namespace
 
-absl::StatusOr<v1::UpdateSilencesResponse> UpdateSilences(
-    const std::string& folder, const v1::UpdateSilencesRequest& request) {
+absl::StatusOr<v1::UpdateSilencesResponse> UpdateSilences(const std::string& folder,
+                                                          const v1::UpdateSilencesRequest& request,
+                                                          const std::string& who) {
   v1::UpdateSilencesResponse response;
   bool removed = false;
   for (v1::Silence& silence : ReadFolder(folder)) {
@@ -99,6 +104,7 @@ absl::StatusOr<v1::UpdateSilencesResponse> UpdateSilences(
       return absl::ResourceExhaustedError("there are 1,000 silences already");
     }
     v1::Silence& added = *response.add_silences() = request.add();
+    added.set_set_by(who);
     SUMMARYD_RETURN_IF_ERROR(Write(folder, added));
     response.set_added(added.id());
     // No error: on a full disk, an incident is told of before it is recorded.
@@ -126,19 +132,56 @@ std::vector<v1::Silence> SilencesOver(const Location& run, bool past_root) {
   return silences;
 }
 
+std::string FiltersOf(const v1::Silence& silence) {
+  std::string text;
+  const auto add = [&](const char* what, const auto& values) {
+    for (const std::string& value : values) {
+      if (!value.empty())
+        absl::StrAppend(&text, text.empty() ? "" : ", ", what, " ", Quoted(value));
+    }
+  };
+  add("incident", std::array{silence.incident()});
+  add("run", silence.runs());
+  add("tensor", silence.tensors());
+  add("reason", silence.reasons());
+  add("rule", silence.rules());
+  return text.empty() ? "everything" : text;
+}
+
+std::string Describe(const v1::Silence& silence) {
+  return absl::StrCat("silence ", Printable(silence.id()), ", set by ",
+                      silence.set_by().empty() ? "an unknown user" : Printable(silence.set_by()),
+                      ", mutes ", FiltersOf(silence), " until ",
+                      Timestamp(silence.until_unix_seconds()));
+}
+
 bool Mutes(const v1::Silence& silence, const v1::Incident& incident) {
   // All of them, or muting a harmless metric would mute the loss that is listed under it.
   const auto matches = [&](const v1::Incident::Tensor& tensor) {
     return AnyGlobMatches(silence.tensors(), tensor.name());
   };
-  const bool failed = incident.has_exit() && !IsStop(incident.exit());
+  // A silence for an incident's tensors does not cover the job's failure that is listed under it.
+  const bool failed = incident.has_first() && incident.has_exit() && !IsStop(incident.exit());
+  if (failed &&
+      (!silence.tensors().empty() || !silence.incident().empty() || !silence.rules().empty()))
+    return false;
+  const Reason exit_reason = incident.exit().kind() == v1::Exit::KIND_FAILED
+                                 ? v1::Incident::REASON_FAILED
+                                 : v1::Incident::REASON_DIED;
   const bool tensors_match =
-      silence.tensors().empty() || (incident.has_first() && !failed && matches(incident.first()) &&
-                                    std::ranges::all_of(incident.followed(), matches));
+      silence.tensors().empty() ||
+      (incident.has_first() && matches(incident.first()) &&
+       std::ranges::all_of(incident.followed(), matches) &&
+       // `followed` lists only 50 tensors, but a loss is always among the names.
+       std::ranges::all_of(incident.names(), [&](const std::string& name) {
+         return !IsLossTag(name) || AnyGlobMatches(silence.tensors(), name) ||
+                !incident.first().subrun().empty();
+       }));
   return tensors_match && incident.id().starts_with(silence.incident()) &&
          AnyGlobMatches(silence.runs(), incident.run()) &&
          AnyGlobMatches(silence.reasons(), WordOf(incident.reason())) &&
-         AnyGlobMatches(silence.rules(), incident.rule().empty() ? "default" : incident.rule());
+         (!failed || AnyGlobMatches(silence.reasons(), WordOf(exit_reason))) &&
+         AnyGlobMatches(silence.rules(), RuleOf(incident));
 }
 
 }  // namespace summaryd

@@ -12,9 +12,16 @@
 
 namespace summaryd {
 
-// Does what the request asks in `folder`, and deletes the silences that have run out.
+// Does what the request asks in `folder`, and deletes the silences that have run out. `who` is the
+// user or the token that asks.
 absl::StatusOr<v1::UpdateSilencesResponse> UpdateSilences(const std::string& folder,
-                                                          const v1::UpdateSilencesRequest& request);
+                                                          const v1::UpdateSilencesRequest& request,
+                                                          const std::string& who);
+
+// Such as `run "sweep/*", tensor "val/*"`, or "everything".
+std::string FiltersOf(const v1::Silence& silence);
+// One line for a log: what it mutes, until when, and who set it.
+std::string Describe(const v1::Silence& silence);
 
 // Those in force for a run: in its folder and in each above it, up to its root. With `past_root`
 // the search goes on, up to the first folder that anyone may write to.

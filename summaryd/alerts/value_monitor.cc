@@ -120,9 +120,8 @@ void ValueMonitor::Observe(const v1::Record& record, OnBreach on_breach) {
       }
     }
     // Streaks and recovery work as for values that are not finite, so a complaint passes for one.
-    const std::optional<Finding> finding =
-        tracker_.Observe(check.health, Reading::Of(complaint ? NAN : value), record.step(),
-                         record.wall_time_unix_seconds());
+    const std::optional<Finding> finding = Track(check.health, Reading::Of(complaint ? NAN : value),
+                                                 record.step(), record.wall_time_unix_seconds());
     if (finding && finding->recovered) on_breach(Recovery(reason, record.tag()));
     if (!finding || !complaint || finding->streaks.back().length < check.rule->in_a_row) continue;
 
@@ -136,6 +135,10 @@ void ValueMonitor::Observe(const v1::Record& record, OnBreach on_breach) {
         scalar ? 1 : static_cast<uint64_t>(std::clamp(record.histogram().num(), 0.0, 1e18)));
     breach.tensor.set_value(complaint->value);
     breach.tensor.set_complaint(complaint->text);
+    v1::Timing& timing = *breach.tensor.mutable_timing();
+    timing.set_order(finding->timing.order);
+    timing.set_finite_after_order(finding->timing.finite_after_order);
+    timing.set_finite_after_unix_seconds(finding->timing.finite_after_unix_seconds);
     for (const Sample& sample : finding->recent) {
       v1::Sample& recent = *breach.tensor.add_recent();
       recent.set_step(sample.step);
@@ -148,7 +151,7 @@ void ValueMonitor::Observe(const v1::Record& record, OnBreach on_breach) {
 void ValueMonitor::Settle(OnBreach on_breach) {
   for (auto& [tag, checks] : tags_) {
     for (auto& [reason, check] : checks) {
-      if (FindingTracker::Settle(check.health)) on_breach(Recovery(reason, tag));
+      if (RecoverIfFinite(check.health)) on_breach(Recovery(reason, tag));
     }
   }
 }

@@ -54,7 +54,7 @@ class ValueMonitor {
 
   // Takes any record of the data lane.
   void Observe(const v1::Record& record, OnBreach on_breach);
-  // For the end of the stream, as FindingTracker::Settle().
+  // For the end of the stream, as RecoverIfFinite().
   void Settle(OnBreach on_breach);
 
  private:
@@ -71,7 +71,6 @@ class ValueMonitor {
   Rules rules_;
   std::string run_;
   IsHeld is_held_;
-  FindingTracker tracker_;
   absl::flat_hash_map<std::string, Checks> tags_;
 };
 

@@ -19,7 +19,7 @@ namespace {
 
 // gRPC would unlink the socket of a live daemon and take its place.
 absl::Status CheckUnixSocket(const std::string& address) {
-  const std::string path = address.substr(address.starts_with("unix://") ? 7 : 5);
+  const std::string path = UnixPathOf(address);
   sockaddr_un target{};
   target.sun_family = AF_UNIX;
   if (path.size() >= sizeof target.sun_path) return SystemError("listen on", address, ENAMETOOLONG);
@@ -30,7 +30,7 @@ absl::Status CheckUnixSocket(const std::string& address) {
   return taken ? SystemError("listen on", address, EADDRINUSE) : absl::OkStatus();
 }
 
-using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
+}  // namespace
 
 absl::StatusOr<Addresses> Resolve(const std::string& address) {
   addrinfo hints{};
@@ -43,8 +43,6 @@ absl::StatusOr<Addresses> Resolve(const std::string& address) {
   }
   return Addresses(found, freeaddrinfo);
 }
-
-}  // namespace
 
 absl::StatusOr<bool> IsLocalOnly(const std::string& address) {
   SUMMARYD_RETURN_IF_ERROR(CheckAddress(address));

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <netdb.h>
+
 #include <memory>
 #include <string>
 
@@ -7,6 +9,14 @@
 #include "runtime/base/posix.h"
 
 namespace summaryd {
+
+// The addresses to listen on for "host:port".
+using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
+absl::StatusOr<Addresses> Resolve(const std::string& address);
+
+inline std::string UnixPathOf(const std::string& address) {
+  return address.substr(address.starts_with("unix://") ? 7 : 5);
+}
 
 // Says why a server could not listen on "host:port" or "unix:path", if it could not.
 absl::Status CheckCanListen(const std::string& address);

@@ -62,6 +62,8 @@ int Check(const std::string& source, const std::string& ssh, bool json) {
   const absl::StatusOr<std::unique_ptr<Source>> opened = OpenSource(source, options);
   const absl::StatusOr<Audit> audit = opened.ok() ? AuditSource(**opened) : opened.status();
   if (!audit.ok()) return Fail(audit.status());
+  for (const std::string& path : audit->other_files)
+    Tell("note: " + Quoted(path) + " is no event file, so it is passed over");
   // A script that was given the wrong folder must not hear that all is well.
   if (audit->files == 0 && audit->errors.empty())
     return Fail(Invalid("there is no event file in %s", Quoted(source)));

@@ -98,7 +98,7 @@ int ConfigTest(const std::string& path, const std::vector<std::string>& receiver
 
 // `address` is empty unless the user chose one.
 int Status(const std::string& address, bool json);
-int Sync(const std::string& address);
+int Sync(const std::string& address, bool use_environment);
 
 // What a Writer starts for its job. Not for people.
 int Helper(const std::string& job_path);

@@ -17,6 +17,7 @@ namespace {
 
 Message SampleMessage(const Config& config) {
   Message message;
+  message.id = RandomId();
   v1::Incident& incident = message.incident;
   incident.set_id(Hex(RandomId()).substr(0, 12));
   incident.set_run("summaryd-config-test");
@@ -40,7 +41,7 @@ Outcome Try(const Receiver& receiver, Message message) {
   // The two that keep an alert open would otherwise leave the sample for somebody to close.
   if (outcome.status.ok() && (receiver.type == Receiver::Type::kPagerDuty ||
                               receiver.type == Receiver::Type::kAlertmanager)) {
-    std::this_thread::sleep_for(MannersOf(receiver.type).spacing);
+    std::this_thread::sleep_for(RateLimitsOf(receiver.type).spacing);
     message.event = Message::Event::kResolved;
     outcome.status = Send(receiver, {&message, 1}, never).status;
   }

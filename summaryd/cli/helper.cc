@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "runtime/base/limits.h"
+#include "runtime/base/spawn.h"
 #include "runtime/spool/root.h"
 #include "summaryd/cli/commands.h"
 #include "summaryd/cli/shipping.h"
@@ -45,6 +46,12 @@ int Helper(const std::string& job_path) {
   if (std::ranges::find(options.roots, root) == options.roots.end()) options.roots.push_back(root);
   const ShippingReport report = ShipFromThisProcess(std::move(options), std::chrono::minutes(1));
   for (const std::string& problem : report.problems) spdlog::warn("{}", problem);
+  if (report.needs_successor) {
+    spdlog::warn("the file {}/job was deleted; starting another helper", job_path);
+    const std::string program = std::filesystem::read_symlink("/proc/self/exe");
+    if (const auto pid = Spawn({.argv = {program, "helper", job_path}}); !pid.ok())
+      return Fail(pid.status());
+  }
   return report.problems.empty() ? 0 : 1;
 }
 

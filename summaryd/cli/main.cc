@@ -90,8 +90,12 @@ void DeclareServe(CLI::App& app, const char* program, Command& chosen) {
       ->type_name("ADDRESS");
   AddDaemonFlags(serve, flags->daemon);
   AddKeys(serve, flags->keys);
-  CLI::Option* tls = serve.add_flag("--tls", flags->tls, "Ask for TLS and a token on loopback too");
-  serve.add_flag("--insecure", flags->insecure, "Listen beyond loopback with neither")
+  CLI::Option* tls = serve.add_flag(
+      "--tls", flags->tls,
+      "Ask for TLS and a token on loopback too: for other users, tunnels, proxies and containers");
+  serve
+      .add_flag("--insecure", flags->insecure,
+                "Let anyone who can reach it write runs, with no TLS or token")
       ->excludes(tls);
   CLI::Option* metrics =
       serve
@@ -244,10 +248,14 @@ void DeclareSpoolCommands(CLI::App& app, Command& chosen) {
   status.add_flag("--json", *json, "Print a JSON object");
 
   const auto address = std::make_shared<std::string>();
-  AddCommand(app, "sync", "Deliver what ended jobs left in this host's spool", "sync", chosen,
-             [address] { return Sync(*address); })
-      .add_option("--address", *address, "Deliver here, in place of the address that a job had")
+  const auto use_environment = std::make_shared<bool>();
+  CLI::App& sync =
+      AddCommand(app, "sync", "Deliver what ended jobs left in this host's spool", "sync", chosen,
+                 [address, use_environment] { return Sync(*address, *use_environment); });
+  sync.add_option("--address", *address, "Deliver here, in place of the address that a job had")
       ->type_name("ADDRESS");
+  sync.add_flag("--use-environment", *use_environment,
+                "If a job's receiver settings were not saved, take its variables from this shell");
 
   const auto job = std::make_shared<std::string>();
   AddCommand(app, "helper", "", "helper JOB", chosen, [job] { return Helper(*job); })

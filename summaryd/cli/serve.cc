@@ -15,7 +15,7 @@ absl::StatusOr<Access> AccessOf(const ServeFlags& flags) {
   Access access;
   if (flags.tls && flags.listen.starts_with("unix:"))
     return Invalid("--tls needs --listen HOST:PORT");
-  if (local && !flags.tls) return access;
+  if (local && !flags.tls && !flags.insecure) return access;
   access.keys = flags.keys.empty() ? DefaultKeysFolder() : flags.keys;
   if (flags.insecure) {
     access.mode = Access::Mode::kInsecure;
@@ -51,6 +51,7 @@ absl::Status RunServer(const ServeFlags& flags) {
   }
   SUMMARYD_ASSIGN_OR_RETURN(DaemonOptions options, daemon.Prepare(flags.daemon.logdir));
   options.access = access;
+  options.remember_streams = true;
   SUMMARYD_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(flags.listen, options));
   std::unique_ptr<MetricsServer> metrics;
   if (!flags.metrics.empty()) {

@@ -17,7 +17,8 @@ void OnStopSignal(int /*number*/) { stop_requested = true; }
 
 }  // namespace
 
-ShippingReport ShipFromThisProcess(Shipper::Options options, Duration retry_time) {
+ShippingReport ShipFromThisProcess(Shipper::Options options, Duration retry_time,
+                                   bool trust_environment) {
   for (const int number : {SIGTERM, SIGINT, SIGHUP})
     static_cast<void>(std::signal(number, OnStopSignal));
   options.stop = &stop_requested;
@@ -31,15 +32,23 @@ ShippingReport ShipFromThisProcess(Shipper::Options options, Duration retry_time
   std::unique_ptr<Server> daemon;
   options.route.embedded_address = [&]() -> absl::StatusOr<std::string> {
     SUMMARYD_RETURN_IF_ERROR(moved);
+    // A tmp cleaner may have deleted the socket. If it took the whole folder, there is nowhere to
+    // make another, and the connection that is open has to do.
+    if (daemon && access("socket", F_OK) != 0 && access("job", F_OK) == 0) {
+      SUMMARYD_RETURN_IF_ERROR(daemon->ListenAgain());
+    }
     if (!daemon) {
-      SUMMARYD_ASSIGN_OR_RETURN(daemon, Server::Start("unix:socket", {}));
+      DaemonOptions daemon_options;
+      daemon_options.trust_environment = trust_environment;
+      SUMMARYD_ASSIGN_OR_RETURN(daemon, Server::Start("unix:socket", daemon_options));
     }
     return daemon->address();
   };
 
   ShippingReport report = Shipper(std::move(options)).Run();
   if (daemon) {
-    if (!stop_requested) daemon->runs().Drain(retry_time, /*await_retries=*/true);
+    if (!stop_requested && !report.needs_successor)
+      daemon->runs().Drain(retry_time, /*await_retries=*/true);
     // A daemon that is stuck on its disk cannot be joined, and must not keep the process alive.
     if (!daemon->runs().Drain(std::chrono::seconds(6), /*await_retries=*/false)) {
       spdlog::error("the embedded daemon did not stop");

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <iostream>
 
 #include "absl/strings/ascii.h"
@@ -39,7 +41,7 @@ absl::StatusOr<v1::UpdateSilencesResponse> Update(const SilenceFlags& flags) {
   SUMMARYD_ASSIGN_OR_RETURN(const v1::UpdateSilencesRequest request, RequestOf(flags));
   if (!flags.logdir.empty()) {
     SUMMARYD_RETURN_IF_ERROR(ListDirectory(flags.logdir).status());
-    return UpdateSilences(flags.logdir, request);
+    return UpdateSilences(flags.logdir, request, UserName(geteuid()));
   }
   std::string address = ChosenAddress(flags.address);
   if (address.empty()) address = kDefaultAddress;
@@ -57,33 +59,17 @@ absl::StatusOr<v1::UpdateSilencesResponse> Update(const SilenceFlags& flags) {
   return response;
 }
 
-std::string MatchOf(const v1::Silence& silence) {
-  std::string text;
-  const auto add = [&](const char* what, const auto& values) {
-    for (const std::string& value : values) {
-      if (!value.empty())
-        absl::StrAppend(&text, text.empty() ? "" : ", ", what, " ", Quoted(value));
-    }
-  };
-  add("incident", std::array{silence.incident()});
-  add("run", silence.runs());
-  add("tensor", silence.tensors());
-  add("reason", silence.reasons());
-  add("rule", silence.rules());
-  return text.empty() ? "everything" : text;
-}
-
 }  // namespace
 
 int Silence(const SilenceFlags& flags) {
   const absl::StatusOr<v1::UpdateSilencesResponse> response = Update(flags);
   if (!response.ok()) return Fail(response.status());
   if (!response->warning().empty()) Tell("warning: " + Printable(response->warning(), 1000));
-  std::vector<TablePrinter::Row> rows = {{"ID", "UNTIL", "MUTES", "COMMENT"}};
+  std::vector<TablePrinter::Row> rows = {{"ID", "UNTIL", "MUTES", "SET BY", "COMMENT"}};
   for (const v1::Silence& silence : response->silences()) {
-    const TablePrinter::Row& row = rows.emplace_back(
-        TablePrinter::Row{Printable(silence.id()), Timestamp(silence.until_unix_seconds()),
-                          MatchOf(silence), Printable(silence.comment())});
+    const TablePrinter::Row& row = rows.emplace_back(TablePrinter::Row{
+        Printable(silence.id()), Timestamp(silence.until_unix_seconds()), FiltersOf(silence),
+        Printable(silence.set_by()), Printable(silence.comment())});
     if (silence.id() == response->added()) {
       std::cout << "Silence " << row[0] << " mutes " << row[2] << " until " << row[1] << ".\n";
       return 0;

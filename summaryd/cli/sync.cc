@@ -58,7 +58,7 @@ absl::StatusOr<std::shared_ptr<spool::JobDir>> MakeEmptyJob() {
 
 }  // namespace
 
-int Sync(const std::string& address) {
+int Sync(const std::string& address, bool use_environment) {
   Shipper::Options options;
   if (!address.empty()) {
     if (const absl::Status status = CheckAddress(address); !status.ok()) return Fail(status);
@@ -76,7 +76,7 @@ int Sync(const std::string& address) {
   absl::StatusOr<std::shared_ptr<spool::JobDir>> home = MakeEmptyJob();
   if (!home.ok()) return Fail(home.status());
   options.job = *std::move(home);
-  ShippingReport report = ShipFromThisProcess(std::move(options), {});
+  ShippingReport report = ShipFromThisProcess(std::move(options), {}, use_environment);
 
   const Survey survey = SurveyJobs(roots);
   for (const std::string& path : survey.held) {

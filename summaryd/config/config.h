@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "runtime/base/clock.h"
+#include "runtime/base/posix.h"
 #include "summaryd/v1/storage.pb.h"
 
 namespace summaryd {
@@ -38,6 +39,8 @@ struct Receiver {
   Duration repeat = std::chrono::hours(4);  // Zero: never.
   // Why nothing can be sent, as when an environment variable is not set.
   std::string unusable;
+  // The job's own settings for it are missing, so its messages stay pending and do not fail.
+  bool awaits_settings = false;
 
   std::string url;
   std::string ca_file;
@@ -54,6 +57,7 @@ struct Receiver {
 
   std::vector<std::string> command;
   std::string working_dir;
+  Environment environment;
 
   bool operator==(const Receiver&) const = default;
 };
@@ -86,7 +90,7 @@ struct Rule {
 };
 
 struct Config {
-  Duration group_wait = std::chrono::milliseconds(500);
+  std::optional<Duration> group_wait;  // The default depends on whether a job has ranks.
   Duration repeat = Receiver().repeat;
   std::string tensorboard_url;
   std::vector<Receiver> receivers;

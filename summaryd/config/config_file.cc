@@ -9,7 +9,6 @@
 
 #include "runtime/base/limits.h"
 #include "runtime/base/posix.h"
-#include "runtime/base/sort.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "summaryd/base/url.h"
@@ -36,14 +35,13 @@ absl::StatusOr<std::string> ReadSmallFile(const std::string& path) {
   return text.substr(0, size);
 }
 
-std::vector<std::string> Lines(std::vector<Complaint> complaints, const std::string& path) {
-  StableSortBy(complaints, &Complaint::line);
+std::vector<std::string> Lines(const std::vector<Complaint>& complaints, const std::string& path) {
+  std::multimap<uint32_t, std::string> by_line;
+  for (const Complaint& complaint : complaints) by_line.emplace(complaint.line, complaint.text);
   std::vector<std::string> lines;
   lines.reserve(complaints.size());
-  for (const Complaint& complaint : complaints) {
-    lines.push_back(
-        absl::StrFormat("%s:%d: %s", Printable(path, 600), complaint.line, complaint.text));
-  }
+  for (const auto& [line, text] : by_line)
+    lines.push_back(absl::StrFormat("%s:%d: %s", Printable(path, 600), line, text));
   const auto repeats = std::ranges::unique(lines);
   lines.erase(repeats.begin(), repeats.end());
   return lines;
@@ -78,15 +76,16 @@ void CheckNames(const std::vector<const Table*>& tables, std::string_view what) 
 
 }  // namespace
 
-LoadedConfig ParseConfig(std::string_view text, const std::string& path) {
+LoadedConfig ParseConfig(std::string_view text, const std::string& path,
+                         const Environment& environment) {
   std::vector<Complaint> errors;
-  std::vector<Complaint> unset;
+  Variables variables = {.available = &environment, .used = {}, .unset = {}};
   std::vector<Complaint> warnings;
   const Table top = Table::Parse(text, errors);
   top.AllowOnly(std::array{"group_wait"sv, "repeat"sv, "tensorboard_url"sv, "receiver"sv, "rule"sv},
                 "at the top");
   Config config;
-  config.group_wait = top.Time("group_wait").value_or(config.group_wait);
+  config.group_wait = top.Time("group_wait");
   config.repeat = ReadRepeat(top, config.repeat);
   config.tensorboard_url = top.String("tensorboard_url").value_or("");
   if (top.Has("tensorboard_url") && !ParseHttpUrl(config.tensorboard_url)) {
@@ -101,7 +100,7 @@ LoadedConfig ParseConfig(std::string_view text, const std::string& path) {
   CheckNames(rules, "rule");
   for (const Table* table : receivers) {
     const Receiver& receiver =
-        config.receivers.emplace_back(ReadReceiver(*table, config, folder, unset));
+        config.receivers.emplace_back(ReadReceiver(*table, config, folder, variables));
     if (std::ranges::count(config.receivers, receiver.name, &Receiver::name) > 1 &&
         !table->Has("name")) {
       table->Complain("name", "two receivers of one type need names");
@@ -121,18 +120,23 @@ LoadedConfig ParseConfig(std::string_view text, const std::string& path) {
       config.rules.push_back(std::move(rule));
     }
   }
-  if (!errors.empty())
-    return {.config = {}, .errors = Lines(errors, path), .unset = {}, .warnings = {}};
-  return {.config = std::move(config),
-          .errors = {},
-          .unset = Lines(unset, path),
-          .warnings = Lines(warnings, path)};
+  LoadedConfig loaded;
+  loaded.errors = Lines(errors, path);
+  if (!errors.empty()) return loaded;
+  loaded.config = std::move(config);
+  loaded.unset = Lines(variables.unset, path);
+  loaded.warnings = Lines(warnings, path);
+  loaded.text = text;
+  loaded.used_variables = std::move(variables.used);
+  return loaded;
 }
 
-LoadedConfig LoadConfig(const std::string& path) {
+LoadedConfig LoadConfig(const std::string& path, const Environment& environment) {
   const absl::StatusOr<std::string> text = ReadSmallFile(path);
-  if (text.ok()) return ParseConfig(*text, path);
-  return {.config = {}, .errors = {MessageOf(text.status())}, .unset = {}, .warnings = {}};
+  if (text.ok()) return ParseConfig(*text, path, environment);
+  LoadedConfig failed;
+  failed.errors = {MessageOf(text.status())};
+  return failed;
 }
 
 void AddDefaultWebhook(const std::string& url, Config& config) {

@@ -18,11 +18,15 @@ struct LoadedConfig {
   std::vector<std::string> unset;
   // Rules that can never match.
   std::vector<std::string> warnings;
+  // With these, ParseConfig() gives the same config again. They are secret.
+  std::string text;
+  Environment used_variables;
 };
 
 // `path` names the file in problems, and its folder anchors relative paths.
-LoadedConfig ParseConfig(std::string_view text, const std::string& path);
-LoadedConfig LoadConfig(const std::string& path);
+LoadedConfig ParseConfig(std::string_view text, const std::string& path,
+                         const Environment& environment = OwnEnvironment());
+LoadedConfig LoadConfig(const std::string& path, const Environment& environment = OwnEnvironment());
 
 // Adds the receiver for --webhook or SUMMARYD_WEBHOOK, unless `url` is empty or has one.
 void AddDefaultWebhook(const std::string& url, Config& config);

@@ -46,8 +46,8 @@ bool IsMailAddress(const std::string& address) {
 
 class ReceiverReader {
  public:
-  ReceiverReader(const Table& table, std::string folder, std::vector<Complaint>& unset)
-      : table_(&table), folder_(std::move(folder)), unset_(&unset) {}
+  ReceiverReader(const Table& table, std::string folder, Variables& variables)
+      : table_(&table), folder_(std::move(folder)), variables_(&variables) {}
 
   Receiver Read(const Config& config) && {
     const std::optional<int> type = table_->Keyword("type", ReceiverTypeWords(), "receiver type");
@@ -91,6 +91,9 @@ class ReceiverReader {
     receiver_.min_severity = static_cast<Severity>(
         table_->Keyword("min_severity", SeverityWords().subspan(2), "min_severity").value_or(0) +
         2);
+    // A mail server may take minutes to confirm, and each try that gives up earlier leaves a copy.
+    // RFC 5321 asks a sender to wait 10 minutes.
+    if (receiver_.type == kEmail) receiver_.timeout = std::chrono::minutes(10);
     receiver_.timeout = table_->Time("timeout").value_or(receiver_.timeout);
     if (receiver_.timeout < std::chrono::milliseconds(10) ||
         receiver_.timeout > std::chrono::minutes(10)) {
@@ -111,16 +114,18 @@ class ReceiverReader {
           key, Printable(key) + " must be the name of an environment variable, not its value");
       return std::nullopt;
     }
-    if (const auto value = GetEnv(name->c_str())) {
-      return std::string(absl::StripAsciiWhitespace(*value));
+    if (const auto found = variables_->available->find(*name);
+        found != variables_->available->end() && !found->second.empty()) {
+      variables_->used.insert(*found);
+      return std::string(absl::StripAsciiWhitespace(found->second));
     }
     // A secret that was pasted here by mistake would not look like NAME_OF_IT.
-    const bool conventional =
-        absl::StrContains(*name, "_") && std::ranges::none_of(*name, absl::ascii_islower);
+    const bool conventional = (absl::StrContains(*name, "_") || name->size() < 16) &&
+                              std::ranges::none_of(*name, absl::ascii_islower);
     receiver_.unusable = "the environment variable " +
                          (conventional ? Printable(*name) : "that " + Printable(key) + " names") +
                          " is not set";
-    unset_->push_back({.line = table.LineOf(key), .text = receiver_.unusable});
+    variables_->unset.push_back({.line = table.LineOf(key), .text = receiver_.unusable});
     return std::nullopt;
   }
 
@@ -205,6 +210,7 @@ class ReceiverReader {
 
   void ReadCommand() {
     receiver_.working_dir = folder_;
+    variables_->used = receiver_.environment = *variables_->available;
     receiver_.command = table_->Strings("command").value_or(std::vector<std::string>());
     if (receiver_.command.empty() || receiver_.command[0].empty()) {
       table_->Complain("command", R"(this receiver needs command = ["program", "argument"])");
@@ -221,15 +227,15 @@ class ReceiverReader {
 
   const Table* table_;
   std::string folder_;
-  std::vector<Complaint>* unset_;
+  Variables* variables_;
   Receiver receiver_;
 };
 
 }  // namespace
 
 Receiver ReadReceiver(const Table& table, const Config& config, const std::string& folder,
-                      std::vector<Complaint>& unset) {
-  return ReceiverReader(table, folder, unset).Read(config);
+                      Variables& variables) {
+  return ReceiverReader(table, folder, variables).Read(config);
 }
 
 Duration ReadRepeat(const Table& table, Duration otherwise) {

@@ -90,7 +90,7 @@ void ReadActions(const Table& table, const Config& config, Rule& rule) {
 }
 
 void ReadThresholds(const Table& table, Rule& rule) {
-  rule.in_a_row = table.Integer("in_a_row", 1, FindingTracker::kMaxStreak).value_or(1);
+  rule.in_a_row = table.Integer("in_a_row", 1, kMaxStreak).value_or(1);
   rule.min = table.Number("min");
   rule.max = table.Number("max");
   if (rule.min && rule.max && *rule.min > *rule.max) table.Complain("min", "min is above max");

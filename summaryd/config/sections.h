@@ -8,9 +8,16 @@
 
 namespace summaryd {
 
-// `folder` holds the file. Environment variables that are not set go to `unset`.
+// The environment that a config's `_env` keys are looked up in.
+struct Variables {
+  const Environment* available;
+  Environment used;
+  std::vector<Complaint> unset;
+};
+
+// `folder` holds the file.
 Receiver ReadReceiver(const Table& table, const Config& config, const std::string& folder,
-                      std::vector<Complaint>& unset);
+                      Variables& variables);
 
 // One rule for each of the table's conditions. `number` counts the file's rules, from 1.
 std::vector<Rule> ReadRules(const Table& table, size_t number, const Config& config);

@@ -11,7 +11,6 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "runtime/base/sort.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 
@@ -81,8 +80,10 @@ class TableBuilder {
       auto* earlier = std::get_if<std::vector<Table>>(&value.content);
       if (earlier != nullptr && !tables.empty()) {
         // [[rule]] and [[Rule]] are one list, whose order matters.
-        std::ranges::move(tables, std::back_inserter(*earlier));
-        StableSortBy(*earlier, &Table::line_);
+        std::vector<Table> merged;
+        std::ranges::merge(*earlier, tables, std::back_inserter(merged), {}, &Table::line_,
+                           &Table::line_);
+        *earlier = std::move(merged);
       } else if (!is_new) {
         complaints.push_back(
             {.line = std::max(line, value.line), .text = Quoted(typed) + " is given twice"});

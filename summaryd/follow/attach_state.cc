@@ -73,8 +73,9 @@ bool LacksMirror(Disk& disk, const Location& run) {
   const auto directory = disk.Open(run, Disk::IfMissing::kFail);
   if (!directory.ok()) return absl::IsNotFound(directory.status());
   const absl::StatusOr<std::vector<std::string>> names = (*directory)->List();
-  return names.ok() && std::ranges::none_of(*names, [](const std::string& name) {
-           return IsOurEventFile(name) || IsStandInFolder(name);
+  return names.ok() && std::ranges::none_of(*names, IsOurEventFile) &&
+         std::ranges::none_of(*names, [&](const std::string& name) {
+           return RoleOf(disk, run.Below(name)) != v1::StreamHeader::FOLDER_ROLE_HOME;
          });
 }
 

@@ -4,7 +4,6 @@
 #include <map>
 
 #include "absl/container/flat_hash_set.h"
-#include "runtime/base/sort.h"
 #include "runtime/base/status.h"
 #include "runtime/shipper/counts.h"
 #include "summaryd/follow/event_reader.h"
@@ -17,6 +16,10 @@ constexpr size_t kMaxErrorsInFile = 10;
 class Auditor {
  public:
   void Read(Source& source, const SourceFile& file) {
+    if (IsOtherKindOfFile(source, file).value_or(false)) {
+      audit_.other_files.push_back(file.path);
+      return;
+    }
     file_ = &file;
     unchecked_.clear();
     const size_t errors_before = audit_.errors.size();
@@ -35,8 +38,10 @@ class Auditor {
   }
 
   Audit Finish() && {
-    StableSortBy(audit_.onsets, &Audit::Onset::step);
-    StableSortBy(audit_.onsets, &Audit::Onset::run);
+    std::multimap<std::pair<std::string, int64_t>, Audit::Onset> sorted;
+    for (const Audit::Onset& onset : std::exchange(audit_.onsets, {}))
+      sorted.emplace(std::pair(onset.run, onset.step), onset);
+    for (auto& [key, onset] : sorted) audit_.onsets.push_back(std::move(onset));
     return std::move(audit_);
   }
 

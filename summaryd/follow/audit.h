@@ -29,7 +29,8 @@ struct Audit {
   uint64_t files = 0;
   uint64_t values = 0;
   std::vector<Onset> onsets;  // By run, and in it by step and then in the order of writing.
-  std::vector<Error> errors;  // At most 10 for a file.
+  std::vector<std::string> other_files;  // They are named like event files, but are none.
+  std::vector<Error> errors;             // At most 10 for a file.
 };
 
 // Its memory grows with the tags, and not with their values.

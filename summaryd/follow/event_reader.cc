@@ -136,7 +136,7 @@ void ReadTensor(pbf_reader reader, EventValue& value) {
   Numbers numbers = NumbersOf(reader);
   std::vector<double>& values = numbers.values;
   value.is_tensor = true;
-  if (values.size() == 1) {
+  if (values.size() == 1 && value.plugin != "tensor") {
     value.reading = Reading::Of(value.min = value.max = values[0]);
     return;
   }
@@ -195,8 +195,26 @@ size_t FindRecord(std::string_view bytes) {
 
 }  // namespace
 
-bool IsCheckedPlugin(std::string_view plugin) {
-  return plugin.empty() || plugin == "scalars" || plugin == "histograms" || plugin == "tensor";
+Reading ReadingOf(const v1::Tensor& tensor) {
+  tb::TensorProto proto;
+  proto.set_dtype(static_cast<tb::TensorProto::DataType>(tensor.dtype()));
+  for (const int64_t size : tensor.shape()) proto.mutable_tensor_shape()->add_dim()->set_size(size);
+  proto.set_tensor_content(tensor.data());
+  const std::string bytes = proto.SerializeAsString();
+  EventValue value;
+  value.plugin = tensor.plugin();
+  ReadTensor(pbf_reader(bytes), value);
+  return value.reading;
+}
+
+absl::StatusOr<bool> IsOtherKindOfFile(Source& source, const SourceFile& file) {
+  SUMMARYD_ASSIGN_OR_RETURN(const std::string header, source.Read(file.path, 0, kFrameHeaderBytes));
+  // The top of a record's length is zero, and so is a block that was never written.
+  if (header.size() < kFrameHeaderBytes || header.compare(4, 4, std::string(4, '\0')) == 0)
+    return false;
+  SUMMARYD_ASSIGN_OR_RETURN(const std::string start,
+                            source.Read(file.path, 0, std::min<uint64_t>(file.size, kMiB)));
+  return FindRecord(start) == start.size();
 }
 
 bool ParseEvent(std::string_view payload, Event& event) {
@@ -218,6 +236,9 @@ bool ParseEvent(std::string_view payload, Event& event) {
         case Key(Proto::kStepFieldNumber, varint): event.step = reader.get_int64(); break;
         case Key(Proto::kFactFieldNumber): event.fact = TakeBytes(reader); break;
         case Key(Proto::kStreamFieldNumber): event.stream = TakeBytes(reader); break;
+        case Key(Proto::kStreamIdFieldNumber, fixed64):
+          event.stream_id = reader.get_fixed64();
+          break;
         case Key(Proto::kSummaryFieldNumber):
           event.has_summary = true;
           for (pbf_reader summary = reader.get_message();

@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "runtime/findings/tracker.h"
 #include "summaryd/follow/source.h"
+#include "summaryd/ingest/value_judge.h"
 
 namespace summaryd {
 
@@ -35,11 +36,16 @@ struct Event {
   // What only summaryd writes: a summaryd.v1.Record, and a summaryd.v1.StreamHeader.
   std::string_view fact;
   std::string_view stream;
+  uint64_t stream_id = 0;  // 0: that of the last event that has one.
   std::string_view stock;  // The event up to the first of summaryd's own fields.
 };
 
-// Whether a plugin's tensors are values of the model, as opposed to curves, meshes and the like.
-bool IsCheckedPlugin(std::string_view plugin);
+// What a tensor record of Write holds, read as the same tensor in an event file would be.
+Reading ReadingOf(const v1::Tensor& tensor);
+
+// Whether the file is something other than an event file, such as a CSV export. An event file whose
+// start is damaged has a record within its first MiB.
+absl::StatusOr<bool> IsOtherKindOfFile(Source& source, const SourceFile& file);
 
 // False for what would stop one of TensorBoard's loaders.
 bool ParseEvent(std::string_view payload, Event& event);

@@ -18,13 +18,6 @@ uint64_t SequenceAt(uint64_t offset, uint64_t index) {
   return (offset * 2 * kHalfRange) + std::min(index, (2 * kHalfRange) - 1);
 }
 
-v1::Record ToRecord(const Point& point, const Finding& finding, uint64_t sequence) {
-  v1::Record record;
-  record.ParseFromString(EncodeFinding(point, finding));
-  record.set_sequence(sequence);
-  return record;
-}
-
 v1::Record ToRecord(const Event& event, const EventValue& value, uint64_t sequence) {
   v1::Record record;
   record.set_tag(RepairUtf8(value.tag, kMaxTagBytes));
@@ -50,37 +43,12 @@ bool ParseFact(std::string_view bytes, v1::Record& fact) {
 
 }  // namespace
 
-FileJudge::FileJudge(const v1::AttachPosition& position) : has_findings_(position.has_findings()) {
-  for (const v1::AttachPosition::Tag& saved : position.tags()) {
-    Tag& tag = tags_[saved.hash()];
-    tag.unchecked = saved.unchecked();
-    tag.name = saved.name();
-    if (saved.has_last())
-      tracker_.NoteFinite(tag.health, saved.last().step(), saved.last().value(),
-                          position.last_unix_seconds());
-    tag.health.occurrences = saved.occurrences();
-    tag.health.kinds_seen = static_cast<uint8_t>(saved.kinds());
-    tag.health.last_bad_unix_seconds = saved.bad_unix_seconds();
-  }
-}
+FileJudge::FileJudge(const v1::AttachPosition& position)
+    : values_(position.tags()), has_findings_(position.has_findings()) {}
 
 void FileJudge::Save(v1::AttachPosition& position) const {
   position.set_has_findings(has_findings_);
-  position.clear_tags();
-  for (const auto& [hash, tag] : tags_) {
-    v1::AttachPosition::Tag& saved = *position.add_tags();
-    saved.set_hash(hash);
-    saved.set_unchecked(tag.unchecked);
-    if (const std::vector<Sample> recent = RecentValues(tag.health); !recent.empty()) {
-      saved.mutable_last()->set_step(recent.back().step);
-      saved.mutable_last()->set_value(recent.back().value);
-    }
-    if (tag.health.occurrences == 0) continue;
-    saved.set_name(tag.name);
-    saved.set_occurrences(tag.health.occurrences);
-    saved.set_kinds(tag.health.kinds_seen);
-    saved.set_bad_unix_seconds(tag.health.last_bad_unix_seconds);
-  }
+  *position.mutable_tags() = values_.Save();
 }
 
 void FileJudge::Observe(const Event& event, uint64_t offset, std::vector<v1::Record>& facts,
@@ -94,39 +62,29 @@ void FileJudge::Observe(const Event& event, uint64_t offset, std::vector<v1::Rec
   }
   for (size_t i = 0; i < event.values.size(); ++i) {
     const EventValue& value = event.values[i];
-    const uint64_t hash = StableHash(value.tag);
-    Tag& tag = tags_[tags_.size() < kMaxTagsPerRun || tags_.contains(hash) ? hash : 0];
-    if (value.plugin) tag.unchecked = !IsCheckedPlugin(*value.plugin);
-    if ((value.is_tensor && tag.unchecked) || value.reading.counts.size == 0) continue;
+    if ((value.is_tensor && !values_.ChecksTensorsOf(value.tag, value.plugin)) ||
+        value.reading.counts.size == 0)
+      continue;
     if (values != nullptr && value.reading.counts.nonfinite() == 0)
       values->push_back(ToRecord(event, value, offset + i + 1));
     if (has_findings_) continue;
-    if (const std::optional<Finding> finding =
-            tracker_.Observe(tag.health, value.reading, event.step, event.wall_time_unix_seconds)) {
-      tag.name = RepairUtf8(value.tag, kMaxTagBytes);
-      facts.push_back(ToRecord({.tag = tag.name,
-                                .step = event.step,
-                                .wall_time_unix_seconds = event.wall_time_unix_seconds},
-                               *finding, SequenceAt(offset, kHalfRange + i)));
+    const Point point = {.tag = value.tag,
+                         .step = event.step,
+                         .wall_time_unix_seconds = event.wall_time_unix_seconds};
+    if (std::optional<v1::Record> finding = values_.Observe(point, value.reading)) {
+      facts.emplace_back(*std::move(finding)).set_sequence(SequenceAt(offset, kHalfRange + i));
     }
   }
 }
 
 std::vector<v1::Record> FileJudge::End(const v1::AttachPosition& position) {
-  std::vector<v1::Record> facts;
-  Point point = {
-      .tag = "", .step = position.step(), .wall_time_unix_seconds = position.last_unix_seconds()};
-  for (auto& [hash, tag] : tags_) {
-    const std::optional<Finding> finding = FindingTracker::Settle(tag.health);
-    point.tag = tag.name;
-    if (finding)
-      facts.push_back(
-          ToRecord(point, *finding, SequenceAt(position.offset_bytes(), facts.size() + 1)));
-  }
+  std::vector<v1::Record> facts = values_.Recoveries(position.step(), position.last_unix_seconds());
+  for (size_t i = 0; i < facts.size(); ++i)
+    facts[i].set_sequence(SequenceAt(position.offset_bytes(), i + 1));
   v1::Record& exit = facts.emplace_back();
   exit.mutable_exit();
-  exit.set_step(point.step);
-  exit.set_wall_time_unix_seconds(point.wall_time_unix_seconds);
+  exit.set_step(position.step());
+  exit.set_wall_time_unix_seconds(position.last_unix_seconds());
   exit.set_sequence(SequenceAt(position.offset_bytes(), kHalfRange - 1));
   return facts;
 }

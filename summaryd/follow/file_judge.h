@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "summaryd/follow/event_reader.h"
+#include "summaryd/ingest/value_judge.h"
 #include "summaryd/v1/storage.pb.h"
 
 namespace summaryd {
@@ -27,14 +28,7 @@ class FileJudge {
   std::vector<v1::Record> End(const v1::AttachPosition& position);
 
  private:
-  struct Tag {
-    TagHealth health;
-    bool unchecked = false;
-    std::string name;  // Once it has been bad.
-  };
-
-  FindingTracker tracker_;
-  absl::flat_hash_map<uint64_t, Tag> tags_;  // By the hash of the name.
+  ValueJudge values_;
   bool has_findings_;
 };
 

@@ -115,6 +115,15 @@ absl::Status FollowedFile::ReadPiece(const SourceFile& file) {
   if (!overlapping.starts_with(tail)) return StartOver();
   const std::string_view bytes = std::string_view(overlapping).substr(tail.size());
 
+  if (begin == 0 && ParseTfRecord(bytes).state == ParsedFrame::State::kCorrupt) {
+    SUMMARYD_ASSIGN_OR_RETURN(const bool is_other_kind, IsOtherKindOfFile(*source_, file));
+    if (is_other_kind) {
+      if (!std::exchange(is_other_kind_, true))
+        spdlog::info("{} is no event file, so it is passed over", Quoted(path_));
+      read_through_ = file;
+      return absl::OkStatus();
+    }
+  }
   if (begin == 0) NoteFirstEvent(file, bytes);
   if (ParseTfRecord(bytes).state == ParsedFrame::State::kIncomplete) {
     scanner_.Scan(

@@ -88,6 +88,7 @@ class FollowedFile {
   bool is_latecomer_ = false;  // It began before the first attach, and got here after it.
   bool unsaved_ = false;
   bool is_first_look_ = true;
+  bool is_other_kind_ = false;  // It is no event file, as far as it has been read.
   std::optional<uint64_t> warned_at_;
 
   std::shared_ptr<Run> run_;

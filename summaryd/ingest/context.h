@@ -1,11 +1,13 @@
 #pragma once
 
 #include <atomic>
+#include <optional>
 #include <string>
 
 #include "summaryd/access/access.h"
 #include "summaryd/base/executor.h"
 #include "summaryd/base/idle_list.h"
+#include "summaryd/ingest/open_streams.h"
 #include "summaryd/ingest/status_board.h"
 #include "summaryd/notify/policies.h"
 #include "summaryd/store/disk.h"
@@ -19,8 +21,12 @@ struct DaemonOptions {
   Config config;
   Access access;
 
+  // For `serve`: keep the open streams in the logdir, so that a restart does not forget them.
+  bool remember_streams = false;
+  // For `sync`: an adopted job whose receiver settings are missing takes this process's variables.
+  bool trust_environment = false;
   Disk* disk = &RealDisk();
-  Courier::Options couriers;
+  ReceiverQueue::Options retries;
   // How long a job's exit waits for a receiver. A served job's messages are safe in the journal,
   // while the embedded daemon may be killed along with its job, and so waits for every answer.
   Duration receiver_patience = std::chrono::seconds(2);
@@ -40,15 +46,17 @@ struct DaemonOptions {
 struct DaemonContext {
   explicit DaemonContext(DaemonOptions daemon_options) : options(std::move(daemon_options)) {
     if (!options.embedded()) policies.Set("", options.config);
+    if (options.remember_streams) open_streams.emplace(options.logdir);
   }
 
   const DaemonOptions options;
   StatusBoard board;
+  std::optional<OpenStreams> open_streams;
   std::atomic<bool> draining = false;
   // Each keeps a folder open.
   IdleList write_sessions{1024};
   Executor workers{options.threads};
-  Policies policies{options.couriers};
+  Policies policies{options.retries};
 };
 
 }  // namespace summaryd

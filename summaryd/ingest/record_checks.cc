@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "runtime/base/limits.h"
+#include "runtime/base/secrets.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/shipper/png.h"
@@ -148,6 +149,8 @@ absl::Status PrepareKind(v1::Record& record, size_t bytes) {
   if ((record.has_exit() || record.has_gap()) && bytes > 8 * kKiB) {
     return Invalid("an exit's or a gap's texts are over the limit of 8 KiB");
   }
+  if (record.has_exit())
+    record.mutable_exit()->set_message(MaskUrlPasswords(record.exit().message()));
   if (record.kind_case() == v1::Record::KIND_NOT_SET) {
     return Invalid("the record holds no value of a kind that this daemon knows");
   }

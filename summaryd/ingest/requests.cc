@@ -35,8 +35,9 @@ absl::StatusOr<std::string> EnvelopeOf(std::string_view bytes) {
     pbf_reader reader(bytes.data(), bytes.size());
     for (const char* begin = bytes.data(); reader.next(); begin = reader.data().data()) {
       const bool is_record = IsBytes(reader, kRecordsField);
+      const bool is_piece = IsBytes(reader, v1::ShipRequest::kPieceFieldNumber);
       reader.skip();
-      if (!is_record) envelope.append(begin, reader.data().data());
+      if (!is_record && !is_piece) envelope.append(begin, reader.data().data());
       if (is_record && ++records > kMaxRecordsPerRequest) {
         return Invalid("the request is over the limit of %d records", kMaxRecordsPerRequest);
       }
@@ -49,17 +50,6 @@ absl::StatusOr<std::string> EnvelopeOf(std::string_view bytes) {
     return Invalid("the request is not a protocol buffer");
   }
   return envelope;
-}
-
-std::string PercentDecode(std::string_view text) {
-  std::string decoded;
-  while (!text.empty()) {
-    const auto byte =
-        text[0] == '%' && text.size() >= 3 ? ParseUnsigned(text.substr(1, 2), 16) : std::nullopt;
-    decoded += byte ? static_cast<char>(*byte) : text[0];
-    text.remove_prefix(byte ? 3 : 1);
-  }
-  return decoded;
 }
 
 // Why the generated parser would not take a record.
@@ -96,6 +86,15 @@ bool RecordCursor::Next(std::string_view& record) {
     return true;
   }
   return false;
+}
+
+std::string_view PieceOf(std::string_view request) {
+  pbf_reader reader(request.data(), request.size());
+  // A piece has no records, so the search can end at the first one.
+  for (; reader.next() && !IsBytes(reader, kRecordsField); reader.skip()) {
+    if (IsBytes(reader, v1::ShipRequest::kPieceFieldNumber)) return ViewOf(reader.get_view());
+  }
+  return {};
 }
 
 absl::StatusOr<v1::ShipRequest> ParseShipRequest(std::string_view bytes) {

@@ -27,7 +27,10 @@ class RecordCursor {
   std::string_view rest_;
 };
 
-// Each gives all of a request but its records.
+// ShipRequest.piece, of a request that has passed ParseShipRequest().
+std::string_view PieceOf(std::string_view request);
+
+// Each gives all of a request but its records and its piece.
 absl::StatusOr<v1::ShipRequest> ParseShipRequest(std::string_view bytes);
 // `run_metadata` is the percent-encoded stand-in for a missing run.
 absl::StatusOr<v1::WriteRequest> ParseWriteRequest(std::string_view bytes,

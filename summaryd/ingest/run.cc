@@ -14,8 +14,9 @@ Run::Run(DaemonContext& context, const Location& base, std::string label)
     : context_(&context),
       label_(std::move(label)),
       strand_(std::make_shared<Strand>(context.workers)),
-      folders_(*context.options.disk, base),
-      alerts_(*this, context, base, label_) {}
+      location_(base),
+      folders_(*context.options.disk, location_),
+      alerts_(*this, context, location_, label_) {}
 
 std::shared_ptr<Session> Run::FindSession(const std::string& key) const {
   const auto found = sessions_.find(key);
@@ -42,7 +43,7 @@ void Run::TellSessions(uint64_t job_id, const std::optional<v1::Notice>& notice)
 
 void Run::Drain() {
   for (const std::shared_ptr<Session>& session : Sessions()) session->Drain();
-  alerts_.Commit().IgnoreError();  // Nothing waits for its group any longer.
+  alerts_.Drain();
 }
 
 // A copy, since a session may remove itself when it is called.

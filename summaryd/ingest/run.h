@@ -23,8 +23,9 @@ class Session {
   virtual void Drain() = 0;
 };
 
-// One run in a daemon: its folders and its incidents. All but strand(), label() and context() must
-// be used on its strand, so none of it needs a lock. Sessions and pending work keep it alive.
+// One run in a daemon: its folders and its incidents. All but strand(), label(), location() and
+// context() must be used on its strand, so none of it needs a lock. Sessions and pending work keep
+// it alive.
 class Run final : private RunAlerts::Owner, public std::enable_shared_from_this<Run> {
  public:
   // `label` names the run in the status and the log.
@@ -33,6 +34,7 @@ class Run final : private RunAlerts::Owner, public std::enable_shared_from_this<
   Strand& strand() const { return *strand_; }
   const std::string& label() const { return label_; }
   DaemonContext& context() const { return *context_; }
+  Location location() { return location_.Get(); }
   RunFolders& folders() { return folders_; }
   RunAlerts& alerts() { return alerts_; }
 
@@ -59,6 +61,7 @@ class Run final : private RunAlerts::Owner, public std::enable_shared_from_this<
   DaemonContext* context_;
   std::string label_;
   std::shared_ptr<Strand> strand_;
+  RunLocation location_;
   RunFolders folders_;
   std::map<std::string, std::weak_ptr<Session>> sessions_;
   RunAlerts alerts_;

@@ -4,15 +4,18 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "runtime/base/checksum.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "runtime/shipper/counts.h"
 #include "summaryd/alerts/render.h"
 #include "summaryd/alerts/silences.h"
 #include "summaryd/config/config_file.h"
+#include "summaryd/ingest/job_config.h"
 
 namespace summaryd {
 namespace {
@@ -22,7 +25,9 @@ using v1::Incident;
 constexpr Duration kJournalRetry = std::chrono::seconds(1);
 constexpr int kMaxQuietDoublings = 4;
 
-Outbox::Patience PatienceOf(const DaemonOptions& options) {
+constexpr Duration kSaveStepInterval = std::chrono::seconds(10);
+
+Outbox::ExitWait ExitWaitOf(const DaemonOptions& options) {
   if (options.embedded())
     return {.to_start = 2 * options.receiver_patience, .in_all = std::nullopt};
   return {.to_start = options.receiver_patience, .in_all = options.receiver_patience};
@@ -39,6 +44,10 @@ std::string RegexFor(std::string_view text) {
 
 }  // namespace
 
+std::string RenamedFolderFile(const v1::StreamHeader& stream) {
+  return stream.spool_folder() + "/renamed-" + Hex(stream.attempt_id());
+}
+
 bool IsLeftFor(const Policy& served, const Incident& incident) {
   constexpr double kStaleSeconds = 7 * 24 * 3600;
   return UnixSeconds() <
@@ -48,48 +57,69 @@ bool IsLeftFor(const Policy& served, const Incident& incident) {
              incident.deliveries(),
              [&](const Incident::Delivery& delivery) {
                return delivery.pending() && !delivery.embedded() &&
-                      served.couriers.contains(delivery.receiver());
+                      served.queues.contains(delivery.receiver());
              });
 }
 
-RunAlerts::RunAlerts(Owner& owner, DaemonContext& context, const Location& base, std::string label)
+RunAlerts::RunAlerts(Owner& owner, DaemonContext& context, RunLocation& base, std::string label)
     : owner_(&owner),
       context_(&context),
-      base_(base),
+      base_(&base),
       label_(std::move(label)),
-      journal_(*context.options.disk, base),
-      outbox_(*this, book_, PatienceOf(context.options)) {}
+      journal_(*context.options.disk, [&base] { return base.Get(); }),
+      outbox_(*this, book_, ExitWaitOf(context.options)) {}
 
 void RunAlerts::LoadJournal() {
   if (std::exchange(journal_loaded_, true)) return;
   JournalReader reader;
-  reader.ReadFolder(*context_->options.disk, base_);
+  reader.ReadFolder(*context_->options.disk, base_->Get());
   for (const std::string& problem : reader.problems()) context_->board.NoteError(label_, problem);
-  book_.Load(reader.Incidents());
-  for (const Incident& incident : book_.incidents()) counted_[incident.id()] = incident.severity();
+  for (Incident& incident : reader.Incidents()) {
+    counted_[incident.id()] = incident.severity();
+    book_.index().Add(std::move(incident));
+  }
 }
 
 void RunAlerts::ResumeDeliveries() {
   LoadJournal();
-  const std::vector<Incident*> pending =
-      book_.Find([policy = context_->policies.Get("")](const Incident& incident) {
-        return IsLeftFor(*policy, incident);
-      });
-  for (const Incident* incident : pending) jobs_.try_emplace(incident->job_id());
-  outbox_.Adopt(pending);
+  const std::shared_ptr<const Policy> policy = context_->policies.Get("");
+  for (Incident* incident :
+       book_.index().Find([&](const Incident& one) { return IsLeftFor(*policy, one); })) {
+    jobs_.try_emplace(incident->job_id());
+    outbox_.Include(*incident);
+  }
   Commit().IgnoreError();
 }
 
 void RunAlerts::OnNewConfig() {
-  outbox_.ForgetRefusals();
+  outbox_.IncludeActive();
+  for (Incident* incident : book_.index().Find([&](const Incident& one) {
+         return one.state() == Incident::STATE_FIRING && jobs_.contains(one.job_id()) &&
+                (book_.IsLive(one) || one.reason() == Incident::REASON_LOST);
+       })) {
+    outbox_.ForgetRefusals(*incident);
+    outbox_.Include(*incident);
+  }
   WatchForQuiet();
   Commit().IgnoreError();
 }
 
+void RunAlerts::Drain() {
+  outbox_.IncludeActive();
+  Commit().IgnoreError();
+}
+
 std::string RunAlerts::AdoptConfig(const v1::StreamHeader& stream) {
-  const std::string key = stream.config() + "\n" + stream.webhook();
+  LoadedConfig loaded = LoadJobConfig(stream, context_->options.trust_environment);
+  // Adopted jobs may name one file, and yet have different values for its variables.
+  std::string key = stream.config() + "\n" + stream.webhook();
+  if (stream.adopted()) {
+    std::string settings = loaded.text;
+    for (const auto& [name, value] : loaded.used_variables)
+      absl::StrAppend(&settings, "\n", name, "=", value);
+    absl::StrAppend(&key, "\n", StableHash(settings), loaded.unset.size());
+  }
   jobs_[stream.job_id()].policy_key = key;
-  LoadedConfig loaded = stream.config().empty() ? LoadedConfig() : LoadConfig(stream.config());
   const bool bad = !loaded.errors.empty();
   const bool keep_old = bad && context_->policies.Has(key);
   AddDefaultWebhook(stream.webhook(), loaded.config);
@@ -106,45 +136,99 @@ std::string RunAlerts::AdoptConfig(const v1::StreamHeader& stream) {
       loaded.errors.size() == 1 ? "" : ". `summaryd config check` lists the other errors");
 }
 
-std::string RunAlerts::Connect(const v1::StreamHeader& stream) {
+std::string RunAlerts::Connect(const v1::StreamHeader& stream, bool ends_when_idle) {
   LoadJournal();
-  jobs_[stream.job_id()].heard = Now();
+  Job& job = jobs_[stream.job_id()];
+  job.heard = Now();
+  job.has_ranks |= stream.has_ranks() || stream.rank() > 0;
   std::string problem = context_->options.embedded() ? AdoptConfig(stream) : "";
   if (!problem.empty()) context_->board.NoteError("", problem);
   Presence& presence = streams_[stream.stream_id()];
   presence.header = stream;
+  presence.ends_when_idle = ends_when_idle;
   ++presence.connections;
+  presence.save_step_at = {};
+  Remember(presence, job.step);
+  presence.save_step_at = {};  // Its first step is worth saving too.
   Announce(book_.Connect(stream, UnixSeconds()));
-  outbox_.Adopt(book_.Find([&](const Incident& incident) {
-    return incident.job_id() == stream.job_id() &&
-           (std::ranges::any_of(incident.deliveries(), &Incident::Delivery::pending) ||
-            (incident.state() == Incident::STATE_FIRING && book_.IsLive(incident)));
-  }));
+  for (Incident* incident : book_.index().All(IncidentIndex::List::OfJob(stream.job_id()))) {
+    if (std::ranges::any_of(incident->deliveries(), &Incident::Delivery::pending) ||
+        (incident->state() == Incident::STATE_FIRING && book_.IsLive(*incident))) {
+      outbox_.Include(*incident);
+    }
+  }
   WatchForQuiet();
   Commit().IgnoreError();
   return problem;
+}
+
+void RunAlerts::Remember(Presence& presence, int64_t step) {
+  const v1::StreamHeader& header = presence.header;
+  const Location folder = base_->Get();
+  const bool is_new_folder = std::exchange(presence.saved_folder, folder.path()) != folder.path();
+  if (is_new_folder && !header.spool_folder().empty() && folder.path() != header.log_dir())
+    WritePrivateFile(RenamedFolderFile(header), folder.path()).IgnoreError();
+  if (!context_->open_streams || presence.exited ||
+      (!is_new_folder && Now() < presence.save_step_at))
+    return;
+  presence.save_step_at = Now() + kSaveStepInterval;
+  v1::OpenStream open;
+  *open.mutable_header() = header;
+  KeepPublicFields(*open.mutable_header());
+  open.set_folder(folder.relative.empty() ? label_ : folder.relative);
+  open.set_step(step);
+  open.set_ends_when_idle(presence.ends_when_idle);
+  context_->open_streams->Save(std::move(open));
+}
+
+void RunAlerts::Expect(const v1::OpenStream& stream) {
+  LoadJournal();
+  jobs_.try_emplace(stream.header().job_id());
+  const auto [place, is_new] = streams_.try_emplace(stream.header().stream_id());
+  if (!is_new) return;
+  place->second.header = stream.header();
+  place->second.ends_when_idle = stream.ends_when_idle();
+  AwaitReturn(place->second, stream.step());
 }
 
 void RunAlerts::Disconnect(const v1::StreamHeader& stream, std::optional<int64_t> silent_at_step) {
   Presence& presence = streams_[stream.stream_id()];
   if (--presence.connections > 0) return;
   book_.Disconnect(stream.stream_id());
+  a_stream_has_ended_ = true;
+  presence.save_step_at = {};
+  Remember(presence, silent_at_step.value_or(jobs_[stream.job_id()].step));
   // The embedded daemon shares its host with the job, so there is no silence for it to report.
-  if (!silent_at_step || presence.exited || context_->options.embedded()) {
+  if ((!silent_at_step && !presence.ends_when_idle) || presence.exited ||
+      context_->options.embedded()) {
     streams_.erase(stream.stream_id());
     return;
   }
+  presence.header = stream;
+  AwaitReturn(presence, silent_at_step.value_or(0));
+}
+
+void RunAlerts::AwaitReturn(Presence& presence, int64_t step) {
   presence.departure = ++departures_;
-  Scheduler()(context_->options.lost_after, [this, stream, step = *silent_at_step,
-                                             departure = departures_] {
-    const auto found = streams_.find(stream.stream_id());
-    if (found == streams_.end() || found->second.connections > 0 ||
-        found->second.departure != departure) {
-      return;
-    }
-    streams_.erase(found);
-    Announce(book_.Lose(stream, step, UnixSeconds(), PolicyOf(stream.job_id())->config.rules));
-  });
+  const DaemonOptions& options = context_->options;
+  Scheduler()(presence.ends_when_idle ? options.write_idle_time : options.lost_after,
+              [this, id = presence.header.stream_id(), step, departure = departures_] {
+                const auto found = streams_.find(id);
+                if (found == streams_.end() || found->second.connections > 0 ||
+                    found->second.departure != departure) {
+                  return;
+                }
+                const Presence gone = std::move(streams_.extract(found).mapped());
+                if (context_->open_streams && context_->open_streams->HasMoved(id)) return;
+                if (gone.ends_when_idle) {
+                  book_.End(gone.header);
+                } else {
+                  Announce(book_.Lose(gone.header, step, UnixSeconds(),
+                                      PolicyOf(gone.header.job_id())->config.rules));
+                }
+                // The journal comes first, so that a kill in between loses nothing.
+                if (Commit().ok() && context_->open_streams) context_->open_streams->Remove(id);
+              });
 }
 
 const Incident* RunAlerts::Announce(const Incident* news) {
@@ -162,7 +246,10 @@ const Incident* RunAlerts::Announce(const Incident* news) {
 }
 
 const Incident* RunAlerts::Judge(const v1::StreamHeader& stream, const v1::Record& record) {
-  if (record.has_exit()) streams_[stream.stream_id()].exited = true;
+  if (record.has_exit()) {
+    streams_[stream.stream_id()].exited = a_stream_has_ended_ = true;
+    if (context_->open_streams) context_->open_streams->Remove(stream.stream_id());
+  }
   const IncidentBook::News news =
       book_.Apply(stream, record, PolicyOf(stream.job_id())->config.rules);
   return news.replayed ? news.incident : Announce(news.incident);
@@ -174,11 +261,12 @@ const Incident* RunAlerts::Judge(const v1::StreamHeader& stream, const Breach& b
   return news.replayed ? news.incident : Announce(news.incident);
 }
 
-const Incident* RunAlerts::Hear(const v1::StreamHeader& stream, int64_t step) {
+const Incident* RunAlerts::NoteActivity(const v1::StreamHeader& stream, int64_t step) {
+  Remember(streams_[stream.stream_id()], step);
   Job& job = jobs_[stream.job_id()];
   job.heard = Now();
   job.step = step;
-  const Incident* resolved = book_.Hear(stream, UnixSeconds());
+  const Incident* resolved = book_.NoteActivity(stream, UnixSeconds());
   if (resolved != nullptr) ++job.quiet_spells;
   return Announce(resolved);
 }
@@ -189,7 +277,7 @@ void RunAlerts::Finish(const v1::StreamHeader& stream) {
 
 void RunAlerts::Release(const v1::StreamHeader& stream) {
   book_.Release(stream.job_id());
-  if (book_.has_changes()) Commit().IgnoreError();
+  if (has_changes()) Commit().IgnoreError();
 }
 
 void RunAlerts::WatchForQuiet() {
@@ -210,7 +298,7 @@ void RunAlerts::WatchForQuiet() {
     if (Now() < job.heard + after) continue;
     const double seconds = std::chrono::duration<double>(after).count();
     if (const Incident* news =
-            Announce(book_.FallQuiet(stream, job.step, UnixSeconds(), seconds, verdict))) {
+            Announce(book_.MarkQuiet(stream, job.step, UnixSeconds(), seconds, verdict))) {
       v1::Notice notice;
       notice.set_key(AlertLine(*news));
       notice.set_text(notice.key());
@@ -228,7 +316,22 @@ void RunAlerts::WatchForQuiet() {
   });
 }
 
+void RunAlerts::ReviewFollowUps() {
+  const double now = UnixSeconds();
+  follow_ups_.Review(book_, now, a_stream_has_ended_);
+  if (!follow_ups_.next_due()) return;
+  // A short timer, because it keeps the run in memory.
+  const double wake = std::min(*follow_ups_.next_due(), now + 2);
+  if (follow_up_timer_ && *follow_up_timer_ <= wake) return;
+  follow_up_timer_ = wake;
+  Scheduler()(std::chrono::ceil<Duration>(std::chrono::duration<double>(wake - now)), [this, wake] {
+    if (follow_up_timer_ == wake) follow_up_timer_.reset();
+  });
+}
+
 absl::Status RunAlerts::Commit() {
+  ReviewFollowUps();
+  if (std::exchange(a_stream_has_ended_, false)) outbox_.IncludeActive();
   outbox_.Review();
   absl::Status status = WriteJournal();
   if (status.ok()) return status;
@@ -242,22 +345,27 @@ absl::Status RunAlerts::Commit() {
 absl::Status RunAlerts::WriteJournal() {
   if (journal_.WasDeleted()) {
     // Whoever deleted the run meant its past, but what still fires is its present.
-    book_.Repeat(
+    book_.index().Repeat(
         [](const Incident& incident) { return incident.state() == Incident::STATE_FIRING; });
   }
-  if (!book_.has_changes()) return absl::OkStatus();
-  const std::vector<Incident> changes = book_.TakeChanges();
+  if (!has_changes()) return absl::OkStatus();
+  const std::set<const Incident*> changed(book_.index().changed().begin(),
+                                          book_.index().changed().end());
+  const std::vector<Incident> changes = book_.index().TakeChanges();
   absl::Status status = journal_.Append(changes);
   if (!status.ok()) {
-    book_.Repeat([&](const Incident& incident) {
-      return std::ranges::find(changes, incident.id(), &Incident::id) != changes.end();
-    });
+    book_.index().Repeat([&](const Incident& incident) { return changed.contains(&incident); });
   }
   return status;
 }
 
 bool RunAlerts::Settled(uint64_t job_id) const {
-  return !book_.has_changes() && outbox_.AllTried(job_id);
+  return !has_changes() && outbox_.AllTried(job_id) && WhyBlocked(job_id).empty();
+}
+
+bool RunAlerts::HasRanks(uint64_t job_id) const {
+  const auto job = jobs_.find(job_id);
+  return job != jobs_.end() && job->second.has_ranks;
 }
 
 std::optional<v1::Stop> RunAlerts::StopFor(const v1::StreamHeader& stream) {
@@ -290,16 +398,17 @@ std::string RunAlerts::Link(const Config& config) const {
   url = url.substr(0, url.find_first_of("?#"));
   if (url.empty()) return "";
   // Which folder above a job's own TensorBoard was started on is not known.
+  const Location base = base_->Get();
   const std::string run = context_->options.embedded()
-                              ? std::filesystem::path(base_.root).filename().string()
-                              : base_.relative;
+                              ? std::filesystem::path(base.root).filename().string()
+                              : base.relative;
   return absl::StrCat(url, url.ends_with('/') ? "" : "/",
                       "?runFilter=", PercentEncode(RegexFor(RepairUtf8(run, 200)), "-/"),
                       "#timeseries");
 }
 
 std::vector<v1::Silence> RunAlerts::Silences() const {
-  return SilencesOver(base_, /*past_root=*/context_->options.embedded());
+  return SilencesOver(base_->Get(), /*past_root=*/context_->options.embedded());
 }
 
 void RunAlerts::Warn(uint64_t job_id, const std::string& key, const std::string& text) {

@@ -11,7 +11,9 @@
 #include "summaryd/alerts/incident_book.h"
 #include "summaryd/alerts/journal.h"
 #include "summaryd/ingest/context.h"
+#include "summaryd/ingest/stderr_follow_ups.h"
 #include "summaryd/notify/outbox.h"
+#include "summaryd/store/run_location.h"
 #include "summaryd/v1/ingest.pb.h"
 
 namespace summaryd {
@@ -32,11 +34,14 @@ class RunAlerts final : private Outbox::Host {
   };
 
   // `label` names the run in the status and the log.
-  RunAlerts(Owner& owner, DaemonContext& context, const Location& base, std::string label);
+  RunAlerts(Owner& owner, DaemonContext& context, RunLocation& base, std::string label);
 
   // A stream may be connected more than once, while an old call has yet to notice its end.
   // Returns what is wrong with the job's own config, if anything.
-  std::string Connect(const v1::StreamHeader& stream);
+  // A client of Write `ends_when_idle`, and so is never lost.
+  std::string Connect(const v1::StreamHeader& stream, bool ends_when_idle = false);
+  // A stream that an earlier daemon had. It is lost unless it returns in time.
+  void Expect(const v1::OpenStream& stream);
   // With `silent_at_step`, its call broke off: unless it has exited or returns in time, it is lost.
   void Disconnect(const v1::StreamHeader& stream, std::optional<int64_t> silent_at_step);
 
@@ -46,7 +51,7 @@ class RunAlerts final : private Outbox::Host {
   const v1::Incident* Judge(const v1::StreamHeader& stream, const Breach& breach, uint64_t sequence,
                             double unix_seconds);
   // The stream has logged something.
-  const v1::Incident* Hear(const v1::StreamHeader& stream, int64_t step);
+  const v1::Incident* NoteActivity(const v1::StreamHeader& stream, int64_t step);
   // After the last of the stream's data.
   void Finish(const v1::StreamHeader& stream);
 
@@ -58,10 +63,18 @@ class RunAlerts final : private Outbox::Host {
   // Sends what is due, and journals what has changed. A journal that cannot be written stops no
   // notification, and is tried again.
   absl::Status Commit();
-  bool has_changes() const { return book_.has_changes(); }
+  bool has_changes() const { return !book_.index().changed().empty(); }
+  // The daemon is stopping, so no message waits for its group any longer.
+  void Drain();
   // Whether the job's incidents are journalled and their notifications tried. Until then its
   // findings must stay in the spool, so that a restart finishes the work.
   bool Settled(uint64_t job_id) const;
+  // Why the job can never be settled by this daemon. Empty if it can.
+  std::string WhyBlocked(uint64_t job_id) const { return outbox_.WhyBlocked(job_id); }
+  uint64_t messages_tried() const { return outbox_.first_tries(); }
+  // Lines for the stderr of one of the job's writers.
+  std::vector<v1::Notice> TakeFollowUps(uint64_t job_id) { return follow_ups_.Take(job_id); }
+
   std::optional<v1::Stop> StopFor(const v1::StreamHeader& stream);
 
   std::shared_ptr<const Policy> PolicyOf(uint64_t job_id) const override;
@@ -71,7 +84,7 @@ class RunAlerts final : private Outbox::Host {
   // Takes up the messages that an earlier daemon had yet to deliver.
   void ResumeDeliveries();
   void OnNewConfig();
-  bool Quiet(bool or_retrying) const { return outbox_.Quiet(or_retrying); }
+  bool IsIdle(bool or_retrying) const { return outbox_.IsIdle(or_retrying); }
 
  private:
   struct Presence {
@@ -79,20 +92,30 @@ class RunAlerts final : private Outbox::Host {
     int connections = 0;
     bool exited = false;
     uint64_t departure = 0;  // Tells one absence from the next.
+    bool ends_when_idle = false;
+    // What Remember() last saved, and when it is worth saving a newer step.
+    std::string saved_folder;
+    Instant save_step_at;
   };
   struct Job {
     std::string policy_key;
     Instant heard;
     int64_t step = 0;
     int quiet_spells = 0;
+    bool has_ranks = false;
   };
 
   std::string AdoptConfig(const v1::StreamHeader& stream);
+  // Saves what a restarted daemon needs to know of the stream.
+  void Remember(Presence& presence, int64_t step);
+  void AwaitReturn(Presence& presence, int64_t step);
+  void ReviewFollowUps();
   void LoadJournal();
   absl::Status WriteJournal();
   const v1::Incident* Announce(const v1::Incident* news);
   void WatchForQuiet();
 
+  bool HasRanks(uint64_t job_id) const override;
   std::string Link(const Config& config) const override;
   std::vector<v1::Silence> Silences() const override;
   bool embedded() const override { return context_->options.embedded(); }
@@ -102,7 +125,7 @@ class RunAlerts final : private Outbox::Host {
 
   Owner* owner_;
   DaemonContext* context_;
-  Location base_;
+  RunLocation* base_;
   std::string label_;
   std::map<uint64_t, Presence> streams_;
   uint64_t departures_ = 0;
@@ -116,7 +139,13 @@ class RunAlerts final : private Outbox::Host {
   bool journal_loaded_ = false;
   bool journal_retry_scheduled_ = false;
   Outbox outbox_;
+  StderrFollowUps follow_ups_;
+  bool a_stream_has_ended_ = false;  // Since the last Commit().
+  std::optional<double> follow_up_timer_;
 };
+
+// The file in which a job with no address keeps the path of a folder that was renamed.
+std::string RenamedFolderFile(const v1::StreamHeader& stream);
 
 // Whether a `serve` left a message about the incident, in the last week, for one of these
 // receivers.

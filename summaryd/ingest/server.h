@@ -25,6 +25,9 @@ class Server {
 
   virtual RunRegistry& runs() = 0;
 
+  // For the embedded daemon: makes its socket anew, after someone has deleted the file.
+  virtual absl::Status ListenAgain() = 0;
+
   // For health checks, from here on.
   virtual void ReportNotServing() = 0;
 };

@@ -6,7 +6,7 @@
 namespace summaryd {
 namespace {
 
-constexpr int kMaxWaitingNotices = 100;
+constexpr int kMaxWaitingNotices = 2000;
 
 // Never calls gRPC, the session or the gate while it holds its lock.
 class ShipReactor final : public RawBidiReactor,

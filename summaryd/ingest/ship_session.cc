@@ -41,6 +41,8 @@ void ShiftFact(v1::Record& record, double offset) {
   record.set_wall_time_unix_seconds(record.wall_time_unix_seconds() + offset);
   if (!record.has_finding()) return;
   v1::Finding& finding = *record.mutable_finding();
+  v1::Timing& timing = *finding.mutable_timing();
+  timing.set_finite_after_unix_seconds(Shifted(timing.finite_after_unix_seconds(), offset));
   finding.set_finite_unix_seconds(Shifted(finding.finite_unix_seconds(), offset));
   for (v1::Streak& streak : *finding.mutable_streaks())
     streak.set_start_unix_seconds(Shifted(streak.start_unix_seconds(), offset));
@@ -74,23 +76,35 @@ void ShipSession::Start(std::string request) {
   absl::StatusOr<v1::ShipRequest> envelope = ParseShipRequest(request);
   const absl::Status allowed =
       envelope.ok() ? caller_.MayWrite(envelope->header().run()) : envelope.status();
-  absl::StatusOr<std::shared_ptr<Run>> run =
-      allowed.ok() ? runs_->Find(*envelope->mutable_header()) : allowed;
+  if (!allowed.ok()) {
+    runs_->context().board.NoteRefusedCall("refused a stream: " + MessageOf(allowed));
+    Finish(allowed);
+    return;
+  }
+  runs_->PostLookUp(envelope->header().run(), [self = shared_from_this(), envelope = *envelope,
+                                               request = std::move(request)]() mutable {
+    self->Join(std::move(envelope), std::move(request));
+  });
+}
+
+void ShipSession::Join(v1::ShipRequest envelope, std::string request) {
+  absl::StatusOr<std::shared_ptr<Run>> run = runs_->Find(*envelope.mutable_header());
   if (!run.ok()) {
     runs_->context().board.NoteRefusedCall("refused a stream: " + MessageOf(run.status()));
     Finish(run.status());
     return;
   }
   run_ = *std::move(run);
-  if (!runs_->context().options.embedded()) clock_offset_ = ClockOffset(*envelope);
-  envelope->mutable_header()->set_started_unix_seconds(
-      Shifted(envelope->header().started_unix_seconds(), clock_offset_));
+  if (!runs_->context().options.embedded()) clock_offset_ = ClockOffset(envelope);
+  envelope.mutable_header()->set_started_unix_seconds(
+      Shifted(envelope.header().started_unix_seconds(), clock_offset_));
   run_->strand().Post(
-      [self = shared_from_this(), header = envelope->header(), request = std::move(request)] {
+      [self = shared_from_this(), header = envelope.header(), request = std::move(request)] {
         self->key_ = Hex(RandomId());
         self->run_->AddSession(self->key_, self);
         self->sink_.emplace(self->run_, header);
-        if (!self->run_->context().options.embedded() && self->run_->label() != header.run()) {
+        if (self->run_->label().starts_with(header.run() + "_") &&
+            !self->run_->context().options.embedded()) {
           self->sink_->Notify(
               "name " + header.run(),
               absl::StrFormat("warning: the name %s belongs to another user or log_dir, so this "
@@ -101,21 +115,32 @@ void ShipSession::Start(std::string request) {
       });
 }
 
+absl::Status ShipSession::Take(const std::string& bytes) {
+  SUMMARYD_ASSIGN_OR_RETURN(v1::ShipRequest request, ParseShipRequest(bytes));
+  SUMMARYD_RETURN_IF_ERROR(caller_.Authenticate());
+  std::string whole;
+  if (const std::string_view piece = PieceOf(bytes); !piece.empty()) {
+    if (pieces_.size() + piece.size() > kMaxMessageBytes)
+      return absl::ResourceExhaustedError("the pieces are over the request size limit of 67 MiB");
+    pieces_ += piece;
+    if (!request.last_piece()) return absl::OkStatus();
+    whole = std::exchange(pieces_, {});
+    SUMMARYD_ASSIGN_OR_RETURN(request, ParseShipRequest(whole));
+  }
+  if (const absl::Status status = Store(request, whole.empty() ? bytes : whole); !status.ok())
+    return StoreFailure(status);
+  last_seen_ = request.last();
+  SetBacklog(request.backlog_records());
+  return absl::OkStatus();
+}
+
 void ShipSession::Handle(const std::string& bytes) {
   if (!outlet_) return;
-  const absl::StatusOr<v1::ShipRequest> request = ParseShipRequest(bytes);
-  if (const absl::Status status = request.ok() ? caller_.Authenticate() : request.status();
-      !status.ok()) {
-    Finish(status);
-    return;
-  }
-  if (const absl::Status status = Store(*request, bytes); !status.ok()) {
-    Finish(StoreFailure(status));
+  if (absl::Status status = Take(bytes); !status.ok()) {
+    Finish(std::move(status));
     return;
   }
   ++requests_handled_;
-  last_seen_ = request->last();
-  SetBacklog(request->backlog_records());
   Answer();
   if (runs_->context().draining) Drain();
   if (!outlet_) return;
@@ -186,6 +211,8 @@ void ShipSession::Answer() {
   if (settled) urgent_settled_ = sink_->synced().urgent();
   v1::ShipResponse response;
   response.set_requests_handled(requests_handled_);
+  response.set_takes_pieces(true);
+  response.set_messages_tried(run_->alerts().messages_tried());
   *response.mutable_written() = sink_->written();
   response.mutable_synced()->set_data(sink_->synced().data());
   response.mutable_synced()->set_urgent(urgent_settled_);
@@ -196,6 +223,9 @@ void ShipSession::Answer() {
   response.set_done(done);
   outlet_->Reply(std::move(response));
   if (done) Finish(absl::OkStatus());
+  // Its findings stay in the spool, for a daemon that can send their alert.
+  const std::string blocked = run_->alerts().WhyBlocked(sink_->header().job_id());
+  if (last_seen_ && !blocked.empty()) Finish(absl::FailedPreconditionError(blocked));
 }
 
 void ShipSession::Finish(absl::Status status, bool silent) {

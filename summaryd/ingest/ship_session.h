@@ -37,7 +37,10 @@ class ShipSession final : public Session, public std::enable_shared_from_this<Sh
 
  private:
   void Start(std::string request);
+  void Join(v1::ShipRequest envelope, std::string request);
   void Handle(const std::string& bytes);
+  // Stores a request, or keeps a piece of one until its last piece has come.
+  absl::Status Take(const std::string& bytes);
   absl::Status Store(const v1::ShipRequest& request, const std::string& bytes);
   absl::Status Sync();
   void SyncLater();
@@ -55,6 +58,7 @@ class ShipSession final : public Session, public std::enable_shared_from_this<Sh
   std::shared_ptr<Run> run_;            // Set by the first request. The rest is on its strand.
   std::string key_;
   std::optional<StreamSink> sink_;
+  std::string pieces_;
   uint64_t requests_handled_ = 0;
   uint64_t urgent_settled_ = 0;
   size_t unsynced_bytes_ = 0;

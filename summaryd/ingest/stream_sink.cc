@@ -5,14 +5,16 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "runtime/base/checksum.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "summaryd/alerts/incident.h"
 #include "summaryd/alerts/render.h"
 
 namespace summaryd {
 namespace {
 
-constexpr size_t kMaxNotices = 20;
+constexpr size_t kMaxNotices = 500;  // For one batch.
 
 uint64_t Of(const v1::Positions& positions, v1::Lane lane) {
   return lane == v1::LANE_DATA ? positions.data() : positions.urgent();
@@ -20,9 +22,10 @@ uint64_t Of(const v1::Positions& positions, v1::Lane lane) {
 
 }  // namespace
 
-StreamSink::StreamSink(std::shared_ptr<Run> run, v1::StreamHeader header)
+StreamSink::StreamSink(std::shared_ptr<Run> run, v1::StreamHeader header, bool ends_when_idle)
     : run_(std::move(run)), header_(std::move(header)) {
-  if (const std::string problem = run_->alerts().Connect(header_); !problem.empty()) {
+  if (const std::string problem = run_->alerts().Connect(header_, ends_when_idle);
+      !problem.empty()) {
     Notify("config " + RepairUtf8(header_.config()), "WARNING: " + problem);
   }
   run_->context().board.Count(run_->label(), {.open_streams = 1});
@@ -45,20 +48,22 @@ absl::Status StreamSink::Begin(v1::Lane lane, double writer_ended_unix_seconds) 
                      StoredThrough(placement_.folder->index(), header_.stream_id(), lane));
   superseded_ =
       lane == v1::LANE_DATA && writer_ended_unix_seconds > 0 &&
-      placement_.kind == Placement::Kind::kHome &&
+      placement_.role != v1::StreamHeader::FOLDER_ROLE_LATE &&
       HasLaterAttempt(*placement_.folder, header_.attempt_id(), writer_ended_unix_seconds);
   return absl::OkStatus();
 }
 
-absl::Status StreamSink::Place(bool late) {
+absl::Status StreamSink::Place(bool late, std::optional<uint64_t> first_tag) {
   SUMMARYD_RETURN_IF_ERROR(run_->folders().Leave(std::exchange(placement_, {})));
-  SUMMARYD_ASSIGN_OR_RETURN(placement_, run_->folders().Place(header_, late));
-  if (placement_.kind != Placement::Kind::kHome) {
+  SUMMARYD_ASSIGN_OR_RETURN(placement_, run_->folders().Place(header_, late, first_tag));
+  if (placement_.role != v1::StreamHeader::FOLDER_ROLE_HOME) {
+    const char* reason =
+        first_tag ? "its tags are there" : "another daemon is writing to its folder";
+    if (placement_.role == v1::StreamHeader::FOLDER_ROLE_LATE)
+      reason = "a later attempt has written to its folder";
     const std::string path = placement_.folder->location().path();
-    const std::string text = absl::StrFormat(
-        "run %s goes to %s, since %s", Quoted(header_.run()), Printable(path, 600),
-        placement_.kind == Placement::Kind::kLate ? "a later attempt has written to its folder"
-                                                  : "another daemon is writing to its folder");
+    const std::string text = absl::StrFormat("run %s goes to %s, since %s", Quoted(header_.run()),
+                                             Printable(path, 600), reason);
     spdlog::warn("{}", text);
     Notify("folder " + RepairUtf8(path), "warning: " + text);
   }
@@ -76,7 +81,16 @@ absl::Status StreamSink::Add(v1::Record& record) {
   if (!record.has_gap() && !record.has_magnitudes()) last_step_ = record.step();
 
   std::optional<Annotation> annotation;
-  if (is_fact) annotation = Tell(run_->alerts().Judge(header_, record));
+  if (is_fact) {
+    const v1::Incident* news = run_->alerts().Judge(header_, record);
+    annotation = Tell(news);
+    // The alert line of an incident with a tensor does not mention the job's end.
+    if (annotation && record.has_exit() && news->has_first() && !IsStop(news->exit())) {
+      const std::string text = absl::StrFormat("incident %s in run %s: then %s", news->id(),
+                                               Quoted(news->run()), Describe(news->exit()));
+      Notify(text, text);
+    }
+  }
   if (Has(record.sequence())) return absl::OkStatus();
   if (monitor_ && !is_fact && batch_status_.ok()) Monitor(record, annotation);
   if (record.has_gap()) NoteGap(record);
@@ -113,8 +127,9 @@ void StreamSink::AddForeign(std::string_view event, uint64_t sequence, int64_t s
 }
 
 bool StreamSink::TryAdd(const PlainScalar& scalar) {
-  if (lane_ != v1::LANE_DATA || monitor_ || superseded_ || !batch_status_.ok() ||
-      Has(scalar.sequence) || !placement_.folder->TryAdd(scalar, header_.stream_id())) {
+  if (lane_ != v1::LANE_DATA || monitor_ || superseded_ || !placement_.tags_beside.empty() ||
+      !batch_status_.ok() || Has(scalar.sequence) ||
+      !placement_.folder->TryAdd(scalar, header_.stream_id())) {
     return false;
   }
   stored_ = highest_ = scalar.sequence;
@@ -125,7 +140,20 @@ bool StreamSink::TryAdd(const PlainScalar& scalar) {
 
 std::optional<Annotation> StreamSink::Tell(const v1::Incident* news) {
   if (news == nullptr || news->severity() < v1::Incident::SEVERITY_WARNING) return std::nullopt;
-  Notify(AlertLine(*news), AlertLine(*news));
+  // If the same batch has the cause of a symptom, only the line with the cause is shown.
+  const std::string line = AlertLine(*news);
+  const auto earlier = alert_lines_.find(news);
+  if (news->state() == v1::Incident::STATE_RESOLVED) {
+    alert_lines_.erase(news);
+    Notify(line, line);
+  } else if (earlier != alert_lines_.end()) {
+    notices_[earlier->second].set_key(line);
+    notices_[earlier->second].set_text(line);
+  } else {
+    const size_t index = notices_.size();
+    Notify(line, line);
+    if (notices_.size() > index) alert_lines_[news] = index;
+  }
   // A tag of its own, or TensorBoard would sample it away or overwrite it with another's.
   return Annotation{.tag = "summaryd/alerts/" + news->id(), .markdown = AlertMarkdown(*news)};
 }
@@ -142,6 +170,13 @@ void StreamSink::EndValues() {
 absl::Status StreamSink::Store(v1::Record& record, const Annotation* annotation) {
   // Only now, so that a backlog which turns out to be stored already makes no empty sub-run.
   if (batch_status_.ok() && std::exchange(superseded_, false)) batch_status_ = Place(/*late=*/true);
+  if (batch_status_.ok() && lane_ == v1::LANE_DATA && !placement_.tags_beside.empty() &&
+      !record.tag().empty()) {
+    const uint64_t tag =
+        StableHash(record.has_text() ? record.tag() + "/text_summary" : record.tag());
+    if (std::exchange(placement_.tags_beside, {}).contains(tag))
+      batch_status_ = Place(/*late=*/false, tag);
+  }
   if (!batch_status_.ok()) return absl::OkStatus();
   const Position position = {
       .stream_id = header_.stream_id(), .lane = lane_, .sequence = record.sequence()};
@@ -194,7 +229,7 @@ void StreamSink::Refuse(uint64_t sequence, const absl::Status& why) {
 
 absl::Status StreamSink::Commit() {
   // The journal first: a finding that is in the event file is then never missing from it.
-  if (counts_.written > 0) Tell(run_->alerts().Hear(header_, last_step_));
+  if (counts_.written > 0) Tell(run_->alerts().NoteActivity(header_, last_step_));
   if (lane_ == v1::LANE_URGENT || run_->alerts().has_changes()) {
     if (const absl::Status journal = run_->alerts().Commit(); !journal.ok() && batch_status_.ok()) {
       Notify("journal " + header_.run(), "warning: the incident journal: " + MessageOf(journal));
@@ -230,13 +265,28 @@ void StreamSink::Close(bool silent) {
 }
 
 void StreamSink::Notify(const std::string& key, const std::string& text) {
-  if (notices_.size() >= kMaxNotices ||
-      std::ranges::find(notices_, key, &v1::Notice::key) != notices_.end()) {
+  if (notices_.size() >= kMaxNotices) {
+    ++notices_left_out_;
     return;
   }
+  if (std::ranges::find(notices_, key, &v1::Notice::key) != notices_.end()) return;
   v1::Notice& notice = notices_.emplace_back();
   notice.set_key(key);
   notice.set_text(RepairUtf8(text));
+}
+
+std::vector<v1::Notice> StreamSink::TakeNotices() {
+  alert_lines_.clear();
+  std::vector<v1::Notice> notices = std::exchange(notices_, {});
+  if (notices_left_out_ > 0) {
+    v1::Notice& rest = notices.emplace_back();
+    rest.set_key(Hex(RandomId()));
+    rest.set_text(absl::StrFormat("run %s has %s; `summaryd alerts` lists them all",
+                                  Quoted(header_.run()),
+                                  Plural(std::exchange(notices_left_out_, 0), "more alert")));
+  }
+  std::ranges::move(run_->alerts().TakeFollowUps(header_.job_id()), std::back_inserter(notices));
+  return notices;
 }
 
 absl::Status StreamSink::Report(absl::Status status) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -17,7 +18,7 @@ namespace summaryd {
 // must be sent again.
 class StreamSink {
  public:
-  StreamSink(std::shared_ptr<Run> run, v1::StreamHeader header);
+  StreamSink(std::shared_ptr<Run> run, v1::StreamHeader header, bool ends_when_idle = false);
 
   // `writer_ended_unix_seconds` is 0 while the writer lives. Fails if the folder cannot be written,
   // or has failed since the last batch, which may have lost what was unsynced.
@@ -48,7 +49,7 @@ class StreamSink {
   void Close(bool silent);
 
   void Notify(const std::string& key, const std::string& text);
-  std::vector<v1::Notice> TakeNotices() { return std::exchange(notices_, {}); }
+  std::vector<v1::Notice> TakeNotices();
 
   void set_last_step(int64_t step) { last_step_ = step; }
   void set_host(const std::string& host) { header_.set_host(host); }
@@ -60,7 +61,7 @@ class StreamSink {
   const v1::Positions& synced() const { return synced_; }
 
  private:
-  absl::Status Place(bool late);
+  absl::Status Place(bool late, std::optional<uint64_t> first_tag = {});
   // An error is why the record was refused. Trouble with the disk goes to batch_status_.
   absl::Status Store(v1::Record& record, const Annotation* annotation);
   // Tells the trainer of an incident's news, if there is any, and returns that for TensorBoard.
@@ -76,6 +77,8 @@ class StreamSink {
   v1::Positions written_;
   v1::Positions synced_;
   std::vector<v1::Notice> notices_;
+  std::map<const v1::Incident*, size_t> alert_lines_;  // Where notices_ has each one's alert line.
+  uint64_t notices_left_out_ = 0;
   int64_t last_step_ = 0;
   std::shared_ptr<const Policy> policy_;
   std::unique_ptr<ValueMonitor> monitor_;  // Borrows the policy's rules. Null if none needs it.

@@ -9,13 +9,29 @@
 #include "runtime/base/text.h"
 #include "runtime/shipper/counts.h"
 #include "runtime/wire/encode.h"
+#include "summaryd/follow/event_reader.h"
 #include "summaryd/ingest/requests.h"
+#include "summaryd/store/framing.h"
 
 namespace summaryd {
 namespace {
 
 constexpr int kMaxListedRefusals = 100;
 constexpr size_t kMaxPendingFacts = 10'000;
+
+std::string HistoryName(const std::string& key) {
+  return ".summaryd-client-" + Hex(StableHash(key));
+}
+
+// Empty if there is none, or it is damaged.
+v1::WriteHistory LoadHistory(Run& run, const std::string& key) {
+  const auto folder = run.context().options.disk->Open(run.location(), Disk::IfMissing::kFail);
+  const std::string bytes =
+      folder.ok() ? (*folder)->ReadFile(HistoryName(key), kMaxMessageBytes).value_or("") : "";
+  v1::WriteHistory history;
+  return history.ParseFromString(std::string(ParseTfRecord(bytes).payload)) ? history
+                                                                            : v1::WriteHistory();
+}
 
 v1::StreamHeader HeaderFor(const v1::WriteRequest& request) {
   v1::StreamHeader header;
@@ -30,10 +46,12 @@ v1::StreamHeader HeaderFor(const v1::WriteRequest& request) {
   return header;
 }
 
-// Of a scalar, histogram or image.
-std::optional<Reading> ReadingOf(const v1::Record& record) {
+// Nothing for a kind of record that holds no values to check.
+std::optional<Reading> ReadingOfRecord(const v1::Record& record) {
   if (record.has_scalar()) return Reading::Of(record.scalar());
   if (record.has_image()) return Reading{.counts = FromProto(record.image().nonfinite())};
+  if (record.has_tensor() && IsCheckedPlugin(record.tensor().plugin()))
+    return ReadingOf(record.tensor());
   if (!record.has_histogram()) return std::nullopt;
   const v1::Histogram& histogram = record.histogram();
   return Reading{.counts = FromProto(histogram.nonfinite()),
@@ -42,36 +60,71 @@ std::optional<Reading> ReadingOf(const v1::Record& record) {
 
 }  // namespace
 
+namespace {
+
+// Runs on the run's strand.
+std::shared_ptr<WriteSession> SessionFor(const std::shared_ptr<Run>& run, v1::StreamHeader header,
+                                         uint64_t client_id) {
+  const std::string key = absl::StrCat("write ", client_id, " ", header.rank());
+  if (auto session = run->FindSession(key)) return std::static_pointer_cast<WriteSession>(session);
+  const v1::WriteHistory history = LoadHistory(*run, key);
+  if (history.stream_id() != 0) {
+    header.set_stream_id(history.stream_id());
+    header.set_started_unix_seconds(history.started_unix_seconds());
+  }
+  auto session = std::make_shared<WriteSession>(run, header, key, history);
+  session->Keep();
+  return session;
+}
+
+}  // namespace
+
 void HandleWrite(RunRegistry& runs, const Caller& caller, std::string request,
                  std::string run_metadata, OnWritten done) {
-  runs.context().workers.Post([&runs, caller, bytes = std::move(request),
-                               run_metadata = std::move(run_metadata),
-                               done = std::move(done)]() mutable {
-    const absl::StatusOr<v1::WriteRequest> envelope = ParseWriteRequest(bytes, run_metadata);
-    v1::StreamHeader header = envelope.ok() ? HeaderFor(*envelope) : v1::StreamHeader();
-    const absl::Status allowed = envelope.ok() ? caller.MayWrite(header.run()) : envelope.status();
-    const absl::StatusOr<std::shared_ptr<Run>> found = allowed.ok() ? runs.Find(header) : allowed;
-    if (!found.ok()) {
-      runs.context().board.NoteRefusedCall("refused a Write: " + MessageOf(found.status()));
-      done(found.status());
-      return;
-    }
-    (*found)->strand().Post([run = *found, header, envelope = *envelope, bytes = std::move(bytes),
-                             done] {
-      const std::string key = absl::StrCat("write ", envelope.stream_id(), " ", envelope.rank());
-      auto session = std::static_pointer_cast<WriteSession>(run->FindSession(key));
-      if (!session) {
-        session = std::make_shared<WriteSession>(run, header, key);
-        session->Keep();
-      }
-      done(session->Write(envelope, bytes));
-    });
-  });
+  const auto refuse = [&runs, done](const absl::Status& status) {
+    runs.context().board.NoteRefusedCall("refused a Write: " + MessageOf(status));
+    done(status);
+  };
+  const auto bytes = std::make_shared<const std::string>(std::move(request));
+  runs.context().workers.Post(
+      [=, &runs, run_metadata = std::move(run_metadata), done = std::move(done)] {
+        const absl::StatusOr<v1::WriteRequest> envelope = ParseWriteRequest(*bytes, run_metadata);
+        const absl::Status allowed =
+            envelope.ok() ? caller.MayWrite(envelope->run()) : envelope.status();
+        if (!allowed.ok()) return refuse(allowed);
+        runs.PostLookUp(envelope->run(), [=, &runs] {
+          v1::StreamHeader header = HeaderFor(*envelope);
+          const absl::StatusOr<std::shared_ptr<Run>> run = runs.Find(header);
+          if (!run.ok()) return refuse(run.status());
+          (*run)->strand().Post([=] {
+            done(SessionFor(*run, header, envelope->stream_id())->Write(*envelope, *bytes));
+          });
+        });
+      });
 }
 
 WriteSession::WriteSession(std::shared_ptr<Run> run, const v1::StreamHeader& header,
-                           std::string key)
-    : sink_(std::move(run), header), key_(std::move(key)) {}
+                           std::string key, const v1::WriteHistory& history)
+    : sink_(std::move(run), header, /*ends_when_idle=*/true),
+      key_(std::move(key)),
+      judge_(history.tags()) {}
+
+// A client with no id has no history after its exit, since the next one may be another program.
+void WriteSession::SaveHistory() {
+  v1::WriteHistory history;
+  if (!exited_ || sink_.header().job_id() != 0) {
+    history.set_stream_id(sink_.header().stream_id());
+    history.set_started_unix_seconds(sink_.header().started_unix_seconds());
+    *history.mutable_tags() = judge_.Save();
+  }
+  saved_tags_ = judge_.tag_count();
+  std::string bytes;
+  AppendFrame(history, bytes);
+  Run& run = sink_.run();
+  // A failure costs only the history, and the sink reports what is wrong with the disk.
+  const auto folder = run.context().options.disk->Open(run.location(), Disk::IfMissing::kFail);
+  if (folder.ok()) (*folder)->Replace(HistoryName(key_), bytes).IgnoreError();
+}
 
 void WriteSession::Keep() {
   sink_.run().AddSession(key_, shared_from_this());
@@ -112,8 +165,12 @@ absl::StatusOr<v1::WriteResponse> WriteSession::Write(const v1::WriteRequest& re
   // Journalled first: a retry skips the records that were stored, and would not find these again.
   for (const v1::Record& fact : facts_) sink_.run().alerts().Judge(sink_.header(), fact);
   if (!facts_.empty()) sink_.run().alerts().Commit().IgnoreError();  // CommitFacts() tries again.
+  // The history is saved each second. A finding, or a new tag of a small run, cannot wait for that.
+  const bool save_now = request.sync() || ((!facts_.empty() || judge_.tag_count() != saved_tags_) &&
+                                           judge_.tag_count() <= 1000);
   absl::Status status = sink_.Commit();
   status.Update(CommitFacts());
+  if (status.ok() && save_now) SaveHistory();
   if (status.ok() && request.sync()) status = sink_.Sync();
   if (auto stop = sink_.run().alerts().StopFor(sink_.header()))
     *response.mutable_stop() = *std::move(stop);
@@ -133,32 +190,30 @@ absl::StatusOr<v1::WriteResponse> WriteSession::Write(const v1::WriteRequest& re
 absl::Status WriteSession::Add(v1::Record& record) {
   if (record.has_exit()) {
     exited_ = true;
+    // A job that fails has not recovered, whatever its last values were.
+    if (record.exit().kind() == v1::Exit::KIND_NORMAL) {
+      for (v1::Record& recovery : judge_.Recoveries(record.step(), UnixSeconds()))
+        AddFact(std::move(recovery));
+    }
     sink_.EndValues();
     record.set_wall_time_unix_seconds(UnixSeconds());
     AddFact(record);
     return absl::OkStatus();
   }
-  if (const std::optional<Reading> reading = ReadingOf(record);
+  if (const std::optional<Reading> reading = ReadingOfRecord(record);
       reading && !sink_.Has(record.sequence())) {
-    Observe(record.tag(), record.step(), *reading);
+    const Point point = {
+        .tag = record.tag(), .step = record.step(), .wall_time_unix_seconds = UnixSeconds()};
+    if (std::optional<v1::Record> finding = judge_.Observe(point, *reading))
+      AddFact(*std::move(finding));
   }
   return sink_.Add(record);
 }
 
-void WriteSession::Observe(const std::string& tag, int64_t step, const Reading& reading) {
-  const uint64_t hash = StableHash(tag);
-  TagHealth& health = tags_[tags_.size() < kMaxTagsPerRun || tags_.contains(hash) ? hash : 0];
-  const double now = UnixSeconds();
-  if (const std::optional<Finding> finding = tracker_.Observe(health, reading, step, now)) {
-    v1::Record fact;
-    fact.ParseFromString(
-        EncodeFinding({.tag = tag, .step = step, .wall_time_unix_seconds = now}, *finding));
-    AddFact(std::move(fact));
-  }
-}
-
 void WriteSession::AddFact(v1::Record fact) {
-  if (facts_.size() >= kMaxPendingFacts && !fact.has_exit()) return;
+  // A flood gives up its reminders first, and then only what a disk that stays full cannot take.
+  const size_t limit = fact.finding().occurrences() > 1 ? kMaxPendingFacts : 20 * kMaxPendingFacts;
+  if (facts_.size() >= limit && !fact.has_exit()) return;
   // Numbered by the clock, so that a client's later sessions continue its earlier ones.
   fact_sequence_ = std::max(fact_sequence_ + 1, static_cast<uint64_t>(UnixSeconds() * 1e6));
   fact.set_sequence(fact_sequence_);
@@ -179,7 +234,7 @@ void WriteSession::SyncLater() {
   const Run& run = sink_.run();
   run.strand().PostAfter(run.context().options.sync_interval, [self = shared_from_this()] {
     self->sync_scheduled_ = false;
-    if (!self->closed_) self->sink_.Sync().IgnoreError();  // The sink reports it.
+    if (!self->closed_ && self->sink_.Sync().ok()) self->SaveHistory();
   });
 }
 
@@ -203,8 +258,9 @@ void WriteSession::EndWhenIdle() {
 
 void WriteSession::Close() {
   if (std::exchange(closed_, true)) return;
+  SaveHistory();
   sink_.Close(/*silent=*/false);
-  tags_ = {};
+  judge_ = ValueJudge();
   sink_.run().context().write_sessions.Remove(this);
   sink_.run().RemoveSession(key_);
 }

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "runtime/findings/tracker.h"
 #include "summaryd/ingest/run_registry.h"
 #include "summaryd/ingest/stream_sink.h"
+#include "summaryd/ingest/value_judge.h"
 
 namespace summaryd {
 
@@ -22,7 +22,9 @@ void HandleWrite(RunRegistry& runs, const Caller& caller, std::string request,
 // the session finds their non-finite values for them. Use only on the run's strand.
 class WriteSession final : public Session, public std::enable_shared_from_this<WriteSession> {
  public:
-  WriteSession(std::shared_ptr<Run> run, const v1::StreamHeader& header, std::string key);
+  // `history` is what an earlier session of this client saved.
+  WriteSession(std::shared_ptr<Run> run, const v1::StreamHeader& header, std::string key,
+               const v1::WriteHistory& history);
 
   // Has the run keep the session until its client goes idle.
   void Keep();
@@ -32,7 +34,7 @@ class WriteSession final : public Session, public std::enable_shared_from_this<W
 
  private:
   absl::Status Add(v1::Record& record);
-  void Observe(const std::string& tag, int64_t step, const Reading& reading);
+  void SaveHistory();
   void AddFact(v1::Record fact);
   absl::Status CommitFacts();
   void SyncLater();
@@ -49,9 +51,9 @@ class WriteSession final : public Session, public std::enable_shared_from_this<W
   bool sync_scheduled_ = false;
   Instant last_call_ = Now();
 
-  FindingTracker tracker_;
-  absl::flat_hash_map<uint64_t, TagHealth> tags_;  // By the hash of the tag.
-  std::vector<v1::Record> facts_;                  // Not yet stored.
+  ValueJudge judge_;
+  size_t saved_tags_ = 0;
+  std::vector<v1::Record> facts_;  // Not yet stored.
   uint64_t fact_sequence_ = 0;
 };
 

@@ -56,11 +56,13 @@ Outcome RunCommand(const Receiver& receiver, const std::string& event, const std
   if (!out.valid() || pwrite(in.get(), input.data(), input.size(), 0) != std::ssize(input)) {
     pid = SystemError("make the input of", "the command");
   } else {
+    Environment environment = receiver.environment;
+    environment["SUMMARYD_EVENT"] = event;
     pid = Spawn({.argv = receiver.command,
                  .input = in.get(),
                  .output = out.get(),
                  .working_dir = receiver.working_dir,
-                 .more_environment = {"SUMMARYD_EVENT=" + event}});
+                 .environment = std::move(environment)});
   }
   if (!pid.ok()) {
     outcome.status = absl::UnavailableError(pid.status().message());

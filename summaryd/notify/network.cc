@@ -10,8 +10,10 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "runtime/base/limits.h"
 #include "runtime/base/names.h"
+#include "runtime/base/text.h"
 #include "summaryd/base/url.h"
 
 namespace summaryd {
@@ -90,6 +92,22 @@ size_t GiveMail(char* out, size_t size, size_t count, void* unsent) {
   return copied;
 }
 
+// libcurl reports only the last answer of a mail server, so the answer to each RCPT is read from
+// its trace of the dialogue.
+struct RecipientAnswers {
+  std::vector<int> codes;  // In the order of the recipients.
+  bool awaited = false;
+};
+
+int NoteRecipientAnswer(CURL* /*curl*/, curl_infotype type, char* bytes, size_t size, void* state) {
+  auto& answers = *static_cast<RecipientAnswers*>(state);
+  const std::string_view line(bytes, size);
+  if (type == CURLINFO_HEADER_OUT) answers.awaited = line.starts_with("RCPT TO:");
+  if (type == CURLINFO_HEADER_IN && std::exchange(answers.awaited, false))
+    answers.codes.push_back(static_cast<int>(ParseUnsigned(line.substr(0, 3)).value_or(0)));
+  return 0;
+}
+
 std::string Explain(CURLcode result, const Receiver& receiver) {
   switch (result) {
     case CURLE_OPERATION_TIMEDOUT: return "it did not answer in time";
@@ -150,9 +168,17 @@ Duration PauseAskedBy(const HttpReply& reply) {
   return std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
 }
 
-Outcome SendMail(const Receiver& receiver, const std::string& mail,
-                 const std::atomic<bool>& cancel) {
+Outcome SendMail(const Receiver& receiver, const std::vector<std::string>& recipients,
+                 const std::string& mail, const std::atomic<bool>& cancel) {
+  RecipientAnswers answers;
   Transfer transfer(receiver, receiver.url, cancel);
+  // Nothing has been sent by the time of the greeting, so giving up early there leaves no copy.
+  transfer.Set(CURLOPT_CONNECTTIMEOUT, CurlLong{60});
+  transfer.Set(CURLOPT_SERVER_RESPONSE_TIMEOUT,
+               CurlLong{std::chrono::ceil<std::chrono::seconds>(receiver.timeout).count()});
+  transfer.Set(CURLOPT_VERBOSE, CurlLong{1});
+  transfer.Set(CURLOPT_DEBUGFUNCTION, NoteRecipientAnswer);
+  transfer.Set(CURLOPT_DEBUGDATA, &answers);
   if (receiver.tls) transfer.Set(CURLOPT_USE_SSL, CurlLong{CURLUSESSL_ALL});
   if (!receiver.user.empty()) {
     transfer.Set(CURLOPT_USERNAME, receiver.user.c_str());
@@ -160,16 +186,29 @@ Outcome SendMail(const Receiver& receiver, const std::string& mail,
   }
   std::string_view unsent = mail;
   transfer.Set(CURLOPT_MAIL_FROM, receiver.from.c_str());
-  transfer.SetList(CURLOPT_MAIL_RCPT, receiver.to);
+  transfer.SetList(CURLOPT_MAIL_RCPT, recipients);
   // One colleague who has left must not cost the others their mail.
   transfer.Set(CURLOPT_MAIL_RCPT_ALLLOWFAILS, CurlLong{1});
   transfer.Set(CURLOPT_UPLOAD, CurlLong{1});
   transfer.Set(CURLOPT_READFUNCTION, GiveMail);
   transfer.Set(CURLOPT_READDATA, &unsent);
   const CURLcode result = transfer.Perform();
-  const int code = transfer.code();
+  int code = transfer.code();
+  std::vector<std::string> put_off;
+  for (size_t i = 0; i < std::min(answers.codes.size(), recipients.size()); ++i) {
+    if (answers.codes[i] / 100 != 4) continue;
+    put_off.push_back(recipients[i]);
+    // That answer decides, unless the server took a recipient and then refused the mail itself.
+    if (result == CURLE_OK || std::ranges::min(answers.codes) >= 400) code = answers.codes[i];
+  }
   Outcome outcome;
   outcome.answer = absl::StrFormat("SMTP %d", code);
+  if (result == CURLE_OK && !put_off.empty()) {
+    outcome.status = absl::UnavailableError(
+        absl::StrFormat("it answered SMTP %d for %s", code, absl::StrJoin(put_off, ", ")));
+    outcome.answer = "";
+    outcome.put_off = std::move(put_off);
+  }
   if (result == CURLE_OK) return outcome;
   const bool named = result == CURLE_LOGIN_DENIED || result == CURLE_USE_SSL_FAILED || code < 400;
   outcome.answer = "";

@@ -27,7 +27,7 @@ absl::StatusOr<HttpReply> PostJson(const Receiver& receiver, const std::string& 
 // How long a reply asks its sender to keep away: Retry-After, and Discord's own headers.
 Duration PauseAskedBy(const HttpReply& reply);
 
-Outcome SendMail(const Receiver& receiver, const std::string& mail,
-                 const std::atomic<bool>& cancel);
+Outcome SendMail(const Receiver& receiver, const std::vector<std::string>& recipients,
+                 const std::string& mail, const std::atomic<bool>& cancel);
 
 }  // namespace summaryd

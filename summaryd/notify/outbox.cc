@@ -1,209 +1,266 @@
 #include "summaryd/notify/outbox.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 
-#include "absl/strings/str_format.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "summaryd/alerts/silences.h"
+#include "summaryd/notify/payloads.h"
 
 namespace summaryd {
 namespace {
 
 using Event = Message::Event;
+using std::chrono_literals::operator""ms;
 using v1::Incident;
 
 // How soon a removed silence is noticed, and an idle run is let go.
-constexpr Duration kLongestSleep = std::chrono::seconds(2);
-// A job that has ended has nothing to add but what is already on its way.
-constexpr Duration kLastGathering = std::chrono::milliseconds(500);
+constexpr Duration kLongestSleep = 2000ms;
+// The default group_wait gathers a job's ranks. A job of one process needs only the time to log the
+// rest of a step, and must not wait longer, since a dying container takes its helper along.
+constexpr Duration kGroupWaitForRanks = 500ms;
+constexpr Duration kGroupWaitForOneProcess = 10ms;
 // A lost host cannot end its incident, so its reminders end by themselves.
 constexpr double kLostIsLiveSeconds = 24 * 3600;
 
-std::pair<double, Incident*> KeyOf(Incident* incident) {
-  return {incident->opened_unix_seconds(), incident};
-}
-
 }  // namespace
 
-void Outbox::Adopt(const std::vector<Incident*>& incidents) {
-  for (Incident* incident : incidents) active_.try_emplace(KeyOf(incident));
+void Outbox::Include(Incident& incident) {
+  to_review_.emplace(incident.opened_unix_seconds(), &incident);
+}
+
+void Outbox::IncludeActive() {
+  for (const auto& [incident, entry] : active_) Include(*incident);
 }
 
 void Outbox::Review() {
-  Adopt(book_->Changed());
-  Round round = {.silences = std::nullopt, .wake = Now() + kLongestSleep};
-  for (auto entry = active_.begin(); entry != active_.end();) {
-    const bool again = ReviewIncident(*entry->first.second, entry->second, round);
-    entry = again ? std::next(entry) : active_.erase(entry);
+  for (Incident* incident : book_->index().changed()) Include(*incident);
+  for (const Instant now = Now(); !wakes_.empty() && wakes_.begin()->first <= now;
+       wakes_.erase(wakes_.begin()))
+    Include(*wakes_.begin()->second);
+  silences_.reset();
+  for (const auto& [opened, incident] : std::exchange(to_review_, {})) {
+    Entry& entry = active_[incident];
+    wakes_.erase({std::exchange(entry.wake, Instant::max()), incident});
+    ReviewIncident(*incident, entry);
+    std::set<const Incident*>& awaited = awaited_[incident->job_id()];
+    awaited.erase(incident);
+    for (const auto& [receiver, slot] : entry.slots) {
+      if (slot.tried || slot.awaited_until <= Now()) continue;
+      awaited.insert(incident);
+      entry.wake = std::min(entry.wake, slot.awaited_until);
+    }
+    if (awaited.empty()) awaited_.erase(incident->job_id());
+    if (entry.wake != Instant::max()) {
+      wakes_.emplace(entry.wake, incident);
+    } else if (entry.slots.empty()) {
+      active_.erase(incident);
+    }
   }
-  if (active_.empty() || (timer_ && *timer_ <= round.wake)) return;
-  timer_ = round.wake;
-  host_->Scheduler()(round.wake - Now(), [this, wake = round.wake] {
+  SetTimer();
+}
+
+void Outbox::SetTimer() {
+  if (active_.empty()) return;
+  const Instant wake =
+      std::min(Now() + kLongestSleep, wakes_.empty() ? Instant::max() : wakes_.begin()->first);
+  if (timer_ && *timer_ <= wake) return;
+  timer_ = wake;
+  host_->Scheduler()(wake - Now(), [this, wake] {
     if (timer_ == wake) timer_.reset();
   });
 }
 
-bool Outbox::ReviewIncident(Incident& incident, Slots& slots, Round& round) {
+void Outbox::ReviewIncident(Incident& incident, Entry& entry) {
   const std::shared_ptr<const Policy> policy = host_->PolicyOf(incident.job_id());
-  if (!policy) return false;
+  if (!policy) return;
   if (const std::string link = host_->Link(policy->config);
       !link.empty() && link != incident.link()) {
-    book_->Edit(incident).set_link(link);
+    book_->index().Edit(incident).set_link(link);
   }
-  // A courier that a new config retired has dropped its queue.
-  std::erase_if(slots, [&](const auto& slot) {
-    const auto courier = policy->couriers.find(slot.first);
-    return courier == policy->couriers.end() ||
-           (slot.second.courier && slot.second.courier != courier->second);
+  // A queue that a new config retired has dropped its messages.
+  std::erase_if(entry.slots, [&](const auto& slot) {
+    const auto queue = policy->queues.find(slot.first);
+    return queue == policy->queues.end() ||
+           (slot.second.queue && slot.second.queue != queue->second);
   });
-
   for (const Incident::Delivery& delivery : incident.deliveries()) {
-    if (!policy->couriers.contains(delivery.receiver()))
+    if (!policy->queues.contains(delivery.receiver()))
       SetPending(incident, delivery.receiver(), false);
   }
-
-  const double now = UnixSeconds();
   const bool live = incident.reason() == Incident::REASON_LOST
-                        ? now < incident.updated_unix_seconds() + kLostIsLiveSeconds
+                        ? UnixSeconds() < incident.updated_unix_seconds() + kLostIsLiveSeconds
                         : book_->IsLive(incident);
-  for (const Receiver& receiver : policy->config.receivers) {
-    const std::optional<Owed> owed = OwedTo(receiver, incident, live);
-    const bool due = owed && owed->due_unix_seconds <= now;
-    std::optional<Event> event = due ? std::optional(owed->event) : std::nullopt;
-    if (due && event != Event::kResolved && IsMuted(incident, round)) {
-      event = DespiteSilence(receiver, incident, now);
-    }
-    if (event) {
-      Advance(incident, receiver, *event, *policy, slots[receiver.name], round);
-      continue;
-    }
-    Cancel(incident, receiver.name, slots);
-    if (owed && !due) {
-      const std::chrono::duration<double> wait(std::min(owed->due_unix_seconds - now, 60.0));
-      round.wake = std::min(round.wake, Now() + std::chrono::ceil<Duration>(wait));
-    }
-  }
-  return !slots.empty() || (live && incident.state() == Incident::STATE_FIRING &&
-                            incident.severity() >= Incident::SEVERITY_WARNING);
+  for (const Receiver& receiver : policy->config.receivers)
+    ReviewReceiver(incident, receiver, *policy, live, entry);
 }
 
-bool Outbox::IsMuted(Incident& incident, Round& round) {
+void Outbox::ReviewReceiver(Incident& incident, const Receiver& receiver, const Policy& policy,
+                            bool live, Entry& entry) {
+  const double now = UnixSeconds();
+  std::optional<PendingNotification> pending = PendingFor(receiver, incident, live, now);
+  if (pending && pending->due_unix_seconds > now) {
+    const std::chrono::duration<double> wait(std::min(pending->due_unix_seconds - now, 3600.0));
+    entry.wake = std::min(entry.wake, Now() + std::chrono::ceil<Duration>(wait));
+    // A restarted daemon has to take up a follow-up or a resolve, but no reminder.
+    Cancel(incident, receiver.name, entry,
+           /*keep_pending=*/pending->event != Event::kRepeated ||
+               FollowUpDue(DeliveryOf(incident, receiver.name), incident, live));
+    // A helper stays for a resolve, as it does for a retry.
+    if (pending->event == Event::kResolved) entry.slots[receiver.name].tried = true;
+    return;
+  }
+  if (pending && pending->event != Event::kResolved && IsMuted(incident)) {
+    if (live && incident.state() == Incident::STATE_FIRING)
+      entry.wake = std::min(entry.wake, Now() + kLongestSleep);
+    const std::optional<Event> event = DespiteSilence(receiver, incident, now);
+    pending = event ? std::optional(PendingNotification{.event = *event}) : std::nullopt;
+  }
+  if (!pending) {
+    Cancel(incident, receiver.name, entry, /*keep_pending=*/false);
+  } else if (receiver.awaits_settings) {
+    SetPending(incident, receiver.name, true);
+    blocked_[incident.job_id()] = absl::StrFormat(
+        "incident %s waits for receiver %s, since the job's settings for it are missing and %s. "
+        "Give "
+        "that the job's value, and run `summaryd sync --use-environment`",
+        incident.id(), Quoted(receiver.name), receiver.unusable);
+  } else {
+    Advance(incident, receiver, *pending, policy, live, entry);
+  }
+}
+
+bool Outbox::IsMuted(Incident& incident) {
   // What came and went during a silence is not brought up afterwards.
   if (incident.state() == Incident::STATE_RESOLVED && !incident.silenced_by().empty()) return true;
-  if (!round.silences) round.silences = host_->Silences();
+  if (!silences_) silences_ = host_->Silences();
   const auto silence = std::ranges::find_if(
-      *round.silences, [&](const v1::Silence& candidate) { return Mutes(candidate, incident); });
-  const std::string id = silence == round.silences->end() ? "" : silence->id();
-  if (id != incident.silenced_by()) book_->Edit(incident).set_silenced_by(id);
+      *silences_, [&](const v1::Silence& candidate) { return Mutes(candidate, incident); });
+  const std::string id = silence == silences_->end() ? "" : silence->id();
+  if (id != incident.silenced_by()) {
+    book_->index().Edit(incident).set_silenced_by(id);
+    if (!id.empty())
+      spdlog::info("incident {} is held back: {}", incident.id(), Describe(*silence));
+  }
   return !id.empty();
 }
 
-void Outbox::Advance(Incident& incident, const Receiver& receiver, Event event,
-                     const Policy& policy, Slot& slot, Round& round) {
-  if (event != Event::kRepeated) SetPending(incident, receiver.name, true);
-  const Instant now = Now();
-  if (slot.courier) {
-    slot.courier->Replace(incident.id(), MakeMessage(event, incident));
-  } else {
-    Duration wait = policy.config.group_wait;
-    if (incident.reason() != Incident::REASON_LOST && !book_->IsLive(incident)) {
-      wait = std::min(wait, kLastGathering);
-    }
-    const bool first =
-        DeliveryOf(incident, receiver.name).severity() == Incident::SEVERITY_UNSPECIFIED;
-    if (const Instant due = slot.since + wait; first && due > now && !host_->draining()) {
-      round.wake = std::min(round.wake, due);
-      slot.awaited_until = due - now <= patience_.to_start ? Instant::max() : Instant();
-      return;
-    }
-    slot.courier = policy.couriers.at(receiver.name);
-    const auto on_tried = [this, &incident, name = receiver.name, later = host_->Scheduler()](
-                              const Message& sent, const absl::Status& result, bool settled) {
-      later({}, [=, this, &incident] { OnTried(incident, name, sent, result, settled); });
-    };
-    const Courier::Forecast forecast =
-        slot.courier->Submit(incident.id(), MakeMessage(event, incident), on_tried);
-    slot.awaited_until = patience_.in_all ? now + *patience_.in_all : Instant::max();
-    if (event == Event::kRepeated || forecast.wait > patience_.to_start ||
-        (forecast.failing && patience_.in_all)) {
-      slot.awaited_until = {};
-    }
-  }
-  if (!slot.tried && slot.awaited_until > now)
-    round.wake = std::min(round.wake, slot.awaited_until);
+Duration Outbox::GroupWait(const Incident& incident, const Config& config, bool live) const {
+  const bool has_ranks = host_->HasRanks(incident.job_id());
+  const Duration wait =
+      config.group_wait.value_or(has_ranks ? kGroupWaitForRanks : kGroupWaitForOneProcess);
+  // A job that has ended has nothing to add but what is already on its way.
+  return live ? wait : std::min(wait, kGroupWaitForRanks);
 }
 
-void Outbox::Cancel(Incident& incident, const std::string& receiver, Slots& slots) {
-  const auto slot = slots.find(receiver);
-  if (slot != slots.end()) {
-    // One that cannot be withdrawn is about to be reported.
-    if (slot->second.courier && !slot->second.courier->Withdraw(incident.id())) return;
-    slots.erase(slot);
+void Outbox::Advance(Incident& incident, const Receiver& receiver,
+                     const PendingNotification& pending, const Policy& policy, bool live,
+                     Entry& entry) {
+  if (pending.event != Event::kRepeated) SetPending(incident, receiver.name, true);
+  Slot& slot = entry.slots[receiver.name];
+  const Instant now = Now();
+  const bool first =
+      DeliveryOf(incident, receiver.name).severity() == Incident::SEVERITY_UNSPECIFIED;
+  if (const Instant due = slot.since + GroupWait(incident, policy.config, live);
+      !slot.queue && first && due > now && !host_->draining()) {
+    entry.wake = std::min(entry.wake, due);
+    slot.awaited_until = due - now <= exit_wait_.to_start ? Instant::max() : Instant();
+    return;
   }
-  SetPending(incident, receiver, false);
+  Message message = MakeMessage(pending, incident, receiver.name);
+  // An embedded daemon may end with its job, so then there is no later digest to wait for.
+  const bool is_last_chance = !live && host_->embedded();
+  if (is_last_chance) message.longest_wait = Duration();
+  ReceiverQueue::Forecast forecast{};
+  if (slot.queue) {
+    forecast = slot.queue->Replace(incident.id(), std::move(message));
+    if (!is_last_chance) return;
+  } else {
+    slot.queue = policy.queues.at(receiver.name);
+    slot.tried = false;
+    const auto on_tried = [this, &incident, name = receiver.name, later = host_->Scheduler()](
+                              const Message& sent, const Outcome& outcome, bool settled) {
+      later({}, [=, this, &incident] { OnTried(incident, name, sent, outcome, settled); });
+    };
+    forecast = slot.queue->Submit(incident.id(), std::move(message), on_tried);
+  }
+  slot.awaited_until = exit_wait_.in_all ? now + *exit_wait_.in_all : Instant::max();
+  if (pending.event == Event::kRepeated || forecast.wait > exit_wait_.to_start ||
+      (forecast.failing && exit_wait_.in_all)) {
+    slot.awaited_until = {};
+  }
+}
+
+void Outbox::Cancel(Incident& incident, const std::string& receiver, Entry& entry,
+                    bool keep_pending) {
+  const auto slot = entry.slots.find(receiver);
+  if (slot != entry.slots.end()) {
+    // A message that cannot be withdrawn is about to be reported.
+    if (slot->second.queue && !slot->second.queue->Withdraw(incident.id())) return;
+    entry.slots.erase(slot);
+  }
+  SetPending(incident, receiver, keep_pending);
 }
 
 void Outbox::SetPending(Incident& incident, const std::string& receiver, bool pending) {
   if (DeliveryOf(incident, receiver).pending() == pending) return;
-  Incident::Delivery& delivery = MutableDeliveryOf(book_->Edit(incident), receiver);
+  Incident::Delivery& delivery = MutableDeliveryOf(book_->index().Edit(incident), receiver);
   delivery.set_pending(pending);
   if (pending) delivery.set_embedded(host_->embedded());
 }
 
 void Outbox::OnTried(Incident& incident, const std::string& receiver, const Message& sent,
-                     const absl::Status& result, bool settled) {
+                     const Outcome& outcome, bool settled) {
+  Include(incident);
   Incident::Delivery& delivery = MutableDeliveryOf(incident, receiver);
-  const bool news = delivery.error() != MessageOf(result);
+  const bool news = delivery.error() != MessageOf(outcome.status);
+  const bool reached_some = !outcome.put_off.empty();
   // Journalling each of Alertmanager's renewals would only make the journal grow.
   const bool routine =
       sent.event == Event::kRepeated && UnixSeconds() - delivery.told_unix_seconds() < 300;
-  if (news || (settled && !routine)) book_->Edit(incident);
-  delivery.set_error(MessageOf(result));
-  if (!result.ok() && (news || settled)) {
-    const std::string who =
-        receiver == kDefaultWebhook ? "the webhook" : "receiver " + Quoted(receiver);
-    host_->Warn(incident.job_id(), "receiver " + receiver + " " + incident.id(),
-                absl::StrFormat("incident %s did not reach %s: %s%s", incident.id(), who,
-                                result.message(), settled ? "" : "; will retry"));
+  if (news || reached_some || (settled && !routine)) book_->index().Edit(incident);
+  delivery.set_error(MessageOf(outcome.status));
+  if ((settled || reached_some) && sent.recipients.empty()) NoteTold(delivery, sent, UnixSeconds());
+  if (settled || reached_some) delivery.clear_unfinished();
+  if (reached_some && !settled) {
+    Incident::UnfinishedMail& unfinished = *delivery.mutable_unfinished();
+    unfinished.set_id(sent.id);
+    unfinished.set_event(WordOf(sent.event));
+    unfinished.mutable_recipients()->Add(outcome.put_off.begin(), outcome.put_off.end());
   }
-  Slots& slots = active_[KeyOf(&incident)];
-  if (!settled) {
-    if (slots.contains(receiver)) slots[receiver].tried = true;
-    return;
+  auto& slots = active_[&incident].slots;
+  if (const auto slot = slots.find(receiver); slot != slots.end()) {
+    if (!std::exchange(slot->second.tried, true)) ++first_tries_;
+    if (settled) slots.erase(slot);
   }
-  slots.erase(receiver);
-  delivery.set_severity(sent.incident.severity());
-  delivery.set_alarms(sent.incident.alarms());
-  delivery.set_resolved(sent.event == Event::kResolved);
-  delivery.set_told_unix_seconds(UnixSeconds());
-  delivery.set_pending(false);
+  if (settled) delivery.set_pending(false);
+  if (outcome.status.ok() || (!news && !settled)) return;
+  const std::string who =
+      receiver == kDefaultWebhook ? "the webhook" : "receiver " + Quoted(receiver);
+  host_->Warn(incident.job_id(), "receiver " + receiver + " " + incident.id(),
+              absl::StrFormat("incident %s did not reach %s: %s%s", incident.id(), who,
+                              outcome.status.message(), settled ? "" : "; will retry"));
 }
 
-void Outbox::ForgetRefusals() {
-  for (const auto& [key, slots] : active_) {
-    for (Incident::Delivery& delivery : *key.second->mutable_deliveries()) {
-      if (delivery.error().empty() || slots.contains(delivery.receiver())) continue;
-      book_->Edit(*key.second);
-      delivery.clear_severity();
-      delivery.clear_error();
-    }
+void Outbox::ForgetRefusals(Incident& incident) {
+  for (Incident::Delivery& delivery : *incident.mutable_deliveries()) {
+    if (delivery.error().empty() || delivery.pending()) continue;
+    book_->index().Edit(incident);
+    delivery.clear_severity();
+    delivery.clear_error();
   }
 }
 
-bool Outbox::AllTried(uint64_t job_id) const {
-  const Instant now = Now();
+std::string Outbox::WhyBlocked(uint64_t job_id) const {
+  const auto found = blocked_.find(job_id);
+  return found == blocked_.end() ? "" : found->second;
+}
+
+bool Outbox::IsIdle(bool or_retrying) const {
   return std::ranges::all_of(active_, [&](const auto& entry) {
-    return entry.first.second->job_id() != job_id ||
-           std::ranges::all_of(entry.second, [&](const auto& slot) {
-             return slot.second.tried || slot.second.awaited_until <= now;
-           });
-  });
-}
-
-bool Outbox::Quiet(bool or_retrying) const {
-  return std::ranges::all_of(active_, [&](const auto& entry) {
-    return std::ranges::all_of(entry.second,
+    return std::ranges::all_of(entry.second.slots,
                                [&](const auto& slot) { return or_retrying && slot.second.tried; });
   });
 }

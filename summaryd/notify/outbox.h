@@ -1,22 +1,21 @@
 #pragma once
 
-#include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
+#include <vector>
 
 #include "summaryd/alerts/incident_book.h"
 #include "summaryd/base/executor.h"
-#include "summaryd/notify/owed.h"
+#include "summaryd/notify/pending.h"
 #include "summaryd/notify/policies.h"
-#include "summaryd/store/disk.h"
 #include "summaryd/v1/status.pb.h"
 
 namespace summaryd {
 
-// Hands one run's incidents to their receivers' couriers. Each incident records what each receiver
+// Hands one run's incidents to their receivers' queues. Each incident records what each receiver
 // has been told and whether a message is on its way, so the journal is the durable queue, and a
 // thousand changes to an incident are one message. Use only on the run's strand.
 class Outbox {
@@ -27,6 +26,7 @@ class Outbox {
     virtual ~Host() = default;
     // Null for a job that this daemon does not notify for.
     virtual std::shared_ptr<const Policy> PolicyOf(uint64_t job_id) const = 0;
+    virtual bool HasRanks(uint64_t job_id) const = 0;
     // To the run in TensorBoard. Empty if its URL is not known.
     virtual std::string Link(const Config& config) const = 0;
     virtual std::vector<v1::Silence> Silences() const = 0;
@@ -40,57 +40,68 @@ class Outbox {
   };
 
   // How long a job's exit waits for a first try.
-  struct Patience {
-    Duration to_start;  // One that is further off is not waited for.
+  struct ExitWait {
+    Duration to_start;  // A try that is further off is not waited for.
     std::optional<Duration> in_all;
   };
 
-  Outbox(Host& host, IncidentBook& book, Patience patience)
-      : host_(&host), book_(&book), patience_(patience) {}
+  Outbox(Host& host, IncidentBook& book, ExitWait exit_wait)
+      : host_(&host), book_(&book), exit_wait_(exit_wait) {}
 
-  // Takes on incidents that have not changed, as those from a journal.
-  void Adopt(const std::vector<v1::Incident*>& incidents);
-  // Takes on the book's changed incidents, and submits what is due.
+  // Has the next Review() look at an incident that has not changed, such as one from a journal.
+  void Include(v1::Incident& incident);
+  // The same for all that have a message ahead of them, as when a stream has ended.
+  void IncludeActive();
+  // Submits what is due of the incidents that have changed, were included, or whose time has come.
   void Review();
-  // After a new config: what a receiver refused of an incident that still fires is owed again.
-  void ForgetRefusals();
+  // After a new config: what a receiver refused of an incident that still fires is pending again.
+  void ForgetRefusals(v1::Incident& incident);
 
   // Whether each message that the job should wait for has been tried once.
-  bool AllTried(uint64_t job_id) const;
+  bool AllTried(uint64_t job_id) const { return !awaited_.contains(job_id); }
+  // Why a message of the job cannot be sent at all by this daemon. Empty if there is none.
+  std::string WhyBlocked(uint64_t job_id) const;
   // Whether nothing is left to send or, with `or_retrying`, nothing but retries.
-  bool Quiet(bool or_retrying) const;
+  bool IsIdle(bool or_retrying) const;
+  uint64_t first_tries() const { return first_tries_; }
 
  private:
-  // A message that is waiting for its time, or is with a courier.
+  // A message that is waiting for its time, or is in a receiver's queue.
   struct Slot {
     Instant since = Now();
-    std::shared_ptr<Courier> courier;  // Null while it waits.
+    std::shared_ptr<ReceiverQueue> queue;  // Null while it waits.
     Instant awaited_until;
     bool tried = false;
   };
-  using Slots = std::map<std::string, Slot>;  // By receiver.
-  // What the steps of one review share.
-  struct Round {
-    std::optional<std::vector<v1::Silence>> silences;
-    Instant wake;
+  struct Entry {
+    std::map<std::string, Slot> slots;  // By receiver.
+    Instant wake = Instant::max();      // When to look at the incident again.
   };
 
-  // Returns whether the incident needs looking at again.
-  bool ReviewIncident(v1::Incident& incident, Slots& slots, Round& round);
-  bool IsMuted(v1::Incident& incident, Round& round);
-  void Advance(v1::Incident& incident, const Receiver& receiver, Message::Event event,
-               const Policy& policy, Slot& slot, Round& round);
-  void Cancel(v1::Incident& incident, const std::string& receiver, Slots& slots);
+  void ReviewIncident(v1::Incident& incident, Entry& entry);
+  void ReviewReceiver(v1::Incident& incident, const Receiver& receiver, const Policy& policy,
+                      bool live, Entry& entry);
+  bool IsMuted(v1::Incident& incident);
+  Duration GroupWait(const v1::Incident& incident, const Config& config, bool live) const;
+  void Advance(v1::Incident& incident, const Receiver& receiver, const PendingNotification& pending,
+               const Policy& policy, bool live, Entry& entry);
+  void Cancel(v1::Incident& incident, const std::string& receiver, Entry& entry, bool keep_pending);
   void OnTried(v1::Incident& incident, const std::string& receiver, const Message& sent,
-               const absl::Status& result, bool settled);
+               const Outcome& outcome, bool settled);
   void SetPending(v1::Incident& incident, const std::string& receiver, bool pending);
+  void SetTimer();
 
   Host* host_;
   IncidentBook* book_;
-  Patience patience_;
-  // In the order in which they opened.
-  std::map<std::pair<double, v1::Incident*>, Slots> active_;
+  ExitWait exit_wait_;
+  std::map<v1::Incident*, Entry> active_;
+  std::set<std::pair<Instant, v1::Incident*>> wakes_;
+  std::set<std::pair<double, v1::Incident*>> to_review_;       // In the order in which they opened.
+  std::map<uint64_t, std::set<const v1::Incident*>> awaited_;  // By job.
+  std::map<uint64_t, std::string> blocked_;                    // By job.
+  std::optional<std::vector<v1::Silence>> silences_;           // Read once in a review.
   std::optional<Instant> timer_;
+  uint64_t first_tries_ = 0;
 };
 
 }  // namespace summaryd

@@ -14,16 +14,16 @@ class Pacer {
   static constexpr Duration kLongestWait = std::chrono::minutes(5);
   static constexpr Duration kMemory = std::chrono::minutes(15);
 
-  Pacer(Manners manners, Duration first_retry) : manners_(manners), first_retry_(first_retry) {}
+  Pacer(RateLimits limits, Duration first_retry) : limits_(limits), first_retry_(first_retry) {}
 
   // A retry waits twice as long after each failure, but `news` is worth an early one. People get
   // each message twice as long after the last, so that a storm becomes a few digests; with `hurry`
   // they do not.
   Instant Next(bool news, bool hurry) const {
-    Duration wait = manners_.spacing;
+    Duration wait = limits_.spacing;
     if (failures_ > 0) {
       wait = std::max(wait, Doubled(first_retry_, news ? 0 : failures_ - 1));
-    } else if (manners_.read_by_people && !hurry && !recent_.empty()) {
+    } else if (limits_.read_by_people && !hurry && !recent_.empty()) {
       wait = Doubled(wait, recent_.size() - 1);
     }
     return std::max(last_try_ + wait, paused_until_);
@@ -33,20 +33,20 @@ class Pacer {
     last_try_ = now;
     paused_until_ = now + outcome.pause;
     failures_ = absl::IsUnavailable(outcome.status) ? failures_ + 1 : 0;
-    if (!manners_.read_by_people || !outcome.status.ok()) return;
+    if (!limits_.read_by_people || !outcome.status.ok()) return;
     recent_.push_back(now);
     while (recent_.front() < now - kMemory) recent_.pop_front();
   }
 
   bool failing() const { return failures_ > 0; }
-  const Manners& manners() const { return manners_; }
+  const RateLimits& limits() const { return limits_; }
 
  private:
   static Duration Doubled(Duration wait, size_t times) {
     return std::min(wait * (int64_t{1} << std::min<size_t>(times, 20)), kLongestWait);
   }
 
-  Manners manners_;
+  RateLimits limits_;
   Duration first_retry_;
   Instant last_try_ = Instant() - std::chrono::hours(1);
   Instant paused_until_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <set>
 
 #include "absl/strings/ascii.h"
@@ -13,11 +14,11 @@
 #include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
 #include "runtime/base/checksum.h"
-#include "runtime/base/sort.h"
 #include "runtime/base/text.h"
 #include "summaryd/alerts/incident_json.h"
 #include "summaryd/alerts/render.h"
 #include "summaryd/config/words.h"
+#include "summaryd/notify/pending.h"
 
 namespace summaryd {
 namespace {
@@ -26,44 +27,59 @@ using Event = Message::Event;
 using Lines = std::vector<std::string>;
 using v1::Incident;
 
-std::string TitleOf(const Message& message, Quoting quoting = Quoting::kPlain) {
+// `receiver` is for a follow-up, which starts with the names that the receiver has not heard.
+std::string TitleOf(const Message& message, const std::string& receiver,
+                    Quoting quoting = Quoting::kPlain) {
+  if (message.event == Event::kUpdated) {
+    const uint64_t told = DeliveryOf(message.incident, receiver).name_count();
+    const std::string names = NameLines(message.incident, told, 500, 1, quoting).front();
+    return absl::StrCat("Spread", names.empty() ? "" : " to ", names, ": ",
+                        Title(message.incident, quoting));
+  }
   const char* prefix = message.event == Event::kRepeated ? "Still firing: " : "";
   return (message.event == Event::kEscalated ? "Escalated: " : prefix) +
          Title(message.incident, quoting);
 }
 
 // The gravest first, so that they are what a cut leaves.
-Lines Digest(std::span<const Message> messages, Quoting quoting) {
+Lines Digest(std::span<const Message> messages, const std::string& receiver, Quoting quoting) {
   const auto rank = [](const Message* message) {
     return message->event == Event::kResolved ? 0 : static_cast<int>(message->incident.severity());
   };
-  std::vector<const Message*> sorted;
+  std::multimap<int, const Message*, std::greater<>> sorted;
   std::set<std::string> runs;
   for (const Message& message : messages) {
-    sorted.push_back(&message);
+    sorted.emplace(rank(&message), &message);
     runs.insert(message.incident.run());
   }
-  StableSortBy(sorted, rank, std::greater());
   Lines counts;
   for (int level = Incident::SEVERITY_CRITICAL; level >= 0; --level) {
-    if (const auto count = std::ranges::count(sorted, level, rank); count > 0) {
+    if (const auto count = sorted.count(level); count > 0) {
       counts.push_back(
           absl::StrCat(count, " ", level == 0 ? "resolved" : WordOf(static_cast<Severity>(level))));
     }
   }
   Lines lines = {absl::StrFormat("%s in %s: %s", Plural(messages.size(), "incident"),
                                  Plural(runs.size(), "run"), absl::StrJoin(counts, ", "))};
-  for (const Message* message : sorted) {
-    lines.push_back(absl::StrFormat("- %s [%s]", TitleOf(*message, quoting),
-                                    Printable(message->incident.id())));
+  for (const auto& [level, message] : sorted) {
+    const Incident& incident = message->incident;
+    const bool has_more =
+        incident.name_count() > 1 && level > 0 && message->event != Event::kUpdated;
+    lines.push_back(absl::StrCat(
+        "- ", TitleOf(*message, receiver, quoting),
+        has_more ? "; tensors: " + NameLines(incident, 0, 100, 1, quoting).front() : "",
+        incident.has_first() && incident.has_exit()
+            ? "; then " + Describe(incident.exit(), "", quoting)
+            : "",
+        " [", Printable(incident.id()), "]"));
   }
   return lines;
 }
 
-Lines LinesOf(std::span<const Message> messages, Quoting quoting) {
-  if (messages.size() > 1) return Digest(messages, quoting);
+Lines LinesOf(std::span<const Message> messages, const std::string& receiver, Quoting quoting) {
+  if (messages.size() > 1) return Digest(messages, receiver, quoting);
   Lines lines = Details(messages[0].incident, quoting);
-  lines.insert(lines.begin(), TitleOf(messages[0], quoting));
+  lines.insert(lines.begin(), TitleOf(messages[0], receiver, quoting));
   return lines;
 }
 
@@ -88,6 +104,11 @@ std::string Fit(const Lines& lines, size_t max_bytes, bool digest) {
 
 std::string Body(const Incident& incident) { return absl::StrJoin(Details(incident), "\n"); }
 
+std::string PagerDutyKey(const Incident& incident, uint32_t page) {
+  return absl::StrCat("summaryd-", Printable(incident.id()),
+                      page == 0 ? "" : absl::StrCat("-", page));
+}
+
 // RFC 2047, where the text is more than a short line of ASCII.
 std::string MailHeaderText(std::string_view text) {
   if (text.size() < 900 && std::ranges::all_of(text, absl::ascii_isprint) &&
@@ -106,12 +127,13 @@ std::string MailHeaderText(std::string_view text) {
 }  // namespace
 
 std::string WordOf(Event event) {
-  return std::array{"opened", "escalated", "repeated", "resolved"}[static_cast<size_t>(event)];
+  return std::array{"opened", "escalated", "repeated", "resolved",
+                    "updated"}[static_cast<size_t>(event)];
 }
 
-std::string SlackPayload(std::span<const Message> messages) {
+std::string SlackPayload(const Receiver& receiver, std::span<const Message> messages) {
   constexpr size_t kMaxBytes = 3000;
-  Lines lines = LinesOf(messages, Quoting::kPlain);
+  Lines lines = LinesOf(messages, receiver.name, Quoting::kPlain);
   for (std::string& line : lines) {
     // Cut before it is escaped, by as much as that makes it grow.
     std::string escaped;
@@ -128,24 +150,33 @@ std::string SlackPayload(std::span<const Message> messages) {
                {"unfurl_media", false}});
 }
 
-std::string DiscordPayload(std::span<const Message> messages) {
+std::string DiscordPayload(const Receiver& receiver, std::span<const Message> messages) {
   constexpr int kSuppressEmbeds = 4;
-  return Dump({{"content", Fit(LinesOf(messages, Quoting::kMarkdown), 2000, messages.size() > 1)},
+  return Dump({{"content", Fit(LinesOf(messages, receiver.name, Quoting::kMarkdown), 2000,
+                               messages.size() > 1)},
                {"allowed_mentions", {{"parse", Json::array()}}},
                {"flags", kSuppressEmbeds}});
 }
 
+std::string PagerDutyResolve(const Receiver& receiver, const Incident& incident, uint32_t page) {
+  return Dump({{"routing_key", receiver.secret},
+               {"event_action", "resolve"},
+               {"dedup_key", PagerDutyKey(incident, page)}});
+}
+
 std::string PagerDutyPayload(const Receiver& receiver, const Message& message) {
   const Incident& incident = message.incident;
-  const bool resolved = message.event == Event::kResolved;
+  const uint32_t page = PageOf(message, receiver.name);
+  if (message.event == Event::kResolved) return PagerDutyResolve(receiver, incident, page);
   Json event = {{"routing_key", receiver.secret},
-                {"event_action", resolved ? "resolve" : "trigger"},
-                {"dedup_key", "summaryd-" + Printable(incident.id())}};
-  if (resolved) return Dump(event);
+                {"event_action", "trigger"},
+                {"dedup_key", PagerDutyKey(incident, page)}};
   Json details = ToJson(incident);
   details["text"] = Body(incident);
   event["payload"] = {
-      {"summary", RepairUtf8(Title(incident), 1024)},
+      {"summary", RepairUtf8(message.event == Event::kUpdated ? TitleOf(message, receiver.name)
+                                                              : Title(incident),
+                             1024)},
       {"source", HostOf(incident).empty() ? "summaryd" : Printable(HostOf(incident))},
       {"severity", WordOf(incident.severity())},
       {"timestamp", Timestamp(incident.opened_unix_seconds())},
@@ -163,16 +194,21 @@ std::string AlertmanagerPayload(const Receiver& receiver, std::span<const Messag
                                 double now_unix_seconds) {
   using Seconds = std::chrono::duration<double>;
   Json alerts = Json::array();
-  for (const auto& [event, incident] : messages) {
+  for (const Message& message : messages) {
+    const Incident& incident = message.incident;
     // The trainer's clock may be ahead of Alertmanager's.
     const double start = std::min(incident.opened_unix_seconds(), now_unix_seconds);
-    // One that ends within Alertmanager's own group_wait would notify nobody, hence the hold.
-    const auto told =
-        std::ranges::find(incident.deliveries(), receiver.name, &Incident::Delivery::receiver);
-    const double since = told == incident.deliveries().end() ? start : told->told_unix_seconds();
-    const double end = event == Event::kResolved
-                           ? std::max(now_unix_seconds, since + Seconds(receiver.hold).count())
-                           : now_unix_seconds + Seconds(4 * kAlertmanagerRenewal).count();
+    // Alertmanager keeps the latest end that it was given, unless a resolve lies in the past. A new
+    // alert gets a short life, so that it ends with its hold even if no daemon is left to end it.
+    const bool is_new = message.event != Event::kRepeated && message.event != Event::kResolved;
+    const double paged = DeliveryOf(incident, receiver.name).paged_unix_seconds();
+    const double held_from = is_new || incident.deliveries().empty() ? now_unix_seconds : paged;
+    const int renewals = is_new ? 2 : 4;
+    const double end =
+        std::max(held_from + Seconds(receiver.hold).count(),
+                 now_unix_seconds + (message.event == Event::kResolved
+                                         ? 0
+                                         : Seconds(renewals * kAlertmanagerRenewal).count()));
     Json alert = {{"labels",
                    {{"alertname", "SummarydIncident"},
                     {"incident", incident.id()},
@@ -187,6 +223,8 @@ std::string AlertmanagerPayload(const Receiver& receiver, std::span<const Messag
                   {"startsAt", Timestamp(start)},
                   {"endsAt", Timestamp(end)}};
     if (!incident.link().empty()) alert["generatorURL"] = incident.link();
+    if (const uint32_t page = PageOf(message, receiver.name); page > 0)
+      alert["labels"]["update"] = absl::StrCat(page);
     alerts.push_back(std::move(alert));
   }
   return Dump(alerts);
@@ -194,13 +232,16 @@ std::string AlertmanagerPayload(const Receiver& receiver, std::span<const Messag
 
 std::string MailPayload(const Receiver& receiver, std::span<const Message> messages,
                         double now_unix_seconds) {
-  const Lines lines = LinesOf(messages, Quoting::kPlain);
+  const Lines lines = LinesOf(messages, receiver.name, Quoting::kPlain);
+  // Mail programs show one copy of a Message-ID, so a retry must not get a new one.
+  uint64_t id = 0;
+  for (const Message& message : messages) id += message.id;
   const auto now = absl::FromUnixSeconds(static_cast<int64_t>(now_unix_seconds));
   std::string mail = absl::StrCat(
       "From: summaryd <", receiver.from, ">\r\nTo: ", absl::StrJoin(receiver.to, ",\r\n "),
       "\r\nSubject: ", MailHeaderText("[summaryd] " + Printable(lines[0], 250)),
       "\r\nDate: ", absl::FormatTime("%a, %d %b %Y %H:%M:%S +0000", now, absl::UTCTimeZone()),
-      "\r\nMessage-ID: <", Hex(RandomId()), receiver.from.substr(receiver.from.find('@')),
+      "\r\nMessage-ID: <", Hex(id), receiver.from.substr(receiver.from.find('@')),
       ">\r\nAuto-Submitted: auto-generated\r\nMIME-Version: 1.0\r\n"
       "Content-Type: text/plain; charset=utf-8\r\nContent-Transfer-Encoding: base64\r\n\r\n");
   const std::string text = Fit(lines, 200'000, messages.size() > 1) + "\n";

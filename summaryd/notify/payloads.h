@@ -11,9 +11,11 @@ namespace summaryd {
 
 std::string WordOf(Message::Event event);
 
-std::string SlackPayload(std::span<const Message> messages);
-std::string DiscordPayload(std::span<const Message> messages);
+std::string SlackPayload(const Receiver& receiver, std::span<const Message> messages);
+std::string DiscordPayload(const Receiver& receiver, std::span<const Message> messages);
 std::string PagerDutyPayload(const Receiver& receiver, const Message& message);
+// Resolves the incident's alert with that number; see PageOf().
+std::string PagerDutyResolve(const Receiver& receiver, const v1::Incident& incident, uint32_t page);
 std::string AlertmanagerPayload(const Receiver& receiver, std::span<const Message> messages,
                                 double now_unix_seconds);
 // With its headers.

@@ -3,25 +3,25 @@
 namespace summaryd {
 
 void Policies::Set(const std::string& key, Config config) {
-  std::map<std::string, std::shared_ptr<Courier>> retired;
+  std::map<std::string, std::shared_ptr<ReceiverQueue>> retired;
   {
     const MutexLock lock(mutex_);
     std::shared_ptr<const Policy>& slot = policies_[key];
     if (slot && slot->config == config) return;
-    if (slot) retired = slot->couriers;
+    if (slot) retired = slot->queues;
     auto policy = std::make_shared<Policy>();
     policy->config = std::move(config);
     for (const Receiver& receiver : policy->config.receivers) {
       if (auto kept = retired.extract(receiver.name)) {
         kept.mapped()->Configure(receiver);
-        policy->couriers.insert(std::move(kept));
+        policy->queues.insert(std::move(kept));
       } else {
-        policy->couriers[receiver.name] = std::make_shared<Courier>(receiver, options_);
+        policy->queues[receiver.name] = std::make_shared<ReceiverQueue>(receiver, options_);
       }
     }
     slot = std::move(policy);
   }
-  for (const auto& [name, courier] : retired) courier->Stop();
+  for (const auto& [name, queue] : retired) queue->Stop();
 }
 
 std::shared_ptr<const Policy> Policies::Get(const std::string& key) const {
@@ -40,29 +40,29 @@ std::string Policies::TensorBoardUrl(const Config& config) const {
   return config.tensorboard_url.empty() ? tensorboard_url_ : config.tensorboard_url;
 }
 
-std::vector<std::shared_ptr<Courier>> Policies::Couriers() const {
-  std::vector<std::shared_ptr<Courier>> couriers;
+std::vector<std::shared_ptr<ReceiverQueue>> Policies::Queues() const {
+  std::vector<std::shared_ptr<ReceiverQueue>> queues;
   const MutexLock lock(mutex_);
   for (const auto& [key, policy] : policies_) {
     for (const Receiver& receiver : policy->config.receivers) {
-      couriers.push_back(policy->couriers.at(receiver.name));
+      queues.push_back(policy->queues.at(receiver.name));
     }
   }
-  return couriers;
+  return queues;
 }
 
 std::vector<v1::ReceiverStatus> Policies::Status() const {
   std::vector<v1::ReceiverStatus> statuses;
-  for (const std::shared_ptr<Courier>& courier : Couriers()) statuses.push_back(courier->Status());
+  for (const std::shared_ptr<ReceiverQueue>& queue : Queues()) statuses.push_back(queue->Status());
   return statuses;
 }
 
 void Policies::Hurry() {
-  for (const std::shared_ptr<Courier>& courier : Couriers()) courier->Hurry();
+  for (const std::shared_ptr<ReceiverQueue>& queue : Queues()) queue->Hurry();
 }
 
 void Policies::Stop() {
-  for (const std::shared_ptr<Courier>& courier : Couriers()) courier->Stop();
+  for (const std::shared_ptr<ReceiverQueue>& queue : Queues()) queue->Stop();
 }
 
 }  // namespace summaryd

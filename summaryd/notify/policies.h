@@ -7,21 +7,21 @@
 
 #include "runtime/base/mutex.h"
 #include "summaryd/config/config.h"
-#include "summaryd/notify/courier.h"
+#include "summaryd/notify/receiver_queue.h"
 
 namespace summaryd {
 
 // A config that is in force.
 struct Policy {
   Config config;
-  std::map<std::string, std::shared_ptr<Courier>> couriers;  // By the receiver's name.
+  std::map<std::string, std::shared_ptr<ReceiverQueue>> queues;  // By the receiver's name.
 };
 
 // A daemon's configs, by key. `serve` has one, under the empty key; the embedded daemon has one for
 // each file and webhook that its jobs name. Thread-safe.
 class Policies {
  public:
-  explicit Policies(Courier::Options options) : options_(std::move(options)) {}
+  explicit Policies(ReceiverQueue::Options options) : options_(std::move(options)) {}
   ~Policies() { Stop(); }
 
   // A receiver whose name stays keeps its queue. May block for a second.
@@ -35,14 +35,14 @@ class Policies {
   std::string TensorBoardUrl(const Config& config) const;
 
   std::vector<v1::ReceiverStatus> Status() const;
-  // As the couriers' own.
+  // As the queues' own.
   void Hurry();
   void Stop();
 
  private:
-  std::vector<std::shared_ptr<Courier>> Couriers() const;
+  std::vector<std::shared_ptr<ReceiverQueue>> Queues() const;
 
-  const Courier::Options options_;
+  const ReceiverQueue::Options options_;
   const std::shared_ptr<const Policy> defaults_ = std::make_shared<Policy>();
   mutable Mutex mutex_;
   std::map<std::string, std::shared_ptr<const Policy>> policies_ ABSL_GUARDED_BY(mutex_);

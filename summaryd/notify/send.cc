@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <thread>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
@@ -17,6 +18,7 @@
 #include "summaryd/notify/command.h"
 #include "summaryd/notify/network.h"
 #include "summaryd/notify/payloads.h"
+#include "summaryd/notify/pending.h"
 
 namespace summaryd {
 namespace {
@@ -41,9 +43,9 @@ Request RequestFor(const Receiver& receiver, std::span<const Message> messages) 
   Request request = {.url = receiver.url, .headers = {}, .body = ""};
   const size_t query = std::min(request.url.find('?'), request.url.size());
   if (receiver.type == kSlack) {
-    request.body = SlackPayload(messages);
+    request.body = SlackPayload(receiver, messages);
   } else if (receiver.type == kDiscord) {
-    request.body = DiscordPayload(messages);
+    request.body = DiscordPayload(receiver, messages);
     // Without `wait` it answers 204 even for a message that it drops.
     if (!absl::StrContains(request.url, "wait=")) {
       request.url += query == request.url.size() ? "?wait=true" : "&wait=true";
@@ -95,9 +97,8 @@ std::string GistOf(const std::string& body, const Receiver& receiver) {
   return gist.empty() ? "" : " (" + Printable(WithoutSecrets(gist, receiver), 100) + ")";
 }
 
-Outcome SendOverHttp(const Receiver& receiver, std::span<const Message> messages,
+Outcome SendOverHttp(const Receiver& receiver, const Request& request,
                      const std::atomic<bool>& cancel) {
-  const Request request = RequestFor(receiver, messages);
   const absl::StatusOr<HttpReply> reply =
       PostJson(receiver, request.url, request.headers, request.body, cancel);
   if (!reply.ok()) return {.status = reply.status(), .pause = {}, .answer = ""};
@@ -121,16 +122,29 @@ Outcome Send(const Receiver& receiver, std::span<const Message> messages,
     return {.status = absl::FailedPreconditionError(receiver.unusable), .pause = {}, .answer = ""};
   }
   if (receiver.type == kEmail) {
-    return SendMail(receiver, MailPayload(receiver, messages, UnixSeconds()), cancel);
+    return SendMail(receiver, messages[0].recipients.empty() ? receiver.to : messages[0].recipients,
+                    MailPayload(receiver, messages, UnixSeconds()), cancel);
   }
   if (receiver.type == kCommand) {
     return RunCommand(receiver, WordOf(messages[0].event),
                       Dump(ToJson(messages[0].incident)) + "\n", cancel);
   }
-  return SendOverHttp(receiver, messages, cancel);
+  Outcome outcome = SendOverHttp(receiver, RequestFor(receiver, messages), cancel);
+  const v1::Incident::Delivery& told = DeliveryOf(messages[0].incident, receiver.name);
+  if (receiver.type != kPagerDuty || !outcome.status.ok() || told.resolved() ||
+      PageOf(messages[0], receiver.name) == told.pages()) {
+    return outcome;
+  }
+  // The new alert has paged, and now replaces the one that somebody may have acknowledged.
+  std::this_thread::sleep_for(RateLimitsOf(kPagerDuty).spacing);
+  return SendOverHttp(receiver,
+                      {.url = receiver.url,
+                       .headers = {},
+                       .body = PagerDutyResolve(receiver, messages[0].incident, told.pages())},
+                      cancel);
 }
 
-Manners MannersOf(Receiver::Type type) {
+RateLimits RateLimitsOf(Receiver::Type type) {
   // Slack takes a message a second, and PagerDuty 120 a minute.
   if (type == kSlack || type == kDiscord || type == kEmail) {
     return {.max_batch = SIZE_MAX, .spacing = std::chrono::seconds(1), .read_by_people = true};

@@ -9,11 +9,11 @@ Outcome Send(const Receiver& receiver, std::span<const Message> messages,
              const std::atomic<bool>& cancel);
 
 // How a kind of receiver likes to be sent to.
-struct Manners {
+struct RateLimits {
   size_t max_batch = 1;  // Messages that can go as one.
   Duration spacing{};    // Between two sends.
   bool read_by_people = false;
 };
-Manners MannersOf(Receiver::Type type);
+RateLimits RateLimitsOf(Receiver::Type type);
 
 }  // namespace summaryd

@@ -57,12 +57,11 @@ class PosixFile final : public File {
     return info.st_size;
   }
 
-  // By name, since NFS keeps a link to a deleted file that is open, and a folder that was moved
-  // away is as good as deleted.
+  // NFS renames a file that is deleted while it is open, so another name counts as deleted. A file
+  // whose folder was renamed keeps its name.
   bool Deleted() override {
-    struct stat named{};
-    return fd_.Unlinked() ||
-           (stat(path_.c_str(), &named) != 0 && (errno == ENOENT || errno == ENOTDIR));
+    const std::string path = fd_.Path();
+    return path.empty() ? fd_.Unlinked() : fs::path(path).filename() != fs::path(path_).filename();
   }
 
  private:
@@ -111,16 +110,20 @@ class PosixDirectory final : public Directory {
   }
 
   absl::StatusOr<bool> TryLock() override {
-    absl::StatusOr<Fd> lock = OpenRegularFile(".summaryd-lock", O_RDWR | O_CREAT, 0666, fd_.get());
-    // In a shared folder the lock file may be another user's, who then counts as holding it.
-    if (absl::IsPermissionDenied(lock.status()) &&
-        faccessat(fd_.get(), ".", W_OK, AT_EACCESS) == 0) {
-      return false;
-    }
+    absl::StatusOr<Fd> lock = OpenRegularFile(kFolderLockName, O_RDWR | O_CREAT, 0666, fd_.get());
+    // In a shared folder the lock file may be a colleague's, which we can only read. A shared lock
+    // then keeps out the file's owner, and the look at other holders keeps out a third user.
+    const bool is_theirs =
+        absl::IsPermissionDenied(lock.status()) && faccessat(fd_.get(), ".", W_OK, AT_EACCESS) == 0;
+    if (is_theirs) lock = OpenRegularFile(kFolderLockName, O_RDONLY, 0, fd_.get());
+    if (is_theirs && !lock.ok()) return false;
     if (!lock.ok()) return Locate(lock.status());
     lock_ = *std::move(lock);
-    absl::StatusOr<bool> locked = TryLockByte(lock_, 0, LockKind::kExclusive);
-    if (locked.ok()) return locked;
+    if (struct stat info{}; fstat(lock_.get(), &info) == 0)
+      fchmod(lock_.get(), info.st_mode | 0444U);
+    absl::StatusOr<bool> locked =
+        TryLockByte(lock_, 0, is_theirs ? LockKind::kShared : LockKind::kExclusive);
+    if (locked.ok()) return *locked && !ByteIsLocked(lock_, 0);
     // Some cluster file systems are mounted without locks. Each daemon still has its own file.
     static std::once_flag once;
     std::call_once(once, [&] {
@@ -161,11 +164,11 @@ class PosixDisk final : public Disk {
     // Each step is relative to the last, so no symlink can be slipped in between check and use.
     for (const fs::path& part : fs::path(location.relative)) {
       path += "/" + part.string();
-      if (create && mkdirat(fd.get(), part.c_str(), 0777) != 0 && errno != EEXIST) {
-        return SystemError("create", path);
-      }
+      const bool made = create && mkdirat(fd.get(), part.c_str(), 0777) == 0;
+      if (create && !made && errno != EEXIST) return SystemError("create", path);
       Fd next(openat(fd.get(), part.c_str(), kDirectoryFlags | O_NOFOLLOW));
       if (!next.valid()) return Refusal(fd, part, path);
+      if (made) ShareLikeParent(fd, next);
       fd = std::move(next);
       ++parents;
     }
@@ -173,6 +176,20 @@ class PosixDisk final : public Disk {
   }
 
  private:
+  // Whoever may write to a run's folder must be able to resume its ranks and sub-runs too, whatever
+  // the umask. They could replace the new folder anyway, unless the parent is sticky as /tmp is.
+  static void ShareLikeParent(const Fd& parent, const Fd& child) {
+    struct stat outer{};
+    struct stat inner{};
+    if (fstat(parent.get(), &outer) != 0 || fstat(child.get(), &inner) != 0 ||
+        (outer.st_mode & S_ISVTX) != 0)
+      return;
+    mode_t shared = (outer.st_mode & S_IWOTH) != 0 ? S_IRWXO | S_IRWXG : 0;
+    if ((outer.st_mode & S_IWGRP) != 0 && fchown(child.get(), -1, outer.st_gid) == 0)
+      shared |= S_IRWXG;
+    if (shared != 0) fchmod(child.get(), inner.st_mode | (outer.st_mode & shared));
+  }
+
   static absl::Status Refusal(const Fd& parent, const fs::path& part, const std::string& path) {
     const int error = errno;
     struct stat info{};

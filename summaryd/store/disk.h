@@ -39,6 +39,9 @@ class File {
   virtual bool Deleted() = 0;
 };
 
+// A folder that a daemon has written to has this file.
+inline constexpr const char* kFolderLockName = ".summaryd-lock";
+
 // Not thread-safe. No method follows a symlink.
 class Directory {
  public:

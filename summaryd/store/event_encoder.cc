@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "runtime/base/limits.h"
+#include "runtime/shipper/counts.h"
 #include "runtime/wire/raw_fields.h"
 #include "summaryd/store/framing.h"
 
@@ -130,10 +131,7 @@ void AppendStreamEvent(const v1::StreamHeader& header, double unix_seconds, std:
   tb::Event event;
   event.set_wall_time(unix_seconds);
   *event.mutable_stream() = header;
-  event.mutable_stream()->clear_address();
-  event.mutable_stream()->clear_webhook();
-  event.mutable_stream()->clear_config();
-  event.mutable_stream()->clear_credentials();
+  KeepPublicFields(*event.mutable_stream());
   AppendFrame(event, out);
 }
 

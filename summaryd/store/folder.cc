@@ -50,12 +50,15 @@ absl::StatusOr<std::unique_ptr<Folder>> Folder::Open(Disk& disk, const Location&
 
 absl::Status Folder::Join(const v1::StreamHeader& header) {
   SUMMARYD_RETURN_IF_ERROR(first_error_);
+  bool is_new_file = false;
   if (!file_) {
     if (absl::Status status = StartFile(header); !status.ok()) return Fail(std::move(status));
+    is_new_file = index_.offset_bytes() == 0;
   }
   last_attempt_ = header.attempt_id();
   last_stream_ = nullptr;
-  if (!index_.streams().contains(header.stream_id())) {
+  // Each file names a stream, so that a reader of that file alone knows the folder's role.
+  if (!index_.streams().contains(header.stream_id()) || is_new_file) {
     v1::FolderIndex::Stream& stream = (*index_.mutable_streams())[header.stream_id()];
     stream.set_attempt_id(header.attempt_id());
     stream.set_started_unix_seconds(header.started_unix_seconds());

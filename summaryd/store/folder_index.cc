@@ -72,6 +72,8 @@ absl::StatusOr<v1::FolderIndex> RecoverIndex(Directory& directory,
     const auto file = directory.Open(name, Directory::Mode::kRead);
     // We write regular files only: anything else under such a name holds nothing of ours.
     if (absl::IsFailedPrecondition(file.status()) || absl::IsUnknown(file.status())) continue;
+    if (absl::IsPermissionDenied(file.status()))
+      continue;  // A colleague's has none of our streams.
     SUMMARYD_RETURN_IF_ERROR(file.status());
     SUMMARYD_ASSIGN_OR_RETURN(const uint64_t size, (*file)->Size());
     const uint64_t begin = name == index.file() ? index.offset_bytes() : 0;

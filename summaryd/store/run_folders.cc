@@ -1,47 +1,144 @@
 #include "summaryd/store/run_folders.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "absl/strings/str_cat.h"
 #include "runtime/base/checksum.h"
+#include "runtime/base/limits.h"
 #include "runtime/base/status.h"
+#include "summaryd/store/event_file_name.h"
+#include "summaryd/store/framing.h"
 
 namespace summaryd {
 
-bool IsStandInFolder(std::string_view name) {
-  return name.size() >= 12 && (name.starts_with("job_") || name.starts_with("late_"));
+namespace {
+
+constexpr FolderRole kHome = v1::StreamHeader::FOLDER_ROLE_HOME;
+constexpr FolderRole kBeside = v1::StreamHeader::FOLDER_ROLE_BESIDE;
+constexpr FolderRole kLate = v1::StreamHeader::FOLDER_ROLE_LATE;
+
+// A stand-in is named after the attempt that made it.
+std::string StandInName(FolderRole role, uint64_t attempt_id) {
+  return (role == kLate ? "late_" : "job_") + Hex(attempt_id).substr(0, 8);
 }
 
-absl::StatusOr<Placement> RunFolders::Place(const v1::StreamHeader& header, bool late) {
-  using enum Placement::Kind;
-  Location home = header.rank() == 0 ? base_ : base_.Below(absl::StrCat("rank_", header.rank()));
-  if (!header.subrun().empty()) home = home.Below(header.subrun());
-  const std::string id = Hex(header.attempt_id()).substr(0, 8);
-  const std::map<Placement::Kind, Location> candidates = {
-      {kHome, home}, {kBeside, home.Below("job_" + id)}, {kLate, home.Below("late_" + id)}};
-  const auto exists = [&](Placement::Kind kind) {
-    return disk_->Open(candidates.at(kind), Disk::IfMissing::kFail).ok();
-  };
+std::string Joined(const std::string& path, const std::string& name) {
+  return path.empty() || name.empty() ? path + name : path + "/" + name;
+}
 
+bool HasDataOf(const v1::FolderIndex& index, uint64_t attempt_id) {
+  return std::ranges::any_of(index.streams(), [&](const auto& entry) {
+    return entry.second.attempt_id() == attempt_id && entry.second.data_sequence() > 0;
+  });
+}
+
+}  // namespace
+
+FolderRole RoleOf(const std::string& name, const v1::StreamHeader& stored) {
+  if (stored.has_folder_role()) return stored.folder_role();
+  // A file with no role was made by the stream that it names first, so the name can be verified.
+  for (const FolderRole role : {kBeside, kLate}) {
+    if (name == StandInName(role, stored.attempt_id())) return role;
+  }
+  return kHome;
+}
+
+FolderRole RoleOf(Disk& disk, const Location& folder) {
+  const auto directory = disk.Open(folder, Disk::IfMissing::kFail);
+  if (!directory.ok()) return kHome;
+  std::optional<FolderRole> role;
+  for (const std::string& name : (*directory)->List().value_or(std::vector<std::string>())) {
+    if (role || !IsOurEventFile(name)) continue;
+    const auto file = (*directory)->Open(name, Directory::Mode::kRead);
+    if (!file.ok()) continue;
+    ScanFrames(**file, 0, 32 * kKiB, [&](std::string_view bytes) {
+      if (tb::Event event; !role && event.ParseFromString(std::string(bytes)) && event.has_stream())
+        role = RoleOf(std::filesystem::path(folder.path()).filename(), event.stream());
+    }).IgnoreError();
+  }
+  return role.value_or(kHome);
+}
+
+Location RunFolders::LocationOf(const std::string& path) const {
+  return path.empty() ? base_->Get() : base_->Get().Below(path);
+}
+
+absl::StatusOr<std::vector<RunFolders::Candidate>> RunFolders::CandidatesFor(
+    const v1::StreamHeader& header, bool late) {
+  const std::string home =
+      Joined(header.rank() == 0 ? "" : absl::StrCat("rank_", header.rank()), header.subrun());
+  const auto exists = [&](const std::string& path) {
+    return disk_->Open(LocationOf(path), Disk::IfMissing::kFail).ok();
+  };
+  std::vector<Candidate> candidates = {{.role = kHome, .path = home, .index = {}}};
+  const std::string own = Joined(home, StandInName(kBeside, header.attempt_id()));
+  if (const auto directory = disk_->Open(LocationOf(home), Disk::IfMissing::kFail);
+      directory.ok()) {
+    for (const std::string& name : (*directory)->List().value_or(std::vector<std::string>())) {
+      const std::string path = Joined(home, name);
+      if (name.starts_with("job_") && path != own && RoleOf(*disk_, LocationOf(path)) == kBeside)
+        candidates.push_back({.role = kBeside, .path = path, .index = {}});
+    }
+  }
+  candidates.push_back({.role = kBeside, .path = own, .index = {}});
+  if (const std::string path = Joined(home, StandInName(kLate, header.attempt_id()));
+      late || exists(path))
+    candidates.push_back({.role = kLate, .path = path, .index = {}});
+  // In the usual case there is no stand-in, and opening the home reads its index.
+  if (candidates.size() == 2 && !exists(own)) return candidates;
+  for (Candidate& candidate : candidates) SUMMARYD_RETURN_IF_ERROR(ReadIndex(candidate));
+  return candidates;
+}
+
+absl::Status RunFolders::ReadIndex(Candidate& candidate) {
+  const auto directory = disk_->Open(LocationOf(candidate.path), Disk::IfMissing::kFail);
+  if (absl::IsNotFound(directory.status())) return absl::OkStatus();
+  SUMMARYD_RETURN_IF_ERROR(directory.status());
+  SUMMARYD_ASSIGN_OR_RETURN(candidate.index, RecoverIndex(**directory));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Placement> RunFolders::Place(const v1::StreamHeader& header, bool late,
+                                            std::optional<uint64_t> first_tag) {
+  SUMMARYD_ASSIGN_OR_RETURN(std::vector<Candidate> candidates, CandidatesFor(header, late));
+  const auto preference = [&](const Candidate& candidate) {
+    if (candidate.role == kLate) return 0;
+    if (candidate.role == kHome) return 3;
+    if (HasDataOf(candidate.index, header.attempt_id())) return 1;
+    return first_tag && candidate.index.tag_kinds().contains(*first_tag) ? 2 : 4;
+  };
+  std::multimap<int, Candidate*> by_preference;
+  for (Candidate& candidate : candidates) by_preference.emplace(preference(candidate), &candidate);
   Placement placement;
-  if (exists(kBeside)) placement.kind = kBeside;
-  if (late || exists(kLate)) placement.kind = kLate;
-  SUMMARYD_ASSIGN_OR_RETURN(placement.folder, Open(candidates.at(placement.kind)));
-  if (!placement.folder && placement.kind == kHome) {
-    placement.kind = kBeside;
-    SUMMARYD_ASSIGN_OR_RETURN(placement.folder, Open(candidates.at(kBeside)));
+  for (const auto& [rank, candidate] : by_preference) {
+    placement.role = candidate->role;
+    placement.path = candidate->path;
+    SUMMARYD_ASSIGN_OR_RETURN(placement.folder, Open(candidate->path));
+    if (placement.folder || candidate->role == kLate) break;
+    // The other daemon may have stored some of this stream since the index was read.
+    SUMMARYD_RETURN_IF_ERROR(ReadIndex(*candidate));
   }
   if (!placement.folder) {
-    return absl::UnavailableError("another daemon is writing " +
-                                  candidates.at(placement.kind).path());
+    return absl::UnavailableError("another daemon is writing " + LocationOf(placement.path).path());
   }
-
-  absl::Status status;
-  for (const auto& [kind, location] : candidates) {
-    if (kind < placement.kind)
-      status.Update(Peek(location, header.stream_id(), placement.elsewhere));
+  const v1::FolderIndex& chosen = placement.folder->index();
+  const bool may_move =
+      placement.role == kHome && !first_tag && !HasDataOf(chosen, header.attempt_id());
+  for (const Candidate& other : candidates) {
+    if (other.path == placement.path) continue;
+    v1::Positions& at = placement.elsewhere;
+    at.set_data(std::max(at.data(), StoredThrough(other.index, header.stream_id(), v1::LANE_DATA)));
+    at.set_urgent(
+        std::max(at.urgent(), StoredThrough(other.index, header.stream_id(), v1::LANE_URGENT)));
+    for (const auto& [tag, kind] : other.index.tag_kinds()) {
+      if (may_move && !chosen.tag_kinds().contains(tag)) placement.tags_beside.insert(tag);
+    }
   }
-  if (status.ok()) status = placement.folder->Join(header);
+  v1::StreamHeader stored = header;
+  stored.set_folder_role(placement.role);
+  base_->Get();  // The folder exists now, so its renames can be followed.
+  absl::Status status = placement.folder->Join(stored);
   if (status.ok()) return placement;
   Leave(std::move(placement)).IgnoreError();
   return status;
@@ -53,31 +150,19 @@ absl::Status RunFolders::Leave(Placement placement) {
   // Two references are this function's and the map's.
   if (folder.use_count() > 2) return folder->Sync();
   SUMMARYD_RETURN_IF_ERROR(folder->Close());
-  folders_.erase(folder->location().relative);
+  folders_.erase(placement.path);
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<Folder>> RunFolders::Open(const Location& location) {
-  const auto known = folders_.find(location.relative);
+absl::StatusOr<std::shared_ptr<Folder>> RunFolders::Open(const std::string& path) {
+  const auto known = folders_.find(path);
   if (known != folders_.end() && known->second->Check().ok()) return known->second;
   SUMMARYD_ASSIGN_OR_RETURN(
       std::shared_ptr<Folder> folder,
-      Folder::Open(*disk_, location,
+      Folder::Open(*disk_, LocationOf(path),
                    known == folders_.end() ? std::nullopt : known->second->suspect_tail()));
-  if (folder) folders_[location.relative] = folder;
+  if (folder) folders_[path] = folder;
   return folder;
-}
-
-absl::Status RunFolders::Peek(const Location& location, uint64_t stream_id,
-                              v1::Positions& positions) {
-  const auto directory = disk_->Open(location, Disk::IfMissing::kFail);
-  if (absl::IsNotFound(directory.status())) return absl::OkStatus();
-  SUMMARYD_RETURN_IF_ERROR(directory.status());
-  SUMMARYD_ASSIGN_OR_RETURN(const v1::FolderIndex index, RecoverIndex(**directory));
-  positions.set_data(std::max(positions.data(), StoredThrough(index, stream_id, v1::LANE_DATA)));
-  positions.set_urgent(
-      std::max(positions.urgent(), StoredThrough(index, stream_id, v1::LANE_URGENT)));
-  return absl::OkStatus();
 }
 
 bool HasLaterAttempt(const Folder& folder, uint64_t attempt_id, double ended_unix_seconds) {

@@ -17,22 +17,21 @@ Location RunNames::Resolve(const RunName& name, const v1::StreamHeader& header) 
   const std::string owner = header.user() + "\n" + header.log_dir() + "\n";
 
   const auto directory = disk_->Open(location, Disk::IfMissing::kCreate);
-  std::string holder;
-  bool saved = false;
-  {
-    const MutexLock lock(mutex_);
-    if (directory.ok()) holder = (*directory)->ReadFile(kOwnerFile, 64 * kKiB).value_or("");
-    if (!holder.ends_with('\n')) {
+  std::string holder =
+      directory.ok() ? (*directory)->ReadFile(kOwnerFile, 64 * kKiB).value_or("") : "";
+  if (!holder.ends_with('\n')) {
+    {
+      const MutexLock lock(mutex_);
       if (unsaved_.size() >= kMaxUnsavedClaims) unsaved_.clear();
       holder = unsaved_.try_emplace(name.path(), owner).first->second;
-      saved = directory.ok() && (*directory)->Replace(kOwnerFile, holder).ok();
-      if (saved) unsaved_.erase(name.path());
     }
-  }
-  // Were the claim lost to a power cut, its streams could return to another folder.
-  if (saved) {
-    const auto file = (*directory)->Open(kOwnerFile, Directory::Mode::kRead);
-    if (file.ok()) (*file)->Sync().IgnoreError();
+    if (directory.ok() && (*directory)->Replace(kOwnerFile, holder).ok()) {
+      // Were the claim lost to a power cut, its streams could return to another folder.
+      const auto file = (*directory)->Open(kOwnerFile, Directory::Mode::kRead);
+      if (file.ok()) (*file)->Sync().IgnoreError();
+      const MutexLock lock(mutex_);
+      unsaved_.erase(name.path());
+    }
   }
   if (holder != owner && !header.explicit_run()) {
     location.relative += "_" + Hex(StableHash(owner)).substr(0, 8);

@@ -11,7 +11,8 @@
 namespace summaryd {
 
 // Gives each run name of a logdir to the first user and log_dir that ask for it. The claim is a
-// file in the run's folder, so it outlives the daemon. Thread-safe.
+// file in the run's folder, so it outlives the daemon. Calls for different names may run at once,
+// and a folder that hangs holds up no other name.
 class RunNames {
  public:
   RunNames(Disk& disk, std::string logdir) : disk_(&disk), logdir_(std::move(logdir)) {}

@@ -1,5 +1,7 @@
 #include "summaryd/view/logdir_view.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <filesystem>
 
@@ -18,14 +20,18 @@ constexpr size_t kMaxOpenGrids = 4;
 std::string NameOf(const std::string& folder) { return folder.empty() ? "." : folder; }
 std::string FolderNamed(const std::string& name) { return name == "." ? "" : name; }
 
-// The run's own folder, for that of one of its ranks or sub-runs.
+// How many levels a folder lies below its run's own, as that of a rank or a sub-run does.
+ptrdiff_t DepthOf(const std::string& folder, const v1::StreamHeader& header) {
+  const bool is_home = RoleOf(std::filesystem::path(folder).filename(), header) ==
+                       v1::StreamHeader::FOLDER_ROLE_HOME;
+  return (is_home ? 0 : 1) + std::ranges::distance(std::filesystem::path(header.subrun())) +
+         (header.rank() > 0 ? 1 : 0);
+}
+
+// The run's own folder, or the logdir if that lies above it.
 std::string BaseOf(const std::string& folder, const v1::StreamHeader& header) {
   std::filesystem::path path = folder;
-  if (IsStandInFolder(path.filename().native())) path = path.parent_path();
-  const std::filesystem::path subrun = header.subrun();
-  for (auto parts = std::distance(subrun.begin(), subrun.end()) + (header.rank() > 0 ? 1 : 0);
-       parts > 0; --parts)
-    path = path.parent_path();
+  for (ptrdiff_t parts = DepthOf(folder, header); parts > 0; --parts) path = path.parent_path();
   return path;
 }
 
@@ -67,13 +73,15 @@ const LogdirView::Glance& LogdirView::GlanceAt(const SourceFile& file) {
   // It starts in the middle of a record, which the scanner takes for damage and passes.
   const size_t tail = std::min<uint64_t>(file.size, 256 * kKiB);
   scan(file.size - tail, tail, [&](const Event& event, uint64_t, uint64_t) {
+    glance.has_values |= event.has_summary;
     if (event.has_summary || !event.fact.empty())
       glance.last_step = std::max(glance.last_step.value_or(event.step), event.step);
   });
   return glance;
 }
 
-const LogdirView::Journals& LogdirView::JournalsIn(const std::string& folder) {
+const LogdirView::Journals& LogdirView::JournalsIn(const std::string& folder,
+                                                   const std::vector<std::string>& run_folders) {
   const Location location = {.root = absl::StrCat(logdir_, "/", folder), .relative = ""};
   Journals& journals = journals_[folder];
   if (const uint64_t size = SizeOfJournals(location.path());
@@ -83,7 +91,30 @@ const LogdirView::Journals& LogdirView::JournalsIn(const std::string& folder) {
     journals.incidents = reader.Incidents();
     journals.problems = reader.problems();
   }
+  // A healthy run has no journal either, but it has a lock file unless it is a copy. The journal of
+  // a rank or a sub-run is in a folder above, which may be outside the logdir.
+  const auto is_copy = [&](const std::string& name) {
+    const v1::StreamHeader header = HeaderOf(files_.at(name));
+    return access(absl::StrCat(logdir_, "/", name, "/", kFolderLockName).c_str(), F_OK) != 0 ||
+           DepthOf(name, header) > std::ranges::distance(std::filesystem::path(name));
+  };
+  if (!journals.incidents.empty() && !journals.rebuilt) return journals;
+  if (!journals.rebuilt && std::ranges::none_of(run_folders, is_copy)) return journals;
+  if (!journals.rebuilt) journals.rebuilt.emplace();
+  for (const std::string& name : run_folders) journals.rebuilt->Read(*source_, files_.at(name));
+  journals.incidents = journals.rebuilt->Incidents();
+  if (!journals.incidents.empty())
+    journals.problems = {
+        "the run's hidden files are missing, so its incidents come from its event files, by the "
+        "default rules"};
   return journals;
+}
+
+v1::StreamHeader LogdirView::HeaderOf(const std::vector<SourceFile>& files) {
+  for (const SourceFile& file : files) {
+    if (const auto& header = GlanceAt(file).header) return *header;
+  }
+  return {};
 }
 
 Json LogdirView::Overview() {
@@ -92,33 +123,32 @@ Json LogdirView::Overview() {
     Json folders = Json::array();
     std::optional<int64_t> last_step;
     double modified_unix_seconds = 0;
-    bool checked = false;
+    std::vector<std::string> our_folders;
+    bool has_other_writers = false;
   };
   std::map<std::string, Run> runs;
   for (const auto& [folder, files] : files_) {
-    const auto ours = std::ranges::find_if(
-        files, [&](const SourceFile& file) { return GlanceAt(file).header.has_value(); });
-    const v1::StreamHeader header =
-        ours == files.end() ? v1::StreamHeader() : *GlanceAt(*ours).header;
-    Run& run = runs[ours == files.end() ? folder : BaseOf(folder, header)];
+    const v1::StreamHeader header = HeaderOf(files);
+    Run& run = runs[BaseOf(folder, header)];
     run.folders.push_back(
         {{"name", NameOf(folder)}, {"rank", header.rank()}, {"subrun", header.subrun()}});
-    run.checked |= ours != files.end();
+    if (header.stream_id() != 0) run.our_folders.push_back(folder);
     for (const SourceFile& file : files) {
+      run.has_other_writers |= !GlanceAt(file).header && GlanceAt(file).has_values;
       run.last_step = std::max(run.last_step, GlanceAt(file).last_step);
       run.modified_unix_seconds = std::max(run.modified_unix_seconds, file.modified_unix_seconds);
     }
   }
   Json listed = Json::array();
   for (auto& [folder, run] : runs) {
-    const Journals& journals = JournalsIn(folder);
+    const Journals& journals = JournalsIn(folder, run.our_folders);
     Json incidents = Json::array();
     for (const v1::Incident& incident : journals.incidents) incidents.push_back(GistOf(incident));
     listed.push_back({{"name", NameOf(folder)},
                       {"folders", std::move(run.folders)},
                       {"last_step", run.last_step.value_or(0)},
                       {"modified", run.modified_unix_seconds},
-                      {"checked", run.checked},
+                      {"checked", !run.our_folders.empty() && !run.has_other_writers},
                       {"problems", journals.problems},
                       {"incidents", std::move(incidents)}});
   }

@@ -9,6 +9,7 @@
 #include "runtime/base/clock.h"
 #include "summaryd/alerts/journal.h"
 #include "summaryd/view/folder_grids.h"
+#include "summaryd/view/rebuilt_incidents.h"
 
 namespace summaryd {
 
@@ -32,16 +33,22 @@ class LogdirView {
     uint64_t size = 0;
     std::optional<int64_t> last_step;
     std::optional<v1::StreamHeader> header;  // If summaryd wrote it.
+    bool has_values = false;
   };
   struct Journals {
     uint64_t size = 0;
     std::vector<v1::Incident> incidents;
     std::vector<std::string> problems;
+    std::optional<RebuiltIncidents> rebuilt;  // For a copy that lacks the hidden files.
   };
 
   void List();
   const Glance& GlanceAt(const SourceFile& file);
-  const Journals& JournalsIn(const std::string& folder);
+  // The first in a folder's files. Empty if summaryd wrote none of them.
+  v1::StreamHeader HeaderOf(const std::vector<SourceFile>& files);
+  // `run_folders` are the run's folders that have event files of ours. Empty: as at the last call.
+  const Journals& JournalsIn(const std::string& folder,
+                             const std::vector<std::string>& run_folders = {});
 
   std::string logdir_;
   std::unique_ptr<Source> source_;

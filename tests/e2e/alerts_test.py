@@ -9,6 +9,7 @@ import pytest
 from support import events
 from support.sandbox import UNSHARE
 from support.waiting import wait_for
+from support.webhook import assert_told_with_its_end
 
 OPEN = "w = summaryd.SummaryWriter('run')\nw.add_scalar('loss', 1.0, 41)\n"
 
@@ -151,7 +152,7 @@ def test_a_killed_trainer_loses_nothing_and_its_last_nan_alerts(box, folder, web
         1004,
         {"reason": "died"},
     )
-    assert [post["id"] for post in webhook.posts] == [alert["id"]]
+    assert_told_with_its_end(webhook, alert)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +180,7 @@ def test_a_death_is_noticed_while_forked_children_live_on(box):
     "ending",
     [
         "w.close(); os._exit(1)",
-        "sys.exit(3)",
+        "sys.exit(0)",
         "signal.signal(2, signal.default_int_handler); os.kill(os.getpid(), 2); signal.pause()",
         "try:\n    1 / 0\nexcept Exception:\n    (lambda: sys.excepthook(*sys.exc_info()))()",
         "import threading; threading.Thread(target=lambda: 1 / 0).start()",
@@ -221,7 +222,7 @@ def test_a_failure_is_listed_under_the_nan_that_it_followed(box, webhook):
         "FloatingPointError",
         "ended",
     )
-    assert len(webhook.posts) == 1
+    assert_told_with_its_end(webhook, alert)
 
 
 @pytest.mark.parametrize("ending", ["pass", "raise ValueError"])
@@ -241,7 +242,8 @@ def test_a_containers_first_process_loses_neither_data_nor_alert(box, folder, we
     assert events.steps(folder) == list(range(20_000))
     (alert,) = box.alerts()
     assert (alert["exit"] or {}).get("type") == (None if ending == "pass" else "ValueError")
-    assert [post["step"] for post in webhook.posts] == [19_999]
+    assert alert["step"] == 19_999
+    assert_told_with_its_end(webhook, alert)
 
 
 def test_a_job_whose_every_process_gets_sigterm_is_stored_and_graded(box):
@@ -286,13 +288,14 @@ def test_a_restarted_daemon_goes_on_retrying_for_a_job_that_has_ended(box, webho
     ("launch", "ending", "expected"),
     [
         ("spawn.Process(target=child, daemon=True).start(); logged.wait()", "signal.pause()", []),
-        ("p = spawn.Process(target=child); p.start(); p.join()", "sys.exit(1)", []),
+        ("p = spawn.Process(target=child); p.start(); p.join()", "sys.exit(0)", []),
+        ("p = spawn.Process(target=child); p.start(); p.join()", "sys.exit(1)", ["exit status 1"]),
         ("p = spawn.Process(target=child); p.start(); p.join()", "raise KeyError", ["KeyError"]),
         ("__import__('torch').multiprocessing.spawn(child)", "raise KeyError", ["KeyError"]),
     ],
 )
 def test_the_end_of_a_spawned_child_is_graded(box, launch, ending, expected):
-    if expected and sys.version_info >= (3, 12):
+    if expected == ["KeyError"] and sys.version_info >= (3, 12):
         pytest.skip("multiprocessing has handled the exception before any finalizer runs")
     box.run(
         f"""

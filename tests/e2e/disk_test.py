@@ -62,7 +62,7 @@ def test_an_unwritable_log_dir_raises_nothing_and_still_alerts(box, webhook):
     (box.path / "file").touch()
     box.env["SUMMARYD_WEBHOOK"] = webhook.url
     trainer = box.run("summaryd.SummaryWriter('file/run').add_scalar('loss', nan, 3)")
-    assert "Not a directory" in trainer.stderr and "The data is safe in" in trainer.stderr
+    assert "Not a directory" in trainer.stderr and "`summaryd sync`" in trainer.stderr
     assert "ALERT (critical)" in trainer.stderr and len(webhook.posts) == 1
     (box.path / "file").unlink()
     box.cli("sync")
@@ -225,7 +225,7 @@ def test_deleting_the_folder_does_not_double_a_firing_incident(box, folder, webh
     trainer.do("w.add_scalar('loss', nan, 0)")
     wait_for(lambda: webhook.posts)
     flushed(trainer)
-    folder.rename(box.path / "moved")
+    shutil.rmtree(folder.rename(box.path / "moved"))
     trainer.do("for step in range(1, 20): w.add_scalar('loss', nan, step)")
     trainer.finish()
     assert [alert["id"] for alert in box.alerts(folder)] == [post["id"] for post in webhook.posts]

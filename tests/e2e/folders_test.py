@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from support import events
+from support.webhook import assert_told_with_its_end
 
 
 def log_once(box, arguments, step=0, **options):
@@ -144,7 +145,7 @@ def test_sub_runs_have_folders_of_their_own_and_share_the_runs_incident(box, fol
         "loss_val",
         1,
     )
-    assert len(webhook.posts) == 1
+    assert_told_with_its_end(webhook, alert)
 
 
 def test_embeddings_stay_on_the_trainers_host_and_say_so_once(box):
@@ -156,3 +157,60 @@ def test_embeddings_stay_on_the_trainers_host_and_say_so_once(box):
     """)
     assert trainer.stderr.count("do not reach the daemon") == 1
     assert (box.path / "run/00001/default/tensors.tsv").read_text() == "1.0\t2.0\n"
+
+
+def test_a_script_that_logs_now_and_then_beside_a_trainer_makes_one_curve(box):
+    trainer = box.trainer()
+    assert trainer.do("w.add_scalar('loss', 1, 0) or w.flush(60)")
+    for step in range(4):
+        if step == 3:
+            trainer.finish()
+        box.run(f"summaryd.SummaryWriter('run').add_scalar('val', 1, {step})")
+    box.run("summaryd.SummaryWriter('run').add_scalar('loss', 1, 1)")
+    (beside,) = box.path.glob("run/job_*")
+    assert events.steps(beside, "val") == [0, 1, 2, 3]
+    assert events.steps(box.path / "run") == [0, 1]
+
+
+def test_a_live_run_goes_on_in_its_renamed_folder(box, folder):
+    trainer = box.trainer()
+    trainer.log(range(10))
+    assert trainer.do("w.flush(60)")
+    renamed = folder.rename(folder.with_name("renamed"))
+    trainer.log(range(10, 20))
+    trainer.do("w.add_scalars('acc', {'top1': nan}, 19)")
+    assert trainer.do("w.flush(60)")
+    box.kill_helpers()
+    trainer.log(range(20, 30))
+    assert trainer.do("w.flush(60)")
+    assert not folder.exists()
+
+    box.run("summaryd.SummaryWriter('run').add_scalar('loss', 1, 0)")
+    assert "deleted" not in trainer.finish().stderr
+    assert (events.steps(renamed), events.steps(folder)) == (list(range(30)), [0])
+    assert events.steps(renamed / "acc_top1", "acc") == [19]
+    assert [alert["step"] for alert in box.alerts(renamed)] == [19]
+
+
+@pytest.mark.parametrize(
+    ("log_dir", "expected"),
+    [
+        ("'~/tb'", "home/tb"),
+        ("Path('~/tb')", "home/tb"),
+        ("Path('a b').absolute().as_uri()", "a b"),
+        ("Path('file://' + os.getcwd() + '/tb')", "tb"),
+        ("'file://tb'", "tb"),
+        ("'~nobody-has-this-name'", "~nobody-has-this-name"),
+    ],
+)
+def test_a_log_dir_may_start_with_a_tilde_or_be_a_file_url(box, log_dir, expected):
+    code = f"from pathlib import Path\nw = summaryd.SummaryWriter({log_dir})\n"
+    code += "w.add_scalar('loss', 1, 0)\nprint(os.path.abspath(w.log_dir))"
+    trainer = box.run(code, env={"HOME": str(box.path / "home")})
+    assert trainer.stdout.strip() == str(box.path / expected)
+    assert events.steps(box.path / expected) == [0]
+
+
+def test_a_path_of_a_url_is_refused_as_its_string_is(box):
+    trainer = box.run("import pathlib\nsummaryd.SummaryWriter(pathlib.Path('s3://b/x'))", expect=1)
+    assert 'log_dir "s3://b/x" is not a path on this machine' in trainer.stderr

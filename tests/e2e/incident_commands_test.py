@@ -1,5 +1,6 @@
 """`alerts`, `explain` and `silence`."""
 
+import getpass
 import json
 import re
 
@@ -104,7 +105,9 @@ def test_a_silence_survives_a_restart_and_what_still_fires_is_told_after_it(box,
     silence = box.cli("silence", "--for", "2 days", "--comment", "known").stdout.split()[1]
     daemon.kill()
     box.serve("--webhook", webhook.url)
-    assert re.search(rf"{silence} .* everything +known", box.cli("silence").stdout)
+    assert re.search(
+        rf"{silence} .* everything +{getpass.getuser()} +known", box.cli("silence").stdout
+    )
     diverge(box, "ended")
     trainer = box.trainer()
     assert trainer.do("w.add_scalar('loss', nan, 1) or w.flush(30)")

@@ -1,7 +1,6 @@
 """Daemons and helpers that are killed, frozen or absent."""
 
 import signal
-import time
 
 import pytest
 
@@ -75,10 +74,10 @@ def test_a_job_that_ends_in_an_outage_says_where_its_data_is_and_sync_delivers_i
     trainer = box.trainer()
     trainer.do("other = summaryd.SummaryWriter('other')")
     trainer.log(range(1000))
-    started = time.monotonic()
     trainer.finish()
-    assert time.monotonic() - started < 10
-    assert f"(1000 records waiting). The data is safe in {box.spool}/job-" in trainer.stderr
+    assert "(1000 records waiting): " in trainer.stderr
+    assert f"What is left is in {box.spool}/job-" in trainer.stderr
+    assert "waiting for the delivery" not in trainer.stderr or fault == "frozen"
 
     assert "1000 records still in" in box.cli("sync", expect=1).stderr
     assert not box.helpers()
@@ -165,7 +164,8 @@ def test_a_missing_helper_program_raises_nothing_and_loses_nothing(box):
 def test_a_close_and_an_exception_after_it_share_one_deadline(box):
     box.serve().signal(signal.SIGSTOP)
     trainer = box.trainer()
-    started = time.monotonic()
     print('"with w: 1 / 0"', file=trainer.process.stdin)
     trainer.finish(expect=1)
-    assert time.monotonic() - started < 10
+    # A wait reports after 5 s, so a second long wait would show.
+    assert trainer.stderr.count("not fully delivered") == 2
+    assert "waiting for the delivery" not in trainer.stderr.partition("not fully delivered")[2]

@@ -357,3 +357,63 @@ def test_mail_that_is_deferred_is_retried(box, serving):
     box.configure([mail.receiver()])
     assert "it answered SMTP 451; will retry" in box.run(ONE_NAN).stderr
     assert "is not finite" in wait_for(lambda: mail.mails)[0]["Subject"]
+
+
+def test_a_mail_server_that_is_slow_to_confirm_gets_one_copy(box, serving):
+    server = serving(MailServer(box))
+    server.confirm_after = 6
+    box.configure([server.receiver()])
+    box.serve()
+    box.run("summaryd.SummaryWriter('run').add_scalar('loss', nan, 0)")
+    wait_for(lambda: box.status()["daemon"]["receivers"][0]["delivered"])
+    assert len(server.mails) == 1
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_recipient_who_is_put_off_gets_the_same_mail_later(box, serving, restart):
+    server = serving(MailServer(box))
+    server.put_off = {"b@example.org"}
+    box.configure([server.receiver()])
+    daemon = box.serve()
+    box.run("summaryd.SummaryWriter('run').add_scalar('loss', nan, 0)")
+    daemon.wait_for_stderr("SMTP 450 for b@example.org; will retry")
+    if restart:
+        daemon.signal(signal.SIGTERM)
+        daemon.finish()
+        box.serve()
+    server.put_off = set()
+    wait_for(lambda: box.status()["daemon"]["receivers"][0]["delivered"])
+    assert [mail.recipients for mail in server.mails] == [["a@example.org"], ["b@example.org"]]
+    assert len({mail["Message-ID"] for mail in server.mails}) == 1
+
+
+def test_an_escalation_pages_again_and_replaces_the_warning(box, serving):
+    pagerduty = serving(PagerDuty())
+    box.configure([hook(pagerduty, "pagerduty", routing_key=PagerDuty.KEY)])
+    trainer = box.trainer()
+    trainer.do("w.add_scalar('loss', inf, 0)")
+    (warning,) = wait_for(lambda: set(pagerduty.open))
+    trainer.do("w.add_scalar('loss', nan, 1)")
+    wait_for(lambda: warning not in pagerduty.open)
+    assert [post["payload"]["severity"] for post in pagerduty.posts[:2]] == ["warning", "critical"]
+    assert len(pagerduty.open) == 1
+    trainer.log(range(2, 20))
+    trainer.finish()
+    wait_for(lambda: not pagerduty.open)
+
+
+def test_a_resolve_within_alertmanagers_hold_takes_effect_when_the_hold_ends(
+    box, configure, webhook
+):
+    configure(receivers=[hook(Alertmanager(box, webhook), "alertmanager", hold="8s")])
+    box.run("w = summaryd.SummaryWriter('run')\nif True:" + DIVERGE + RECOVER)
+    wait_for(lambda: [post["status"] for post in webhook.posts] == ["firing", "resolved"])
+
+
+def test_alertmanager_notifies_of_a_crash_after_a_nan(box, webhook):
+    box.configure([hook(Alertmanager(box, webhook), "alertmanager")])
+    trainer = box.trainer()
+    trainer.do(DIVERGE)
+    wait_for(lambda: webhook.posts)
+    trainer.kill()
+    wait_for(lambda: "the job died" in json.dumps(webhook.posts[1:]))

@@ -76,7 +76,7 @@ def test_a_tag_that_a_rule_waited_for_keeps_its_place_in_the_order(box, configur
     box.run("""
         w = summaryd.SummaryWriter("run")
         for step in range(20):
-            values = {"loss": nan if step >= 10 else 1, "norm": nan if step >= 12 else 1}
+            values = {"loss": nan if step >= 10 else 1, "norm": nan if step >= 11 else 1}
             w.add_scalar_dict(values, step)
     """)
     assert [(a["first"]["name"], a["step"]) for a in box.alerts()] == [("loss", 10)]

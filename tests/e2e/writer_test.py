@@ -267,3 +267,25 @@ def test_a_fork_waits_for_the_one_import_that_calls_make(box):
         thread.join()
     """)
     assert events.steps(box.path / "run", "child") == [0]
+
+
+def test_a_finalizer_at_exit_can_be_the_first_to_log_an_array(box):
+    trainer = box.run("""
+        class Logger:
+            def __del__(self):
+                self.writer.add_histogram("histogram", [1, 2, 3], 1)
+                self.writer.add_image("image", [[0.5]], 2, dataformats="HW")
+                self.writer.add_pr_curve("curve", [0, 1], [0.1, 0.9], 3)
+        logger = Logger()
+        logger.writer = summaryd.SummaryWriter("run")
+    """)
+    assert trainer.stderr == ""
+    stored = [events.steps(box.path / "run", tag) for tag in ("histogram", "image", "curve")]
+    assert stored == [[1], [2], [3]]
+
+
+def test_file_writer_is_none_while_the_writer_is_closed(writer):
+    writer.close()
+    assert (writer.file_writer, writer.all_writers) == (None, None)
+    writer.add_scalar("loss", 1, 0)
+    assert writer.file_writer.get_logdir() == writer.log_dir

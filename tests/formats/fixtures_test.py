@@ -37,7 +37,7 @@ FIRST = {
 }
 
 
-def assert_whole(box):
+def assert_whole(box, alert_texts=1):
     folder = box.logdir / "fixture"
     losses = [
         (step, "nan" if math.isnan(value) else value) for step, value in events.scalars(folder)
@@ -47,7 +47,7 @@ def assert_whole(box):
         events.values(folder, tag) for tag in ("weights", "image", "note/text_summary")
     )
     assert (weights.histo.sum, image.image.width, note.tensor.string_val) == (3, 2, ["é".encode()])
-    assert (events.gaps(folder), len(events.alert_texts(folder))) == ([("full", 1)], 1)
+    assert (events.gaps(folder), len(events.alert_texts(folder))) == ([("full", 1)], alert_texts)
     (alert,) = box.alerts(folder)
     assert INCIDENT.items() <= alert.items() and FIRST.items() <= alert["first"].items()
     assert box.cli("alerts", "--logdir", folder).stderr == ""
@@ -61,7 +61,7 @@ def deliver_spool(box):
 
 def test_spool_format_1_is_delivered_whole(box):
     deliver_spool(box)
-    assert_whole(box)
+    assert_whole(box, alert_texts=2)  # The NaN, and the job's failure.
 
 
 def test_journal_format_1_is_read_whole(box):

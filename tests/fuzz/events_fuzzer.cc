@@ -40,7 +40,8 @@ std::vector<uint64_t> Read(std::string_view file, size_t cut) {
   }
   IncidentBook book;
   for (const v1::Record& fact : facts) book.Apply(HeaderOf(1), fact, {});
-  for (const v1::Incident& incident : book.incidents()) Require(IsUtf8(Story(incident, {})));
+  for (const v1::Incident& incident : book.index().incidents())
+    Require(IsUtf8(Story(incident, {})));
   return ends;
 }
 

@@ -29,11 +29,11 @@ void Fuzz(std::string_view input) {
   JournalReader reader;
   reader.Read(WithAFrame<v1::JournalEntry>(input), "journal");
   IncidentBook book;
-  book.Load(reader.Incidents());
+  for (const v1::Incident& incident : reader.Incidents()) book.index().Add(incident);
   book.Connect(HeaderOf(1, 0), 0);
   book.Apply(HeaderOf(1, 0), NanFinding(1, 0), {});
   book.Apply(HeaderOf(1, 0), ExitAt(0, v1::Exit::KIND_DIED), {});
-  for (const v1::Incident& incident : book.incidents()) {
+  for (const v1::Incident& incident : book.index().incidents()) {
     Require(IsUtf8(Story(incident, {}) + AlertLine(incident) + AlertMarkdown(incident)));
     const std::vector<Message> one = {{.event = {}, .incident = incident}};
     for (const std::string& json :

@@ -440,3 +440,14 @@ def test_check_has_an_exit_status_for_each_outcome(box):
     file.write_bytes(clean + scalar_frames([1], tag="x" * 50_000)[:400] + scalar_frames([NAN], 3))
     report = json.loads(box.cli("check", "runs", "--json", expect=2).stdout)
     assert (report["errors"][0]["offset"], report["nonfinite"][0]["step"]) == (len(clean), 3)
+
+
+def test_check_and_attach_pass_over_a_file_that_is_no_event_file(box):
+    events.append(box.path / "runs/a/events.out.tfevents.1", events.scalar_frames([1, 2]))
+    (box.path / "runs/a/events.out.tfevents.0.csv").write_text("step,tag,value\n0,loss,1.0\n")
+    checked = box.cli("check", "runs")
+    assert "Checked 2 values in 1 event file" in checked.stdout
+    attached = box.attach("runs", "--logdir", box.logdir)
+    for output in (checked.stderr, attached.stderr):
+        assert output.count('.csv" is no event file') == 1 and "corrupt" not in output
+    assert events.steps(box.logdir / "a") == [0, 1]

@@ -35,6 +35,25 @@ def _toml_lines(table):
     return [f"{key} = {json.dumps(value)}" for key, value in table.items()]
 
 
+def send_signal(pid, number):
+    """Returns once a SIGSTOP or a SIGKILL has taken effect on every thread of the process."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
+    if number in (signal.SIGSTOP, signal.SIGKILL):
+        halted = {"Z", "X", "T"} if number == signal.SIGSTOP else {"Z", "X"}
+        wait_for(lambda: _thread_states(pid) <= halted, what=f"signal {number} to halt {pid}")
+
+
+def _thread_states(pid):
+    states = set()
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError):
+                stat = Path(f"/proc/{pid}/task/{thread}/stat").read_bytes()
+                states.add(stat.rpartition(b")")[2].split()[0].decode())
+    return states
+
+
 class Child:
     """A process whose stderr goes to a file."""
 
@@ -83,7 +102,8 @@ class Child:
         return self
 
     def signal(self, number):
-        self.process.send_signal(number)
+        if self.process.poll() is None:
+            send_signal(self.process.pid, number)
 
     def kill(self):
         self.process.kill()
@@ -177,8 +197,7 @@ class Sandbox:
     def signal_helpers(self, number):
         pids = self.helpers()
         for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
+            send_signal(pid, number)
         return pids
 
     def kill_helpers(self):

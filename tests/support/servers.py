@@ -1,5 +1,6 @@
 """A real Alertmanager and a real mail server."""
 
+import asyncio
 import email
 import email.policy
 import json
@@ -46,6 +47,8 @@ class MailServer:
     def __init__(self, box, scheme="smtp", tls=True):
         self.mails = []
         self.refusals = []
+        self.put_off = set()  # Recipients that get a 450.
+        self.confirm_after = 0  # Seconds between taking a mail and saying so.
         self.url = f"{scheme}://{box.host}:2525"
         self.ca_file, key = box.path / "mail.pem", box.path / "mail.key"
         subprocess.run(
@@ -73,12 +76,19 @@ class MailServer:
         )
         self._controller.start()
 
+    async def handle_RCPT(self, server, session, envelope, address, options):
+        if address in self.put_off:
+            return "450 try again later"
+        envelope.rcpt_tos.append(address)
+        return "250 OK"
+
     async def handle_DATA(self, server, session, envelope):
         if self.refusals:
             return self.refusals.pop(0)
         mail = email.message_from_bytes(envelope.content, policy=email.policy.default)
         mail.recipients = envelope.rcpt_tos
         self.mails.append(mail)
+        await asyncio.sleep(self.confirm_after)
         return "250 OK"
 
     def receiver(self, **changes):

@@ -114,3 +114,10 @@ class PagerDuty(Webhook):
             assert payload["severity"] in ("critical", "error", "warning", "info")
             self.open.add(post["dedup_key"])
         return 202, {}, '{"status": "success", "message": "Event processed"}'
+
+
+def assert_told_with_its_end(webhook, alert):
+    """The job's failure is in the first message, or in a second if the first had left by then."""
+    assert {post["id"] for post in webhook.posts} == {alert["id"]}
+    exits = [post["exit"] for post in webhook.posts]
+    assert exits == [alert["exit"]] or (alert["exit"] and exits == [None, alert["exit"]])

@@ -111,7 +111,8 @@ class __attribute__((visibility("default"))) Writer {
   // too. False on a timeout, and at once while the daemon is known to be away.
   bool Flush(std::chrono::duration<double> timeout = std::chrono::seconds(2));
 
-  // Waits, 10 s at most, until all of that is on stable storage and its alerts have been tried.
+  // Waits until all that was logged is on stable storage and its alerts have been tried. The wait
+  // ends after 10 s without progress, and at once if the daemon is away.
   // Logging again reopens the writer.
   void Close();
 

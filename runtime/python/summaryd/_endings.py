@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import sys
 from collections.abc import Callable
 from types import TracebackType
+from typing import Any
 
 from summaryd import _later, _native
 from summaryd._errors import Stopped
@@ -32,8 +34,24 @@ def install(before_end: Callable[[], None]) -> None:
 
     sys.excepthook = hook
     atexit.register(_at_exit)
+    _observe_stop_signals()
     if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
         _watch_child_process()
+
+
+def _observe_stop_signals() -> None:
+    """The runtime notices Ctrl-C and SIGTERM from in front of Python's handler for them.
+
+    `signal.signal` removes the runtime's handler, so it has to be put back after each call.
+    """
+    set_handler = _signal.signal
+
+    def set_handler_and_observe(number: int, handler: Any, /) -> Any:
+        previous = set_handler(number, handler)
+        _native.observe_stop_signals()
+        return previous
+
+    _signal.signal = set_handler_and_observe
 
 
 def _watch_child_process() -> None:

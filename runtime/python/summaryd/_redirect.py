@@ -17,7 +17,7 @@ _OURS = {
 
 def is_remote(log_dir: Any) -> bool:
     """Whether it is a URL, which is left to the library's own writer."""
-    if log_dir is None or "://" not in str(log_dir):
+    if log_dir is None or _writer.local_folder(log_dir) is not None:
         return False
     _native.warn(f"{log_dir} is no folder on this host, so what goes there raises no alert")
     return True
@@ -81,8 +81,9 @@ class _EventFileWriter:
         filename_suffix: str = "",
     ) -> None:
         self._logdir = logdir
-        os.makedirs(logdir, exist_ok=True)
-        self._writer = _writer.below_an_open_one(logdir, filename_suffix or "")
+        folder = _writer.local_folder(logdir) or "."
+        os.makedirs(folder, exist_ok=True)
+        self._writer = _writer.below_an_open_one(folder, filename_suffix or "")
         self._file = self._writer.file_writer
 
     def add_event(self, event: Any) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
+import re
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -25,8 +26,8 @@ class SummaryWriter(MediaWriter):
 
     Values are Python numbers and lists, or NumPy, PyTorch, TensorFlow or JAX arrays. A wrong type
     or shape raises at the call and names the tag. The values themselves, the daemon, the disk and
-    the network never make a call raise or wait, unless a rule asks for `Stopped`. Any thread or
-    forked child may use the writer.
+    the network never make a call raise, unless a rule asks for `Stopped`. A call waits only if the
+    job is far ahead of a working daemon. Any thread or forked child may use the writer.
 
     Args:
         log_dir: Where the event files go when there is no address. Default: runs/<date>_<host>.
@@ -61,7 +62,7 @@ class SummaryWriter(MediaWriter):
         self._options: dict[str, Any] = {"address": address, "run": run, "rank": rank}
         self._taps: dict[str, Any] = {}
         super().__init__(
-            _option_bytes("log_dir", log_dir),
+            _option_bytes("log_dir", _restore_url(log_dir)),
             _option_bytes("comment", comment),
             _option_bytes("address", address),
             _option_bytes("run", run),
@@ -77,9 +78,10 @@ class SummaryWriter(MediaWriter):
 
     @property
     def log_dir(self) -> str:
-        """As given. It is made even with an address, since scripts save their own files there."""
-        with contextlib.suppress(OSError):
-            os.makedirs(self._folder, exist_ok=True)
+        """The local folder. It is made even with an address, since scripts save files there."""
+        if self._has_address():
+            with contextlib.suppress(OSError):
+                os.makedirs(self._folder, exist_ok=True)
         return self._assigned_log_dir or os.fsdecode(self._log_dir())
 
     @log_dir.setter
@@ -103,17 +105,17 @@ class SummaryWriter(MediaWriter):
 
     @property
     def file_writer(self) -> Any:
-        """Has `add_summary(summary, global_step=None, walltime=None)`, for ready-made summaries."""
-        return _lazy.load("file_writer").FileWriter(self)
+        """Has `add_summary()`, for ready-made summaries. None while the writer is closed."""
+        return None if self._latest_step() is None else self._get_file_writer()
 
     @property
-    def all_writers(self) -> dict[str, Any]:
+    def all_writers(self) -> dict[str, Any] | None:
         """Scripts go through these to flush them. The one here covers the sub-runs too."""
-        return {self.log_dir: self.file_writer}
+        return None if self._latest_step() is None else {self.log_dir: self._get_file_writer()}
 
     def _get_file_writer(self) -> Any:
         """Lightning and others call this on PyTorch's writer, although it is private."""
-        return self.file_writer
+        return _lazy.load("file_writer").FileWriter(self)
 
     def flush(self, timeout: float | None = 2) -> bool:
         """Waits until the event files and `summaryd alerts` show all that was logged.
@@ -128,9 +130,10 @@ class SummaryWriter(MediaWriter):
         return self._flush(float("inf") if timeout is None else timeout)
 
     def close(self) -> None:
-        """Waits, 10 s at most, until all is on stable storage and its alerts have been tried.
+        """Closes the watches, and waits until all is on stable storage and alerts have been tried.
 
-        A normal exit does the same. It closes its watches. Logging again reopens the writer.
+        The wait ends after 10 s without progress, and at once if the daemon is away. A normal exit
+        does the same. Logging again reopens the writer.
         """
         try:
             for watch in self._watches[::-1]:
@@ -156,6 +159,19 @@ class SubRun(SummaryWriter):
     def __init__(self, parent: SummaryWriter, name: str) -> None:
         self._subrun = name
         super().__init__(parent._folder, filename_suffix=parent.filename_suffix, **parent._options)
+
+
+def local_folder(log_dir: Any) -> str | None:
+    """The folder that `log_dir` means, with "~" and "file://" resolved. None for another URL."""
+    path = _native.local_path(os.fsencode(_restore_url(log_dir)))
+    return None if path is None else os.fsdecode(path)
+
+
+def _restore_url(log_dir: Any) -> Any:
+    """`Path("s3://bucket")` has lost one of its slashes."""
+    if isinstance(log_dir, os.PathLike):
+        return re.sub(r"^(?!file:)([a-z][a-z0-9+]+:/)(?!/)", r"\1/", os.fsdecode(log_dir))
+    return log_dir
 
 
 def below_an_open_one(log_dir: Any, suffix: str = "") -> SummaryWriter:
@@ -200,6 +216,10 @@ def _close_watches() -> None:
         for watch in writer._watches[::-1]:
             with contextlib.suppress(RuntimeError):  # A device that has failed has no more to give.
                 watch.close()
+    # A `__del__` may log after this, when nothing can be imported any more.
+    if _writers:
+        for name in ("arrays", "plugins", "file_writer"):
+            _lazy.load(name)
 
 
 def _option_bytes(name: str, value: str | os.PathLike[str] | None) -> bytes:

@@ -1,5 +1,8 @@
+#include <cstdlib>
+
 #include "runtime/base/checksum.h"
 #include "runtime/base/names.h"
+#include "runtime/base/secrets.h"
 #include "runtime/base/text.h"
 #include "tests/support/testing.h"
 
@@ -10,6 +13,29 @@ TEST(ChecksumTest, GivesThePublishedCheckValues) {
   EXPECT_EQ(Crc32c("123456789"), 0xE3069283);
   EXPECT_EQ(Crc32c("6789", Crc32c("12345")), 0xE3069283);
   EXPECT_EQ(StableHash("123456789"), 0x995DC9BBDF1939FA);
+}
+
+TEST(SecretsTest, MasksThePasswordOfEachUrlAndNothingElse) {
+  for (const auto& [text, masked] : std::vector<std::pair<std::string, std::string>>{
+           {"at postgres://me:hunter2@db:5432/x.", "at postgres://me:***@db:5432/x."},
+           {"'redis://:p@ss@db' and s3://k:a/b+c@bucket",
+            "'redis://:***@db' and s3://k:***@bucket"},
+           {"https://ghp_0123456789abcdef@host/repo", "https://***@host/repo"},
+           {"ssh://git@host:22/a https://host:8080/a@b http://[::1]/@", ""},
+           {"://:// a:b@c", ""}}) {
+    EXPECT_EQ(MaskUrlPasswords(text), masked.empty() ? text : masked);
+  }
+}
+
+TEST(SecretsTest, MasksTheValuesOfVariablesThatLookSecret) {
+  for (const auto& [name, value] : {std::pair("A_TOKEN", "hf_abcdef"),
+                                    {"DBPASSWORD", "s3cr"},
+                                    {"A_KEY", "/"},
+                                    {"TOKENIZERS_PARALLELISM", "disabled"},
+                                    {"USE_AUTH", "false"}}) {
+    setenv(name, value, 1);
+  }
+  EXPECT_EQ(MaskOwnSecrets("hf_abcdef s3cr / disabled false"), "*** *** / disabled false");
 }
 
 TEST(TextTest, RefusesEachFormOfBadUtf8) {

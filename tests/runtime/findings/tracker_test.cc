@@ -9,10 +9,9 @@ class TrackerTest : public testing::Test {
  protected:
   // An empty finding stands for none.
   Finding Log(TagHealth& tag, double value, double seconds = 0) {
-    return tracker_.Observe(tag, Reading::Of(value), step_ += 10, seconds).value_or(Finding());
+    return Track(tag, Reading::Of(value), step_ += 10, seconds).value_or(Finding());
   }
 
-  FindingTracker tracker_;
   int64_t step_ = 0;
   TagHealth loss_;
   TagHealth other_;
@@ -93,11 +92,14 @@ TEST_F(TrackerTest, RecoveryTakesBothValuesAndTimeThatDoubles) {
   EXPECT_TRUE(Log(loss_, 1, 160).recovered);
 }
 
-TEST_F(TrackerTest, CountsTheFiniteStepsSinceAnotherTagWentBad) {
+TEST_F(TrackerTest, TellsWhetherATagHadTwoFiniteStepsSinceAnotherWentBad) {
   for (int i = 0; i < 7; ++i) Log(loss_, 1);
-  Log(other_, NAN);
-  for (int i = 0; i < 3; ++i) Log(loss_, 1);
-  EXPECT_EQ(Log(loss_, NAN).finite_steps_since_onset, 20);
+  const uint64_t onset = Log(other_, NAN).timing.order;
+  TagHealth one_step = loss_;
+  for (int i = 0; i < 3; ++i) Track(one_step, Reading::Of(1), /*step=*/1000, 0);
+  EXPECT_LT(Log(one_step, NAN).timing.finite_after_order, onset);
+  for (int i = 0; i < 2; ++i) Log(loss_, 1);
+  EXPECT_GE(Log(loss_, NAN).timing.finite_after_order, onset);
 }
 
 }  // namespace

@@ -86,7 +86,30 @@ TEST_F(SpoolTest, ANewReaderStartsAfterWhatWasSynced) {
   EXPECT_THAT(ReadUnsynced(), ElementsAre("c"));
 }
 
+TEST_F(SpoolTest, WhileTheDaemonIsThereTheCapRefusesNoFindingAndNoRecordWithoutABacklog) {
+  const std::string huge(2 * kMiB, 'x');
+  EXPECT_TRUE(Append(huge, Weight::kBulky));
+  EXPECT_FALSE(writer_->lane(Weight::kBulky).MakeRoomFor(huge.size(), Weight::kBulky));
+  EXPECT_TRUE(Append(huge, Weight::kUrgent));
+  reader_.Release(Lane::kData, 1);
+  EXPECT_TRUE(Append(huge, Weight::kBulky));
+  EXPECT_EQ(reader_.control().dropped, 0);
+}
+
+TEST_F(SpoolTest, ADeletedSegmentIsRestoredForAReaderThatHasItOrNot) {
+  ASSERT_TRUE(Append("a"));
+  LaneReader early = reader_.Unsynced(Lane::kData);
+  EXPECT_THAT(Read(early), ElementsAre("a"));
+  std::filesystem::remove(reader_.path() + "/" +
+                          Must(ListSegments(reader_.path(), Lane::kData))[0].Format(Lane::kData));
+  EXPECT_TRUE(writer_->Repair());
+  ASSERT_TRUE(Append("b"));
+  EXPECT_THAT(Read(early), ElementsAre("b"));
+  EXPECT_THAT(ReadUnsynced(), ElementsAre("a", "b"));
+}
+
 TEST_F(SpoolTest, RefusesBulkFirstAndFindingsLast) {
+  reader_.control().away_since_unix_seconds = 1;
   const std::string record(1000, 'x');
   for (const Weight weight : {Weight::kBulky, Weight::kSmall, Weight::kUrgent}) {
     int accepted = 0;
@@ -99,6 +122,7 @@ TEST_F(SpoolTest, RefusesBulkFirstAndFindingsLast) {
 }
 
 TEST_F(SpoolTest, DropsBecomeGapsEvenAtTheEnd) {
+  reader_.control().away_since_unix_seconds = 1;
   const std::string huge(kMiB, 'x');
   for (const std::string& record : {std::string("a"), huge, huge, std::string("b"), huge})
     Append(record, Weight::kBulky);
@@ -148,11 +172,13 @@ TEST_F(SpoolTest, LeavesALaterFormatAlone) {
 }
 
 TEST_F(SpoolTest, EachNoticeIsTakenOnceByItsOwnAttempt) {
-  for (int i = 0; i < 40; ++i) job_->PostNotice(1, "old");
-  job_->PostNotice(2, "first");
-  job_->PostNotice(2, "second");
+  const auto has_reader = [](uint64_t attempt_id) { return attempt_id == 2; };
+  for (int i = 0; i < 40; ++i) EXPECT_TRUE(job_->PostNotice(1, "old", has_reader));
+  job_->PostNotice(2, "first", has_reader);
+  job_->PostNotice(2, "second", has_reader);
   EXPECT_THAT(job_->TakeNotices({2}), ElementsAre("first", "second"));
   EXPECT_THAT(job_->TakeNotices({2}), ElementsAre());
+  for (int i = 0; i < 40; ++i) EXPECT_EQ(job_->PostNotice(2, "unread", has_reader), i < 31);
 }
 
 TEST_F(SpoolTest, ARootThatIsASymlinkIsRefused) {

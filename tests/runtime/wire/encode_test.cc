@@ -68,27 +68,31 @@ TEST(EncodeTest, Finding) {
       .evidence = "e",
       .lead_up = {{.name = "n", .subject = Subject::kFlow, .recent = {{.step = 1, .value = 2}}}}};
   ExpectRecord(
-      EncodeFinding(kPoint,
-                    {.counts = {.nan = 1, .pos_inf = 2, .neg_inf = 3, .size = 9},
-                     .occurrences = 4,
-                     .inf_from_start = true,
-                     .finite_steps_since_onset = 5,
-                     .streaks = {{}, {.length = 2, .start_step = -1, .start_unix_seconds = 3}},
-                     .finite_unix_seconds = 6,
-                     .recent = {{.step = 7, .value = 0.5}},
-                     .receded = true,
-                     .harm = Harm::kStalled,
-                     .watched = watched}),
+      EncodeFinding(
+          kPoint,
+          {.counts = {.nan = 1, .pos_inf = 2, .neg_inf = 3, .size = 9},
+           .occurrences = 4,
+           .inf_from_start = true,
+           .streaks = {{},
+                       {.length = 2, .start_step = -1, .start_unix_seconds = 3, .start_order = 8}},
+           .finite_unix_seconds = 6,
+           .recent = {{.step = 7, .value = 0.5}},
+           .receded = true,
+           .harm = Harm::kStalled,
+           .watched = watched,
+           .timing = {.order = 9, .finite_after_order = 5, .finite_after_unix_seconds = 4},
+           .attempt = 2}),
       "finding { counts { nan: 1 pos_inf: 2 neg_inf: 3 size: 9 } occurrences: 4 "
-      "inf_from_start: true finite_steps_since_onset: 5 streaks {} "
-      "streaks { length: 2 start_step: -1 start_unix_seconds: 3 } finite_unix_seconds: 6 "
+      "timing { order: 9 finite_after_order: 5 finite_after_unix_seconds: 4 } attempt: 2 "
+      "inf_from_start: true streaks {} finite_unix_seconds: 6 "
+      "streaks { length: 2 start_step: -1 start_unix_seconds: 3 start_order: 8 } "
       "recent { step: 7 value: 0.5 } receded: true harm: HARM_STALLED watched { "
       "phase: PHASE_BACKWARD subject: SUBJECT_STATE dtype: 'd' shape: [2, 3] op: 'o' source: 's' "
       "made: true uncounted: true evidence: 'e' "
       "lead_up { name: 'n' subject: SUBJECT_FLOW recent { step: 1 value: 2 } } } }");
   Finding recovery;
   recovery.recovered = true;
-  ExpectRecord(EncodeFinding(kPoint, recovery), "finding { recovered: true }");
+  ExpectRecord(EncodeFinding(kPoint, recovery), "finding { recovered: true timing {} }");
 }
 
 TEST(EncodeTest, FailureFitsTheControlBlockWhateverItHolds) {

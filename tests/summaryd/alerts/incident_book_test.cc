@@ -45,7 +45,7 @@ class IncidentBookTest : public testing::Test {
   std::vector<std::string> Summary() const {
     const auto word = [](const std::string& name) { return name.substr(name.find('_') + 1); };
     std::vector<std::string> lines;
-    for (const Incident& incident : book_.incidents()) {
+    for (const Incident& incident : book_.index().incidents()) {
       lines.push_back(
           absl::StrFormat("%s@%d %s %s",
                           incident.has_first() ? incident.first().name()
@@ -73,15 +73,15 @@ TEST_F(IncidentBookTest, WhatFollowsIsListedAndIsNoNews) {
   for (int i = 0; i < 60; ++i)
     EXPECT_FALSE(Apply(main_, NanFinding(2 + i, 3, "w" + std::to_string(i))));
   EXPECT_THAT(Summary(), ElementsAre("loss@500 CRITICAL FIRING"));
-  EXPECT_EQ(book_.incidents()[0].followed_size(), 50);
-  EXPECT_THAT(Story(book_.incidents()[0], {}), HasSubstr("10 more tensors"));
+  EXPECT_EQ(book_.index().incidents()[0].followed_size(), 50);
+  EXPECT_THAT(Story(book_.index().incidents()[0], {}), HasSubstr("10 more tensors"));
 }
 
 TEST_F(IncidentBookTest, AnEarlierStepOnAnotherRankRevisesTheFirst) {
   Apply(main_, NanFinding(1, 11));
   EXPECT_TRUE(Apply(Connect(2, 3), NanFinding(1, 10, "grad")));
   EXPECT_THAT(Summary(), ElementsAre("grad@10 CRITICAL FIRING"));
-  EXPECT_EQ(book_.incidents()[0].followed(0).name(), "loss");
+  EXPECT_EQ(book_.index().incidents()[0].followed(0).name(), "loss");
 }
 
 TEST_F(IncidentBookTest, AReplayIntoARestartedBookChangesNothing) {
@@ -89,14 +89,14 @@ TEST_F(IncidentBookTest, AReplayIntoARestartedBookChangesNothing) {
                                            ExitAt(7, v1::Exit::KIND_DIED)};
   for (const v1::Record& record : records) Apply(main_, record);
   IncidentBook restarted;
-  restarted.Load(book_.TakeChanges());
+  for (const Incident& saved : book_.index().TakeChanges()) restarted.index().Add(saved);
   restarted.Connect(main_, 0);
   for (const v1::Record& record : records) {
     const IncidentBook::News news = restarted.Apply(main_, record, {});
     EXPECT_TRUE(news.replayed);
-    EXPECT_EQ(news.incident != nullptr, record.sequence() == 1);
+    EXPECT_EQ(news.incident != nullptr, record.sequence() == 1 || record.has_exit());
   }
-  EXPECT_FALSE(restarted.has_changes());
+  EXPECT_THAT(restarted.index().changed(), ElementsAre());
 }
 
 TEST_F(IncidentBookTest, TheIdComesFromThePositionAlone) {
@@ -106,9 +106,11 @@ TEST_F(IncidentBookTest, TheIdComesFromThePositionAlone) {
 }
 
 TEST_F(IncidentBookTest, AHarmlessNanDoesNotHideALaterCause) {
-  Apply(main_, NanFinding(1, 3, "precision"));
+  v1::Record harmless = NanFinding(1, 3, "precision");
+  harmless.mutable_finding()->mutable_timing()->set_order(7);
+  Apply(main_, harmless);
   v1::Record later = NanFinding(2, 4000);
-  later.mutable_finding()->set_finite_steps_since_onset(3997);
+  later.mutable_finding()->mutable_timing()->set_finite_after_order(7);
   EXPECT_TRUE(Apply(main_, later));
   later.set_sequence(1);
   EXPECT_FALSE(Apply(Connect(2, 1), later));
@@ -136,7 +138,7 @@ TEST_F(IncidentBookTest, ResolvesWhenEveryTensorHasAndSoonAfterIsTheSameIncident
   EXPECT_TRUE(Apply(main_, Recovery(4, 60, "w")));
   EXPECT_TRUE(Apply(main_, NanFinding(5, 70)));
   EXPECT_THAT(Summary(), ElementsAre("loss@5 CRITICAL FIRING"));
-  EXPECT_THAT(Title(book_.incidents()[0]), HasSubstr("again at step 70"));
+  EXPECT_THAT(Title(book_.index().incidents()[0]), HasSubstr("again at step 70"));
   EXPECT_TRUE(Apply(main_, Recovery(6, 100, "loss")));
   EXPECT_TRUE(Apply(main_, NanFinding(7, 1001)));  // A step takes a second.
   EXPECT_THAT(Summary(), ElementsAre("loss@5 CRITICAL RESOLVED", "loss@1001 CRITICAL FIRING"));
@@ -155,7 +157,7 @@ TEST_F(IncidentBookTest, EachKindMeetsItsOwnFirstRule) {
   mask.mutable_finding()->mutable_counts()->set_nan(1);
   EXPECT_TRUE(Apply(main_, mask));
   EXPECT_THAT(Summary(), ElementsAre("attn/mask@5 WARNING FIRING"));
-  EXPECT_EQ(book_.incidents()[0].rule(), "rest");
+  EXPECT_EQ(book_.index().incidents()[0].rule(), "rest");
 }
 
 TEST_F(IncidentBookTest, InfoTakesNoBlameAndKeepsNothingFromResolving) {
@@ -180,16 +182,37 @@ TEST_F(IncidentBookTest, WhatFollowsDoesNotUndoARulesRoute) {
   Apply(main_, NanFinding(1, 5));
   Apply(main_, NanFinding(2, 5, "w"));
   Apply(main_, ExitAt(5, v1::Exit::KIND_FAILED));
-  EXPECT_THAT(book_.incidents()[0].notify(), ElementsAre("a"));
-  EXPECT_TRUE(book_.incidents()[0].routed_only());
+  EXPECT_THAT(book_.index().incidents()[0].notify(), ElementsAre("a"));
+  EXPECT_TRUE(book_.index().incidents()[0].routed_only());
+}
+
+TEST_F(IncidentBookTest, AMetricsRouteDoesNotKeepALossOrAFailureFromTheDefaultReceivers) {
+  Configure(R"(receiver = {name = "a", type = "command", command = "true"}
+               rule = {tensors = "precision", notify = "a"})");
+  const v1::StreamHeader other_job = Connect(2, 0, /*job_id=*/2);
+  for (const v1::StreamHeader& stream : {main_, other_job})
+    Apply(stream, NanFinding(1, 5, "precision"));
+  Apply(main_, NanFinding(2, 5));
+  Apply(other_job, ExitAt(5, v1::Exit::KIND_FAILED));
+  ASSERT_EQ(book_.index().incidents().size(), 2);
+  for (const Incident& incident : book_.index().incidents()) EXPECT_FALSE(incident.routed_only());
+}
+
+TEST_F(IncidentBookTest, ALostHostEndsItsIncidentsUntilItReturns) {
+  Apply(main_, NanFinding(1, 5));
+  book_.Disconnect(main_.stream_id());
+  book_.Lose(main_, 9, 2000, {});
+  EXPECT_THAT(Summary(), ElementsAre("loss@5 CRITICAL ENDED", "LOST@9 WARNING FIRING"));
+  book_.Connect(main_, 2001);
+  EXPECT_THAT(Summary(), ElementsAre("loss@5 CRITICAL FIRING", "LOST@9 WARNING RESOLVED"));
 }
 
 TEST_F(IncidentBookTest, AMetricThatIsRoutedToNobodyDoesNotMuteTheLoss) {
   Configure(R"(rule = {tensors = "precision", notify = []})");
   Apply(main_, NanFinding(1, 5, "precision"));
-  EXPECT_TRUE(book_.incidents()[0].routed_only());
+  EXPECT_TRUE(book_.index().incidents()[0].routed_only());
   Apply(main_, NanFinding(2, 5));
-  EXPECT_FALSE(book_.incidents()[0].routed_only());
+  EXPECT_FALSE(book_.index().incidents()[0].routed_only());
 }
 
 TEST_F(IncidentBookTest, AMatchedRuleWithNoRouteAddsTheDefaultReceivers) {
@@ -197,8 +220,8 @@ TEST_F(IncidentBookTest, AMatchedRuleWithNoRouteAddsTheDefaultReceivers) {
                rule = [{tensors = "val/*", notify = "a"}, {tensors = "loss", stop = true}])");
   Apply(main_, NanFinding(1, 0, "val/p"));
   EXPECT_TRUE(Apply(main_, NanFinding(2, 80)));
-  EXPECT_FALSE(book_.incidents()[0].routed_only());
-  EXPECT_EQ(book_.incidents()[0].alarms(), 1);
+  EXPECT_FALSE(book_.index().incidents()[0].routed_only());
+  EXPECT_EQ(book_.index().incidents()[0].alarms(), 1);
 }
 
 TEST_F(IncidentBookTest, AFailureLongAfterANanIsListedUnderItAndIsNews) {
@@ -206,26 +229,24 @@ TEST_F(IncidentBookTest, AFailureLongAfterANanIsListedUnderItAndIsNews) {
   Apply(main_, NanFinding(1, 0));
   EXPECT_TRUE(Apply(main_, ExitAt(5000, v1::Exit::KIND_FAILED)));
   EXPECT_THAT(Summary(), ElementsAre("loss@0 CRITICAL ENDED"));
-  EXPECT_EQ(book_.incidents()[0].alarms(), 2);
+  EXPECT_EQ(book_.index().incidents()[0].alarms(), 2);
 }
 
-TEST_F(IncidentBookTest, AnIgnoredTagsOnsetDoesNotHideALaterCause) {
+TEST_F(IncidentBookTest, WithoutOrderNumbersTheClockTellsALaterCause) {
   Apply(main_, NanFinding(1, 0, "precision"));
   v1::Record later = NanFinding(2, 5000);
-  later.mutable_finding()->set_finite_unix_seconds(5999);
-  later.mutable_finding()->add_recent()->set_step(4999);
+  later.mutable_finding()->mutable_timing()->set_finite_after_unix_seconds(5998);
   EXPECT_TRUE(Apply(main_, later));
-  EXPECT_EQ(book_.incidents().size(), 2);
+  EXPECT_EQ(book_.index().incidents().size(), 2);
 }
 
 TEST_F(IncidentBookTest, AnIgnoredKindNeitherCountsNorKeepsAnIncidentOpen) {
   Configure(R"(rule = [{kinds = "-inf", severity = "ignore"}, {in_a_row = 2}])");
-  FindingTracker tracker;
   TagHealth mask;
   for (int step = 0; step < 500; ++step) {
     const bool nan = step == 200 || step == 412 || step == 413;
     const Reading reading = {.counts = {.nan = nan ? 1U : 0U, .neg_inf = 1, .size = 9}};
-    if (const auto finding = tracker.Observe(mask, reading, step, step)) {
+    if (const auto finding = Track(mask, reading, step, step)) {
       v1::Record record;
       record.ParseFromString(EncodeFinding(
           {.tag = "mask", .step = step, .wall_time_unix_seconds = 1.0 * step}, *finding));
@@ -243,11 +264,11 @@ TEST_F(IncidentBookTest, ABreachThatIsReplayedChangesNothing) {
                          .tensor = {}};
   const std::string id = book_.Apply(main_, breach, 7, 1000).incident->id();
   IncidentBook restarted;
-  restarted.Load(book_.TakeChanges());
+  for (const Incident& saved : book_.index().TakeChanges()) restarted.index().Add(saved);
   const IncidentBook::News news = restarted.Apply(main_, breach, 7, 1000);
   EXPECT_TRUE(news.replayed);
   EXPECT_EQ(news.incident->id(), id);
-  EXPECT_FALSE(restarted.has_changes());
+  EXPECT_THAT(restarted.index().changed(), ElementsAre());
 }
 
 TEST_F(IncidentBookTest, EndsWithTheLastStreamOfItsJob) {
@@ -278,13 +299,14 @@ TEST_F(IncidentBookTest, ARelaunchWithTheSameJobIdDoesNotJoinAStaleIncident) {
   relaunch.set_started_unix_seconds(2000);
   book_.Connect(relaunch, 0);
   EXPECT_TRUE(Apply(relaunch, NanFinding(1, 1005)));
-  EXPECT_EQ(book_.incidents().size(), 2);
+  EXPECT_EQ(book_.index().incidents().size(), 2);
 }
 
 TEST_F(IncidentBookTest, NamesFromUsersAreNoMarkup) {
   Apply(main_, NanFinding(1, 5, "`<b>\n\"x"));
-  EXPECT_THAT(AlertMarkdown(book_.incidents()[0]), HasSubstr("`'<b>\\x0a\"x` is not finite"));
-  EXPECT_THAT(Dump(ToJson(book_.incidents()[0])), HasSubstr(R"("name":"`<b>\n\"x")"));
+  EXPECT_THAT(AlertMarkdown(book_.index().incidents()[0]),
+              HasSubstr("`'<b>\\x0a\"x` is not finite"));
+  EXPECT_THAT(Dump(ToJson(book_.index().incidents()[0])), HasSubstr(R"("name":"`<b>\n\"x")"));
 }
 
 }  // namespace

@@ -28,11 +28,11 @@ class JournalTest : public testing::Test {
 
   FakeDisk disk_;
   Location location_ = {.root = "/run", .relative = ""};
-  JournalWriter writer_{disk_, location_};
+  JournalWriter writer_{disk_, [this] { return location_; }};
 };
 
 TEST_F(JournalTest, MergesTheJournalsOfSeveralDaemonsAfterAPowerCut) {
-  ASSERT_OK(JournalWriter(disk_, location_).Append({Entry("a", 2, 20)}));
+  ASSERT_OK(JournalWriter(disk_, [this] { return location_; }).Append({Entry("a", 2, 20)}));
   ASSERT_OK(writer_.Append({Entry("a", 1, 10), Entry("b", 1)}));
   disk_.Reboot();
   const std::vector<v1::Incident> incidents = ReadAll().Incidents();

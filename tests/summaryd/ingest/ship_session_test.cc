@@ -45,8 +45,8 @@ class SessionTest : public testing::Test {
     AddDefaultWebhook("http://unused", options_.config);
     options_.receiver_patience = std::chrono::hours(1);
     options_.sync_interval = std::chrono::hours(1);
-    options_.config.group_wait = options_.couriers.first_retry = {};
-    options_.couriers.send = [this](const auto& /*receiver*/, auto messages, const auto& /*stop*/) {
+    options_.config.group_wait = options_.retries.first_retry = Duration();
+    options_.retries.send = [this](const auto& /*receiver*/, auto messages, const auto& /*stop*/) {
       const MutexLock lock(mutex_);
       posts_.push_back(Dump(ToJson(messages[0].incident)));
       return Outcome{.status = std::exchange(next_answer_, {}), .pause = {}, .answer = ""};
@@ -145,7 +145,7 @@ TEST_F(SessionTest, ABadRecordLeavesAGapAndIsCountedOnce) {
 
 TEST_F(SessionTest, AFindingStaysInTheSpoolUntilItsAlertWasTried) {
   std::promise<void> answer;
-  options_.couriers.send = [answered = answer.get_future().share()](const auto&...) {
+  options_.retries.send = [answered = answer.get_future().share()](const auto&...) {
     answered.wait();
     return Outcome{.status = absl::FailedPreconditionError("HTTP 404"), .pause = {}, .answer = ""};
   };
@@ -219,7 +219,9 @@ TEST_F(SessionTest, ConfigsComeAndGoWhileMessagesAreOnTheirWay) {
   });
   for (int i = 0; i < 20; ++i) {
     v1::Record finding = NanFinding(i + 1, 1000 * i, "tag" + std::to_string(i));
-    finding.mutable_finding()->set_finite_steps_since_onset(1000);
+    // Each tag was finite after the one before it went bad, and so opens its own incident.
+    finding.mutable_finding()->mutable_timing()->set_order(i + 1);
+    finding.mutable_finding()->mutable_timing()->set_finite_after_order(i);
     call.Send(Urgent({finding}));
   }
   reloads = {};

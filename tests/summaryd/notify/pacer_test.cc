@@ -20,7 +20,7 @@ std::vector<int64_t> Waits(Pacer& pacer, const absl::Status& result, int tries, 
 }
 
 TEST(PacerTest, RetriesBackOffToFiveMinutesButNewsGetsAnEarlyTry) {
-  Pacer pacer(MannersOf(Receiver::Type::kWebhook), 1s);
+  Pacer pacer(RateLimitsOf(Receiver::Type::kWebhook), 1s);
   Instant now = Now();
   EXPECT_THAT(Waits(pacer, absl::UnavailableError(""), 11, now),
               ElementsAre(1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300));
@@ -29,14 +29,14 @@ TEST(PacerTest, RetriesBackOffToFiveMinutesButNewsGetsAnEarlyTry) {
 }
 
 TEST(PacerTest, NothingCutsAnAskedPauseShort) {
-  Pacer pacer(MannersOf(Receiver::Type::kSlack), 1s);
+  Pacer pacer(RateLimitsOf(Receiver::Type::kSlack), 1s);
   const Instant now = Now();
   pacer.NoteTry(now, {.status = absl::UnavailableError(""), .pause = 900s, .answer = ""});
   EXPECT_EQ(pacer.Next(/*news=*/true, /*hurry=*/true), now + 900s);
 }
 
 TEST(PacerTest, AnHourLongStormIsFewMessagesAndIsThenForgotten) {
-  Pacer pacer(MannersOf(Receiver::Type::kEmail), 1s);
+  Pacer pacer(RateLimitsOf(Receiver::Type::kEmail), 1s);
   const Instant start = Now();
   Instant now = start;
   EXPECT_THAT(Waits(pacer, absl::OkStatus(), 4, now), ElementsAre(1, 2, 4, 8));

@@ -77,6 +77,8 @@ class BaseWatch:
             self.writer._watch_scaler(True)
             self.undo.callback(self.writer._watch_scaler, False)
         self.writer._watches.append(self)
+        self.writer._open_watch()
+        self.undo.callback(self.writer._close_watch)
 
     def weights(self) -> Iterator[tuple[str, Any]]:
         for model in self.models:

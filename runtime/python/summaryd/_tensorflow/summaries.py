@@ -46,10 +46,10 @@ class _Ops:
         if folder is None or _redirect.is_remote(folder):
             return create()
         # TensorFlow's writers are often made anew for each use, and never closed.
-        key = os.path.abspath(folder)
+        key = os.path.abspath(_writer.local_folder(folder) or ".")
         if key not in self._writers:
             self._writers[key] = _writer.SummaryWriter(folder)
-            os.makedirs(folder, exist_ok=True)
+            os.makedirs(key, exist_ok=True)
         resource._summaryd_file = _File(self._writers[key], create)
         return tf.no_op()
 

@@ -84,6 +84,7 @@ class Watch:
         if scaler is not None:
             writer._watch_scaler(True)
         writer._watches.append(self)
+        writer._open_watch()
         self._pid = os.getpid()
         self._tracer = OpTracer(self._session, self._forward, self._state) if ops else None
 
@@ -162,6 +163,7 @@ class Watch:
             session.record = Record()
             if self._scaler is not None:
                 self._writer._watch_scaler(False)
+            self._writer._close_watch()
 
     def __enter__(self) -> Watch:
         return self

@@ -1,4 +1,4 @@
-#include "summaryd/notify/owed.h"
+#include "summaryd/notify/pending.h"
 
 #include "tests/support/testing.h"
 
@@ -14,14 +14,14 @@ Incident ToldAsAWarning() {
   return incident;
 }
 
-TEST(OwedTest, AStopIsOwedAMessageThoughTheSeverityStays) {
+TEST(PendingTest, AStopGetsAMessageThoughTheSeverityStays) {
   Incident incident = ToldAsAWarning();
-  EXPECT_FALSE(OwedTo({}, incident, /*live=*/false));
+  EXPECT_FALSE(PendingFor({}, incident, /*live=*/false, 0));
   incident.set_alarms(1);
-  EXPECT_EQ(OwedTo({}, incident, /*live=*/false)->event, Message::Event::kEscalated);
+  EXPECT_EQ(PendingFor({}, incident, /*live=*/false, 0)->event, Message::Event::kEscalated);
 }
 
-TEST(OwedTest, ASilenceHoldsBackNeitherAResolveNorAlertmanagersRenewal) {
+TEST(PendingTest, ASilenceHoldsBackNeitherAResolveNorAlertmanagersRenewal) {
   Incident incident = ToldAsAWarning();
   incident.set_severity(Incident::SEVERITY_CRITICAL);
   Receiver alertmanager;
