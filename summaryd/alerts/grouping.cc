@@ -100,11 +100,14 @@ bool IsDivergence(const v1::Record& record) {
          (finding.has_watched() || IsLossTag(record.tag()));
 }
 
+std::string FullName(const Tensor& tensor) {
+  return tensor.subrun().empty() ? tensor.name() : tensor.subrun() + "/" + tensor.name();
+}
+
 void AddName(v1::Incident& incident, const Tensor& tensor, bool is_loss) {
   // A tensor that arrives late but went bad first is the cause, and not the spread.
   if (incident.diverged() && !RanBefore(tensor, incident.first())) return;
-  std::string name =
-      tensor.subrun().empty() ? tensor.name() : tensor.subrun() + "/" + tensor.name();
+  std::string name = FullName(tensor);
   if (std::ranges::find(incident.names(), name) != incident.names().end()) return;
   incident.set_name_count(incident.name_count() + 1);
   if (is_loss) incident.set_loss_name_count(incident.name_count());

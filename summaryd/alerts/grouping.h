@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "summaryd/v1/storage.pb.h"
@@ -23,6 +24,9 @@ bool IsLossTag(std::string_view tag);
 // Whether a finding is about a logged loss or a watch's damage. A loss that has been Inf from its
 // first value, as a best_loss is, does not count.
 bool IsDivergence(const v1::Record& record);
+
+// The tensor's name, after that of its sub-run if it has one.
+std::string FullName(const v1::Incident::Tensor& tensor);
 
 // Adds the tensor to the incident's `names`, unless it is there or is plain spread.
 void AddName(v1::Incident& incident, const v1::Incident::Tensor& tensor, bool is_loss);

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_format.h"
 #include "runtime/base/text.h"
+#include "summaryd/alerts/grouping.h"
 #include "summaryd/alerts/render.h"
 #include "summaryd/notify/pending.h"
 
@@ -14,6 +15,23 @@ using v1::Incident;
 // a receiver's first message.
 constexpr double kGatherSeconds = 0.1;
 constexpr size_t kMaxWaitingLines = 1000;
+
+// The names after the first `told`, without the one that the alert line has.
+Incident UntoldNames(const Incident& incident, uint64_t told) {
+  Incident untold;
+  // A watch's damage explains whatever was logged after it.
+  if (incident.diverged() && incident.first().has_watched()) return untold;
+  untold.set_name_count(incident.name_count() - told);
+  for (auto i = static_cast<int>(std::min<uint64_t>(told, kMaxNames)); i < incident.names_size();
+       ++i) {
+    if (incident.names(i) == FullName(incident.first())) {
+      untold.set_name_count(std::max<uint64_t>(untold.name_count(), 1) - 1);
+    } else {
+      untold.add_names(incident.names(i));
+    }
+  }
+  return untold;
+}
 
 }  // namespace
 
@@ -35,7 +53,7 @@ void StderrFollowUps::ReviewIncident(const Incident& incident, bool live, double
   State& state = place->second;
   if (is_new) {
     state.opened_unix_seconds = now_unix_seconds;
-    state.told.set_name_count(1);
+    state.told.set_name_count(incident.name_count() == 1 ? 1 : 0);
     state.told.set_paged_unix_seconds(now_unix_seconds);
   }
   waiting_.erase({state.due_unix_seconds, &incident});
@@ -50,8 +68,9 @@ void StderrFollowUps::ReviewIncident(const Incident& incident, bool live, double
   }
   state.due_unix_seconds = 0;
   std::vector<v1::Notice>& lines = lines_[incident.job_id()];
-  for (const std::string& names : NameLines(incident, state.told.name_count(), 500, 100)) {
-    if (lines.size() >= kMaxWaitingLines) break;
+  for (const std::string& names :
+       NameLines(UntoldNames(incident, state.told.name_count()), 0, 500, 100)) {
+    if (names.empty() || lines.size() >= kMaxWaitingLines) break;
     v1::Notice& notice = lines.emplace_back();
     notice.set_text(absl::StrFormat("incident %s in run %s has spread to %s",
                                     Printable(incident.id()), Quoted(incident.run()), names));

@@ -47,6 +47,7 @@ ReceiverQueue::Forecast ReceiverQueue::NoteArrival(const QueuedMessage& queued) 
   if (queued.message.longest_wait && queued.list == &fresh_)
     digest_deadline_ = std::min(digest_deadline_, queued.submitted + *queued.message.longest_wait);
   changed_.notify_all();
+  if (queued.list == &in_flight_) return {.wait = {}, .failing = pacer_.failing()};
   const auto sends_ahead = static_cast<int64_t>((by_key_.size() - 1) / pacer_.limits().max_batch);
   return {.wait = std::max(NextTry() - Now(), Duration()) + (sends_ahead * pacer_.limits().spacing),
           .failing = pacer_.failing()};

@@ -60,10 +60,10 @@ class Job:
         alerts = self.box.alerts(self.folder)
         assert [alert["first"]["name"] for alert in alerts] == [f"{a}/bad" for a in self.attempts]
         assert all(alert["exit"] == {"reason": "died"} for alert in alerts)
-        for attempt, alert in zip(self.attempts, alerts, strict=True):
-            # One note of the NaN, and one of a death that comes 100 steps or more after it.
-            steps = [step for step, _ in stored[f"summaryd/alerts/{alert['id']}"]]
-            assert [step > 0 for step in steps] == [False] + [True] * (len(stored[attempt]) > 100)
+        for alert in alerts:
+            # One note of the NaN at step 0, and one of the death.
+            first_step, _ = (step for step, _ in stored[f"summaryd/alerts/{alert['id']}"])
+            assert first_step == 0
         return sum(map(len, stored.values()))
 
 

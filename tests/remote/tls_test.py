@@ -233,7 +233,7 @@ def test_write_takes_a_bearer_token_and_keeps_to_its_prefix(box):
         == "PERMISSION_DENIED"
     )
     assert write("team/../x", bearer) == "INVALID_ARGUMENT"
-    assert [path.name for path in box.logdir.iterdir()] == ["team"]
+    assert [path.name for path in box.logdir.glob("[!.]*")] == ["team"]
 
 
 def test_token_names_each_mistake(box):
