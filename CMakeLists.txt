@@ -5,11 +5,13 @@ project(summaryd VERSION 0.1.0 LANGUAGES C CXX)
 
 option(SUMMARYD_PYTHON "Build the Python module" OFF)
 option(SUMMARYD_TESTS "Build the tests, examples and benchmarks" OFF)
+option(SUMMARYD_UNITY "Compile each folder as one file, which parses its headers only once" ON)
 set(SUMMARYD_SANITIZE "" CACHE STRING "address (with UBSan and the fuzzers) or thread; needs Clang")
 
 include(GNUInstallDirs)
 include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Folders.cmake)
 
 add_subdirectory(proto)
 add_subdirectory(runtime)

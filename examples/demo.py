@@ -41,8 +41,10 @@ def main() -> None:
             environment = {**os.environ, "SUMMARYD_ADDRESS": address, "SUMMARYD_RUN": "digits"}
             subprocess.run([sys.executable, TRAINER], env=environment, check=True)
 
-            print(f"\n$ summaryd alerts --logdir {logdir}", flush=True)
-            subprocess.run([SUMMARYD, "alerts", "--logdir", logdir], check=True)
+            listed = subprocess.check_output([SUMMARYD, "alerts", "--logdir", logdir, "--json"])
+            explain = ["explain", json.loads(listed)[0]["id"], "--logdir", logdir]
+            print("\n$ summaryd", *explain, flush=True)
+            subprocess.run([SUMMARYD, *explain], check=True)
             print()
             url = read_announcement(daemon, "TensorBoard is at ")
             wait_for_alert_in_tensorboard(url, "digits")

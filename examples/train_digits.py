@@ -30,6 +30,7 @@ def train(writer: summaryd.SummaryWriter) -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
     writer.add_text("model", f"    {model}".replace("\n", "\n    "), 0)
 
+    watch = summaryd.watch(model, optimizer, writer=writer)  # Its alert names the bug's line.
     bad_steps = 0
     for step in range(MAX_STEPS):
         batch = torch.randint(len(labels), (64,))
@@ -49,6 +50,7 @@ def train(writer: summaryd.SummaryWriter) -> None:
         if step % 50 == 0:
             writer.add_images("batch", pixels[batch[:16]].reshape(-1, 1, 8, 8), step)
             print(f"step {step:4d}  loss {loss.item():.4f}", flush=True)
+        watch.step(loss)
 
         bad_steps += math.isnan(loss.item())
         if bad_steps == STEPS_AFTER_NAN:

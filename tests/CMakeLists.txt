@@ -10,13 +10,14 @@ add_library(test_support STATIC support/fake_disk.cc)
 target_link_libraries(test_support PUBLIC summaryd_daemon)
 
 add_library(test_main STATIC support/main.cc)
-target_link_libraries(test_main PUBLIC test_support GTest::gmock)
+target_link_libraries(test_main PUBLIC test_support summaryd_shipper GTest::gmock)
 
 # Those that are THREADED also run under ThreadSanitizer.
 add_custom_target(threaded_tests)
 function(add_test_program name)
   cmake_parse_arguments(PARSE_ARGV 1 arg THREADED "" "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ${SUMMARYD_UNITY})
   target_link_libraries(${name} PRIVATE test_main ${arg_LIBRARIES})
   set(label serial)
   if(arg_THREADED)
@@ -28,23 +29,24 @@ function(add_test_program name)
 endfunction()
 
 add_test_program(runtime_test
-  SOURCES runtime/base/base_test.cc runtime/findings/tracker_test.cc
-          runtime/numerics/kernels_test.cc runtime/spool/spool_test.cc runtime/wire/encode_test.cc
-          runtime/watch/heat_map_test.cc runtime/writer/destination_test.cc
-  LIBRARIES Eigen3::Eigen hwy::hwy rapidcheck)
+  SOURCES runtime/base/base_test.cc runtime/findings/skip_gate_test.cc
+          runtime/findings/tracker_test.cc runtime/numerics/kernels_test.cc
+          runtime/spool/spool_test.cc runtime/watch/diagnosis_test.cc runtime/watch/facts_test.cc
+          runtime/watch/heat_map_test.cc runtime/watch/watcher_test.cc runtime/wire/encode_test.cc
+          runtime/writer/destination_test.cc
+  LIBRARIES runtime_watch runtime_writer Eigen3::Eigen hwy::hwy rapidcheck)
 add_test_program(daemon_test
-  SOURCES summaryd/alerts/incident_book_test.cc summaryd/alerts/journal_test.cc
+  SOURCES summaryd/alerts/grouping_test.cc summaryd/alerts/incident_book_test.cc
+          summaryd/alerts/incident_test.cc summaryd/alerts/journal_test.cc
           summaryd/alerts/value_monitor_test.cc summaryd/config/config_file_test.cc
-          summaryd/alerts/grouping_test.cc
-          summaryd/alerts/incident_test.cc summaryd/follow/event_reader_test.cc
-          summaryd/notify/pending_test.cc summaryd/notify/pacer_test.cc
-          summaryd/ingest/client_gate_test.cc summaryd/store/folder_test.cc
-          summaryd/store/event_encoder_test.cc summaryd/store/run_names_test.cc
-          summaryd/view/grid_test.cc
-  LIBRARIES rapidcheck)
+          summaryd/events/event_encoder_test.cc summaryd/events/event_reader_test.cc
+          summaryd/notify/pacer_test.cc summaryd/notify/pending_test.cc
+          summaryd/server/client_gate_test.cc summaryd/store/folder_test.cc
+          summaryd/store/run_names_test.cc summaryd/view/grid_test.cc
+  LIBRARIES summaryd_server summaryd_view rapidcheck)
 add_test_program(session_test THREADED
-  SOURCES runtime/shipper/shipper_test.cc summaryd/base/executor_test.cc
-          summaryd/ingest/ship_session_test.cc
+  SOURCES summaryd/base/executor_test.cc summaryd/daemon/ship_session_test.cc
+          summaryd/notify/receiver_queue_test.cc summaryd/shipper/shipper_test.cc
   LIBRARIES summaryd_server)
 add_test_program(writer_test THREADED
   SOURCES runtime/writer/writer_test.cc
@@ -57,7 +59,7 @@ target_link_libraries(ending_program PRIVATE summaryd::runtime)
 # Always declared, so that clang-tidy knows how to compile them.
 add_custom_target(fuzzers)
 add_library(fuzz_entry OBJECT EXCLUDE_FROM_ALL fuzz/entry.cc)
-target_link_libraries(fuzz_entry PUBLIC test_support)
+target_link_libraries(fuzz_entry PUBLIC test_support runtime_writer summaryd_follow summaryd_shipper)
 foreach(name config events names requests spool storage)
   add_executable(${name}_fuzzer EXCLUDE_FROM_ALL fuzz/${name}_fuzzer.cc)
   target_link_libraries(${name}_fuzzer PRIVATE fuzz_entry)
@@ -67,4 +69,7 @@ endforeach()
 
 add_executable(kernels_bench bench/kernels_bench.cc)
 target_compile_options(kernels_bench PRIVATE -O3)
-target_link_libraries(kernels_bench PRIVATE summaryd_core Eigen3::Eigen)
+target_link_libraries(kernels_bench PRIVATE runtime_numerics Eigen3::Eigen)
+
+add_executable(codecs_bench bench/codecs_bench.cc)
+target_link_libraries(codecs_bench PRIVATE summaryd_events PkgConfig::isal PkgConfig::spng)

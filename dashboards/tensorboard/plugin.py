@@ -14,7 +14,7 @@ from tensorboard.backend import http_util
 from tensorboard.plugins import base_plugin
 from werkzeug.wrappers import Request
 
-from summaryd import _program
+from summaryd._writer import program
 
 _TYPES = {".js": "text/javascript", ".css": "text/css"}
 _NO_FOLDER = "The Numerics tab reads a folder on this host. Start TensorBoard with --logdir DIR."
@@ -63,7 +63,7 @@ class _Viewer:
     """Its process starts with the first question, and ends when TensorBoard does."""
 
     def __init__(self, logdir: str) -> None:
-        self._command = [_program.PATH, "view", os.path.abspath(logdir)]
+        self._command = [program.PATH, "view", os.path.abspath(logdir)]
         self._process: Any = None
         self._lock = threading.Lock()
 

@@ -16,7 +16,8 @@ namespace summaryd {
 namespace {
 
 #ifdef __x86_64__
-// ISA-L takes longer to get going than a scalar's record takes to sum.
+// For a short record, ISA-L's set-up costs more than the checksum. `./dev bench codecs` measures
+// it.
 constexpr size_t kShortBytes = 200;
 const bool kHasCrcInstruction = []() noexcept -> bool {
   __builtin_cpu_init();

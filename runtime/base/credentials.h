@@ -10,7 +10,7 @@ namespace summaryd {
 struct Credentials {
   std::string address;
   std::string token;
-  std::string server_name;  // What the daemon's certificate must be for.
+  std::string server_name;  // The name that the daemon's certificate must have.
   std::string trusted;      // Certificates in PEM. Empty: the system's.
 };
 

@@ -10,9 +10,9 @@ inline constexpr size_t kKiB = 1024;
 inline constexpr size_t kMiB = 1024 * kKiB;
 
 inline constexpr size_t kMaxSummaryBytes = 64 * kMiB;
-// A summary with its tag and framing, or a PNG that came out larger than its pixels.
+// Leaves room for a summary's tag and framing, and for a PNG that is larger than its pixels.
 inline constexpr size_t kMaxRecordBytes = kMaxSummaryBytes + kMiB;
-// A record, and the smaller ones that were batched ahead of it.
+// Leaves room for the smaller records that were batched ahead of the largest one.
 inline constexpr size_t kMaxMessageBytes = kMaxRecordBytes + (2 * kMiB);
 
 inline constexpr size_t kMaxRecordsPerRequest = 1'000'000;

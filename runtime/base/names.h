@@ -31,7 +31,7 @@ std::string_view HostOf(std::string_view address);
 // Whether `host`, a name or a literal with or without brackets, is this machine's loopback.
 bool IsLoopback(std::string_view host);
 
-// Any folder may hold a run, so a name that derives from a folder's is repaired, not refused.
+// Repairs a folder's name for use in a run's name. Any folder may hold a run, so none is refused.
 std::string RepairRunNamePart(std::string_view folder_name);
 
 // A run's name: a relative path that stays below the folder that it is joined to.

@@ -40,7 +40,8 @@ bool Fd::Unlinked() const {
 std::string Fd::Path() const {
   if (!valid()) return "";
   std::error_code ignored;
-  std::string path = std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(fd_), ignored);
+  const std::string path =
+      std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(fd_), ignored);
   // Asked last, because the link of a deleted file has " (deleted)" added.
   return Unlinked() ? "" : path;
 }
@@ -74,7 +75,7 @@ absl::Status WritePrivateFile(const std::string& path, std::string_view contents
   std::string temporary = path + ".XXXXXX";
   const Fd file(mkostemp(temporary.data(), O_CLOEXEC));
   if (!file.valid()) return SystemError("write", path);
-  errno = ENOSPC;  // What a short write means.
+  errno = ENOSPC;  // A short write sets no errno, and means that the disk is full.
   if (std::cmp_equal(write(file.get(), contents.data(), contents.size()), contents.size()) &&
       fsync(file.get()) == 0 && rename(temporary.c_str(), path.c_str()) == 0) {
     return absl::OkStatus();
@@ -151,7 +152,7 @@ void RaiseFileLimit() {
 
 void Tell(std::string_view message) {
   const std::string line = absl::StrFormat("summaryd: %s\n", message);
-  // With no stderr, there is nobody to tell of the failure either.
+  // If stderr fails, there is nowhere to report that.
   [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());
 }
 

@@ -46,7 +46,7 @@ absl::StatusOr<Fd> OpenRegularFile(const std::string& path, int flags, mode_t mo
 // The whole of a regular file, which may be behind a symlink.
 absl::StatusOr<std::string> ReadSmallFile(const std::string& path, size_t max_bytes);
 
-// Puts a file that only its owner can read in the place of any at `path`, whole and synced.
+// Replaces `path` atomically with a synced file that only its owner can read.
 absl::Status WritePrivateFile(const std::string& path, std::string_view contents);
 
 // The names in a directory, sorted.

@@ -12,10 +12,10 @@ namespace summaryd {
 
 // NOLINTBEGIN(readability-redundant-member-init): callers name only the fields that they need.
 struct SpawnOptions {
-  std::vector<std::string> argv;  // The first is looked for on PATH.
+  std::vector<std::string> argv;  // The program, which is looked for on PATH, and its arguments.
   int input = -1;                 // For stdin. Default: /dev/null.
   int output = -1;                // For stdout and stderr. Default: /dev/null.
-  std::string working_dir = {};   // Default: ours.
+  std::string working_dir = {};   // Default: this process's.
   Environment environment = OwnEnvironment();
   int errors = -1;             // For stderr. Default: as stdout.
   bool keep_terminal = false;  // It stays in our session and process group.

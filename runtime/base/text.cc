@@ -1,7 +1,8 @@
 #include "runtime/base/text.h"
 
-#include <array>
-#include <bit>
+#include <utf8cpp/utf8.h>
+
+#include <algorithm>
 #include <charconv>
 
 #include "absl/strings/ascii.h"
@@ -10,72 +11,39 @@
 namespace summaryd {
 namespace {
 
-// The length of the well-formed character that starts the non-empty `text`, or 0.
-size_t CharacterLength(std::string_view text) {
-  const auto lead = static_cast<uint8_t>(text[0]);
-  if (lead < 0x80) return 1;
-  const auto length = static_cast<size_t>(std::countl_one(lead));
-  if (length < 2 || length > 4 || length > text.size()) return 0;
-  uint32_t code = lead & (0x7FU >> length);
-  for (size_t i = 1; i < length; ++i) {
-    const auto byte = static_cast<uint8_t>(text[i]);
-    if ((byte & 0xC0U) != 0x80) return 0;
-    code = (code << 6U) | (byte & 0x3FU);
-  }
-  static constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
-  const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
-  return code < kSmallest[length] || code > 0x10FFFF || surrogate ? 0 : length;
-}
-
-// C1 controls, which terminals obey; line separators; and the marks that reorder a line.
-bool IsWideControl(std::string_view character) {
-  const auto within = [&](std::string_view low, std::string_view high) {
-    return character >= low && character <= high;
-  };
-  // NOLINTBEGIN(misc-misleading-bidirectional)
-  return within("\xC2\x80", "\xC2\x9F") || within("\xE2\x80\xA8", "\xE2\x80\xAE") ||
-         within("\xE2\x81\xA6", "\xE2\x81\xA9");
-  // NOLINTEND(misc-misleading-bidirectional)
+// Control characters, which terminals obey; line separators; and the marks that reorder a line.
+bool IsControl(uint32_t code) {
+  return code < 0x20 || (code >= 0x7F && code <= 0x9F) || (code >= 0x2028 && code <= 0x202E) ||
+         (code >= 0x2066 && code <= 0x2069);
 }
 
 }  // namespace
 
-bool IsUtf8(std::string_view text) {
-  while (!text.empty()) {
-    const size_t length = CharacterLength(text);
-    if (length == 0) return false;
-    text.remove_prefix(length);
-  }
-  return true;
-}
+bool IsUtf8(std::string_view text) { return utf8::is_valid(text.begin(), text.end()); }
 
 std::string RepairUtf8(std::string_view text, size_t max_bytes) {
   std::string result;
-  while (!text.empty()) {
-    const size_t length = CharacterLength(text);
-    const std::string_view character = length == 0 ? "\uFFFD" : text.substr(0, length);
-    if (result.size() + character.size() > max_bytes) break;
-    result += character;
-    text.remove_prefix(length == 0 ? 1 : length);
-  }
+  text = text.substr(0, std::min(text.size(), max_bytes) + 4);
+  // The library throws if the text ends inside a character, so the text gets one more byte.
+  const std::string padded = std::string(text) + " ";
+  utf8::replace_invalid(padded.begin(), padded.end(), std::back_inserter(result));
+  result.resize(std::min(result.size() - 1, max_bytes));
+  result.erase(utf8::find_invalid(result.begin(), result.end()), result.end());
   return result;
 }
 
 std::string Printable(std::string_view text, size_t max_bytes) {
   std::string result;
   while (!text.empty() && result.size() < max_bytes) {
-    const size_t length = CharacterLength(text);
-    const auto lead = static_cast<uint8_t>(text[0]);
-    if (length == 0 || lead < 0x20 || lead == 0x7F) {
-      absl::StrAppendFormat(&result, "\\x%02x", lead);
-    } else if (IsWideControl(text.substr(0, length))) {
-      for (const char byte : text.substr(0, length)) {
-        absl::StrAppendFormat(&result, "\\x%02x", static_cast<uint8_t>(byte));
-      }
-    } else {
-      result += text.substr(0, length);
-    }
-    text.remove_prefix(length == 0 ? 1 : length);
+    const std::string_view start = text.substr(0, 4);
+    const char* next = start.begin();
+    const bool is_valid = utf8::find_invalid(start.begin(), start.end()) != next;
+    const bool is_plain = is_valid && !IsControl(utf8::unchecked::next(next));
+    const std::string_view character = text.substr(0, is_valid ? next - start.begin() : 1);
+    for (const char byte : character)
+      result +=
+          is_plain ? std::string(1, byte) : absl::StrFormat("\\x%02x", static_cast<uint8_t>(byte));
+    text.remove_prefix(character.size());
   }
   return text.empty() ? result : result + "...";
 }

@@ -43,6 +43,24 @@ enum class Subject : uint8_t {
   kState
 };
 
+enum class Replay : uint8_t { kNone, kReproduced, kNotReproduced, kUnavailable, kReceived };
+enum class Fault : uint8_t {
+  kUnknown,
+  kBadFromStart,
+  kNegativeArgument,
+  kLogOfZero,
+  kOutsideUnitRange,
+  kDivisionByZero,
+  kEpsIsZero,
+  kOverflow,
+  kExpOverflow,
+  kMaskedRow,
+  kMaskMisused,
+  kNoTargets,
+  kTooFewValues,
+  kInfiniteSlope
+};
+
 struct Growth {
   std::string name;
   Subject subject = Subject::kOutput;
@@ -62,6 +80,13 @@ struct Watched {
   std::vector<Growth> lead_up;
   uint64_t order = 0;
   bool exchanged = false;
+  bool with_loss = false;
+  std::string facts;
+  Fault fault = Fault::kUnknown;
+  std::string code;
+  std::optional<uint32_t> batch;
+  Replay replay = Replay::kNone;
+  std::string note;
 };
 
 struct Magnitudes {
@@ -84,6 +109,7 @@ struct Finding {
   std::optional<Watched> watched;
   Timing timing;
   uint32_t attempt = 0;
+  bool under_watch = false;
 };
 
 struct TaggedFinding {

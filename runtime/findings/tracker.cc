@@ -10,7 +10,7 @@
 namespace summaryd {
 namespace {
 
-// Not a kind of value: the tag was bad in a way that "Inf from the start" does not excuse.
+// An extra bit in `kinds_seen`: the tag has held more than an Inf that it had from the start.
 constexpr unsigned kUnexcused = 8;
 constexpr int kMaxDoublings = 7;  // About an hour.
 
@@ -57,7 +57,7 @@ bool Recede(TagHealth& tag, unsigned kinds, double unix_seconds) {
 
 std::optional<Finding> TrackBad(TagHealth& tag, const Reading& reading, int64_t step,
                                 double unix_seconds, uint32_t attempt) {
-  const uint64_t order = LoggingOrder::Next();
+  const uint64_t order = reading.order != 0 ? reading.order : LoggingOrder::Next();
   if (tag.occurrences++ == 0) {
     tag.attempt = attempt;
     if (unix_seconds - tag.last_bad_unix_seconds > HoldSeconds(tag) + kRelapseSeconds)
@@ -97,6 +97,7 @@ std::optional<Finding> TrackBad(TagHealth& tag, const Reading& reading, int64_t 
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): reading the clock cannot throw
 std::atomic<uint64_t> LoggingOrder::latest = static_cast<uint64_t>(UnixSeconds() * 1e9);
 
 std::vector<Sample> RecentValues(const TagHealth& tag) {
@@ -111,7 +112,8 @@ std::vector<Sample> RecentValues(const TagHealth& tag) {
 std::optional<Finding> Track(TagHealth& tag, const Reading& reading, int64_t step,
                              double unix_seconds, uint32_t attempt) {
   if (reading.counts.nonfinite() > 0) return TrackBad(tag, reading, step, unix_seconds, attempt);
-  TrackFinite(tag, step, reading.value, unix_seconds);
+  TrackFinite(tag, step, reading.value, unix_seconds,
+              reading.order != 0 ? reading.order : LoggingOrder::Latest());
   if (tag.occurrences == 0) return std::nullopt;
   if (tag.finite_streak++ == 0) tag.streaks.clear();
   if (unix_seconds - tag.last_bad_unix_seconds < HoldSeconds(tag)) return std::nullopt;

@@ -20,16 +20,18 @@ struct Reading {
   }
 
   Counts counts;
-  double value = 0;  // A scalar's own, or a tensor's largest finite magnitude.
+  double value = 0;  // A scalar's value, or a tensor's largest finite magnitude.
   bool scalar = false;
+  uint64_t order = 0;  // Its place in LoggingOrder, if it was computed earlier than now.
 };
 
-// Numbers the bad values of this process in the order in which they were logged. The numbers start
-// from the clock, so those of a restarted daemon follow those that it stored.
+// Numbers the checks and the bad values of this process in execution order. The numbers start from
+// the clock, so those of a restarted daemon follow those that it stored.
 class LoggingOrder {
  public:
   static uint64_t Latest() { return latest.load(std::memory_order_relaxed); }
-  static uint64_t Next() { return ++latest; }
+  // Takes `count` numbers, and returns the first.
+  static uint64_t Next(uint64_t count = 1) { return latest.fetch_add(count) + 1; }
 
  private:
   static std::atomic<uint64_t> latest;
@@ -54,11 +56,11 @@ struct TagHealth {
   std::vector<Streak> streaks;
   std::array<uint8_t, 7> longest_streaks{};
   uint64_t finite_streak = 0;
-  uint64_t milder_streak = 0;  // Values since one last held every kind that was seen.
+  uint64_t milder_streak = 0;  // Bad values in a row that lacked a kind which the tag held before.
   double last_bad_unix_seconds = 0;
   double last_worst_unix_seconds = 0;
   double reported_unix_seconds = 0;
-  uint32_t attempt = 0;  // In which the tag went bad.
+  uint32_t attempt = 0;  // The attempt in which the tag went bad.
   uint8_t kinds_seen = 0;
   uint8_t recoveries = 0;
 };
@@ -79,12 +81,13 @@ inline constexpr uint64_t kMaxStreak = 100;
 std::optional<Finding> Track(TagHealth& tag, const Reading& reading, int64_t step,
                              double unix_seconds, uint32_t attempt = 0);
 
-// All that Track() does with a finite value of a tag that has no occurrences.
-inline void TrackFinite(TagHealth& tag, int64_t step, double value, double unix_seconds) {
+// The fast path of Track(), for a finite value of a healthy tag.
+inline void TrackFinite(TagHealth& tag, int64_t step, double value, double unix_seconds,
+                        uint64_t order = LoggingOrder::Latest()) {
   if (tag.recent[(tag.finite_values - 1) % tag.recent.size()].step != step) {
     tag.finite_step_before = tag.last_finite;
   }
-  tag.last_finite = {.after_order = LoggingOrder::Latest(), .unix_seconds = unix_seconds};
+  tag.last_finite = {.after_order = order, .unix_seconds = unix_seconds};
   tag.recent[tag.finite_values++ % tag.recent.size()] = {.step = step, .value = value};
 }
 

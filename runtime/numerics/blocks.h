@@ -47,7 +47,7 @@ Stats ComputeStats(const TensorView& tensor);
 // element is. 0 if there is none.
 double MaxMagnitude(const TensorView& tensor);
 
-// The counts and the magnitude alone, which for a finite tensor takes only that check.
+// Returns only the counts and the magnitude. For a finite tensor it costs one MaxMagnitude().
 Stats CheckFinite(const TensorView& tensor);
 
 }  // namespace summaryd

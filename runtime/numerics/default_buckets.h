@@ -14,7 +14,7 @@ std::span<const double> DefaultEdges();
 // Counts values into the default buckets exactly, with one table look-up a value.
 class DefaultBucketCounter {
  public:
-  // Does now what the first Add() otherwise would.
+  // Builds the look-up tables now. Otherwise the first Add() builds them.
   static void BuildTables();
 
   // Skips non-finite values. Takes at most 2^31 values a call.

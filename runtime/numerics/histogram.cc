@@ -151,7 +151,7 @@ Histogram RawHistogram(Histogram given) {
     stats.counts.size += counts.nonfinite();
     if (counts.nonfinite() > 0) value = instead;
   };
-  // An infinite outer edge is a way to say "and the rest", and no fault.
+  // Callers use an infinite outer edge for an open-ended bucket, so it is no bad value.
   double previous = 0;
   for (double& limit : given.limits) {
     if (std::isnan(limit)) count(limit, previous);

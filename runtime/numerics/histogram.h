@@ -32,7 +32,7 @@ struct Buckets {
   std::vector<uint64_t> counts;
 };
 
-// Into the default buckets. Also adds the values to `stats`.
+// Counts the values into the default buckets, and adds them to `stats`.
 Buckets CountDefault(const TensorView& tensor, Stats& stats);
 
 absl::Status CheckBins(const Bins& bins);

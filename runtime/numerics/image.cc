@@ -89,7 +89,7 @@ void ImageLayout::RenderInto(char* out, Stats& stats) const {
   if (bytes() == 0) return;
   auto* const pixels = reinterpret_cast<uint8_t*>(out);
   if (n.size > columns_ && n.size % columns_ != 0) std::fill_n(pixels, bytes(), 0);
-  // Planes are read as they lie and interleaved afterwards, which is far faster than gathering.
+  // Reading each plane in order and interleaving afterwards is far faster than gathering pixels.
   const bool planar =
       c.size == 1 || (c.size == 3 && std::abs(c.stride_bytes) > std::abs(w.stride_bytes));
   if (!planar && n.size == 1) {

@@ -29,10 +29,10 @@ class ImageLayout {
   // The size of Render()'s pixels.
   uint64_t bytes() const;
 
-  // uint8 is kept. Every other type is multiplied by 255, clipped and truncated; NaN gives 0.
-  // Adds the values, as they were before that, to `stats`; of uint8, only their number.
+  // Renders the pixels. uint8 is kept. Every other type is multiplied by 255, clipped and
+  // truncated, and NaN gives 0. Adds the original values to `stats`; for uint8, only their number.
   Image Render(Stats& stats) const;
-  // The same in two parts: the shape with no pixels, and the pixels into bytes() at `out`.
+  // Render() in two parts: Blank() returns the shape, and RenderInto() writes bytes() pixels.
   Image Blank() const;
   void RenderInto(char* out, Stats& stats) const;
 

@@ -140,8 +140,8 @@ void AccumulateDoubles(const double* values, size_t count, Stats* stats) {
   AccumulateAny(values, count, *stats);
 }
 
-// Sums are kept in float, two values to a lane. That is exact enough for values of 8 bits, but only
-// while their squares are far from float's ends; otherwise nothing is added, and the result is
+// Sums are kept in float, two values to a lane. That is exact enough for bfloat16's 8 bits of
+// precision, but only while no square nears float's limits. Otherwise it adds nothing and returns
 // false.
 bool AccumulateBrainFloats(const uint16_t* bits, size_t count, Stats* stats) {
 #if HWY_TARGET == HWY_SCALAR

@@ -27,7 +27,8 @@ std::vector<float> ComputePrCurve(const TensorView& labels, const TensorView& pr
   std::vector<double> negatives(thresholds);
   size_t i = 0;
   ForEachBlock(predictions, [&](auto block) {
-    // In the predictions' own precision, so that each falls where it does in PyTorch.
+    // Compute in the predictions' own precision, so that each gets the threshold that PyTorch gives
+    // it.
     const auto top = static_cast<std::ranges::range_value_t<decltype(block)>>(thresholds - 1);
     for (const auto prediction : block) {
       const auto bucket = std::floor(prediction * top);

@@ -20,7 +20,7 @@ constexpr std::array<std::string_view, 6> kNames = {"tag",      "scalar_value", 
                                                     "walltime", "new_style",    "double_precision"};
 using Arguments = std::array<PyObject*, kNames.size()>;
 
-// Those that were not given are null.
+// Matches the arguments to their names. An argument that was not given is null.
 Arguments Bind(PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
   Arguments bound{};
   if (count > std::ssize(bound)) nb::raise_type_error("add_scalar() takes at most 6 arguments");

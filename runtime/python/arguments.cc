@@ -10,19 +10,10 @@
 namespace summaryd::python {
 namespace {
 
-// The slow paths, which know the frameworks.
-nb::handle Conversions() {
-  // Guarded by the GIL. A static's own guard would deadlock, since an import lets go of the GIL.
-  static PyObject* module = nullptr;
-  if (module == nullptr) {
-    module = load_module("arrays").release().ptr();
-  }
-  return module;
-}
-
+// Calls a function of arrays.py, which converts the values of any framework.
 template <typename... Arguments>
 nb::object Convert(const char* function, Arguments... arguments) {
-  return UnlessExiting([&] { return Conversions().attr(function)(arguments...); });
+  return UnlessExiting([&] { return lazy_modules.attr("arrays").attr(function)(arguments...); });
 }
 
 // The plain number in a PyTorch tensor or a NumPy scalar, which is what most jobs log. Anything
@@ -75,8 +66,8 @@ void RaiseIfError(const absl::Status& status) {
   if (absl::IsCancelled(status)) throw nb::python_error();  // A signal handler has raised.
   if (absl::IsAborted(status)) {
     const StopRequest stop = ParseStop(MessageOf(status));
-    const nb::object type = load_module("errors").attr("Stopped");
-    PyErr_SetObject(type.ptr(), type(stop.text.c_str(), stop.incident.c_str()).ptr());
+    PyErr_SetObject(stopped_class.ptr(),
+                    stopped_class(stop.text.c_str(), stop.incident.c_str()).ptr());
     throw nb::python_error();
   }
   if (!status.ok()) throw nb::value_error(RepairUtf8(MessageOf(status)).c_str());
@@ -120,29 +111,6 @@ When ToWhen(nb::handle tag, nb::handle step, nb::handle walltime) {
   if (!step.is_none()) when.step = ToStep(tag, step);
   if (!walltime.is_none()) when.wall_time_unix_seconds = ToScalar(tag, walltime, "walltime");
   return when;
-}
-
-Stats FromTuple(const StatsTuple& numbers) {
-  const auto count = [&](size_t i) {
-    return numbers[i] > 0 ? static_cast<uint64_t>(std::min(numbers[i], 1e18)) : 0;
-  };
-  return {.counts = {.nan = count(0), .pos_inf = count(1), .neg_inf = count(2), .size = count(3)},
-          .min = numbers[4],
-          .max = numbers[5],
-          .sum = numbers[6],
-          .sum_squares = numbers[7]};
-}
-
-StatsTuple ToTuple(const Stats& stats) {
-  const auto& [nan, pos_inf, neg_inf, size] = stats.counts;
-  return {static_cast<double>(nan),
-          static_cast<double>(pos_inf),
-          static_cast<double>(neg_inf),
-          static_cast<double>(size),
-          stats.min,
-          stats.max,
-          stats.sum,
-          stats.sum_squares};
 }
 
 Array::Array(nb::handle tag, nb::handle values) {

@@ -23,8 +23,10 @@ void RaiseIfError(const absl::Status& status);
 // Borrows from `tag`.
 std::string_view ToTag(nb::handle tag);
 
-// summaryd._lazy.load, which still works when the interpreter is too far gone to import anything.
-inline nb::handle load_module;
+// Python objects that the writer package hands over when it is imported. They are kept because
+// nothing can be imported once the interpreter is shutting down.
+inline nb::handle lazy_modules;  // summaryd._writer.lazy
+inline nb::handle stopped_class;
 
 // Whether it is a PyTorch tensor outside main memory, which reading would wait for.
 bool IsOnDevice(nb::handle value);
@@ -35,11 +37,6 @@ double ToScalar(nb::handle tag, nb::handle value, const char* what);
 When ToWhen(nb::handle tag, nb::handle step, nb::handle walltime);
 
 inline std::string ToString(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
-// nan, pos_inf, neg_inf, size, min, max, sum and sum_squares. Python passes Stats as this.
-using StatsTuple = std::array<double, 8>;
-Stats FromTuple(const StatsTuple& numbers);
-StatsTuple ToTuple(const Stats& stats);
 
 // Keeps an array of any framework alive, and describes its memory. Needs the GIL to be made and
 // to be destroyed.
@@ -59,7 +56,8 @@ class Array {
   TensorView view_{};
 };
 
-// Gives work(view). Releasing the GIL can cost a whole switch interval, so only long work does.
+// Returns work(view). Releasing the GIL can cost a whole switch interval, so it is released only
+// for a large array.
 template <typename Work>
 auto RunOn(const Array& array, const Work& work) {
   constexpr int64_t kManyElements = int64_t{1} << 17U;

@@ -16,15 +16,10 @@
 
 namespace summaryd::python {
 
-// These two let None through to each argument, so that we can say what is wrong with it.
+// Lets None through to an argument, so that our own error can say what is wrong with it.
 template <typename>
 auto MayBeNone() {
   return nb::arg().none();
-}
-
-template <typename Result, typename Self, typename... Arguments>
-void DefineMethod(nb::class_<Self>& type, const char* name, Result (*method)(Self&, Arguments...)) {
-  type.def(name, method, MayBeNone<Arguments>()...);
 }
 
 template <typename Result, typename... Arguments>
@@ -32,10 +27,10 @@ void DefineFunction(nb::module_& module, const char* name, Result (*function)(Ar
   module.def(name, function, MayBeNone<Arguments>()...);
 }
 
-// All that is neither a scalar, a histogram, a plain image nor text.
-void DefineMedia(nb::module_& module, nb::class_<PythonWriter>& writer_class);
+// Defines the functions for summaries other than scalars, histograms, plain images and text.
+void DefineMedia(nb::module_& module);
 
-// What `watch` and `tap` need.
-void DefineWatching(nb::module_& module, nb::class_<PythonWriter>& writer_class);
+// Defines the classes and functions that `watch` and `tap` use.
+void DefineWatching(nb::module_& module);
 
 }  // namespace summaryd::python

@@ -6,9 +6,9 @@
 
 namespace summaryd::python {
 
-// For whatever may take the GIL, as any Python code does. An interpreter that is exiting ends a
-// daemon thread there by unwinding it, which would crash the process in our frames. The thread
-// waits for the exit instead.
+// Wraps a call that may take the GIL, as all Python code does. At that point an exiting interpreter
+// ends a daemon thread by unwinding its stack, which would crash the process in our frames. The
+// thread waits for the exit instead.
 template <typename Call>
 auto UnlessExiting(const Call& call) {
   try {

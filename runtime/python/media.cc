@@ -26,18 +26,17 @@ absl::Status Add(WriterCore& writer, std::string_view tag, const PluginTensor& t
                     [&](const Point& point) { return EncodeTensor(point, tensor); });
 }
 
-// Height, width, channels, the pixels, and what the values were before they became those.
-std::tuple<int64_t, int64_t, int64_t, nb::bytes, StatsTuple> Render(nb::handle tag,
-                                                                    nb::handle pixels,
-                                                                    std::string_view format,
-                                                                    int64_t columns) {
+// Returns the height, the width, the channels, the pixels, and the stats of the original values.
+std::tuple<int64_t, int64_t, int64_t, nb::bytes, Stats> Render(nb::handle tag, nb::handle pixels,
+                                                               std::string_view format,
+                                                               int64_t columns) {
   const Array array(tag, pixels);
   const auto layout = ImageLayout::Of(array.view(), format, std::max<int64_t>(columns, 1));
   if (!layout.ok()) RaiseIfError(About(ToTag(tag), layout.status()));
   Stats stats;
   const Image image = RunOn(array, [&](const TensorView&) { return layout->Render(stats); });
   return {image.height, image.width, image.channels,
-          nb::bytes(image.pixels.data(), image.pixels.size()), ToTuple(stats)};
+          nb::bytes(image.pixels.data(), image.pixels.size()), stats};
 }
 
 void CheckImage(nb::handle tag, const std::vector<int64_t>& shape, std::string_view format) {
@@ -48,14 +47,14 @@ void CheckImage(nb::handle tag, const std::vector<int64_t>& shape, std::string_v
 }
 
 void AddImageFile(PythonWriter& writer, nb::handle tag, const nb::bytes& file,
-                  const std::array<int64_t, 3>& shape, const StatsTuple& stats, nb::handle step,
+                  const std::array<int64_t, 3>& shape, const Stats& stats, nb::handle step,
                   nb::handle walltime) {
   const Image image = {
       .height = shape[0], .width = shape[1], .channels = shape[2], .pixels = ToString(file)};
   const ImageFormat format =
       image.pixels.starts_with("GIF") ? ImageFormat::kGif : ImageFormat::kPng;
   RaiseIfError(
-      writer.core->Add(ToTag(tag), Reading::Of(FromTuple(stats)), ToWhen(tag, step, walltime),
+      writer.core->Add(ToTag(tag), Reading::Of(stats), ToWhen(tag, step, walltime),
                        [&](const Point& point) { return EncodeImage(point, image, format); }));
 }
 
@@ -178,7 +177,7 @@ void AddGraph(PythonWriter& writer, const nb::bytes& bytes, bool is_run_metadata
 void AddTensor(PythonWriter& writer, nb::handle tag,
                const std::tuple<std::string, nb::bytes, std::string, uint32_t>& metadata,
                uint32_t dtype, std::vector<int64_t> shape, const nb::bytes& data,
-               const std::vector<nb::bytes>& strings, const StatsTuple& stats, nb::handle step,
+               const std::vector<nb::bytes>& strings, const Stats& stats, nb::handle step,
                nb::handle walltime) {
   PluginTensor tensor = {.plugin = std::get<0>(metadata),
                          .plugin_content = ToString(std::get<1>(metadata)),
@@ -189,25 +188,25 @@ void AddTensor(PythonWriter& writer, nb::handle tag,
                          .data = ToString(data),
                          .strings = {}};
   std::ranges::transform(strings, std::back_inserter(tensor.strings), ToString);
-  RaiseIfError(Add(*writer.core, ToTag(tag), tensor, ToWhen(tag, step, walltime),
-                   Reading::Of(FromTuple(stats))));
+  RaiseIfError(
+      Add(*writer.core, ToTag(tag), tensor, ToWhen(tag, step, walltime), Reading::Of(stats)));
 }
 
 }  // namespace
 
-void DefineMedia(nb::module_& module, nb::class_<PythonWriter>& writer_class) {
+void DefineMedia(nb::module_& module) {
   DefineFunction(module, "render", Render);
   DefineFunction(module, "check_image", CheckImage);
-  DefineMethod(writer_class, "_add_image_file", AddImageFile);
-  DefineMethod(writer_class, "_add_audio", AddAudio);
-  DefineMethod(writer_class, "_add_wav", AddWav);
-  DefineMethod(writer_class, "_add_pr_curve", AddPrCurve);
-  DefineMethod(writer_class, "_add_raw_pr_curve", AddRawPrCurve);
-  DefineMethod(writer_class, "_add_mesh", AddMesh);
-  DefineMethod(writer_class, "_add_hparams", AddHparams);
-  DefineMethod(writer_class, "_add_layout", AddLayout);
-  DefineMethod(writer_class, "_add_graph", AddGraph);
-  DefineMethod(writer_class, "_add_tensor", AddTensor);
+  DefineFunction(module, "add_image_file", AddImageFile);
+  DefineFunction(module, "add_audio", AddAudio);
+  DefineFunction(module, "add_wav", AddWav);
+  DefineFunction(module, "add_pr_curve", AddPrCurve);
+  DefineFunction(module, "add_raw_pr_curve", AddRawPrCurve);
+  DefineFunction(module, "add_mesh", AddMesh);
+  DefineFunction(module, "add_hparams", AddHparams);
+  DefineFunction(module, "add_layout", AddLayout);
+  DefineFunction(module, "add_graph", AddGraph);
+  DefineFunction(module, "add_tensor", AddTensor);
 }
 
 }  // namespace summaryd::python

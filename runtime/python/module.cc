@@ -118,37 +118,35 @@ void AddHistogram(PythonWriter& writer, nb::handle tag, nb::handle values, nb::h
   }));
 }
 
-void AddCountedHistogram(PythonWriter& writer, nb::handle tag, const StatsTuple& stats,
+void AddCountedHistogram(PythonWriter& writer, nb::handle tag, const Stats& stats,
                          std::vector<double> edges, std::vector<uint64_t> counts, int64_t max_bins,
                          nb::handle step, nb::handle walltime, bool checked) {
   if (edges.size() < 2 || counts.size() != edges.size() + 1) throw nb::value_error("bad buckets");
-  const Histogram histogram = HistogramOf(
-      FromTuple(stats), {.edges = std::move(edges), .counts = std::move(counts)}, max_bins);
+  const Histogram histogram =
+      HistogramOf(stats, {.edges = std::move(edges), .counts = std::move(counts)}, max_bins);
   When when = ToWhen(tag, step, walltime);
   when.checked = checked;
   RaiseIfError(writer.core->AddHistogram(ToTag(tag), histogram, when));
 }
 
-void AddRawHistogram(PythonWriter& writer, nb::handle tag, const StatsTuple& stats,
+void AddRawHistogram(PythonWriter& writer, nb::handle tag, const Stats& stats,
                      std::vector<double> limits, std::vector<double> counts, nb::handle step,
                      nb::handle walltime) {
-  const Histogram histogram = RawHistogram(
-      {.stats = FromTuple(stats), .limits = std::move(limits), .counts = std::move(counts)});
+  const Histogram histogram =
+      RawHistogram({.stats = stats, .limits = std::move(limits), .counts = std::move(counts)});
   RaiseIfError(writer.core->AddHistogram(ToTag(tag), histogram, ToWhen(tag, step, walltime)));
 }
 
 void AddImage(PythonWriter& writer, nb::handle tag, nb::handle pixels, nb::handle step,
-              nb::handle walltime, std::string_view format,
-              const std::optional<StatsTuple>& original) {
+              nb::handle walltime, std::string_view format, const std::optional<Stats>& original) {
   const std::string_view name = ToTag(tag);
   const When when = ToWhen(tag, step, walltime);
-  const std::optional<Stats> stats = original ? std::optional(FromTuple(*original)) : std::nullopt;
   RaiseIfError(RunOn(Array(tag, pixels), [&](const TensorView& view) {
-    return writer.core->AddImage(name, view, format, when, stats);
+    return writer.core->AddImage(name, view, format, when, original);
   }));
 }
 
-// For a call whose value comes later: raises now what that call would, and fixes its time.
+// For a call whose value arrives later: checks its arguments now, and returns its step and time.
 std::pair<std::optional<int64_t>, double> CheckCall(nb::handle tag, nb::handle step,
                                                     nb::handle walltime) {
   RaiseIfError(CheckTag(ToTag(tag)));
@@ -181,33 +179,62 @@ void Close(PythonWriter& writer) {
   WaitInterruptibly([&](Interrupted interrupted) { writer.core->Close(interrupted); });
 }
 
+void MakeStats(Stats* self, double nan, double pos_inf, double neg_inf, double size, double min,
+               double max, double sum, double sum_squares) {
+  const auto whole = [](double count) {
+    return count > 0 ? static_cast<uint64_t>(std::min(count, 1e18)) : 0;
+  };
+  new (self) Stats{.counts = {.nan = whole(nan),
+                              .pos_inf = whole(pos_inf),
+                              .neg_inf = whole(neg_inf),
+                              .size = whole(size)},
+                   .min = min,
+                   .max = max,
+                   .sum = sum,
+                   .sum_squares = sum_squares};
+}
+
 void Define(nb::module_& module) {
   // Writers that are alive at exit are no leak: Finish() has closed them.
   nb::set_leak_warnings(false);
   module.attr("VERSION") = SUMMARYD_VERSION;
   run_wait = WaitWithoutGil;
-  load_module = nb::object(nb::module_::import_("summaryd._lazy").attr("load")).release();
+  module.def("set_up", [](nb::object lazy, nb::object stopped) {
+    lazy_modules = lazy.release();
+    stopped_class = stopped.release();
+  });
 
-  nb::class_<PythonWriter> writer_class(module, "Writer", nb::type_slots(AddScalarSlots()));
-  DefineMethod(writer_class, "_add_scalar", AddScalar);
-  DefineMethod(writer_class, "_add_scalars", AddScalars);
-  DefineMethod(writer_class, "_add_histogram", AddHistogram);
-  DefineMethod(writer_class, "_add_counted_histogram", AddCountedHistogram);
-  DefineMethod(writer_class, "_add_raw_histogram", AddRawHistogram);
-  DefineMethod(writer_class, "_add_image", AddImage);
-  DefineMethod(writer_class, "_add_text", AddText);
-  DefineMedia(module, writer_class);
-  DefineWatching(module, writer_class);
-  writer_class
+  nb::class_<Stats>(module, "Stats")
+      .def("__init__", MakeStats, "nan"_a = 0, "pos_inf"_a = 0, "neg_inf"_a = 0, "size"_a = 0,
+           "min"_a = 0, "max"_a = 0, "sum"_a = 0, "sum_squares"_a = 0)
+      .def_prop_ro("nan", [](const Stats& stats) { return stats.counts.nan; })
+      .def_prop_ro("finite", [](const Stats& stats) { return stats.counts.finite(); })
+      .def_prop_ro("size", [](const Stats& stats) { return stats.counts.size; })
+      .def_prop_ro("kinds", [](const Stats& stats) { return stats.counts.kinds(); })
+      .def_prop_ro("magnitude", &Stats::magnitude)
+      .def_ro("min", &Stats::min)
+      .def_ro("max", &Stats::max)
+      .def_ro("sum", &Stats::sum)
+      .def_ro("sum_squares", &Stats::sum_squares);
+  nb::class_<PythonWriter>(module, "Writer", nb::type_slots(AddScalarSlots()))
       .def("__init__", Open, "log_dir"_a, "comment"_a, "address"_a, "run"_a, "rank"_a.none(),
            "purge_step"_a.none(), "filename_suffix"_a, "program"_a, "subrun"_a)
-      .def("_purge", [](PythonWriter& writer, int64_t step) { writer.core->Purge(step); })
-      .def_rw("_awaits_device", &PythonWriter::awaits_device)
-      .def("_flush", Flush)
-      .def("_close", Close)
-      .def("_has_address", [](const PythonWriter& writer) { return writer.core->has_address(); })
-      .def("_rank", [](const PythonWriter& writer) { return writer.core->rank(); })
-      .def("_log_dir", [](const PythonWriter& writer) {
+      .def_rw("_awaits_device", &PythonWriter::awaits_device);
+  DefineFunction(module, "add_scalar", AddScalar);
+  DefineFunction(module, "add_scalars", AddScalars);
+  DefineFunction(module, "add_histogram", AddHistogram);
+  DefineFunction(module, "add_counted_histogram", AddCountedHistogram);
+  DefineFunction(module, "add_raw_histogram", AddRawHistogram);
+  DefineFunction(module, "add_image", AddImage);
+  DefineFunction(module, "add_text", AddText);
+  DefineMedia(module);
+  DefineWatching(module);
+  module.def("purge", [](PythonWriter& writer, int64_t step) { writer.core->Purge(step); })
+      .def("flush", Flush)
+      .def("close", Close)
+      .def("has_address", [](const PythonWriter& writer) { return writer.core->has_address(); })
+      .def("rank", [](const PythonWriter& writer) { return writer.core->rank(); })
+      .def("log_dir", [](const PythonWriter& writer) {
         return nb::bytes(writer.core->log_dir().data(), writer.core->log_dir().size());
       });
 
@@ -217,7 +244,7 @@ void Define(nb::module_& module) {
   module.def("default_edges",
              [] { return std::vector(DefaultEdges().begin(), DefaultEdges().end()); });
   module.def("stats", [](nb::handle tag, nb::handle values) {
-    return ToTuple(RunOn(Array(tag, values), ComputeStats));
+    return RunOn(Array(tag, values), ComputeStats);
   });
   module.def("local_path", [](const nb::bytes& log_dir) -> std::optional<nb::bytes> {
     const absl::StatusOr<std::string> path = LocalPath(ToString(log_dir));

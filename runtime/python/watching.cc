@@ -1,129 +1,160 @@
+// The part of summaryd._native that `watch` and `tap` use.
 #include <cmath>
 
 #include "runtime/base/text.h"
 #include "runtime/python/binding.h"
+#include "runtime/watch/facts.h"
 #include "runtime/watch/watcher.h"
 
 namespace summaryd::python {
 namespace {
 
-// PyTorch's own numbers for its types are not public, so Python passes an index into this.
+using nb::literals::operator""_a;
+
+// PyTorch's own numbers for its types are not public, so Python passes an index into this list.
 constexpr std::array kFloatTypes = {DataType::kFloat32, DataType::kBFloat16, DataType::kFloat16,
                                     DataType::kFloat64};
 
-std::optional<StatsTuple> Look(Trace* trace, uint32_t site, const TensorView& view) {
-  Stats stats;
-  {
-    std::optional<ReleasedGil> released;
-    if (ElementCount(view) >= int64_t{1} << 22U) released.emplace();
-    stats = CheckFinite(view);
-  }
-  if (stats.counts.nonfinite() > 0) return ToTuple(stats);
-  if (trace != nullptr) trace->NoteFinite(site, stats.magnitude());
-  return std::nullopt;
-}
-
-// Reads a tensor in place, from its address. With no strides it is dense. Gives None if it is
-// finite.
-std::optional<StatsTuple> Check(Trace* trace, uint32_t site, uintptr_t address, size_t type,
-                                const std::vector<int64_t>& shape,
-                                const std::optional<std::vector<int64_t>>& strides) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): that is how PyTorch gives it
+// Checks a tensor in place, from its address. A dense tensor needs only its number of elements.
+// Returns None if the tensor is finite, and then notes its magnitude in the trace.
+std::optional<Stats> CheckMemory(
+    Trace* trace, uint32_t site, uintptr_t address, size_t type, int64_t size,
+    const std::optional<std::vector<std::pair<int64_t, int64_t>>>& sizes_and_strides) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives the address as an integer
   TensorView view = {.data = reinterpret_cast<const void*>(address),
                      .type = kFloatTypes.at(type),
                      .dimensions = {}};
   const auto width = static_cast<int64_t>(SizeOf(view.type));
-  for (size_t i = 0; i < shape.size(); ++i) {
-    view.dimensions.push_back(
-        {.size = shape[i], .stride_bytes = width * (strides ? strides->at(i) : 1)});
+  if (sizes_and_strides) {
+    for (const auto& [length, stride] : *sizes_and_strides)
+      view.dimensions.push_back({.size = length, .stride_bytes = width * stride});
+  } else {
+    view.dimensions.push_back({.size = size, .stride_bytes = width});
   }
-  return Look(trace, site, view);
+  std::optional<ReleasedGil> released;
+  if (size >= int64_t{1} << 22U) released.emplace();
+  const Stats stats = CheckFinite(view);
+  released.reset();
+  if (stats.counts.nonfinite() > 0) return stats;
+  if (trace != nullptr) trace->NoteFinite(site, stats.magnitude());
+  return std::nullopt;
 }
 
-// `about` is the phase, the subject, the dtype, the shape, the op, the source, the order, and
-// whether it was exchanged.
-using Details =
-    std::tuple<int, int, std::string, std::vector<int64_t>, std::string, nb::bytes, uint64_t, bool>;
-
-void AddSighting(Trace& trace, uint32_t site, double unix_seconds, const StatsTuple& numbers,
-                 bool uncounted, unsigned given, unsigned from_start, bool evaluating,
-                 Details about) {
-  const Stats stats = FromTuple(numbers);
-  Sighting& sighting = trace.sightings.emplace_back();
-  sighting.site = site;
-  sighting.unix_seconds = unix_seconds;
-  sighting.counts = stats.counts;
-  sighting.magnitude = stats.magnitude();
-  sighting.given = given;
-  sighting.from_start = from_start;
-  sighting.evaluating = evaluating;
-  Watched& watched = sighting.watched;
-  watched.phase = static_cast<Phase>(std::get<0>(about));
-  watched.subject = static_cast<Subject>(std::get<1>(about));
-  watched.dtype = std::move(std::get<2>(about));
-  watched.shape = std::move(std::get<3>(about));
-  watched.op = RepairUtf8(std::get<4>(about), 200);
-  watched.source = RepairUtf8(ToString(std::get<5>(about)), 600);
-  watched.uncounted = uncounted;
-  watched.order = std::get<6>(about);
-  watched.exchanged = std::get<7>(about);
-}
-
-// Gives whether the step did damage, and its cause in words.
-std::pair<bool, std::string> Judge(Watcher& watcher, PythonWriter& writer, const Trace& trace,
-                                   int64_t step, double unix_seconds, std::optional<double> scale,
-                                   bool updated, const nb::callable& save_evidence) {
-  const Watcher::Outcome outcome =
-      watcher.Judge(trace,
-                    {.number = step,
-                     .unix_seconds = unix_seconds,
-                     .scale = scale,
-                     .updated = updated,
-                     .attempt = writer.core->AttemptOfStep(step, !watcher.has_judged())},
-                    [&] { return ToString(nb::cast<nb::bytes>(UnlessExiting(save_evidence))); });
-  writer.core->ReportStep(outcome.findings, step, unix_seconds, outcome.skipped);
-  RaiseIfError(writer.core->AddMagnitudes(outcome.rows, unix_seconds));
-  return {outcome.harm == Harm::kDamage, outcome.cause};
-}
-
-// Gives whether the step has done damage so far, whether the scaler will skip it, and the index of
-// the cause.
-std::tuple<bool, bool, std::optional<size_t>> Foresee(Watcher& watcher, const Trace& trace,
-                                                      bool scaled) {
-  const Diagnosis diagnosis = watcher.Foresee(trace, scaled);
-  return {diagnosis.harm == Harm::kDamage, diagnosis.skipped, diagnosis.cause};
-}
-
-// `ends` has each site's largest value, then the negative of each one's least, and then whether
-// each holds NaN. Gives the indexes of those that are not finite.
-std::vector<size_t> NoteEnds(Trace& trace, const std::vector<uint32_t>& sites,
-                             const std::vector<double>& ends) {
+// Takes what a device or traced code reports of several tensors: each one's largest value, then the
+// negative of each one's least value, then whether each holds NaN. Returns the index and the stats
+// of each tensor that is not finite. Its counts are 0 or 1, and its size is 0 if it is not known.
+std::vector<std::pair<size_t, Stats>> NoteMinMax(Trace& trace, const std::vector<uint32_t>& sites,
+                                                 const std::vector<uint64_t>& sizes,
+                                                 const std::vector<double>& values) {
   const size_t count = sites.size();
-  if (ends.size() != 3 * count) throw nb::value_error("there must be three numbers for each site");
-  std::vector<size_t> bad;
+  if (values.size() != 3 * count || sizes.size() != count)
+    throw nb::value_error("there must be a size and three values for each site");
+  std::vector<std::pair<size_t, Stats>> bad;
   for (size_t i = 0; i < count; ++i) {
-    const double magnitude = std::max(ends[i], ends[count + i]);
-    if (magnitude == INFINITY || ends[(2 * count) + i] != 0) {
-      bad.push_back(i);
-    } else if (magnitude >= 0) {
-      trace.NoteFinite(sites[i], magnitude);
+    const double high = values[i];
+    const double low = -values[count + i];
+    const Counts counts = {.nan = values[(2 * count) + i] != 0 ? 1U : 0U,
+                           .pos_inf = CountsOf(high).pos_inf,
+                           .neg_inf = CountsOf(low).neg_inf,
+                           .size = sizes[i]};
+    // A mask of zeros and -Inf is recognized by its largest value.
+    const double finite = std::isfinite(high) ? high : 1;
+    if (counts.nonfinite() > 0) {
+      bad.emplace_back(i, Stats{.counts = counts, .min = finite, .max = finite});
+    } else if (std::max(high, -low) >= 0) {
+      trace.NoteFinite(sites[i], std::max(high, -low));
     }
   }
   return bad;
 }
 
-void Settle(Watcher& watcher, PythonWriter& writer, int64_t step) {
-  const double now = UnixSeconds();
-  const Watcher::Outcome outcome =
-      watcher.Settle({.number = step, .unix_seconds = now, .scale = std::nullopt});
-  if (!outcome.findings.empty())
-    writer.core->ReportStep(outcome.findings, step, now, /*skipped=*/false);
-  RaiseIfError(writer.core->AddMagnitudes(outcome.rows, now));
+std::string TextOf(nb::handle text, size_t max_bytes) {
+  return RepairUtf8(ToString(nb::cast<nb::bytes>(text.attr("encode")("utf-8", "replace"))),
+                    max_bytes);
 }
 
-void Tap(PythonWriter& writer, nb::handle tag, const StatsTuple& stats, int64_t step,
-         double unix_seconds, bool may_be_mask) {
-  RaiseIfError(writer.core->Tap(ToTag(tag), FromTuple(stats), step, unix_seconds, may_be_mask));
+// `from` is a summaryd._watch.checks.Check, whose fields are read by name.
+void AddCheck(Watcher& watcher, Trace& trace, nb::handle from, const Stats& stats, uint64_t order,
+              unsigned given) {
+  const auto flag = [&](const char* name) { return nb::cast<bool>(from.attr(name)); };
+  Check check;
+  check.site = nb::cast<uint32_t>(from.attr("site").attr("number"));
+  check.order = order;
+  check.call_order = nb::cast<uint64_t>(from.attr("call_order"));
+  check.counts = stats.counts;
+  check.magnitude = stats.magnitude();
+  check.given = given;
+  check.from_start = flag("masked") ? kNegInf : 0;
+  check.at_start = flag("at_start");
+  check.evaluating = flag("evaluating");
+  check.blamed = flag("blamed");
+  check.fatal = flag("fatal");
+  Watched& watched = check.watched;
+  watched.phase = static_cast<Phase>(nb::cast<int>(from.attr("phase")));
+  watched.dtype = TextOf(from.attr("dtype"), 100);
+  for (const auto size : nb::cast<std::vector<std::optional<int64_t>>>(from.attr("shape")))
+    watched.shape.push_back(size.value_or(-1));
+  watched.op = TextOf(from.attr("op"), 200);
+  watched.source = TextOf(from.attr("source"), 600);
+  watched.code = TextOf(from.attr("code"), 300);
+  watched.uncounted = flag("uncounted");
+  watched.order = nb::cast<uint64_t>(from.attr("position"));
+  watched.exchanged = flag("exchanged");
+  watched.batch = nb::cast<std::optional<uint32_t>>(from.attr("batch"));
+  if (const auto facts = nb::cast<std::optional<Facts>>(from.attr("facts"))) {
+    watched.fault = facts->fault;
+    watched.facts = RepairUtf8(facts->text, 400);
+  }
+  watcher.AddCheck(trace, std::move(check));
+}
+
+struct Preview {
+  bool damaged;
+  bool skipped;
+  bool has_new_cause;
+  std::optional<size_t> cause;
+};
+
+Preview PreviewStep(const Watcher& watcher, const Trace& trace, bool scaled) {
+  const Diagnosis diagnosis = watcher.Preview(trace, scaled);
+  return {.damaged = diagnosis.harm == Harm::kDamage,
+          .skipped = diagnosis.skipped,
+          .has_new_cause = watcher.HasNewCause(trace, diagnosis),
+          .cause = diagnosis.cause};
+}
+
+// Reports the step's findings. Returns the cause of its damage in words, or an empty string.
+std::string Judge(Watcher& watcher, PythonWriter& writer, const Trace& trace, int64_t number,
+                  double time, uint64_t order, std::optional<double> scale, bool updated,
+                  int replay, nb::handle note, const nb::callable& save_evidence) {
+  const Watcher::Step step = {.number = number,
+                              .unix_seconds = time,
+                              .order = order,
+                              .scale = scale,
+                              .updated = updated,
+                              .attempt = writer.core->AttemptOfStep(number, !watcher.has_judged()),
+                              .replay = static_cast<Replay>(replay),
+                              .note = TextOf(note, 600)};
+  const Watcher::Outcome outcome = watcher.Judge(
+      trace, step, [&] { return ToString(nb::cast<nb::bytes>(UnlessExiting(save_evidence))); });
+  writer.core->ReportStep(outcome.findings, number, time, outcome.skipped);
+  RaiseIfError(writer.core->AddMagnitudes(outcome.rows, time));
+  return outcome.harm == Harm::kDamage ? outcome.cause : "";
+}
+
+void FinishWatch(Watcher& watcher, PythonWriter& writer, int64_t number) {
+  Watcher::Step step;
+  step.number = number;
+  step.unix_seconds = UnixSeconds();
+  const Watcher::Outcome outcome = watcher.Finish(step);
+  if (!outcome.findings.empty())
+    writer.core->ReportStep(outcome.findings, number, step.unix_seconds, /*skipped=*/false);
+  RaiseIfError(writer.core->AddMagnitudes(outcome.rows, step.unix_seconds));
+}
+
+void Tap(PythonWriter& writer, nb::handle tag, const Stats& stats, int64_t step, uint64_t order,
+         bool may_be_mask) {
+  RaiseIfError(writer.core->Tap(ToTag(tag), stats, step, order, may_be_mask));
 }
 
 When Unchecked(int64_t step) {
@@ -142,49 +173,79 @@ void AddUncheckedImage(PythonWriter& writer, nb::handle tag, nb::handle pixels,
       writer.core->AddImage(ToTag(tag), Array(tag, pixels).view(), format, Unchecked(step)));
 }
 
-// The stats, the edges and the counts, as a device gives them.
-std::tuple<StatsTuple, std::vector<double>, std::vector<uint64_t>> Count(nb::handle tag,
-                                                                         nb::handle values) {
+// Returns the stats, the edges of the default buckets, and the count of each bucket.
+std::tuple<Stats, std::vector<double>, std::vector<uint64_t>> Count(nb::handle tag,
+                                                                    nb::handle values) {
   Stats stats;
   Buckets buckets =
       RunOn(Array(tag, values), [&](const TensorView& view) { return CountDefault(view, stats); });
-  return {ToTuple(stats), std::move(buckets.edges), std::move(buckets.counts)};
+  return {stats, std::move(buckets.edges), std::move(buckets.counts)};
 }
 
-StatsTuple CheckArray(nb::handle tag, nb::handle values) {
-  return ToTuple(RunOn(Array(tag, values), CheckFinite));
+Stats CheckArray(nb::handle tag, nb::handle values) {
+  return RunOn(Array(tag, values), CheckFinite);
 }
 
 }  // namespace
 
-void DefineWatching(nb::module_& module, nb::class_<PythonWriter>& writer_class) {
-  nb::class_<Trace> trace(module, "Trace");
-  trace.def(nb::init<>()).def("note", &Trace::NoteFinite).def("forget_sightings", [](Trace& self) {
-    self.sightings.clear();
-  });
-  DefineMethod(trace, "add", AddSighting);
-  DefineMethod(trace, "note_ends", NoteEnds);
-  DefineFunction(module, "check", Check);
+void DefineWatching(nb::module_& module) {
+  nb::class_<Trace>(module, "Trace")
+      .def(nb::init<>())
+      .def("note_finite", &Trace::NoteFinite)
+      .def("note_min_max", NoteMinMax)
+      .def("forget_checks", [](Trace& trace) { trace.checks.clear(); })
+      .def("largest", [](const Trace& trace, const std::vector<uint32_t>& sites) {
+        double largest = 0;
+        for (const uint32_t site : sites)
+          largest = std::max(largest, site < trace.magnitudes.size() ? trace.magnitudes[site] : 0);
+        return largest;
+      });
+  nb::class_<Preview>(module, "Preview")
+      .def_ro("damaged", &Preview::damaged)
+      .def_ro("skipped", &Preview::skipped)
+      .def_ro("has_new_cause", &Preview::has_new_cause)
+      .def_ro("cause", &Preview::cause);
+  nb::class_<Facts>(module, "Facts")
+      .def(
+          "__init__",
+          [](Facts* self, std::string op, bool backward, std::string dtype, const Stats& made,
+             std::vector<Stats> operands, bool took_mask, bool ends_in_count) {
+            new (self) Facts(FactsOf({.name = std::move(op),
+                                      .backward = backward,
+                                      .dtype = std::move(dtype),
+                                      .made = made.counts,
+                                      .operands = std::move(operands),
+                                      .took_mask = took_mask,
+                                      .ends_in_count = ends_in_count}));
+          },
+          "op"_a, "backward"_a, "dtype"_a, "made"_a, "operands"_a, "took_mask"_a,
+          "ends_in_count"_a);
+  nb::class_<Watcher>(module, "Watcher")
+      .def(nb::init<>())
+      .def("add_site",
+           [](Watcher& watcher, nb::handle name, int subject) {
+             return watcher.AddSite(TextOf(name, SIZE_MAX), static_cast<Subject>(subject));
+           })
+      .def("add_check", AddCheck, "trace"_a, "check"_a, "stats"_a, "order"_a, "given"_a)
+      .def("preview", PreviewStep, "trace"_a, "scaled"_a)
+      .def("judge", Judge, "writer"_a, "trace"_a, "number"_a, "time"_a, "order"_a, "scale"_a.none(),
+           "updated"_a, "replay"_a, "note"_a, "save_evidence"_a)
+      .def("finish", FinishWatch);
 
-  nb::class_<Watcher> watcher(module, "Watcher");
-  watcher.def(nb::init<>()).def("site", [](Watcher& self, const nb::bytes& name, int subject) {
-    return self.Site(ToString(name), static_cast<Subject>(subject));
-  });
-  DefineMethod(watcher, "judge", Judge);
-  DefineMethod(watcher, "foresee", Foresee);
-  DefineMethod(watcher, "settle", Settle);
-
-  DefineFunction(module, "count", Count);
+  DefineFunction(module, "check_memory", CheckMemory);
   DefineFunction(module, "check_array", CheckArray);
-  DefineMethod(writer_class, "_tap", Tap);
-  DefineMethod(writer_class, "_add_unchecked_scalars", AddUncheckedScalars);
-  DefineMethod(writer_class, "_add_unchecked_image", AddUncheckedImage);
-  writer_class.def("_latest_step", [](PythonWriter& writer) { return writer.core->LatestStep(); })
-      .def("_open_watch", [](PythonWriter& writer) { writer.core->OpenWatch(); })
-      .def("_close_watch", [](PythonWriter& writer) { writer.core->CloseWatch(); })
-      .def("_watch_scaler", [](PythonWriter& writer, bool on) { writer.core->WatchScaler(on); })
-      .def("_excuse_held", [](PythonWriter& writer) { writer.core->ExcuseHeld(); })
-      .def("_check_stop", [](PythonWriter& writer) { RaiseIfError(writer.core->CheckStop()); });
+  DefineFunction(module, "count", Count);
+  DefineFunction(module, "tap", Tap);
+  DefineFunction(module, "add_unchecked_scalars", AddUncheckedScalars);
+  DefineFunction(module, "add_unchecked_image", AddUncheckedImage);
+  module.def("next_order", &LoggingOrder::Next, "count"_a = 1)
+      .def("latest_step", [](PythonWriter& writer) { return writer.core->LatestStep(); })
+      .def("take_logged_step", [](PythonWriter& writer) { return writer.core->TakeLoggedStep(); })
+      .def("open_watch", [](PythonWriter& writer) { writer.core->OpenWatch(); })
+      .def("close_watch", [](PythonWriter& writer) { writer.core->CloseWatch(); })
+      .def("watch_scaler", [](PythonWriter& writer, bool on) { writer.core->WatchScaler(on); })
+      .def("excuse_held", [](PythonWriter& writer) { writer.core->ExcuseHeld(); })
+      .def("check_stop", [](PythonWriter& writer) { RaiseIfError(writer.core->CheckStop()); });
 }
 
 }  // namespace summaryd::python

@@ -14,13 +14,13 @@ constexpr uint32_t kGapFlag = 1U << 31U;
 
 struct PreambleHeader {
   std::array<char, 8> magic;
-  uint32_t crc;  // Of the two fields below and the stream header.
+  uint32_t crc;  // Covers the two fields below and the stream header.
   uint32_t version;
   uint64_t stream_header_bytes;
 };
 
 struct FrameHeader {
-  uint32_t crc;  // Of the two fields below and the payload.
+  uint32_t crc;  // Covers the two fields below and the payload.
   uint32_t length_and_flag;
   uint64_t sequence;
 };

@@ -72,8 +72,9 @@ struct StreamControl {
   uint32_t version;
 
   // Set by the writer.
-  std::atomic<uint32_t> death_is_normal;  // Vanishing without closing is no cause for an alert.
-  PerLane<CheckedSequence> committed;     // The last frame that is whole.
+  // If set, a process that ends without closing raises no alert.
+  std::atomic<uint32_t> death_is_normal;
+  PerLane<CheckedSequence> committed;  // The last frame that is whole.
   PerLane<CheckedSequence> dropped_through;
   std::atomic<uint64_t> dropped;  // Records refused, for lack of room or by a limit.
   std::atomic<int64_t> last_step;
@@ -130,11 +131,11 @@ inline size_t FrameBytes(size_t payload_bytes) {
 
 inline constexpr size_t kGapFrameBytes = kFrameHeaderBytes + 8;
 
-// Each fills zeroed memory of FrameBytes(record.size()) or kGapFrameBytes.
+// These two write a frame into zeroed memory of FrameBytes(record.size()) or kGapFrameBytes.
 void WriteRecordFrame(char* out, uint64_t stream_id, uint64_t sequence, std::string_view record);
 void WriteGapFrame(char* out, uint64_t stream_id, uint64_t first_sequence, uint64_t last_sequence);
 
-// For a record that is already in its place.
+// Writes the frame around a record that is already in its place.
 void SealRecordFrame(char* frame, uint64_t stream_id, uint64_t sequence, size_t record_bytes);
 // What comes before the record in its frame.
 std::array<char, kFrameHeaderBytes> RecordFrameHeader(uint64_t stream_id, uint64_t sequence,
@@ -157,7 +158,7 @@ std::optional<Frame> FindFrame(std::string_view segment, size_t offset, uint64_t
 
 struct SegmentName {
   uint64_t index;           // Counts a lane's segments, from 1.
-  uint64_t first_sequence;  // The first that the segment accounts for.
+  uint64_t first_sequence;  // The first sequence number that the segment covers.
 
   std::string Format(Lane lane) const;
   static std::optional<SegmentName> Parse(Lane lane, std::string_view name);

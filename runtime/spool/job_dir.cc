@@ -73,7 +73,7 @@ void JobDir::PublishShipperPid() const {
 
 void JobDir::KillShipper() const {
   const pid_t pid = page().shipper_pid;
-  // In another namespace, the number would name some other process.
+  // In another PID namespace, the number would name some other process.
   if (pid > 1 && pid != getpid() && page().shipper_pid_namespace == PidNamespace() &&
       HasShipper()) {
     kill(pid, SIGKILL);
@@ -85,8 +85,8 @@ bool JobDir::TryExcludeWriters() {
 }
 
 void JobDir::Remove() {
-  if (Removed()) return;  // The name may be a newer job's by now.
-  // The job file goes last: once it is gone, a new writer may move in.
+  if (Removed()) return;  // A newer job may have a directory of this name by now.
+  // Delete the job file last, because a new writer may take the directory once it is gone.
   std::error_code ignored;
   for (const std::string& name : ListDirectory(path_).value_or(std::vector<std::string>())) {
     if (name != "job") std::filesystem::remove_all(path_ + "/" + name, ignored);

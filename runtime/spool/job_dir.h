@@ -19,20 +19,20 @@ namespace summaryd::spool {
 // A job's "job" file. It only coordinates live processes: no stored record depends on it.
 struct JobPage {
   struct Notice {
-    std::atomic<uint64_t> number;  // 0: empty, or taken.
+    std::atomic<uint64_t> number;  // 0 if the slot is empty or its line was taken.
     std::atomic<uint64_t> attempt_id;
     SharedText<1000> text;
   };
 
   std::atomic<uint32_t> doorbell;        // A futex that wakes the Shipper.
   std::atomic<uint32_t> streams_made;    // A counter, so that the Shipper need not keep listing.
-  std::atomic<uint32_t> retry_requests;  // A counter: cut the backoff short.
+  std::atomic<uint32_t> retry_requests;  // Counts the requests to end a backoff early.
   std::atomic<int32_t> shipper_pid;
   std::atomic<uint64_t> shipper_pid_namespace;
   std::atomic<uint64_t> heartbeat;  // A counter.
   std::atomic<uint64_t> cap_bytes;
-  std::atomic<int64_t> used_bytes;        // By this job's segments.
-  std::atomic<int64_t> other_jobs_bytes;  // By the rest of the spool, as the Shipper last saw it.
+  std::atomic<int64_t> used_bytes;        // The bytes of this job's segments.
+  std::atomic<int64_t> other_jobs_bytes;  // The bytes of other jobs, as the Shipper last saw.
   std::atomic<uint64_t> notices_posted;
   std::array<Notice, 31> notices;
 };
@@ -52,11 +52,12 @@ class JobDir {
   JobPage& page() const { return mapping_.As<JobPage>(); }
   bool Removed() const { return file_.Unlinked(); }
 
-  // These two look at other JobDir objects, not at this one.
+  // These two see the locks of other JobDir objects, and not this object's own.
   bool HasWriters() const;
   bool HasShipper() const;
 
-  // Takes the job's one Shipper seat, until this object is gone. False if it is taken.
+  // Takes the lock that makes this the job's only Shipper, until this object is gone. Returns false
+  // if another has it.
   bool TryBecomeShipper();
   // Records this process as the one to end if the heartbeat stops.
   void PublishShipperPid() const;
@@ -68,7 +69,7 @@ class JobDir {
   void Remove();
 
   void Ring() const { Bump(page().doorbell); }
-  // Also has the Shipper reconnect now, if it is backing off.
+  // Wakes the Shipper, and has it reconnect now if it is backing off.
   void RingUrgently() const;
 
   // Leaves a line for the stderr of the writer with `attempt_id`, or of one of its forked copies.

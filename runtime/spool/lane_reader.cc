@@ -18,7 +18,7 @@ absl::StatusOr<std::vector<SegmentName>> ListSegments(const std::string& stream_
 }
 
 absl::StatusOr<std::optional<Entry>> LaneReader::Next(const LaneExtent& extent) {
-  // Once the writer is gone the frames speak for themselves: the control block may be damaged.
+  // Once the writer is gone, trust the frames alone, because the control block may be damaged.
   const uint64_t limit = extent.final ? kMaxSequence : extent.committed;
   while (last_ < limit && !exhausted_) {
     const std::optional<Frame> frame = ParseFrame(segment_.bytes(), offset_, stream_id_);

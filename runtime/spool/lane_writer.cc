@@ -18,8 +18,8 @@ constexpr size_t kMaxSegmentBytes = 4 * kMiB;
 constexpr size_t kPageBytes = 4 * kKiB;
 constexpr size_t kLargeRecordBytes = 64 * kKiB;
 
-// Pages that write() has made come in large pieces, and map at half the cost of fresh ones. A
-// failure here only loses that.
+// Fills a new segment by write(), because the pages that it makes map at half the cost of fresh
+// ones. A failure only costs that speed.
 void WarmUp(const std::string& path, size_t size) {
   static std::array<char, 64 * kKiB> zeros;
   const absl::StatusOr<Fd> file = OpenRegularFile(path, O_WRONLY);
@@ -40,12 +40,13 @@ bool LaneWriter::AppendSlowly(std::string_view record, Weight weight) {
   }
   FlushGap();
   if (record.size() < kLargeRecordBytes || !CommitThroughFile(record)) Commit(record);
-  // The Shipper never deletes a lane's last segment, so that must not be an outsize one.
+  // The Shipper never deletes a lane's last segment, so start a small one after a huge record.
   if (bytes > kFirstSegmentBytes && Room() < kPageBytes) Reserve(Weight::kSmall).IgnoreError();
   return true;
 }
 
-// The mapping would take a fault for each page, and have it zeroed first: over twice the time.
+// Writes a large record with a system call. Through the mapping, each page would fault and be
+// zeroed first, which takes over twice as long.
 bool LaneWriter::CommitThroughFile(std::string_view record) {
   const absl::StatusOr<Fd> file = OpenRegularFile(SegmentPath(), O_WRONLY);
   std::array header = RecordFrameHeader(stream_->id, sequence_ + 1, record);

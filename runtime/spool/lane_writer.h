@@ -59,8 +59,8 @@ class LaneWriter {
     return true;
   }
 
-  // The short way for a small record: `encode` writes up to `max_bytes` at the address that it is
-  // given, and returns its end. False, with nothing done, if Append() is needed.
+  // The fast path for a small record. `encode` writes up to `max_bytes` at the address that it is
+  // given, and returns the end. Returns false, with nothing done, if Append() is needed.
   template <typename Encode>
   bool TryAppendInPlace(size_t max_bytes, const Encode& encode) {
     if (sequence_ != accounted_ || FrameBytes(max_bytes) > Room()) [[unlikely]]
@@ -108,11 +108,12 @@ class LaneWriter {
   std::string segment_name_;
   size_t offset_ = 0;
   uint64_t segments_made_ = 0;
-  uint64_t sequence_ = 0;   // The last one spent.
-  uint64_t accounted_ = 0;  // The last one that a frame covers.
+  uint64_t sequence_ = 0;   // The last sequence number that was used.
+  uint64_t accounted_ = 0;  // The last sequence number that a frame covers.
 
   absl::Status refusal_;
-  // A refused small record stands for the next ones until then, or until the spool's use changes.
+  // After a refusal, small records are refused at once until this time, or until the spool's use
+  // changes.
   Instant refuse_until_;
   int64_t used_at_refusal_ = 0;
 };

@@ -59,7 +59,7 @@ absl::Status PrepareRoot(const std::string& root) {
   std::error_code ignored;  // The mkdir below reports the cause.
   std::filesystem::create_directories(std::filesystem::path(root).parent_path(), ignored);
   if (mkdir(root.c_str(), 0700) != 0 && errno != EEXIST) return SystemError("create", root);
-  // A scratch folder that the administrator made is as safe as one's own.
+  // A folder that root owns, such as a scratch folder, is as safe as the user's own.
   struct stat info{};
   if (lstat(root.c_str(), &info) == 0 && S_ISDIR(info.st_mode) && info.st_uid == 0) {
     return absl::OkStatus();

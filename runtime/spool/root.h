@@ -9,12 +9,12 @@
 
 namespace summaryd::spool {
 
-// Absolute paths in order of preference: SUMMARYD_SPOOL if it is set, the default, and stand-ins
-// for machines where that cannot be used.
+// Returns the possible roots in order of preference: SUMMARYD_SPOOL if it is set, the default, and
+// fallbacks for machines where the default cannot be used.
 std::vector<std::string> CandidateRoots();
 
-// Those of them whose jobs `sync`, `status` and the helpers look after: the chosen one alone, if
-// there is one and it can be used.
+// Returns the roots that `sync`, `status` and the helpers look in. That is SUMMARYD_SPOOL alone if
+// it is set and can be used.
 std::vector<std::string> RootsInUse();
 
 // Creates `root` if needed, private to this user. Refuses one that another user could tamper with.

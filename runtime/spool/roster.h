@@ -1,4 +1,5 @@
-// The streams that a command under `summaryd run` has opened, kept for it after they are delivered.
+// The roster lists the streams that a command under `summaryd run` has opened. It outlasts their
+// delivery, so that `run` can report the command's failure to the right run.
 #pragma once
 
 #include <cstdint>

@@ -24,7 +24,7 @@ absl::StatusOr<StreamReader> StreamReader::Open(std::shared_ptr<JobDir> job, uin
 
 absl::Status StreamReader::ReadHeader() {
   SUMMARYD_ASSIGN_OR_RETURN(std::vector<std::string> names, ListDirectory(path_));
-  // Each segment starts with a copy.
+  // Each segment starts with a copy of the header.
   std::ranges::partition(names, [](const std::string& name) { return name == "header"; });
   for (const std::string& name : names) {
     const absl::StatusOr<Mapping> file = Mapping::Read(path_ + "/" + name);
@@ -48,7 +48,8 @@ absl::Status StreamReader::MapControl() {
   SUMMARYD_ASSIGN_OR_RETURN(control_file_, OpenRegularFile(path, O_RDWR | O_CREAT));
   SUMMARYD_ASSIGN_OR_RETURN(control_, Mapping::Reserve(control_file_, sizeof(StreamControl), path));
   if (!control_.bytes().starts_with(StreamControl::kMagic) && !ByteIsLocked(control_file_, 0)) {
-    // How the writer ended is lost with the rest, and a guess could be a false alarm.
+    // The damage also lost how the writer ended. Assume a normal end, since a guess of a crash
+    // could be a false alarm.
     std::fill_n(control_.data(), control_.size(), 0);
     InitializeControl(control(), /*death_is_normal=*/true);
   }

@@ -29,7 +29,7 @@ class StreamReader {
   // A reader of all that the daemon has not yet synced.
   LaneReader Unsynced(Lane lane) const;
 
-  // Notes the daemon's promise, and deletes the segments that it covers.
+  // Notes that the daemon has synced the lane up to `synced`, and deletes the segments below that.
   void Release(Lane lane, uint64_t synced);
 
   // Deletes the stream.

@@ -11,16 +11,16 @@
 namespace summaryd {
 
 struct Diagnosis {
-  Harm harm = Harm::kNone;  // The step's worst.
+  Harm harm = Harm::kNone;  // The worst harm of the step.
   // Set if there is harm, or if a scaler skipped the step.
   std::optional<size_t> cause;
   bool skipped = false;
-  std::vector<Harm> harms;  // Of each sighting.
+  std::vector<Harm> harms;  // One for each check.
 };
 
-// `familiar` gives the kinds that a sighting's place has held on steps that did no damage.
+// `familiar` gives the kinds that a check's site has held on steps that did no damage.
 // With `scaled`, a loss scaler throws bad gradients away.
-Diagnosis Diagnose(std::span<const Sighting> sightings, bool scaled,
-                   absl::FunctionRef<unsigned(const Sighting&)> familiar);
+Diagnosis Diagnose(std::span<const Check> checks, bool scaled,
+                   absl::FunctionRef<unsigned(const Check&)> familiar);
 
 }  // namespace summaryd

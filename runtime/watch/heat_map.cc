@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t kStepsBefore = 40;
 constexpr uint64_t kStepsAfter = 8;
-constexpr int kMaxOnsets = 20;  // Trouble that comes and goes must not make a row of each step.
+constexpr int kMaxOnsets = 20;  // Limits the detail that is stored for trouble that comes and goes.
 constexpr uint64_t kMaxMerged = 100;
 constexpr double kMaxMergedSeconds = 10;
 
@@ -28,7 +28,7 @@ std::vector<Magnitudes> HeatMap::Add(int64_t step, double unix_seconds, std::vec
   if (!std::exchange(was_harmed_, harmed) && harmed && onsets_ < kMaxOnsets) {
     ++onsets_;
     single_through_ = steps_ + kStepsAfter;
-    // Of two rows for one step, the later holds.
+    // Store the recent steps again, one by one. Readers take the later of two rows for one step.
     rows = Finish();
     std::ranges::move(std::exchange(recent_, {}), std::back_inserter(rows));
   }

@@ -10,7 +10,7 @@
 
 namespace summaryd {
 
-// Of two values as in Magnitudes. NaN goes before Inf, and that before any finite one.
+// Returns the worse of two values as in Magnitudes: NaN, then Inf, then the larger one.
 float Worse(float a, float b);
 
 // Decides which of a watch's steps get a row of the heat map to themselves. The others are merged,
@@ -20,7 +20,7 @@ class HeatMap {
   // Takes a step's values, as in Magnitudes. Returns the rows to store, with no places.
   std::vector<Magnitudes> Add(int64_t step, double unix_seconds, std::vector<float> values,
                               bool harmed);
-  // What has yet to be stored.
+  // Returns the row that is still being merged, if there is one.
   std::vector<Magnitudes> Finish();
 
  private:

@@ -9,17 +9,21 @@
 
 namespace summaryd {
 
-// A tensor that was not finite.
-struct Sighting {
-  uint32_t site = 0;  // From Watcher::Site().
-  double unix_seconds = 0;
+// The check of a tensor that was not finite.
+struct Check {
+  uint32_t site = 0;   // From Watcher::AddSite().
+  uint64_t order = 0;  // The check's place in LoggingOrder.
+  // For a module's output: the place in LoggingOrder at which the module was called.
+  uint64_t call_order = 0;
   Counts counts;
-  double magnitude = 0;  // Of its finite values; NaN if that is not known.
-  // The kinds of non-finite value that the module or the op was given.
-  unsigned given = 0;
-  // Those that it held when the watch began, or was filled with.
+  double magnitude = 0;  // The largest among its finite values.
+  unsigned given = 0;    // The kinds of non-finite value that the module or the op was given.
+  // The kinds that its site held when the watch began, or that the tensor was filled with.
   unsigned from_start = 0;
-  bool evaluating = false;
+  bool at_start = false;    // It was checked when the watch began.
+  bool evaluating = false;  // The model was being evaluated, not trained.
+  bool blamed = false;      // Following the step's ops has shown that this is the cause.
+  bool fatal = false;       // The job crashed on it.
   Watched watched;
 };
 
@@ -29,8 +33,8 @@ struct Trace {
     magnitudes[site] = std::max(magnitudes[site], magnitude);
   }
 
-  std::vector<double> magnitudes;   // By site. Negative where no finite tensor was seen.
-  std::vector<Sighting> sightings;  // In execution order.
+  std::vector<double> magnitudes;  // By site. Negative where no finite tensor was seen.
+  std::vector<Check> checks;       // In execution order.
 };
 
 }  // namespace summaryd

@@ -17,136 +17,197 @@ constexpr std::array kHarms = {Harm::kDamage, Harm::kContained, Harm::kNone};
 
 size_t At(Harm harm) { return static_cast<size_t>(harm); }
 
-std::string OpKey(const Sighting& sighting) {
-  return sighting.watched.op + " " + sighting.watched.source;
+std::string OpKey(const Check& check) { return check.watched.op + " " + check.watched.source; }
+
+bool IsState(const Check& check) {
+  return check.watched.subject == Subject::kWeight || check.watched.subject == Subject::kState;
 }
 
-bool IsState(const Sighting& sighting) {
-  return sighting.watched.subject == Subject::kWeight ||
-         sighting.watched.subject == Subject::kState;
-}
-
-// An optimizer's op works on scratch tensors, so the state that goes bad next lends it a name.
-Sighting WithAName(const std::vector<Sighting>& sightings, size_t cause) {
-  Sighting named = sightings[cause];
-  const auto state = std::find_if(sightings.begin() + cause, sightings.end(), IsState);
-  if (named.watched.phase == Phase::kUpdate && state != sightings.end()) {
+// An optimizer's op works on scratch tensors, so it is named after the state that goes bad next.
+Check WithAName(const std::vector<Check>& checks, size_t cause) {
+  Check named = checks[cause];
+  const auto state = std::find_if(checks.begin() + cause, checks.end(), IsState);
+  if (named.watched.phase == Phase::kUpdate && state != checks.end()) {
     named.site = state->site;
     named.watched.subject = state->watched.subject;
   }
   return named;
 }
 
-}  // namespace
-
-uint32_t Watcher::Site(const std::string& name, Subject subject) {
-  std::string tag = RepairUtf8(name, kMaxTagBytes - 1);
-  if (!CheckTag(tag).ok()) tag.insert(0, "_");
-  const auto [site, is_new] = sites_.try_emplace({tag, subject}, places_.size());
-  if (is_new) places_.push_back({.name = tag, .subject = subject, .health = {}, .familiar = {}});
-  return site->second;
+std::string Summarize(const std::string& name, const Check& cause, int64_t step) {
+  const Watched& watched = cause.watched;
+  std::string text = absl::StrFormat("%s is not finite at step %d", Quoted(name), step);
+  if (!watched.uncounted) text += " (" + Describe(cause.counts) + ")";
+  if (!watched.source.empty()) text += ", from " + watched.op + " at " + watched.source;
+  return watched.facts.empty() ? text : text + ": " + watched.facts;
 }
 
-Diagnosis Watcher::Foresee(const Trace& trace, bool scaled) const {
-  return Diagnose(trace.sightings, scaled, [&](const Sighting& sighting) {
-    const auto& familiar = places_[sighting.site].familiar;
-    const auto found = familiar.find(OpKey(sighting));
+// Whether a module made its bad output. It did not if it was given a bad value, or if another
+// module did damage during the call.
+bool MadeItsOutput(const Trace& trace, const Diagnosis& diagnosis, size_t index,
+                   absl::FunctionRef<bool(const Check&)> is_same_module) {
+  const Check& output = trace.checks[index];
+  if (output.watched.subject != Subject::kOutput || output.given != 0) return false;
+  if (output.call_order == 0) return true;
+  for (size_t i = index; i > 0 && trace.checks[i - 1].order >= output.call_order; --i) {
+    if (diagnosis.harms[i - 1] == Harm::kDamage && !is_same_module(trace.checks[i - 1]))
+      return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+uint32_t Watcher::AddSite(const std::string& name, Subject subject) {
+  Site& site = sites_.emplace_back();
+  site.name = RepairUtf8(name, kMaxTagBytes - 1);
+  if (!CheckTag(site.name).ok()) site.name.insert(0, "_");
+  site.subject = subject;
+  // A quantization observer marks an empty range with infinities.
+  if (subject == Subject::kBuffer && (name.ends_with("min_val") || name.ends_with("max_val")))
+    site.from_start = kPosInf | kNegInf;
+  return sites_.size() - 1;
+}
+
+void Watcher::AddCheck(Trace& trace, Check check) {
+  Site& site = sites_.at(check.site);
+  if (check.at_start) site.from_start |= check.counts.kinds();
+  check.from_start |= site.from_start;
+  check.watched.subject = site.subject;
+  trace.checks.push_back(std::move(check));
+}
+
+Diagnosis Watcher::Preview(const Trace& trace, bool scaled) const {
+  return Diagnose(trace.checks, scaled, [&](const Check& check) {
+    const auto& familiar = sites_[check.site].familiar;
+    const auto found = familiar.find(OpKey(check));
     return found == familiar.end() ? 0 : found->second;
   });
 }
 
-Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step,
-                                absl::FunctionRef<std::string()> save_evidence) {
+bool Watcher::HasNewCause(const Trace& trace, const Diagnosis& diagnosis) const {
+  if (diagnosis.harm != Harm::kDamage) return diagnosis.skipped && skips_ == kMaxSkips - 1;
+  const Check& cause = trace.checks[*diagnosis.cause];
+  return !state_is_bad_ && !cause.at_start &&
+         sites_[cause.site].health[At(Harm::kDamage)].occurrences == 0;
+}
+
+Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step, SaveEvidence save_evidence) {
   has_judged_ = true;
-  const Diagnosis diagnosis = Foresee(trace, step.scale.has_value());
+  const Diagnosis diagnosis = Preview(trace, step.scale.has_value());
   Outcome outcome = {.harm = diagnosis.harm,
                      .skipped = diagnosis.skipped,
                      .cause = "",
                      .findings = {},
-                     .rows = Chart(trace, diagnosis, step)};
+                     .rows = HeatMapRows(trace, diagnosis, step)};
+  Reported reported(sites_.size());
   if (step.scale) FollowScaler(trace, diagnosis, step, save_evidence, outcome);
-
-  // For each site, a bit for each harm that it has been reported with in this step.
-  std::vector<uint8_t> reported(places_.size());
-  bool state_is_bad = false;
-  for (size_t i = 0; i < trace.sightings.size(); ++i) {
-    const Harm harm = diagnosis.harms[i];
-    const bool is_cause = i == diagnosis.cause && harm != Harm::kNone;
-    Sighting sighting = is_cause ? WithAName(trace.sightings, i) : trace.sightings[i];
-    Place& place = places_[sighting.site];
-    if (diagnosis.harm != Harm::kDamage) place.familiar[OpKey(sighting)] |= sighting.counts.kinds();
-    state_is_bad |= harm == Harm::kDamage && IsState(sighting);
-    const bool is_op = sighting.watched.subject == Subject::kInner && !sighting.watched.op.empty();
-    if ((is_op && !is_cause) || (reported[sighting.site] >> At(harm) & 1U) != 0) continue;
-    reported[sighting.site] |= 1U << At(harm);
-
-    // Once the weights are bad, every module seems to make NaN.
-    sighting.watched.made =
-        !state_is_bad_ && !sighting.watched.exchanged &&
-        (is_cause || (sighting.watched.subject == Subject::kOutput && sighting.given == 0));
-    if (is_cause) {
-      // The batch that matters is that of the rank on which it began.
-      if (!sighting.watched.exchanged && !std::exchange(evidence_saved_[At(harm)], true))
-        sighting.watched.evidence = RepairUtf8(save_evidence());
-      if (place.health[At(harm)].occurrences < kMaxStreak) {
-        sighting.watched.lead_up = LeadUp(trace, step.number);
-      }
-      outcome.cause =
-          absl::StrFormat("%s is not finite at step %d", Quoted(place.name), step.number);
-      if (!sighting.watched.uncounted) outcome.cause += " (" + Describe(sighting.counts) + ")";
-    }
-    Report(sighting, harm, step, outcome);
+  if (diagnosis.harm != Harm::kDamage) lasting_cause_.reset();
+  ReportChecks(trace, diagnosis, step, save_evidence, reported, outcome);
+  // A rule may count bad steps in a row, so the cause is reported for as long as its damage lasts.
+  if (lasting_cause_ && (reported[lasting_cause_->site] & 1U << At(Harm::kDamage)) == 0) {
+    reported[lasting_cause_->site] |= 1U << At(Harm::kDamage);
+    Report(*lasting_cause_, Harm::kDamage, step, outcome);
   }
-  state_is_bad_ = state_is_bad;
-  NoteTheRest(trace, reported, step, outcome);
+  NoteFiniteSites(trace, reported, step, outcome);
   return outcome;
 }
 
-void Watcher::NoteTheRest(const Trace& trace, std::span<const uint8_t> reported, const Step& step,
-                          Outcome& outcome) {
-  for (uint32_t site = 0; site < places_.size(); ++site) {
-    const double magnitude = site < trace.magnitudes.size() ? trace.magnitudes[site] : -1;
+void Watcher::ReportChecks(const Trace& trace, const Diagnosis& diagnosis, const Step& step,
+                           SaveEvidence save_evidence, Reported& reported, Outcome& outcome) {
+  const bool damaged = diagnosis.harm == Harm::kDamage;
+  const bool with_loss = std::ranges::any_of(
+      trace.checks, [](const Check& check) { return check.watched.subject == Subject::kLoss; });
+  bool state_is_bad = false;
+  for (size_t i = 0; i < trace.checks.size(); ++i) {
+    const Harm harm = diagnosis.harms[i];
+    const bool is_cause = i == diagnosis.cause && harm != Harm::kNone;
+    Check check = is_cause ? WithAName(trace.checks, i) : trace.checks[i];
+    Site& site = sites_[check.site];
+    if (!damaged) site.familiar[OpKey(check)] |= check.counts.kinds();
+    state_is_bad |= harm == Harm::kDamage && IsState(check);
+    const bool is_op = check.watched.subject == Subject::kInner && !check.watched.op.empty();
+    if ((is_op && !is_cause) || (reported[check.site] & 1U << At(harm)) != 0) continue;
+    reported[check.site] |= 1U << At(harm);
+    // A harmless value would only open a second incident for the same step or the same tensor.
+    if (harm == Harm::kNone && (damaged || reported[check.site] != 1U << At(harm))) continue;
+
+    check.watched.with_loss = with_loss;
+    // Once the weights are bad, every module seems to make NaN.
+    check.watched.made = !state_is_bad_ && !check.watched.exchanged &&
+                         (is_cause || MadeItsOutput(trace, diagnosis, i, [&](const Check& other) {
+                            return sites_[other.site].name == site.name;
+                          }));
+    if (is_cause) {
+      DescribeCause(check, harm, trace, step, save_evidence);
+      outcome.cause = Summarize(site.name, check, step.number);
+      if (damaged && (check.blamed || !lasting_cause_)) lasting_cause_ = check;
+    }
+    if (lasting_cause_ && lasting_cause_->site == check.site)
+      check.watched = lasting_cause_->watched;
+    Report(check, harm, step, outcome);
+  }
+  state_is_bad_ = state_is_bad;
+}
+
+void Watcher::DescribeCause(Check& cause, Harm harm, const Trace& trace, const Step& step,
+                            SaveEvidence save_evidence) {
+  Watched& watched = cause.watched;
+  // Only the rank on which the damage began has the batch that matters.
+  if (!watched.exchanged && !std::exchange(evidence_saved_[At(harm)], true))
+    watched.evidence = RepairUtf8(save_evidence());
+  if (sites_[cause.site].health[At(harm)].occurrences < kMaxStreak)
+    watched.lead_up = LeadUp(trace, step.number);
+  watched.replay = step.replay;
+  if (watched.op.empty() && watched.phase != Phase::kInput && !cause.at_start)
+    watched.note = step.note;
+  if (cause.at_start) {
+    watched.phase = Phase::kInput;
+    watched.fault = Fault::kBadFromStart;
+    watched.facts = "it was not finite before the first step";
+  }
+}
+
+void Watcher::NoteFiniteSites(const Trace& trace, const Reported& reported, const Step& step,
+                              Outcome& outcome) {
+  for (uint32_t number = 0; number < reported.size(); ++number) {
+    Site& site = sites_[number];
+    const double magnitude = number < trace.magnitudes.size() ? trace.magnitudes[number] : -1;
     for (const Harm harm : kHarms) {
-      // A place that is looked at only when there is trouble is in order when it is not seen.
-      const bool bad_before = places_[site].health[At(harm)].occurrences > 0;
+      // Some sites are checked only on a bad step, so a site that was not checked counts as finite.
+      TagHealth& health = site.health[At(harm)];
       const bool has_value = harm == Harm::kDamage && magnitude >= 0;
-      if ((reported[site] >> At(harm) & 1U) == 0 && (bad_before || has_value)) {
-        NoteFinite(site, harm, std::max(magnitude, 0.0), step, outcome);
-      }
+      if ((reported[number] & 1U << At(harm)) != 0 || (health.occurrences == 0 && !has_value))
+        continue;
+      const Reading finite = {.counts = {}, .value = std::max(magnitude, 0.0), .order = step.order};
+      if (auto finding = Track(health, finite, step.number, step.unix_seconds))
+        outcome.findings.push_back(Recovery(site, harm, *std::move(finding), step));
     }
   }
 }
 
-void Watcher::Report(const Sighting& sighting, Harm harm, const Step& step, Outcome& outcome) {
-  Place& place = places_[sighting.site];
-  std::optional<Finding> finding = Track(place.health[At(harm)], {.counts = sighting.counts},
-                                         step.number, sighting.unix_seconds, step.attempt);
+void Watcher::Report(const Check& check, Harm harm, const Step& step, Outcome& outcome) {
+  Site& site = sites_[check.site];
+  std::optional<Finding> finding =
+      Track(site.health[At(harm)], {.counts = check.counts, .order = check.order}, step.number,
+            step.unix_seconds, step.attempt);
   if (!finding) return;
-  const TagHealth& magnitudes = place.health[At(Harm::kDamage)];
+  const TagHealth& magnitudes = site.health[At(Harm::kDamage)];
   finding->recent = RecentValues(magnitudes);
   finding->timing.finite_after_order = magnitudes.finite_step_before.after_order;
   finding->timing.finite_after_unix_seconds = magnitudes.finite_step_before.unix_seconds;
   finding->harm = harm;
-  finding->watched = sighting.watched;
-  outcome.findings.push_back({.tag = place.name,
+  finding->watched = check.watched;
+  outcome.findings.push_back({.tag = site.name,
                               .step = step.number,
-                              .unix_seconds = sighting.unix_seconds,
+                              .unix_seconds = step.unix_seconds,
                               .finding = *std::move(finding)});
 }
 
-void Watcher::NoteFinite(uint32_t site, Harm harm, double magnitude, const Step& step,
-                         Outcome& outcome) {
-  Place& place = places_[site];
-  if (auto finding = Track(place.health[At(harm)], {.counts = {}, .value = magnitude}, step.number,
-                           step.unix_seconds)) {
-    outcome.findings.push_back(Recovery(place, harm, *std::move(finding), step));
-  }
-}
-
-TaggedFinding Watcher::Recovery(const Place& place, Harm harm, Finding finding, const Step& step) {
+TaggedFinding Watcher::Recovery(const Site& site, Harm harm, Finding finding, const Step& step) {
   finding.harm = harm;
-  finding.watched.emplace().subject = place.subject;
-  return {.tag = place.name,
+  finding.watched.emplace().subject = site.subject;
+  return {.tag = site.name,
           .step = step.number,
           .unix_seconds = step.unix_seconds,
           .finding = std::move(finding)};
@@ -154,7 +215,7 @@ TaggedFinding Watcher::Recovery(const Place& place, Harm harm, Finding finding, 
 
 // Skips are counted by the scale, since several of the caller's steps may go into one update.
 void Watcher::FollowScaler(const Trace& trace, const Diagnosis& diagnosis, const Step& step,
-                           absl::FunctionRef<std::string()> save_evidence, Outcome& outcome) {
+                           SaveEvidence save_evidence, Outcome& outcome) {
   const std::optional<double> before = std::exchange(scale_, step.scale);
   if (!diagnosis.skipped) {
     if (!step.updated || !first_skip_) return;
@@ -168,12 +229,13 @@ void Watcher::FollowScaler(const Trace& trace, const Diagnosis& diagnosis, const
     skips_ = 0;
     return;
   }
-  if (!first_skip_) {
-    const Sighting& cause = trace.sightings[*diagnosis.cause];
-    first_skip_ = {.tag = places_[cause.site].name,
-                   .step = step.number,
-                   .unix_seconds = cause.unix_seconds,
-                   .finding = {}};
+  const Check& cause = trace.checks[*diagnosis.cause];
+  if (!first_skip_)
+    first_skip_ = {
+        .tag = "", .step = step.number, .unix_seconds = step.unix_seconds, .finding = {}};
+  // The incident has the step of the first skip, and its cause unless a replay finds a better one.
+  if (first_skip_->tag.empty() || cause.blamed) {
+    first_skip_->tag = sites_[cause.site].name;
     first_skip_->finding.counts = cause.counts;
     first_skip_->finding.occurrences = 1;
     first_skip_->finding.harm = Harm::kStalled;
@@ -184,14 +246,15 @@ void Watcher::FollowScaler(const Trace& trace, const Diagnosis& diagnosis, const
   const bool backed_off = !before || *step.scale < *before || *step.scale == 0;
   if (!backed_off || skips_ == kMaxSkips) return;
   if (++skips_ < kMaxSkips) return;
+  first_skip_->finding.watched->replay = step.replay;
   first_skip_->finding.watched->evidence = RepairUtf8(save_evidence());
   outcome.findings.push_back(*first_skip_);
 }
 
 std::vector<Growth> Watcher::LeadUp(const Trace& trace, int64_t step) const {
   std::vector<std::pair<double, Growth>> grown;
-  for (uint32_t site = 0; site < places_.size(); ++site) {
-    const Place& place = places_[site];
+  for (uint32_t site = 0; site < sites_.size(); ++site) {
+    const Site& place = sites_[site];
     std::vector<Sample> recent = RecentValues(place.health[At(Harm::kDamage)]);
     if (site < trace.magnitudes.size() && trace.magnitudes[site] >= 0) {
       recent.push_back({.step = step, .value = trace.magnitudes[site]});
@@ -219,43 +282,43 @@ std::vector<Growth> Watcher::LeadUp(const Trace& trace, int64_t step) const {
   return lead_up;
 }
 
-std::vector<Magnitudes> Watcher::Chart(const Trace& trace, const Diagnosis& diagnosis,
-                                       const Step& step) {
+std::vector<Magnitudes> Watcher::HeatMapRows(const Trace& trace, const Diagnosis& diagnosis,
+                                             const Step& step) {
   const auto narrow = [](double magnitude) {
     return std::isnan(magnitude)
                ? -1
                : static_cast<float>(std::min<double>(magnitude, std::numeric_limits<float>::max()));
   };
-  std::vector<float> values(std::max(places_.size(), trace.magnitudes.size()), -1);
+  std::vector<float> values(std::max(sites_.size(), trace.magnitudes.size()), -1);
   std::ranges::transform(trace.magnitudes, values.begin(), narrow);
-  for (size_t i = 0; i < trace.sightings.size(); ++i) {
-    const Sighting& sighting = trace.sightings[i];
-    float& value = values[sighting.site];
+  for (size_t i = 0; i < trace.checks.size(); ++i) {
+    const Check& check = trace.checks[i];
+    float& value = values[check.site];
     if (diagnosis.harms[i] == Harm::kNone) {
-      if (std::isfinite(value)) value = std::max(value, narrow(sighting.magnitude));
+      if (std::isfinite(value)) value = std::max(value, narrow(check.magnitude));
     } else if (!std::isnan(value)) {
-      value = sighting.counts.pos_inf > 0 ? INFINITY : -INFINITY;
-      if (sighting.counts.nan > 0) value = NAN;
+      value = check.counts.pos_inf > 0 ? INFINITY : -INFINITY;
+      if (check.counts.nan > 0) value = NAN;
     }
   }
-  return WithPlaces(heat_map_.Add(step.number, step.unix_seconds, std::move(values),
-                                  diagnosis.harm != Harm::kNone));
+  return WithSiteNames(heat_map_.Add(step.number, step.unix_seconds, std::move(values),
+                                     diagnosis.harm != Harm::kNone));
 }
 
-// Repeated now and then, in case a full spool dropped them.
-std::vector<Magnitudes> Watcher::WithPlaces(std::vector<Magnitudes> rows) {
+// The names are repeated now and then, in case a full spool dropped the row that had them.
+std::vector<Magnitudes> Watcher::WithSiteNames(std::vector<Magnitudes> rows) {
   for (Magnitudes& row : rows) {
-    if (++rows_ % 200 != 0 && places_named_ == places_.size()) continue;
-    places_named_ = places_.size();
-    for (const Place& place : places_) row.places.emplace_back(place.name, place.subject);
+    if (++rows_ % 200 != 0 && sites_named_ == sites_.size()) continue;
+    sites_named_ = sites_.size();
+    for (const Site& place : sites_) row.places.emplace_back(place.name, place.subject);
   }
   return rows;
 }
 
-Watcher::Outcome Watcher::Settle(const Step& step) {
+Watcher::Outcome Watcher::Finish(const Step& step) {
   Outcome outcome;
-  outcome.rows = WithPlaces(heat_map_.Finish());
-  for (Place& place : places_) {
+  outcome.rows = WithSiteNames(heat_map_.Finish());
+  for (Site& place : sites_) {
     for (const Harm harm : kHarms) {
       if (auto finding = RecoverIfFinite(place.health[At(harm)])) {
         outcome.findings.push_back(Recovery(place, harm, *std::move(finding), step));

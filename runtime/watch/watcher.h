@@ -2,10 +2,10 @@
 
 #include <array>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <optional>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -19,18 +19,25 @@ namespace summaryd {
 // no framework. Not thread-safe.
 class Watcher {
  public:
+  // A loss scaler that skips this many updates in a row has stalled the job.
   static constexpr int kMaxSkips = 30;
 
-  // The number for a place, which is the same each time. Any name will do.
-  uint32_t Site(const std::string& name, Subject subject);
+  // Adds a site, which is a place in the model that gets checked, and returns its number.
+  uint32_t AddSite(const std::string& name, Subject subject);
+  // Appends a check to the trace, with what is known of its site.
+  void AddCheck(Trace& trace, Check check);
 
   struct Step {
     int64_t number = 0;
     double unix_seconds = 0;
-    // A loss scaler's scale after the step. Unset: there is none.
+    uint64_t order = 0;  // The place in LoggingOrder at which the step ended.
+    // A loss scaler's scale after the step. Unset: there is no scaler.
     std::optional<double> scale;
     bool updated = false;  // An optimizer ran, as far as is known.
     uint32_t attempt = 0;
+    // These two go to the step's cause; see Watched.
+    Replay replay = Replay::kNone;
+    std::string note;
   };
   struct Outcome {
     Harm harm = Harm::kNone;
@@ -39,46 +46,57 @@ class Watcher {
     std::vector<TaggedFinding> findings;
     std::vector<Magnitudes> rows;
   };
-  // `save_evidence` is called at the first harm of each kind, and gives a path or nothing.
-  Outcome Judge(const Trace& trace, const Step& step,
-                absl::FunctionRef<std::string()> save_evidence);
+  // Saves the step's batch, and returns the file's path or an empty string. It may add sites.
+  using SaveEvidence = absl::FunctionRef<std::string()>;
+  // Calls `save_evidence` at the first harm of each kind.
+  Outcome Judge(const Trace& trace, const Step& step, SaveEvidence save_evidence);
 
-  // What Judge() would make of the step so far. Changes nothing.
-  Diagnosis Foresee(const Trace& trace, bool scaled) const;
+  // Returns what Judge() would make of the step so far. Changes nothing.
+  Diagnosis Preview(const Trace& trace, bool scaled) const;
+  // Whether the step has a cause that no open incident explains, and so is worth a replay.
+  bool HasNewCause(const Trace& trace, const Diagnosis& diagnosis) const;
 
   bool has_judged() const { return has_judged_; }
 
-  // For the end of the watch: reports the places that have recovered.
-  Outcome Settle(const Step& step);
+  // For the end of the watch: reports the sites that have recovered.
+  Outcome Finish(const Step& step);
 
  private:
-  struct Place {
+  struct Site {
     std::string name;
-    Subject subject;
-    std::array<TagHealth, 3> health;           // By Harm. The first has the magnitudes too.
-    std::map<std::string, unsigned> familiar;  // Kinds, by op and source.
+    Subject subject = Subject::kOutput;
+    unsigned from_start = 0;          // The kinds that it held when the watch began.
+    std::array<TagHealth, 3> health;  // By Harm. The one for damage also has the magnitudes.
+    // The kinds that it has held on steps without damage, by op and source line.
+    std::map<std::string, unsigned> familiar;
   };
+  // For each site, one bit for each Harm with which it was bad in this step.
+  using Reported = std::vector<uint8_t>;
 
-  void Report(const Sighting& sighting, Harm harm, const Step& step, Outcome& outcome);
-  // The places that were not reported as bad in this step.
-  void NoteTheRest(const Trace& trace, std::span<const uint8_t> reported, const Step& step,
-                   Outcome& outcome);
-  void NoteFinite(uint32_t site, Harm harm, double magnitude, const Step& step, Outcome& outcome);
+  void ReportChecks(const Trace& trace, const Diagnosis& diagnosis, const Step& step,
+                    SaveEvidence save_evidence, Reported& reported, Outcome& outcome);
+  void DescribeCause(Check& cause, Harm harm, const Trace& trace, const Step& step,
+                     SaveEvidence save_evidence);
+  void Report(const Check& check, Harm harm, const Step& step, Outcome& outcome);
+  void NoteFiniteSites(const Trace& trace, const Reported& reported, const Step& step,
+                       Outcome& outcome);
   void FollowScaler(const Trace& trace, const Diagnosis& diagnosis, const Step& step,
-                    absl::FunctionRef<std::string()> save_evidence, Outcome& outcome);
+                    SaveEvidence save_evidence, Outcome& outcome);
   std::vector<Growth> LeadUp(const Trace& trace, int64_t step) const;
-  std::vector<Magnitudes> Chart(const Trace& trace, const Diagnosis& diagnosis, const Step& step);
-  std::vector<Magnitudes> WithPlaces(std::vector<Magnitudes> rows);
-  static TaggedFinding Recovery(const Place& place, Harm harm, Finding finding, const Step& step);
+  std::vector<Magnitudes> HeatMapRows(const Trace& trace, const Diagnosis& diagnosis,
+                                      const Step& step);
+  std::vector<Magnitudes> WithSiteNames(std::vector<Magnitudes> rows);
+  static TaggedFinding Recovery(const Site& site, Harm harm, Finding finding, const Step& step);
 
-  std::vector<Place> places_;
-  std::map<std::pair<std::string, Subject>, uint32_t> sites_;
-  std::array<bool, 2> evidence_saved_{};  // For damage, and for what was contained.
+  std::deque<Site> sites_;  // A deque, so that a reference survives a callback that adds a site.
+  std::array<bool, 2> evidence_saved_{};  // For damage, and for a NaN that was contained.
+  // The cause of the damage, for as long as each step does damage.
+  std::optional<Check> lasting_cause_;
   bool state_is_bad_ = false;
   bool has_judged_ = false;
 
   HeatMap heat_map_;
-  size_t places_named_ = 0;
+  size_t sites_named_ = 0;
   uint64_t rows_ = 0;
 
   std::optional<double> scale_;

@@ -12,7 +12,7 @@ namespace {
 using protozero::pbf_wire_type;
 using protozero::pbf_writer;
 
-// Field numbers of summaryd.v1.Record. Those of the smaller messages stand at their one use.
+// Field numbers of summaryd.v1.Record. Smaller messages have their numbers where they are written.
 constexpr uint32_t kTag = 1;
 constexpr uint32_t kStep = 2;
 constexpr uint32_t kWallTime = 3;
@@ -59,6 +59,13 @@ void AddWatched(pbf_writer message, const Watched& watched) {
   }
   message.add_uint64(11, watched.order);
   message.add_bool(12, watched.exchanged);
+  message.add_bool(13, watched.with_loss);
+  AddBytes(message, 14, watched.facts);
+  message.add_enum(15, static_cast<int32_t>(watched.fault));
+  AddBytes(message, 16, watched.code);
+  if (watched.batch) message.add_uint32(17, *watched.batch);
+  message.add_enum(18, static_cast<int32_t>(watched.replay));
+  AddBytes(message, 19, watched.note);
 }
 
 // Writes the common fields; `add_kind` adds the rest.
@@ -76,7 +83,7 @@ std::string EncodeRecord(const Point& point, size_t expected_bytes, const AddKin
 
 }  // namespace
 
-// The hot path: no allocation, and no bounds check that the buffer's size does not already settle.
+// This is the hot path, so it allocates nothing. The caller has checked the buffer's size.
 char* PutScalar(const Point& point, double value, char* out) {
   out = PutVarint(out, kTag, pbf_wire_type::length_delimited, point.tag.size());
   out = std::ranges::copy(point.tag, out).out;
@@ -204,6 +211,7 @@ std::string EncodeFinding(const Point& point, const Finding& finding) {
     message.add_enum(10, static_cast<int32_t>(finding.harm));
     if (finding.watched) AddWatched(pbf_writer(message, 11), *finding.watched);
     message.add_uint32(13, finding.attempt);
+    message.add_bool(14, finding.under_watch);
     pbf_writer timing(message, 12);
     timing.add_uint64(1, finding.timing.order);
     timing.add_uint64(2, finding.timing.finite_after_order);

@@ -26,9 +26,9 @@ class StartingPoint {
   StartingPoint() = default;
   explicit StartingPoint(Attempts attempts) : before_(std::move(attempts)) {}
 
-  // Takes the first step of one of the newcomer's tags. If the tag had reached that step before,
-  // its steps start again, and so a new attempt starts. Newcomers that were made together start
-  // only one.
+  // Takes the first step of a tag of the new writer or watch. If the tag had reached that step
+  // before, a new attempt starts. Writers and watches that were made together start only one
+  // attempt.
   void NoteFirstStep(uint64_t tag_hash, int64_t step, Attempts& attempts) const {
     const auto last = before_.last_steps.find(tag_hash);
     if (last == before_.last_steps.end() || step > last->second) return;

@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "runtime/base/checksum.h"
 #include "runtime/base/clock.h"
@@ -30,7 +31,7 @@ std::string OrEnv(const std::string& value, const char* name) {
   return value.empty() ? GetEnv(name).value_or("") : value;
 }
 
-// As PyTorch names it.
+// Returns the name that PyTorch's writer would choose.
 std::string DefaultLogDir(const std::string& comment) {
   return "runs/" + absl::FormatTime("%b%d_%H-%M-%S", absl::Now(), absl::LocalTimeZone()) + "_" +
          HostName() + comment;
@@ -79,7 +80,7 @@ absl::StatusOr<std::string> LocalPath(const std::string& log_dir) {
     if (!absl::StartsWithIgnoreCase(log_dir, prefix)) continue;
     // What is left starts with a slash only in "file://runs", which fsspec takes as relative.
     path = PercentDecode(log_dir.substr(std::string_view(prefix).size()));
-    path = path.starts_with('/') ? path.substr(1) : "/" + path;
+    path = path.starts_with('/') ? path.substr(1) : absl::StrCat("/", path);
     break;
   }
   if (path.find("://") != std::string::npos || path.find('\0') != std::string::npos)
@@ -119,7 +120,8 @@ absl::StatusOr<Destination> ResolveDestination(const WriterOptions& options) {
 
   StreamHeader& header = destination.header;
   const fs::path log_dir = working_dir / destination.log_dir;
-  // Resolved, so that two spellings of one folder are one owner.
+  // Resolve symlinks, so that two spellings of one folder count as the same owner of the run's
+  // name.
   const fs::path resolved = fs::weakly_canonical(log_dir, error);
   header.log_dir = WithoutTrailingSlash(error ? log_dir.lexically_normal() : resolved).string();
   const std::string run = OrEnv(options.run, "SUMMARYD_RUN");

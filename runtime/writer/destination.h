@@ -29,7 +29,7 @@ struct Destination {
   std::string log_dir;                   // The LocalPath() of what the user gave, or the default.
   Duration exit_wait = Duration::max();  // The longest that close() and the exit may wait.
   bool is_rank = false;
-  bool joins_job = false;  // That of header.job_id, although this process is no part of it.
+  bool joins_job = false;  // Join the job header.job_id, although this process is no part of it.
   uint64_t spool_cap_bytes = 0;
   std::string program;
 };

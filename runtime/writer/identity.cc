@@ -28,7 +28,8 @@ std::optional<uint32_t> EnvNumber(const char* name) {
   return static_cast<uint32_t>(*value);
 }
 
-// Slurm numbers the tasks of a sweep just as it does ranks. Ranks also need a way to meet.
+// Slurm numbers the tasks of a sweep just as it numbers ranks. Only ranks have a way to reach each
+// other.
 bool TasksTalkToEachOther() {
   for (const char* name : {"MASTER_ADDR", "JAX_COORDINATOR_ADDRESS", "TF_CONFIG", "HOROVOD_SIZE"}) {
     if (GetEnv(name)) return true;

@@ -66,13 +66,13 @@ bool JobLink::SuperviseHelper() {
   return status.ok();
 }
 
-// The process that this starts takes the Shipper's seat, forks and exits. So the helper is nobody's
-// child: the job's own wait() never meets it, and it is never left a zombie.
+// The process that this starts takes the Shipper's lock, forks and exits. So the helper is no child
+// of the job: the job's own wait() never returns it, and it is never left a zombie.
 absl::Status JobLink::StartHelper() const {
-  // Holding one of the job's pipes would keep whoever reads it waiting.
+  // The helper must not inherit the job's pipes, or their readers would wait for it to exit.
   const absl::StatusOr<pid_t> pid = Spawn({.argv = {program_, "helper", dir_->path()}});
   if (!pid.ok()) return absl::InternalError("the helper: " + MessageOf(pid.status()));
-  int result = 0;  // Stays so if the job reaps its children by itself.
+  int result = 0;  // It stays 0 if the job has reaped the child itself.
   while (waitpid(*pid, &result, 0) < 0 && errno == EINTR) {
   }
   if (WIFEXITED(result) && WEXITSTATUS(result) != 0) {

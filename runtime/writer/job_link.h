@@ -12,7 +12,7 @@
 
 namespace summaryd {
 
-// A process's tie to its job: keeps the job's helper running, and prints what it has to say.
+// A process's link to its job. It keeps the job's helper running, and prints the helper's notices.
 // The Writer starts no thread, so both happen within the user's calls. Not thread-safe.
 class JobLink {
  public:

@@ -117,14 +117,14 @@ void AwaitDelivery(std::span<const std::shared_ptr<OpenStream>> streams, Instant
   const Instant start = Now();
   Instant next_report = start + kReportInterval;
   ProgressTimer timer(interrupted);
-  std::set<std::string> told_runs;  // A run's sub-runs have nothing to add.
+  std::set<std::string> told_runs;  // Report each run once, and not again for each of its sub-runs.
   for (const std::shared_ptr<OpenStream>& stream : streams) {
     const spool::StreamControl& control = stream->writer->control();
     std::string reason;
     const auto must_end = [&] {
       reason = timer.ReasonToEnd(*stream);
       if (Now() - since >= stream->exit_wait) reason = "SUMMARYD_EXIT_WAIT ended the wait";
-      // Closing has made the Shipper try again, and that try decides.
+      // Closing has made the Shipper try again, so give up only once that try has failed.
       if (control.away_since_unix_seconds != 0 &&
           (control.failures != stream->failures_at_close || Now() > start + kFreshTry)) {
         reason = "the daemon is not taking it (" + Printable(control.last_error.Load()) + ")";

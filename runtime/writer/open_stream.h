@@ -25,7 +25,7 @@ struct OpenStream {
   std::string address;
   Duration exit_wait = Duration::max();
   uint32_t failures_at_close = 0;  // The control block's count when the stream was closed.
-  bool awaited = false;            // It is closed, and has had its wait.
+  bool awaited = false;            // The stream is closed, and a wait for its delivery has ended.
 };
 
 // Waits until readers can see what `request` covers. Gives up at once if the daemon is away.
@@ -50,6 +50,7 @@ void AwaitDelivery(std::span<const std::shared_ptr<OpenStream>> streams, Instant
 // A language binding runs a logging call's wait through this. Python's releases the GIL, and runs
 // signal handlers whenever `interrupted` is polled.
 using Wait = absl::FunctionRef<void(Interrupted interrupted)>;
-inline void (*run_wait)(Wait wait) = [](Wait wait) { wait(NeverInterrupted); };
+inline void WaitPlainly(Wait wait) { wait(NeverInterrupted); }
+inline void (*run_wait)(Wait wait) = WaitPlainly;
 
 }  // namespace summaryd

@@ -58,7 +58,7 @@ Attempts& Process::AttemptsAt(const StreamHeader& header) {
   Attempts& attempts = attempts_[absl::StrCat(header.address, "\n",
                                               header.address.empty() ? header.log_dir : header.run,
                                               "\n", header.rank)];
-  // A run may have a thousand sub-runs, and their writers only follow its attempts.
+  // A run may have a thousand sub-runs, so opening one must not scan every writer.
   if (!header.subrun.empty()) return attempts;
   for (const Member* writer : writers_) writer->ShareLastSteps(attempts);
   return attempts;

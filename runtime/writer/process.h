@@ -48,14 +48,15 @@ class Process {
   absl::StatusOr<std::shared_ptr<OpenStream>> StartStream(const Destination& destination)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
-  // Closes `stream`. The process waits for it at exit, unless somebody has by then.
+  // Closes `stream`. The process waits for its delivery at exit, unless close() has done so by
+  // then.
   void CloseStream(std::shared_ptr<OpenStream> stream, const Destination& destination,
                    std::string_view exit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
-  // Forgets closed streams that were delivered. With the last one the helper is free to exit.
+  // Forgets the closed streams that were delivered. Once none is left, the helper may exit.
   void Prune() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
-  // True the first time that it is asked of an incident.
+  // Returns true only the first time that it is called with an incident.
   bool IsNewStop(const std::string& incident) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) {
     return stops_.insert(incident).second;
   }

@@ -1,6 +1,8 @@
 #include "runtime/writer/tag_checker.h"
 
+#include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "absl/functional/bind_front.h"
 #include "runtime/base/clock.h"
@@ -30,7 +32,10 @@ void TagChecker::Check(Tag& tag, const Point& point, const Reading& reading) {
     gate_.Hold({.tag = std::string(point.tag),
                 .reading = reading,
                 .step = point.step,
-                .unix_seconds = point.wall_time_unix_seconds},
+                .unix_seconds = point.wall_time_unix_seconds,
+                .previous_unix_seconds =
+                    std::max(std::exchange(tag.held_unix_seconds, point.wall_time_unix_seconds),
+                             tag.health.last_finite.unix_seconds)},
                absl::bind_front(&TagChecker::Release, this));
     return;
   }

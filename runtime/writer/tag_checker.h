@@ -25,6 +25,7 @@ class TagChecker {
     TagHealth health;
     std::unique_ptr<TagHealth> harmless;  // For masks and skipped steps, while there are any.
     int64_t last_step = 0;
+    double held_unix_seconds = 0;  // When the skip gate last held one of its values.
     bool logged_without_step = false;
   };
   using OnFinding = std::function<void(const Point& point, const Finding& finding)>;

@@ -65,8 +65,8 @@ Writer& Writer::operator=(Writer&& other) noexcept {
 }
 
 Writer::~Writer() {
-  // A signal handler's exit() has cut one of this thread's calls short. Its state cannot be
-  // touched.
+  // A signal handler has called exit() inside one of this thread's calls, so the writer's state is
+  // not safe to touch.
   if (WritersLock::Reentered()) std::ignore = core_.release();
   if (core_) core_->Close();
 }
@@ -84,7 +84,7 @@ bool Writer::Flush(std::chrono::duration<double> timeout) { return core_->Flush(
 void Writer::Close() { core_->Close(); }
 
 void Writer::LogTap(std::string_view name, const TensorView& values, int64_t step) {
-  ThrowIfError(core_->Tap(name, CheckFinite(values), step, UnixSeconds()));
+  ThrowIfError(core_->Tap(name, CheckFinite(values), step));
 }
 
 void Writer::LogHistogram(std::string_view tag, const TensorView& values, int64_t step) {

@@ -24,7 +24,7 @@ constexpr double kMaintenanceSeconds = 0.05;
 // The longest that a finding waits for the end of a watch's step.
 constexpr double kLongestStepSeconds = 30;
 constexpr size_t kMaxWarnings = 20;
-// Each holds a descriptor, and a line for each of 1,000 classes would use up the usual soft limit.
+// Past this many sub-runs, raise the limit on open files. Each sub-run holds a descriptor.
 constexpr size_t kManySubRuns = 64;
 constexpr size_t kKeptImageBytes = 8 * kMiB;
 
@@ -156,6 +156,7 @@ bool WriterCore::TryLogScalar(const Call& call, double value) {
   }
   spool.control().last_step.store(point.step, std::memory_order_relaxed);
   tag->last_step = point.step;
+  if (call.checked) logged_step_ = point.step;
   TrackFinite(tag->health, point.step, value, call.now_unix_seconds);
   return true;
 }
@@ -206,8 +207,8 @@ absl::Status WriterCore::AddImage(std::string_view tag, const TensorView& pixels
   Stats stats;
   const std::string prefix = EncodeImagePrefix(call.point, layout->Blank(), layout->bytes());
   const size_t size = prefix.size() + layout->bytes();
-  // Fresh memory would cost a fault for each page, which is more than the rendering.
-  // The buffer is taken out, because a signal handler may log an image while this call waits.
+  // Reuse a buffer, because faulting in fresh pages costs more than the rendering. The buffer is
+  // moved out, since a signal handler may log an image while this call waits.
   thread_local std::string kept;
   std::string record = size <= kKeptImageBytes ? std::move(kept) : std::string();
   record.resize(std::max(size, record.size()));
@@ -254,6 +255,7 @@ absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::stri
     MaintainIfDue(call.now_unix_seconds);
     if (stream_) stream_->writer->control().last_step.store(point.step, std::memory_order_relaxed);
     if (call.checked) {
+      if (call.has_step) logged_step_ = point.step;
       tags_.Check(
           *tag,
           {.tag = point.tag, .step = point.step, .wall_time_unix_seconds = call.now_unix_seconds},
@@ -280,16 +282,18 @@ absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::stri
   return call.checked ? CheckStop() : absl::OkStatus();
 }
 
-absl::Status WriterCore::Tap(std::string_view tag, const Stats& stats, int64_t step,
-                             double unix_seconds, bool may_be_mask) {
+absl::Status WriterCore::Tap(std::string_view tag, const Stats& stats, int64_t step, uint64_t order,
+                             bool may_be_mask) {
   const WritersLock lock;
   SUMMARYD_ASSIGN_OR_RETURN(TagChecker::Tag* const state, tags_.FindOrAdd(tag, step));
   MaintainIfDue(UnixSeconds());
-  const Point point = {.tag = tag, .step = step, .wall_time_unix_seconds = unix_seconds};
+  const Point point = {.tag = tag, .step = step, .wall_time_unix_seconds = UnixSeconds()};
+  Reading reading = Reading::Of(stats);
+  reading.order = order;
   if (may_be_mask && stats.counts.kinds() == kNegInf) {
-    tags_.CheckMask(*state, point, Reading::Of(stats));
+    tags_.CheckMask(*state, point, reading);
   } else {
-    tags_.Check(*state, point, Reading::Of(stats));
+    tags_.Check(*state, point, reading);
   }
   return absl::OkStatus();
 }
@@ -303,7 +307,7 @@ void WriterCore::OpenWatch() {
 
 void WriterCore::CloseWatch() {
   const WritersLock lock;
-  watches_->open = std::max(watches_->open - 1, 0);  // A forked child has forgotten its parent's.
+  watches_->open = std::max(watches_->open - 1, 0);  // A forked child's count starts at 0.
   ReleaseFindings();
 }
 
@@ -354,7 +358,8 @@ absl::Status WriterCore::AddMagnitudes(std::span<const Magnitudes> rows, double 
   return absl::OkStatus();
 }
 
-void WriterCore::Report(const Point& point, const Finding& finding) {
+void WriterCore::Report(const Point& point, Finding finding) {
+  finding.under_watch = watches_->open > 0;
   const bool is_onset =
       !finding.recovered && finding.occurrences <= 1 && finding.harm != Harm::kNone;
   if (is_onset && open_) EnsureStream();
@@ -364,7 +369,7 @@ void WriterCore::Report(const Point& point, const Finding& finding) {
   const bool spooled = Append(EncodeFinding(point, finding), Weight::kUrgent);
   if (!is_onset || (finding.watched && !finding.watched->made)) return;
   if (!spooled) {
-    // No daemon will hear of it.
+    // The spool had no room for the finding, so stderr is the only place to report it.
     Tell(absl::StrFormat("ALERT in run %s: %s is not finite at step %d (%s)",
                          Quoted(destination_.header.run), Quoted(point.tag), point.step,
                          Describe(finding.counts)));
@@ -411,6 +416,11 @@ std::optional<int64_t> WriterCore::LatestStep() const {
   const WritersLock lock;
   if (!open_) return std::nullopt;
   return stream_ ? stream_->writer->control().last_step.load() : 0;
+}
+
+std::optional<int64_t> WriterCore::TakeLoggedStep() {
+  const WritersLock lock;
+  return std::exchange(logged_step_, std::nullopt);
 }
 
 bool WriterCore::MustWaitForRoom(size_t record_bytes, Weight weight) {
@@ -473,7 +483,8 @@ bool WriterCore::Append(std::string_view record, Weight weight) {
 }
 
 void WriterCore::Refuse(const Point& point, std::string_view reason) {
-  if (!Append(EncodeRefusal(point, reason), Weight::kSmall)) return;  // That counted it.
+  // Append() has counted the drop.
+  if (!Append(EncodeRefusal(point, reason), Weight::kSmall)) return;
   ++stream_->writer->control().dropped;
   Drop(reason);
 }
@@ -572,7 +583,8 @@ void WriterCore::Close(Interrupted interrupted) {
     for (const auto& [name, subrun] : subruns_) end(*subrun);
     end(*this);
   }
-  std::ranges::reverse(streams);  // The run's own stream speaks for those of its sub-runs.
+  // Wait first for the run's own stream, whose warning covers the sub-runs.
+  std::ranges::reverse(streams);
   AwaitDelivery(streams, Now(), interrupted);
   const WritersLock lock;
   Process::Get().Prune();

@@ -60,15 +60,15 @@ class WriterCore final : public Process::Member {
   absl::Status AddImage(std::string_view tag, const TensorView& pixels, std::string_view format,
                         const When& when, const std::optional<Stats>& original = std::nullopt);
   absl::Status AddText(std::string_view tag, std::string_view text, const When& when);
-  // As purge_step does.
+  // Has TensorBoard forget this step and all later ones, as purge_step does.
   void Purge(int64_t step);
   // Any other kind. An empty result from `encode` stands for a record that would be too large.
   absl::Status Add(std::string_view tag, const Reading& reading, const When& when,
                    absl::FunctionRef<std::string(const Point&)> encode);
 
-  // Checks a tensor and stores nothing of it. One whose only bad kind is -Inf may be taken for a
-  // mask. `unix_seconds` is when it was computed. Never gives Aborted.
-  absl::Status Tap(std::string_view tag, const Stats& stats, int64_t step, double unix_seconds,
+  // Checks a tensor without storing it. With `may_be_mask`, a tensor whose only bad values are -Inf
+  // is harmless. `order` is its place in LoggingOrder, or 0 for now. Never returns Aborted.
+  absl::Status Tap(std::string_view tag, const Stats& stats, int64_t step, uint64_t order = 0,
                    bool may_be_mask = true);
 
   // While a watch is open, the finding of a logged value waits in the spool for the end of the
@@ -83,16 +83,20 @@ class WriterCore final : public Process::Member {
   void ReportStep(std::span<const TaggedFinding> findings, int64_t step, double unix_seconds,
                   bool skipped);
   absl::Status AddMagnitudes(std::span<const Magnitudes> rows, double unix_seconds);
-  // Before a flush in the middle of a step that the scaler is about to skip.
+  // Reports the held values as harmless. For a flush within a step that the scaler is about to
+  // skip.
   void ExcuseHeld();
   // Aborted if a rule asks the job to end, as from an Add call.
   absl::Status CheckStop();
 
-  // Of the latest summary or watched step. Nothing if the writer is closed.
+  // Returns the step of the latest summary or watched step, or nothing if the writer is closed.
   std::optional<int64_t> LatestStep() const;
+  // Returns the step of the user's latest summary, if there has been one since the last call.
+  std::optional<int64_t> TakeLoggedStep();
 
-  // A writer for a folder below this one's, whose incidents are this run's. Flush() and Close()
-  // cover it. The first kind is kept for as long as this writer; the second is the caller's.
+  // These two return a writer for a folder below this one's, whose incidents are this run's.
+  // Flush() and Close() cover it. This writer keeps the result of SubRun(), and the caller that of
+  // OpenSubRun().
   absl::StatusOr<WriterCore*> SubRun(const std::string& name);
   absl::StatusOr<std::unique_ptr<WriterCore>> OpenSubRun(std::string_view name);
 
@@ -135,14 +139,13 @@ class WriterCore final : public Process::Member {
                    spool::Weight weight, std::string_view reason = "")
       ABSL_LOCKS_EXCLUDED(WritersMutex());
   absl::Status LogScalar(const Call& call, double value) ABSL_LOCKS_EXCLUDED(WritersMutex());
-  // The short way, for a finite value of a healthy tag. False, with nothing done, in any other
-  // case.
+  // The fast path, for a finite value of a healthy tag. Returns false, with nothing done, in any
+  // other case.
   bool TryLogScalar(const Call& call, double value) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void MaintainIfDue(double now_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
   absl::Status TakeStop() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
-  void Report(const Point& point, const Finding& finding)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  void Report(const Point& point, Finding finding) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
   // Has the Shipper leave the findings in the spool until that time, or until they are released.
   void HoldFindings(double until_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
@@ -197,6 +200,7 @@ class WriterCore final : public Process::Member {
   const std::shared_ptr<Watches> watches_ ABSL_PT_GUARDED_BY(WritersMutex());
   TagChecker tags_ ABSL_GUARDED_BY(WritersMutex());
 
+  std::optional<int64_t> logged_step_ ABSL_GUARDED_BY(WritersMutex());
   uint64_t dropped_ ABSL_GUARDED_BY(WritersMutex()) = 0;
   std::string drop_cause_ ABSL_GUARDED_BY(WritersMutex());
   bool told_of_timeout_ ABSL_GUARDED_BY(WritersMutex()) = false;

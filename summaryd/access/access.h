@@ -19,7 +19,7 @@ struct Access {
   };
 
   Mode mode = Mode::kLocal;
-  std::string keys;                // The folder. Not for kLocal.
+  std::string keys;                // The keys folder. Not for kLocal.
   Certificate certificate;         // For kTls.
   std::shared_ptr<Tokens> tokens;  // For kTls.
 };

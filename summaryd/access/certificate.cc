@@ -10,15 +10,14 @@
 #include "runtime/base/posix.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "runtime/shipper/openssl.h"
+#include "summaryd/base/openssl.h"
 
 namespace summaryd {
 namespace {
 
 namespace fs = std::filesystem;
 
-// A certificate of our making is trusted by itself, so any name will do, and this one holds at
-// every address.
+// Clients trust our own certificate directly, so it can have one fixed name at every address.
 constexpr const char* kOwnName = "summaryd";
 constexpr int kDaySeconds = 24 * 3600;
 
@@ -63,7 +62,7 @@ absl::StatusOr<Certificate> Load(const Paths& paths) {
   if (const ASN1_TIME* end = X509_get0_notAfter(chain[0].get()); X509_cmp_current_time(end) < 0)
     loaded.expired = FormatTime(end);
 
-  // Certificates alone are passed on, since a file may hold its key too.
+  // Copy only the certificates, since the file may hold the private key too.
   if (!paths.issuer.empty()) {
     SUMMARYD_ASSIGN_OR_RETURN(const std::string issuers, ReadSmallFile(paths.issuer, kMiB));
     for (const Owned<X509>& issuer : ParseCertificates(issuers)) loaded.trusted += ToPem(issuer);
@@ -141,7 +140,7 @@ absl::Status AdoptCertificate(const std::string& keys, const std::string& chain,
                                     std::pair(issuer, paths.issuer)}) {
     std::error_code error;
     if (fs::equivalent(given, link, error)) continue;
-    // A key that is lost cannot be made again.
+    // Never replace a key that is a regular file, because it could not be made again.
     if (fs::is_regular_file(fs::symlink_status(link, error)))
       fs::rename(link, link + ".old-" + Hex(RandomId()).substr(0, 8), error);
     fs::remove(link, error);

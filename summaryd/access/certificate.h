@@ -17,13 +17,13 @@ struct Certificate {
   std::string chain;
   std::string key;
   std::string trusted;  // What a client needs to verify it. Empty: the system's certificates.
-  std::string expired;  // When it did, for people. Empty: it has not.
+  std::string expired;  // When it expired, for people. Empty if it has not.
 };
 
 // NotFound if the folder has none.
 absl::StatusOr<Certificate> LoadCertificate(const std::string& keys);
 
-// Signs one for ten years.
+// Makes a self-signed certificate that lasts ten years.
 absl::Status MakeCertificate(const std::string& keys);
 // Links the user's own files into the folder, so that their renewal needs only a restart. `issuer`
 // may be empty.

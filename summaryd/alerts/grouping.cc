@@ -76,6 +76,9 @@ uint64_t SeriesOf(const Tensor& tensor) {
 
 bool WentBadAlong(const v1::Incident& incident, const Tensor& tensor) {
   if (!incident.has_first()) return true;
+  // A watch knows that this tensor was only handed a bad value, however slowly that has spread.
+  if (tensor.has_watched() && !tensor.watched().made() && incident.first().has_watched())
+    return true;
   if (const Tensor* other = CounterpartOf(incident, tensor)) {
     return !WasFiniteAtTwoStepsAfter(tensor, other->step()) &&
            !WasFiniteAtTwoStepsAfter(*other, tensor.step());

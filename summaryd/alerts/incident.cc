@@ -14,8 +14,9 @@ constexpr int kMaxRanks = 4096;
 constexpr size_t kMaxSoleRanks = 256;
 constexpr int64_t kSeveralRanks = -1;
 
-// A place in a training step that is the same on every rank. A logged or tapped value may come
-// from anywhere in the step, so it gives way to a watched one that is known to be its rank's own.
+// Returns a tensor's place in its training step, which is the same on every rank. A logged or
+// tapped value may come from anywhere in the step. So it comes after a watched tensor that went bad
+// on its own rank, and before a gradient that the ranks had exchanged.
 std::pair<int, uint64_t> PlaceInStep(const Incident::Tensor& tensor) {
   constexpr int kLogged = v1::Watched::PHASE_BACKWARD + 1;
   const v1::Watched& watched = tensor.watched();
@@ -39,14 +40,15 @@ void CountRank(Incident& incident, const Incident::Tensor& tensor) {
   }
 }
 
-// Whether it was logged at the first's step, and is bad on no other rank.
+// Whether the tensor was logged at the step of the incident's first tensor, and is bad on no other
+// rank.
 bool IsAlone(const Incident& incident, const Incident::Tensor& tensor) {
   if (tensor.has_watched() || tensor.step() != incident.first().step()) return false;
   const auto known = incident.sole_ranks().find(NameAndStep(tensor));
   return known != incident.sole_ranks().end() && known->second != kSeveralRanks;
 }
 
-// Takes one off a list that is one too long, but not one that may yet be blamed.
+// Removes one tensor from a `followed` list that is one too long, but none that may yet be blamed.
 void Shorten(Incident& incident) {
   auto& followed = *incident.mutable_followed();
   int place = kMaxListed;
@@ -67,7 +69,8 @@ bool BlameTheLoneRank(Incident& incident) {
   auto better = std::ranges::find_if(
       followed, [&](const Incident::Tensor& tensor) { return IsAlone(incident, tensor); });
   if (better == followed.end()) {
-    // It only seemed alone, while the other ranks' findings were on their way.
+    // The first tensor only seemed alone while the other ranks' findings were on their way. Go back
+    // to the earliest.
     better = std::ranges::find_if(followed, [&](const Incident::Tensor& tensor) {
       return tensor.stream_id() == first.stream_id() &&
              tensor.seen_unix_seconds() < first.seen_unix_seconds();
@@ -107,10 +110,12 @@ bool HoldsAsBad(const Incident& incident, uint64_t stream_id, uint64_t key) {
   return member != nullptr && std::ranges::count(member->bad_tags(), key) > 0;
 }
 
-// Within a stream, findings arrive in order unless they say otherwise. Ranks keep step with each
-// other but not their clocks, while the processes of one rank share a clock but not what their
-// steps count.
+// One process numbers its tensors in execution order. The processes of one rank share a clock, but
+// may count steps differently. Ranks count steps alike, but their clocks may differ.
 bool RanBefore(const Incident::Tensor& newcomer, const Incident::Tensor& other) {
+  if (newcomer.process() == other.process() && newcomer.timing().order() != 0 &&
+      other.timing().order() != 0)
+    return newcomer.timing().order() < other.timing().order();
   if (newcomer.stream_id() == other.stream_id() && !newcomer.backdated()) return false;
   if (newcomer.rank() == other.rank())
     return newcomer.seen_unix_seconds() < other.seen_unix_seconds();
@@ -162,7 +167,7 @@ bool Escalate(Incident& incident, const Verdict& verdict) {
   const bool raised = verdict.severity > incident.severity();
   if (incident.severity() < Incident::SEVERITY_WARNING) incident.set_routed_only(true);
   if (verdict.severity >= Incident::SEVERITY_WARNING) {
-    // Plain spread does not undo a rule's choice of receivers, unless the rule chose none.
+    // A tensor that is only spread keeps a rule's choice of receivers, unless the rule chose none.
     const bool is_spread = incident.diverged() && !raised && verdict.rule.empty();
     if (!verdict.routed_only && (!is_spread || incident.notify().empty()))
       incident.clear_routed_only();

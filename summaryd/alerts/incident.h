@@ -1,4 +1,4 @@
-// Questions about one incident, and changes to it, that need no other.
+// Functions that read or change a single incident.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +16,8 @@ bool Contains(const Range& values, uint64_t value) {
 
 const v1::Incident::Member* MemberOf(const v1::Incident& incident, uint64_t stream_id);
 
-// What a finding is about, in a stream. For a logged tensor that does damage, the hash of its tag.
+// Returns the key of the tensor that a finding is about, within its stream. For damage to a logged
+// tensor in the first attempt, that is the hash of its tag.
 uint64_t KeyOf(const v1::Record& record);
 
 // Whether the job ended because a rule asked it to.
@@ -24,7 +25,7 @@ inline bool IsStop(const v1::Exit& exit) {
   return exit.type() == "summaryd.Stopped" || exit.type() == "summaryd::Stopped";
 }
 
-// The last of those that it lists.
+// Returns the last tensor that the incident lists.
 const v1::Incident::Tensor& LatestTensor(const v1::Incident& incident);
 
 // Whether the incident waits for that tensor of that stream to recover.
@@ -33,7 +34,8 @@ bool HoldsAsBad(const v1::Incident& incident, uint64_t stream_id, uint64_t key);
 // Whether `newcomer` came earlier in execution order.
 bool RanBefore(const v1::Incident::Tensor& newcomer, const v1::Incident::Tensor& other);
 
-// Lists a tensor in its place. Returns whether it became the incident's first.
+// Adds a tensor to the incident in execution order. Returns whether the incident's first tensor
+// changed.
 bool AddTensor(v1::Incident& incident, v1::Incident::Tensor tensor);
 
 void AddRank(v1::Incident& incident, uint32_t rank);
@@ -44,7 +46,7 @@ void Blame(v1::Incident& incident, const std::string& tag);
 // Takes on a verdict's severity, receivers and stop. Returns whether that escalates the incident.
 bool Escalate(v1::Incident& incident, const Verdict& verdict);
 
-// Makes it fire, as of `unix_seconds`. Returns whether it had resolved.
+// Makes the incident fire, as of `unix_seconds`. Returns whether it had resolved before.
 bool MarkActive(v1::Incident& incident, int64_t step, double unix_seconds);
 void MarkResolved(v1::Incident& incident, double unix_seconds);
 

@@ -13,11 +13,12 @@ namespace {
 
 using v1::Incident;
 
-constexpr int kMaxBadTags = 1000;  // For each stream. More are counted, but not waited for.
+// An incident waits for this many tags of a stream to recover. It only counts the others.
+constexpr int kMaxBadTags = 1000;
 constexpr int kMaxAnnouncements = 100;
 // A tensor goes bad along with a recent incident or with none, so a search can stop this far back.
 constexpr size_t kJoinDepth = 32;
-// Failures of one job that are further apart than this are told apart.
+// Failures of one job that are further apart than this get separate incidents.
 constexpr double kSameFailureSeconds = 60;
 
 bool IsEnding(const Incident& incident) {
@@ -69,6 +70,7 @@ Incident::Tensor TensorOf(const v1::StreamHeader& stream, const v1::Record& reco
   *tensor.mutable_timing() = finding.timing();
   if (finding.has_watched()) *tensor.mutable_watched() = finding.watched();
   tensor.set_backdated(finding.has_watched());
+  tensor.set_under_watch(finding.under_watch());
   if (streak.length() <= 1 || !std::isfinite(streak.start_unix_seconds()))
     return WithOrigin(std::move(tensor), stream, record.wall_time_unix_seconds());
   tensor.set_step(streak.start_step());
@@ -154,7 +156,7 @@ IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const Bre
   const auto note = [&](Incident& incident) {
     index_.NoteDataApplied(incident, stream.stream_id(), sequence);
   };
-  // The caller may have chosen the time.
+  // The user may have given the record any time, even one before the stream began.
   const double seen = std::max(unix_seconds, stream.started_unix_seconds());
   const uint64_t key = StableHash(breach.tensor.name());
   Incident* news = breach.recovered ? Recover(stream, breach.reason, key, seen, note)
@@ -195,7 +197,7 @@ Incident* IncidentBook::IncidentFor(const v1::StreamHeader& stream, const v1::Re
   const v1::Finding& finding = record.finding();
   Incident* holder = HolderOf(stream, Incident::REASON_NONFINITE, KeyOf(record));
   if (verdict.severity == Incident::SEVERITY_INFO) {
-    // What does no damage neither takes the blame for anything, nor keeps it from resolving.
+    // A harmless value never joins an incident with damage, which it would keep from resolving.
     if (holder != nullptr) return holder;
     const auto is_twin = [&](const Incident& incident) {
       return IsNonfinite(incident) && incident.severity() == Incident::SEVERITY_INFO &&
@@ -213,7 +215,8 @@ Incident* IncidentBook::IncidentFor(const v1::StreamHeader& stream, const v1::Re
     return of_this_attempt(other) && CanExplain(other, verdict.severity);
   });
   if (cause != nullptr || holder != nullptr) return cause != nullptr ? cause : holder;
-  // A best_loss that starts at Inf causes nothing, but a loss that does is followed at once.
+  // A best_loss that starts at Inf causes nothing. A loss that starts at Inf has other bad tensors
+  // within a step, and those join it.
   return IncidentAlong(stream, tensor, [&](const Incident& other) {
     return of_this_attempt(other) && IsNonfinite(other) &&
            other.severity() >= Incident::SEVERITY_WARNING &&
@@ -249,7 +252,7 @@ Incident* IncidentBook::OnBadValue(const v1::StreamHeader& stream, const v1::Rec
   incident->set_excused(incident->excused() && excused);
   news |= ApplyVerdict(*incident, verdict);
   const bool held = HoldsAsBad(*incident, stream.stream_id(), key);
-  // More of the same is not worth a journal entry, and a replay of it changes nothing.
+  // Nothing has changed, so no journal entry is needed, and a resend of this finding is harmless.
   if (held && !news && standing() == before) return nullptr;
   Incident::Member& member = index_.EditMember(*incident, stream.stream_id(), record.sequence());
   member.set_exited(false);
@@ -288,7 +291,7 @@ bool IncidentBook::Activate(Incident& incident, const Incident::Tensor& tensor, 
   *incident.mutable_relapse() = tensor;
   for (const Incident::Member& member : incident.members())
     index_.EditMember(incident, member.stream_id()).clear_began_order();
-  index_.AddTo(List::OfJob(incident.job_id()), incident);  // It is a recent one again.
+  index_.AddTo(List::OfJob(incident.job_id()), incident);  // Move it to the end of the job's list.
   return true;
 }
 
@@ -350,7 +353,7 @@ Incident* IncidentBook::OnFailure(const v1::StreamHeader& stream, const v1::Reco
   const Reason reason = failed ? Incident::REASON_FAILED : Incident::REASON_DIED;
   Verdict verdict = VerdictOf(FindRule(rules, reason, stream.run()),
                               failed ? Incident::SEVERITY_CRITICAL : Incident::SEVERITY_WARNING);
-  // A job that ends because a rule asked it to has not failed anew, however its other ranks go.
+  // If a rule asked the job to end, no rank's exit is a new failure.
   const bool stopped = IsStop(record.exit());
   Incident* incident = LatestOpen(
       List::WithStop(stream.job_id()), stream,
@@ -365,7 +368,7 @@ Incident* IncidentBook::OnFailure(const v1::StreamHeader& stream, const v1::Reco
   // One rank's exception says more than the deaths of the others.
   const bool says_more =
       !incident->has_exit() || (failed && incident->exit().kind() != v1::Exit::KIND_FAILED);
-  // Whoever has heard of the incident has yet to hear of this.
+  // Receivers that were told of the incident must also be told of the failure.
   const bool alarming = says_more && incident->severity() >= Incident::SEVERITY_WARNING &&
                         verdict.severity >= Incident::SEVERITY_WARNING;
   if (alarming) incident->set_alarms(incident->alarms() + 1);

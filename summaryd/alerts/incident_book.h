@@ -21,7 +21,7 @@ class IncidentBook {
   IncidentIndex& index() { return index_; }
   const IncidentIndex& index() const { return index_; }
 
-  // A stream is live from here to its exit or Disconnect(). That resolves a `lost` incident.
+  // Notes that a stream is live, until its exit or Disconnect(). This resolves a `lost` incident.
   const v1::Incident* Connect(const v1::StreamHeader& stream, double unix_seconds);
   void Disconnect(uint64_t stream_id) { live_.erase(stream_id); }
 
@@ -29,10 +29,11 @@ class IncidentBook {
     const v1::Incident* incident = nullptr;
     bool replayed = false;
   };
-  // Takes a finding or an exit, in the order of the stream's urgent lane. A replay changes nothing,
-  // and names the same incident.
+  // Takes a finding or an exit, in the order of the stream's urgent lane. A record that is sent
+  // again changes nothing, and returns the same incident.
   News Apply(const v1::StreamHeader& stream, const v1::Record& record, Rules rules);
-  // The same for the data lane. `sequence` is 0 where no record has a position.
+  // Takes a breach of a bound or spike rule. `sequence` is that of the data lane, or 0 if there is
+  // none.
   News Apply(const v1::StreamHeader& stream, const Breach& breach, uint64_t sequence,
              double unix_seconds);
   // The stream has exited. Its data may open incidents after that, so this can be repeated.
@@ -49,7 +50,7 @@ class IncidentBook {
 
   // The incidents that the job opens from now on are marked as historic, so nobody is told of them.
   void HoldAsHistory(uint64_t job_id) { historic_jobs_.insert(job_id); }
-  // Ends that, and unmarks those that still fire.
+  // Ends HoldAsHistory(), and removes the mark from the incidents that still fire.
   void Release(uint64_t job_id);
 
   // The incident that asks the stream's job to end, if any.
@@ -91,7 +92,8 @@ class IncidentBook {
   bool ApplyVerdict(v1::Incident& incident, const Verdict& verdict);
   void EndIfOver(v1::Incident& incident);
 
-  // Remembers which record had the news, for a replay. Returns `news`, which may be null.
+  // Remembers which record had the news, in case it is sent again. Returns `news`, which may be
+  // null.
   v1::Incident* Announce(v1::Incident* news, const v1::StreamHeader& stream, uint64_t position);
   v1::Incident* AnnouncedAt(const v1::StreamHeader& stream, uint64_t position) const;
 

@@ -31,7 +31,7 @@ class IncidentIndex {
     static List WithMember(uint64_t stream_id) { return {{4, stream_id, 0}}; }
     // Those that wait, or once waited, for that tensor to recover; see KeyOf().
     static List WithTensor(uint64_t stream_id, uint64_t key) { return {{5, stream_id, key}}; }
-    // The one for which that record was news.
+    // The incident for which that record was news.
     static List AnnouncedBy(uint64_t stream_id, uint64_t position) {
       return {{6, stream_id, position}};
     }

@@ -17,7 +17,7 @@ Json ToObject(const Incident::Tensor& tensor) {
                  {"nan", tensor.counts().nan()},
                  {"pos_inf", tensor.counts().pos_inf()},
                  {"neg_inf", tensor.counts().neg_inf()},
-                 {"size", tensor.counts().size()}};
+                 {"size", tensor.counts().size() == 0 ? Json() : Json(tensor.counts().size())}};
   if (!tensor.subrun().empty()) object["subrun"] = tensor.subrun();
   if (tensor.has_value()) object["value"] = tensor.value();
   if (!tensor.has_watched()) return object;
@@ -27,8 +27,19 @@ Json ToObject(const Incident::Tensor& tensor) {
   object["made"] = watched.made();
   if (!watched.op().empty()) object["op"] = watched.op();
   if (!watched.source().empty()) object["source"] = watched.source();
+  if (watched.has_batch()) object["batch"] = watched.batch();
+  if (!watched.facts().empty()) object["facts"] = watched.facts();
   if (watched.uncounted()) object["uncounted"] = true;
   return object;
+}
+
+Json ReplayOf(const Incident& incident) {
+  switch (incident.first().watched().replay()) {
+    case v1::Watched::REPLAY_REPRODUCED: return "reproduced";
+    case v1::Watched::REPLAY_NOT_REPRODUCED: return "not_reproduced";
+    case v1::Watched::REPLAY_UNAVAILABLE: return "unavailable";
+    default: return {};
+  }
 }
 
 Json ToObject(const v1::Exit& exit) {
@@ -54,7 +65,7 @@ Json ToJson(const Incident& incident) {
   Json lead_up = Json::array();
   for (const v1::Watched::Growth& growth : incident.first().watched().lead_up()) {
     lead_up.push_back({{"name", growth.name()},
-                       {"what", Subject(growth.name(), growth.subject())},
+                       {"what", DescribeSubject(growth.name(), growth.subject())},
                        {"last_values", ToJson(growth.recent())}});
   }
   return {{"id", incident.id()},
@@ -68,6 +79,7 @@ Json ToJson(const Incident& incident) {
           {"last_values", ToJson(incident.first().recent())},
           {"lead_up", std::move(lead_up)},
           {"evidence", OrNull(incident.first().watched().evidence())},
+          {"replay", ReplayOf(incident)},
           {"followed", std::move(followed)},
           {"followed_count", incident.followed_count()},
           {"tensors", std::vector(incident.names().begin(), incident.names().end())},

@@ -10,32 +10,12 @@
 #include "runtime/base/posix.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "summaryd/config/config.h"
-#include "summaryd/store/framing.h"
+#include "summaryd/events/framing.h"
 
 namespace summaryd {
 namespace {
 
 constexpr std::string_view kJournalPrefix = ".summaryd-incidents.";
-
-// The first release had one receiver, and kept its state in the incident's own fields.
-void Migrate(v1::Incident& incident) {
-  if (incident.notified_severity() == v1::Incident::SEVERITY_UNSPECIFIED &&
-      !incident.post_failed()) {
-    return;
-  }
-  v1::Incident::Delivery& delivery = *incident.add_deliveries();
-  delivery.set_receiver(kDefaultWebhook);
-  delivery.set_severity(incident.notified_severity());
-  delivery.set_resolved(incident.notified_resolved());
-  delivery.set_pending(incident.post_failed());
-  if (delivery.severity() != v1::Incident::SEVERITY_UNSPECIFIED) {
-    delivery.set_told_unix_seconds(incident.updated_unix_seconds());
-  }
-  incident.clear_notified_severity();
-  incident.clear_notified_resolved();
-  incident.clear_post_failed();
-}
 
 }  // namespace
 
@@ -63,7 +43,7 @@ absl::Status JournalWriter::Append(const std::vector<v1::Incident>& changes) {
   absl::Status status = file_->Append(bytes);
   if (status.ok()) status = file_->Sync();
   if (status.ok() && directory_) status = std::exchange(directory_, nullptr)->Sync();
-  // A file that took no byte can be tried again, or a full disk would get one with every retry.
+  // Reuse a file that is still empty, or a full disk would get a new file with every retry.
   file_is_empty_ = !status.ok() && file_->Size().value_or(1) == 0;
   if (!status.ok() && !file_is_empty_) file_.reset();
   return status;
@@ -96,31 +76,31 @@ void JournalReader::ReadFolder(Disk& disk, const Location& location) {
 void JournalReader::Read(std::string_view bytes, const std::string& name) {
   uint64_t damaged_bytes = 0;
   uint64_t damaged_places = 0;
-  bool in_damage = false;
-  while (!bytes.empty()) {
-    const ParsedFrame frame = ParseTfRecord(bytes);
+  uint64_t read_through = 0;
+  const auto skip_to = [&](uint64_t offset) {
+    damaged_places += offset > read_through ? 1 : 0;
+    damaged_bytes += offset - read_through;
+  };
+  uint32_t version = 0;
+  const auto on_frame = [&](std::string_view payload, uint64_t begin, uint64_t end) {
     v1::JournalEntry entry;
-    const bool whole =
-        frame.state == ParsedFrame::State::kWhole &&
-        entry.ParseFromArray(frame.payload.data(), static_cast<int>(frame.payload.size()));
-    if (!whole) {
-      // A length that has its own checksum can be searched for, a byte at a time.
-      if (!std::exchange(in_damage, true)) ++damaged_places;
-      ++damaged_bytes;
-      bytes.remove_prefix(1);
-      continue;
-    }
-    in_damage = false;
-    bytes.remove_prefix(frame.size);
-    if (entry.format_version() > kJournalFormatVersion) {
-      problems_.push_back(
-          absl::StrFormat("%s has journal format %d, and this release reads up to %d", name,
-                          entry.format_version(), kJournalFormatVersion));
-      return;
-    }
-    if (entry.has_incident()) Merge(std::move(*entry.mutable_incident()));
-  }
-  if (damaged_places > 0) {
+    if (!entry.ParseFromArray(payload.data(), static_cast<int>(payload.size()))) return;
+    skip_to(begin);
+    read_through = end;
+    version = std::max(version, entry.format_version());
+    if (entry.has_incident() && version <= kJournalFormatVersion)
+      Merge(std::move(*entry.mutable_incident()));
+  };
+  FrameScanner()
+      .ScanFile(
+          [&](uint64_t offset, size_t size) { return std::string(bytes.substr(offset, size)); },
+          bytes.size(), on_frame)
+      .IgnoreError();
+  skip_to(bytes.size());
+  if (version > kJournalFormatVersion) {
+    problems_.push_back(absl::StrFormat("%s has journal format %d, and this release reads up to %d",
+                                        name, version, kJournalFormatVersion));
+  } else if (damaged_places > 0) {
     problems_.push_back(absl::StrFormat("%s is torn or corrupt: skipped %s in %s", name,
                                         Plural(damaged_bytes, "byte"),
                                         Plural(damaged_places, "place")));
@@ -129,7 +109,6 @@ void JournalReader::Read(std::string_view bytes, const std::string& name) {
 
 void JournalReader::Merge(v1::Incident incident) {
   if (!std::isfinite(incident.opened_unix_seconds())) incident.clear_opened_unix_seconds();
-  Migrate(incident);
   Merged& merged = incidents_[incident.id()];
   for (v1::Incident::Member& member : *incident.mutable_members()) {
     auto& [revision, known] = merged.members[member.stream_id()];

@@ -65,8 +65,8 @@ class JournalReader {
 
 bool IsJournal(std::string_view file_name);
 
-// Changes whenever a journal in the folder does. Never 0, so that a folder is read at least once
-// and says if it cannot be.
+// Returns a number that changes whenever a journal in the folder does. It is never 0, so a caller
+// that starts from 0 reads the folder at least once.
 uint64_t SizeOfJournals(const std::string& folder);
 
 }  // namespace summaryd

@@ -1,83 +1,66 @@
 #include "summaryd/alerts/remedies.h"
 
-#include <array>
-#include <string_view>
+#include <algorithm>
+
+#include "runtime/base/text.h"
 
 namespace summaryd {
 namespace {
 
-using v1::Watched;
+// Returns null if the facts support no remedy.
+const char* RemedyForFault(const v1::Watched& watched) {
+  switch (watched.fault()) {
+    case v1::Watched::FAULT_BAD_FROM_START:
+      return "Look at how it was initialized, or at the checkpoint that it was loaded from.";
+    case v1::Watched::FAULT_NEGATIVE_ARGUMENT:
+      return "Keep the argument above 0 before the op, as in x.clamp_min(eps). A where() around "
+             "the result does not protect the gradient.";
+    case v1::Watched::FAULT_LOG_OF_ZERO:
+      return "Keep the argument above 0: x.clamp_min(eps).log(). For probabilities, use "
+             "log_softmax or a loss that takes logits.";
+    case v1::Watched::FAULT_OUTSIDE_UNIT_RANGE:
+      return "Clamp the argument to just inside the domain: x.clamp(-1 + 1e-6, 1 - 1e-6).";
+    case v1::Watched::FAULT_DIVISION_BY_ZERO:
+      return watched.dtype() == "float16"
+                 ? "Add eps to the divisor. In float16 it must be 1e-7 or more."
+                 : "Add eps to the divisor, or clamp it away from 0.";
+    case v1::Watched::FAULT_EPS_IS_ZERO:
+      return "The optimizer's eps is too small for float16. Keep the weights in float32, or raise "
+             "eps to 1e-4.";
+    case v1::Watched::FAULT_OVERFLOW:
+      return watched.lead_up().empty()
+                 ? "Nothing grew in the steps before, so look in this batch for a huge or unscaled "
+                   "value."
+                 : "Look at what had grown, below. If it grew over several steps, lower the "
+                   "learning "
+                   "rate. If it jumped at once, look in this batch for a huge or unscaled value.";
+    case v1::Watched::FAULT_EXP_OVERFLOW:
+      return "Clamp the exponent, subtract its maximum, or use softplus, softmax or logsumexp.";
+    case v1::Watched::FAULT_MASKED_ROW:
+      return "Leave one entry of each row unmasked, or mask with finfo.min in place of -Inf.";
+    case v1::Watched::FAULT_MASK_MISUSED:
+      return "Leave the masked entries out of this op, or mask with finfo.min in place of -Inf.";
+    case v1::Watched::FAULT_NO_TARGETS:
+      return "Drop batches that have no labels, or sum the loss and divide by the number of "
+             "targets clamped to 1.";
+    case v1::Watched::FAULT_TOO_FEW_VALUES:
+      return "Handle a selection that is empty or has one value before this op.";
+    case v1::Watched::FAULT_INFINITE_SLOPE:
+      return "Add eps to keep the argument away from that point, as in (x + 1e-12).sqrt().";
+    default: return nullptr;
+  }
+}
 
-struct Remedy {
-  std::string_view ops;  // Each between spaces.
-  const char* forward;
-  const char* backward;  // Null: the same.
-};
-
-constexpr auto kByOp = std::to_array<Remedy>({
-    {.ops = " sqrt rsqrt ",
-     .forward = "Keep the argument above 0: x.clamp_min(eps).sqrt(). A where() outside does not "
-                "protect the gradient.",
-     .backward = "The root's slope is infinite at 0. Add eps under it: (x + 1e-12).sqrt()."},
-    {.ops = " log log2 log10 log1p logit xlogy ",
-     .forward = "Keep the argument above 0: x.clamp_min(eps).log(). For probabilities, use "
-                "log_softmax or a loss that takes logits.",
-     .backward = nullptr},
-    {.ops = " exp exp2 expm1 cosh sinh ",
-     .forward = "Clamp the exponent, subtract its maximum, or use softplus or logsumexp.",
-     .backward = nullptr},
-    {.ops = " div reciprocal ",
-     .forward = "Add eps to the divisor, in a type that can hold it: 1e-8 is 0 in float16.",
-     .backward = nullptr},
-    {.ops = " acos asin atanh acosh erfinv ",
-     .forward = "Clamp the argument to just inside the domain: x.clamp(-1 + 1e-6, 1 - 1e-6).",
-     .backward = nullptr},
-    {.ops = " pow ",
-     .forward = "A negative base needs a whole exponent, and a large one overflows. Clamp the "
-                "base, or scale it first.",
-     .backward = "An exponent below 1 has an infinite slope at 0. Add eps to the base."},
-    {.ops = " linalg_vector_norm norm std var atan2 cdist ",
-     .forward = "Scale the values down, or compute this in float32.",
-     .backward = "Its slope is undefined where all values are 0 or equal. Add eps."},
-    {.ops = " sub _softmax _log_softmax _safe_softmax logsumexp ",
-     .forward = "Inf minus Inf is NaN, as in a row that is all masked. Leave one entry unmasked, "
-                "or mask with finfo.min.",
-     .backward = nullptr},
-    {.ops = " nll_loss_forward nll_loss2d_forward mean ",
-     .forward = "A mean over nothing is 0/0, as when every target is ignored. Sum, and divide by "
-                "the count clamped to 1.",
-     .backward = nullptr},
-    {.ops = " native_batch_norm _native_batch_norm_legit cudnn_batch_norm native_layer_norm "
-            "native_group_norm ",
-     .forward = "A huge value overflows the variance. Look for sentinels or unscaled features in "
-                "its input.",
-     .backward = nullptr},
-    {.ops = " addcdiv _foreach_addcdiv _fused_adam _fused_adamw ",
-     .forward = "The optimizer divided by 0: its eps is 0 in float16. Keep the weights in float32, "
-                "or raise eps to 1e-4.",
-     .backward = nullptr},
-    {.ops = " addcmul _foreach_addcmul ",
-     .forward =
-         "A squared gradient overflowed. Clip the gradients, or keep the weights in float32.",
-     .backward = nullptr},
-    {.ops = " addmm mm bmm baddbmm convolution mul add sum cumsum prod cumprod mse_loss _to_copy ",
-     .forward = "It overflowed. If values grew over several steps, lower the learning rate or clip "
-                "the gradients; if not, scale the inputs.",
-     .backward = nullptr},
-});
-
-const char* ByPlace(const Watched& watched) {
+// For a cause whose operands are not known, this says only where to look.
+const char* WhereToLook(const v1::Watched& watched) {
   switch (watched.phase()) {
-    case Watched::PHASE_INPUT:
-      return "The data is bad: find the sample in the saved batch, and clean it or drop it in the "
-             "loader.";
-    case Watched::PHASE_LOSS:
-      return "The model's outputs were finite. Look at the targets, which watch.inputs() checks, "
-             "and for log(0) or 0/0 in the loss.";
-    case Watched::PHASE_BACKWARD:
+    case v1::Watched::PHASE_INPUT:
+      return "The data is bad: find the sample, and clean it or drop it in the loader.";
+    case v1::Watched::PHASE_LOSS: return "Look at the targets, and for log(0) or 0/0 in the loss.";
+    case v1::Watched::PHASE_BACKWARD:
       return "Look for a root, a norm or a division at 0 there, even behind a where().";
-    case Watched::PHASE_UPDATE:
-      return "The gradients were finite. Look at the learning rate, and at eps in a 16-bit type.";
+    case v1::Watched::PHASE_UPDATE:
+      return "Look at the size of the update, and at eps in a 16-bit type.";
     default:
       return "Look for a log, a root or a division outside its domain there, or for an overflow.";
   }
@@ -89,21 +72,24 @@ std::vector<std::string> Remedies(const v1::Incident& incident) {
   if (incident.reason() != v1::Incident::REASON_NONFINITE &&
       incident.reason() != v1::Incident::REASON_SCALER)
     return {};
-  if (!incident.first().has_watched())
-    return {"summaryd.watch(model, optimizer) finds where in the model it began."};
-  const Watched& watched = incident.first().watched();
-  std::vector<std::string> lines = {ByPlace(watched)};
-  for (const Remedy& remedy : kByOp) {
-    if (remedy.ops.find(" " + watched.op() + " ") == std::string_view::npos) continue;
-    const bool backward = watched.phase() == Watched::PHASE_BACKWARD && remedy.backward != nullptr;
-    lines = {backward ? remedy.backward : remedy.forward};
+  if (!incident.first().has_watched()) {
+    if (incident.first().under_watch()) return {};
+    return {"For a PyTorch or Keras model, summaryd.watch(model, optimizer) finds where it began."};
   }
-  if (watched.dtype() == "float16" && incident.first().counts().nan() == 0) {
+  const v1::Watched& watched = incident.first().watched();
+  std::vector<std::string> lines;
+  if (const char* remedy = RemedyForFault(watched)) {
+    lines.emplace_back(remedy);
+  } else if (watched.facts().empty() && watched.replay() != v1::Watched::REPLAY_NOT_REPRODUCED &&
+             watched.replay() != v1::Watched::REPLAY_RECEIVED) {
+    lines.emplace_back(WhereToLook(watched));
+  }
+  const bool may_be_overflow = watched.fault() == v1::Watched::FAULT_OVERFLOW ||
+                               watched.fault() == v1::Watched::FAULT_EXP_OVERFLOW ||
+                               (watched.facts().empty() && incident.first().counts().nan() == 0);
+  if (watched.dtype() == "float16" && may_be_overflow)
     lines.emplace_back("float16 ends at 65504. bfloat16 has the range of float32.");
-  }
-  if (watched.op().empty() && watched.phase() != Watched::PHASE_INPUT) {
-    lines.emplace_back("watch(..., ops=True) names the op and your line of code.");
-  }
+  if (!watched.note().empty()) lines.push_back("No op is named: " + Printable(watched.note(), 600));
   return lines;
 }
 

@@ -9,10 +9,10 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "runtime/base/text.h"
-#include "runtime/shipper/counts.h"
 #include "summaryd/alerts/grouping.h"
 #include "summaryd/alerts/incident.h"
 #include "summaryd/config/words.h"
+#include "summaryd/events/records.h"
 
 namespace summaryd {
 namespace {
@@ -33,7 +33,8 @@ std::string Name(std::string_view name, Quoting quoting) {
 }
 
 std::string Name(const Incident::Tensor& tensor, Quoting quoting) {
-  if (tensor.has_watched()) return Subject(tensor.name(), tensor.watched().subject(), quoting);
+  if (tensor.has_watched())
+    return DescribeSubject(tensor.name(), tensor.watched().subject(), quoting);
   return Name(tensor.name(), quoting) +
          (tensor.subrun().empty() ? "" : " of " + Name(tensor.subrun(), quoting));
 }
@@ -107,10 +108,13 @@ std::string Describe(const Incident::Tensor& tensor, Quoting quoting) {
   return absl::StrCat(
       Name(tensor, quoting), " is not finite", when, " (", Contents(tensor), ")",
       watched.op().empty() ? "" : ", from " + Prose(watched.op().substr(0, 100), quoting),
-      watched.source().empty() ? "" : " at " + Prose(watched.source(), quoting));
+      watched.source().empty() ? "" : " at " + Prose(watched.source(), quoting),
+      watched.batch() == 0 ? "" : absl::StrCat(", in micro-batch ", watched.batch()),
+      watched.facts().empty() ? "" : ": " + Prose(watched.facts(), quoting));
 }
 
-std::string Subject(const std::string& name, v1::Watched::Subject subject, Quoting quoting) {
+std::string DescribeSubject(const std::string& name, v1::Watched::Subject subject,
+                            Quoting quoting) {
   constexpr std::array<const char*, v1::Watched::Subject_ARRAYSIZE> kWords = {
       "input ",           "a value in ", "the output of ",  "buffer ", "", "the gradient from ",
       "the gradient of ", "weight ",     "optimizer state "};
@@ -207,6 +211,9 @@ std::vector<std::string> Details(const Incident& incident, Quoting quoting) {
         incident.ranks_size() < 2 ? ""
                                   : absl::StrCat("; ", incident.ranks_size(), " ranks have it"),
         incident.rule().empty() ? "" : "; rule " + Name(incident.rule(), quoting)));
+    if (const v1::Watched& watched = incident.first().watched();
+        watched.replay() > v1::Watched::REPLAY_REPRODUCED)
+      lines.push_back("No op is named: " + Prose(watched.note(), quoting));
     if (!incident.first().recent().empty()) lines.push_back(RecentLine(incident.first()));
     if (!incident.followed().empty()) lines.push_back(FollowersLine(incident, quoting));
     if (incident.followed_count() > kFollowersShown && incident.name_count() > 1)

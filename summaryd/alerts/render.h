@@ -9,7 +9,7 @@
 
 namespace summaryd {
 
-// How text from users is set off, so that it is no markup and stays on its line.
+// How users' text is quoted, so that it is not taken for markup and stays on its line.
 enum class Quoting : uint8_t { kPlain, kMarkdown };
 
 // What went wrong first.
@@ -36,8 +36,8 @@ std::string Describe(const v1::Incident::Tensor& tensor, Quoting quoting = Quoti
 std::string Describe(const v1::Exit& exit, const std::string& when = "",
                      Quoting quoting = Quoting::kPlain);
 // Such as `the output of "fc"`.
-std::string Subject(const std::string& name, v1::Watched::Subject subject,
-                    Quoting quoting = Quoting::kPlain);
+std::string DescribeSubject(const std::string& name, v1::Watched::Subject subject,
+                            Quoting quoting = Quoting::kPlain);
 // Such as "forward".
 std::string PhaseOf(const v1::Incident::Tensor& tensor);
 // What Tensor.recent holds, such as "last finite values".

@@ -15,7 +15,7 @@
 #include "summaryd/alerts/journal.h"
 #include "summaryd/alerts/render.h"
 #include "summaryd/config/words.h"
-#include "summaryd/store/framing.h"
+#include "summaryd/events/framing.h"
 
 namespace summaryd {
 namespace {
@@ -26,20 +26,16 @@ constexpr const char* kFolder = ".summaryd-silences";
 constexpr size_t kMaxSilenceBytes = 64 * kKiB;
 constexpr size_t kMaxSilences = 1000;
 
-// Each is a file named by its id, with one frame. One that is torn is passed over.
+// Each silence is a file that is named by its id and holds one frame. A torn file is skipped.
 std::vector<v1::Silence> ReadFolder(const std::string& folder) {
   std::vector<v1::Silence> silences;
   const auto directory =
       RealDisk().Open({.root = folder, .relative = kFolder}, Disk::IfMissing::kFail);
   if (!directory.ok()) return silences;
   for (const std::string& name : (*directory)->List().value_or(std::vector<std::string>())) {
-    const std::string bytes = (*directory)->ReadFile(name, 2 * kMaxSilenceBytes).value_or("");
-    const ParsedFrame frame = ParseTfRecord(bytes);
-    v1::Silence silence;
-    if (frame.state == ParsedFrame::State::kWhole &&
-        silence.ParseFromString(std::string(frame.payload)) && silence.id() == name) {
-      silences.push_back(std::move(silence));
-    }
+    auto silence =
+        ParseFramed<v1::Silence>((*directory)->ReadFile(name, 2 * kMaxSilenceBytes).value_or(""));
+    if (silence.id() == name) silences.push_back(std::move(silence));
   }
   return silences;
 }
@@ -107,7 +103,7 @@ absl::StatusOr<v1::UpdateSilencesResponse> UpdateSilences(const std::string& fol
     added.set_set_by(who);
     SUMMARYD_RETURN_IF_ERROR(Write(folder, added));
     response.set_added(added.id());
-    // No error: on a full disk, an incident is told of before it is recorded.
+    // An unknown incident is no error: on a full disk, its message is sent before it is recorded.
     if (!added.incident().empty() && !IsRecorded(folder, added.incident())) {
       response.set_warning("no incident " + Quoted(added.incident()) +
                            " is recorded in that logdir; `summaryd alerts` lists the ids");
@@ -156,7 +152,8 @@ std::string Describe(const v1::Silence& silence) {
 }
 
 bool Mutes(const v1::Silence& silence, const v1::Incident& incident) {
-  // All of them, or muting a harmless metric would mute the loss that is listed under it.
+  // Every tensor must match, or muting a harmless metric would mute the loss that is listed under
+  // it.
   const auto matches = [&](const v1::Incident::Tensor& tensor) {
     return AnyGlobMatches(silence.tensors(), tensor.name());
   };

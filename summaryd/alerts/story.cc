@@ -17,15 +17,16 @@ using Lines = std::vector<std::string>;
 using v1::Incident;
 
 constexpr size_t kMaxRelated = 10;
+constexpr size_t kMaxFollowed = 8;
 
-Lines Beginning(const Incident& incident) {
+Lines WhatWentFirst(const Incident& incident) {
   const v1::Watched& watched = incident.first().watched();
-  Lines lines = {
-      Headline(incident),
-      absl::StrFormat(
-          "%s, on host %s, rank %d%s", Timestamp(incident.opened_unix_seconds()),
-          Quoted(HostOf(incident)), RankOf(incident),
-          incident.first().has_watched() ? ", in phase " + PhaseOf(incident.first()) : "")};
+  Lines lines = {Headline(incident)};
+  if (!watched.code().empty()) lines.push_back("    " + Printable(watched.code(), 300));
+  lines.push_back(absl::StrFormat(
+      "%s, on host %s, rank %d%s", Timestamp(incident.opened_unix_seconds()),
+      Quoted(HostOf(incident)), RankOf(incident),
+      incident.first().has_watched() ? ", in phase " + PhaseOf(incident.first()) : ""));
   if (!watched.evidence().empty()) {
     lines.push_back("the batch and the RNG state are on that host, in " +
                     Printable(watched.evidence(), 1000));
@@ -37,8 +38,9 @@ Lines Growths(const v1::Watched& watched) {
   Lines lines;
   for (const v1::Watched::Growth& growth : watched.lead_up()) {
     if (growth.recent().empty()) continue;
-    lines.push_back(absl::StrFormat("%s, steps %d to %d:", Subject(growth.name(), growth.subject()),
-                                    growth.recent(0).step(), growth.recent().rbegin()->step()));
+    lines.push_back(
+        absl::StrFormat("%s, steps %d to %d:", DescribeSubject(growth.name(), growth.subject()),
+                        growth.recent(0).step(), growth.recent().rbegin()->step()));
     lines.emplace_back();
     for (const v1::Sample& sample : growth.recent())
       absl::StrAppendFormat(&lines.back(), "  %.3g", sample.value());
@@ -54,16 +56,18 @@ Lines LeadUp(const Incident::Tensor& tensor) {
   return lines;
 }
 
-Lines Sequel(const Incident& incident) {
+Lines WhatFollowed(const Incident& incident) {
   Lines lines;
   for (const Incident::Tensor& tensor : incident.followed()) {
+    // The loss ends the chain, so it is shown however far down it is.
+    if (lines.size() >= kMaxFollowed && tensor.watched().subject() != v1::Watched::SUBJECT_LOSS)
+      continue;
     const bool is_output = tensor.watched().subject() == v1::Watched::SUBJECT_OUTPUT;
     const char* role = tensor.watched().made() ? "; made here" : "; passed on";
     lines.push_back(Describe(tensor) + (is_output ? role : ""));
   }
-  if (std::cmp_greater(incident.followed_count(), incident.followed_size())) {
-    lines.push_back(Plural(incident.followed_count() - incident.followed_size(), "more tensor"));
-  }
+  if (incident.followed_count() > lines.size())
+    lines.push_back(Plural(incident.followed_count() - lines.size(), "more tensor"));
   if (incident.relapses() > 0) {
     lines.push_back(absl::StrFormat("it resolved and came back %s, last at step %d",
                                     Plural(incident.relapses(), "time"), incident.relapse_step()));
@@ -140,11 +144,11 @@ std::string Story(const Incident& incident, std::span<const Incident> others) {
     if (!lines.empty()) absl::StrAppend(&story, "\n", heading, "\n");
     for (const std::string& line : lines) absl::StrAppend(&story, "  ", line, "\n");
   };
-  section("What went first", Beginning(incident));
+  section("What went first", WhatWentFirst(incident));
+  section("What usually helps", Remedies(incident));
   section("Its " + RecentLabel(incident.first()), LeadUp(incident.first()));
   section("What had grown the most, by magnitude", Growths(incident.first().watched()));
-  section("What followed", Sequel(incident));
-  section("What usually helps", Remedies(incident));
+  section("What followed", WhatFollowed(incident));
   section("Other incidents of this job", Related(incident, others));
   section("Notifications", Notifications(incident));
   if (!incident.link().empty()) section("TensorBoard", {Printable(incident.link(), 900)});

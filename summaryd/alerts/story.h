@@ -7,7 +7,8 @@
 
 namespace summaryd {
 
-// What `summaryd explain` prints. Those of `others` that are of the same job are mentioned.
+// Returns the text that `summaryd explain` prints. It mentions those of `others` that are of the
+// same job.
 std::string Story(const v1::Incident& incident, std::span<const v1::Incident> others);
 
 }  // namespace summaryd

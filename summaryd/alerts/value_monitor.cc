@@ -13,8 +13,8 @@ namespace {
 using v1::Incident;
 
 constexpr size_t kWarmUp = 20;
-// Medians cost more than the rest of a scalar's way, so they are renewed only this often, and
-// before any value is called a spike.
+// Medians cost more than all the other work on a scalar. So they are computed again only after this
+// many values, and before any value is called a spike.
 constexpr size_t kMeasureEvery = 8;
 
 double MedianOf(std::vector<double>& values) {
@@ -70,7 +70,7 @@ std::optional<double> SpikeDetector::Observe(const Rule& rule, double value) {
     Measure();
     spike = jumps();
   }
-  // Or its own values would end a streak before the rule had counted it.
+  // Count the spikes in a row. They must not shift the median before a rule has counted the streak.
   streak_ = spike ? streak_ + 1 : 0;
   if (spike && streak_ < rule.in_a_row) return median_;
   if (window_.size() < rule.window) window_.emplace_back();
@@ -119,7 +119,7 @@ void ValueMonitor::Observe(const v1::Record& record, OnBreach on_breach) {
         complaint = {.value = value, .text = absl::StrFormat("a jump from about %.4g", *median)};
       }
     }
-    // Streaks and recovery work as for values that are not finite, so a complaint passes for one.
+    // Track a breach as if it were a NaN, so that streaks and recovery work the same way.
     const std::optional<Finding> finding = Track(check.health, Reading::Of(complaint ? NAN : value),
                                                  record.step(), record.wall_time_unix_seconds());
     if (finding && finding->recovered) on_breach(Recovery(reason, record.tag()));

@@ -21,8 +21,8 @@ struct Breach {
   v1::Incident::Tensor tensor;  // Its name, step, counts, value, complaint and recent values.
 };
 
-// A tag's recent values, and how far a new one lies from them. Medians make it deaf to earlier
-// spikes.
+// Keeps a tag's recent values, and measures how far a new one lies from them. It uses medians, so
+// earlier spikes do not distort it.
 class SpikeDetector {
  public:
   // If `value` is a spike, returns the median that it jumped from. Either way it joins the window,
@@ -54,7 +54,7 @@ class ValueMonitor {
 
   // Takes any record of the data lane.
   void Observe(const v1::Record& record, OnBreach on_breach);
-  // For the end of the stream, as RecoverIfFinite().
+  // For the end of the stream: reports the tags that have recovered.
   void Settle(OnBreach on_breach);
 
  private:

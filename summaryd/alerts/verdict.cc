@@ -4,8 +4,8 @@
 #include <array>
 #include <utility>
 
-#include "runtime/shipper/counts.h"
 #include "summaryd/config/words.h"
+#include "summaryd/events/records.h"
 
 namespace summaryd {
 
@@ -24,14 +24,15 @@ Verdict VerdictOf(const Rule* rule, Severity usual) {
   Verdict verdict;
   verdict.severity = usual;
   if (rule == nullptr) return verdict;
-  // A rule about everything means the trouble, not the masks and skipped steps of a healthy job.
+  // A rule with no `tensors` or `kinds` does not raise the masks and skipped steps of a healthy
+  // job.
   const bool aimed = !rule->tensors.empty() || rule->kinds != Rule().kinds;
   if (usual == Incident::SEVERITY_INFO && !aimed && rule->severity > usual) return verdict;
   verdict.severity = rule->severity.value_or(usual);
   verdict.rule = rule->name;
   verdict.notify = rule->notify.value_or(std::vector<std::string>());
   verdict.routed_only = rule->notify.has_value();
-  // What does no damage stops a job only if the rule says that it matters.
+  // A harmless value stops a job only if the rule also gives it a severity.
   if (rule->stop && (rule->severity || usual > Incident::SEVERITY_INFO)) {
     verdict.stop_rule = rule->name;
   }
@@ -49,20 +50,24 @@ Verdict GradeFinding(Rules rules, const std::string& run, const v1::Record& reco
   std::ranges::transform(kKinds, matched.begin(), [&](unsigned kind) {
     return FindRule(rules, Incident::REASON_NONFINITE, run, record.tag(), kind);
   });
+  // A rule that waits for several bad losses in a row also delays the watch's other findings of
+  // those steps.
+  const Rule* loss_rule = finding.watched().with_loss()
+                              ? FindRule(rules, Incident::REASON_NONFINITE, run, "loss", kNan)
+                              : nullptr;
   Verdict lead;
   for (size_t i = 0; i < kKinds.size(); ++i) {
     if ((FromProto(finding.counts()).kinds() & kKinds[i]) == 0) continue;
     const Rule* rule = matched[i];
     Verdict other = VerdictOf(rule, usual);
-    // A streak is of the kinds that this rule is for.
+    // Use the streak that counts the kinds of value which this rule matched.
     unsigned kinds = 0;
     for (size_t j = 0; j < kKinds.size(); ++j) kinds |= matched[j] == rule ? kKinds[j] : 0;
     if (std::cmp_less_equal(kinds, finding.streaks_size()))
       other.streak = finding.streaks(static_cast<int>(kinds) - 1);
-    // The first release's writers did not count streaks.
-    const uint64_t length =
-        finding.streaks().empty() ? finding.occurrences() : other.streak.length();
-    if (rule != nullptr && std::max<uint64_t>(length, 1) < rule->in_a_row) continue;
+    const Rule* counting = rule != nullptr ? rule : loss_rule;
+    if (counting != nullptr && std::max<uint64_t>(other.streak.length(), 1) < counting->in_a_row)
+      continue;
     if (other.severity > lead.severity) std::swap(lead, other);
     if (lead.stop_rule.empty()) lead.stop_rule = other.stop_rule;
     if (other.severity < Incident::SEVERITY_WARNING) continue;

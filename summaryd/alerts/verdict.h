@@ -1,4 +1,4 @@
-// What the rules make of one piece of trouble.
+// Applies the rules to one finding or other condition.
 #pragma once
 
 #include <span>
@@ -30,7 +30,7 @@ const Rule* FindRule(Rules rules, Reason on, const std::string& run, const std::
 // `usual` holds where there is no rule, or it sets no severity.
 Verdict VerdictOf(const Rule* rule, Severity usual);
 
-// Each kind of value in the finding meets its own rule, and the gravest verdict leads.
+// Matches each kind of value in the finding to its own rule, and returns the most severe verdict.
 Verdict GradeFinding(Rules rules, const std::string& run, const v1::Record& record);
 
 }  // namespace summaryd

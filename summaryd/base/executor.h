@@ -46,7 +46,7 @@ class Strand : public std::enable_shared_from_this<Strand> {
   void Post(Task task);
   void PostAfter(Duration delay, Task task);
 
-  // For when the executor has stopped: drops the waiting tasks.
+  // Drops the waiting tasks. Call it after the executor has stopped.
   void Clear();
 
  private:

@@ -10,7 +10,7 @@
 
 namespace summaryd {
 
-// Bounds a set of things by letting go of the one that has been idle the longest. Thread-safe.
+// Bounds the size of a set by evicting the member that has been idle the longest. Thread-safe.
 class IdleList {
  public:
   explicit IdleList(size_t capacity) : capacity_(capacity) {}

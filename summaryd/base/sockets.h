@@ -24,11 +24,11 @@ absl::Status CheckCanListen(const std::string& address);
 // Whether no other host could reach a server at that address.
 absl::StatusOr<bool> IsLocalOnly(const std::string& address);
 
-// The address of a socket in an open folder, whose own path may be too long for one.
+// Returns a short address for a socket in an open folder. The folder's own path may be too long for
+// a socket's address.
 std::string SocketAddress(const Fd& folder, const std::string& name);
 
-// The file of a Unix socket that only its owner can reach, at no time anyone else. It is removed
-// with this object.
+// The file of a Unix socket that only its owner can ever reach. It is removed with this object.
 class PrivateSocket {
  public:
   static absl::StatusOr<std::unique_ptr<PrivateSocket>> In(const std::string& folder);
@@ -36,7 +36,7 @@ class PrivateSocket {
 
   // Where to listen.
   std::string address() const { return SocketAddress(folder_, hidden_ + "/socket"); }
-  // Afterwards, gives it its name in the folder.
+  // Once the server listens, moves the socket to `name` in the folder.
   absl::Status Publish(const std::string& name);
 
  private:

@@ -4,9 +4,9 @@
 
 #include "runtime/base/credentials.h"
 #include "runtime/base/names.h"
-#include "runtime/shipper/transport.h"
 #include "summaryd/access/access.h"
 #include "summaryd/base/sockets.h"
+#include "summaryd/shipper/transport.h"
 
 namespace summaryd::cli {
 

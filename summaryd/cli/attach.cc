@@ -22,7 +22,8 @@ std::string DefaultFolder(const Source& source) {
                          Hex(StableHash(source.name())).substr(0, 8));
 }
 
-// Either inside the other would have us write to the source, and read what we wrote.
+// If either folder were inside the other, `attach` would write to its source and read its own
+// output.
 absl::Status CheckApart(const Source& source, const std::string& logdir) {
   std::error_code ignored;
   const fs::path resolved = fs::weakly_canonical(fs::absolute(logdir, ignored), ignored);

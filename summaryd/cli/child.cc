@@ -21,12 +21,13 @@ namespace {
 constexpr std::array kPassedOn = {SIGHUP,  SIGINT,  SIGQUIT,  SIGTERM, SIGUSR1,
                                   SIGUSR2, SIGALRM, SIGWINCH, SIGXCPU};
 
-// A signal from the terminal, or to the process group, has reached the command too, and a second
-// would break into its clean-up. This is a bystander in that group, whose pending signals tell.
-// It is another program, so that whoever signals summaryd by name misses it.
-class Bystander {
+// Tells whether a signal went to our whole process group, as one from the terminal does. The
+// command has then received it already, and a second would interrupt its clean-up. This is an idle
+// process in the group, whose pending signals can be read. It runs another program, so a signal
+// that is sent to summaryd by name misses it.
+class GroupSignalProbe {
  public:
-  Bystander() {
+  GroupSignalProbe() {
     std::array<int, 2> ends{};
     if (pipe2(ends.data(), O_CLOEXEC) != 0) return;
     const Fd input(ends[0]);
@@ -39,9 +40,9 @@ class Bystander {
     execlp("cat", "cat", nullptr);
     _exit(1);
   }
-  Bystander(const Bystander&) = delete;
-  Bystander& operator=(const Bystander&) = delete;
-  ~Bystander() {
+  GroupSignalProbe(const GroupSignalProbe&) = delete;
+  GroupSignalProbe& operator=(const GroupSignalProbe&) = delete;
+  ~GroupSignalProbe() {
     if (pid_ > 0 && kill(pid_, SIGKILL) == 0) waitpid(pid_, nullptr, 0);
   }
 
@@ -83,7 +84,7 @@ absl::StatusOr<int> RunInForeground(std::vector<std::string> argv) {
   for (const int number : kPassedOn) sigaddset(&awaited, number);
   sigprocmask(SIG_BLOCK, &awaited, &before);
   static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
-  std::optional<Bystander> bystander(std::in_place);
+  std::optional<GroupSignalProbe> probe(std::in_place);
   const pid_t parent = getpid();
   const pid_t child = fork();
   if (child < 0) return SystemError("start", Printable(argv[0], 600));
@@ -96,8 +97,8 @@ absl::StatusOr<int> RunInForeground(std::vector<std::string> argv) {
     if (number < 0 || number == SIGCHLD) continue;
     // Some senders go through the processes one by one, or signal us and then the group.
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
-    if (bystander->Got(number)) {
-      bystander.emplace();
+    if (probe->Got(number)) {
+      probe.emplace();
       sigset_t same;
       sigemptyset(&same);
       sigaddset(&same, number);
@@ -113,7 +114,8 @@ absl::StatusOr<int> RunInForeground(std::vector<std::string> argv) {
 void ExitLike(int wait_status) {
   if (WIFEXITED(wait_status)) _exit(WEXITSTATUS(wait_status));
   const int number = WTERMSIG(wait_status);
-  const rlimit no_core = {.rlim_cur = 0, .rlim_max = 0};  // Ours would replace the command's.
+  // A core dump of ours would replace the command's.
+  const rlimit no_core = {.rlim_cur = 0, .rlim_max = 0};
   setrlimit(RLIMIT_CORE, &no_core);
   static_cast<void>(std::signal(number, SIG_DFL));
   sigset_t signals;

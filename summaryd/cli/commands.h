@@ -60,7 +60,7 @@ struct TokenFlags {
 };
 int ManageTokens(const TokenFlags& flags);
 
-// Returns only if the command could not be started.
+// Ends this process as the command ends. Returns only if the command could not be started.
 int RunCommand(const std::vector<std::string>& command);
 
 // An empty filter matches all.
@@ -100,9 +100,9 @@ int ConfigTest(const std::string& path, const std::vector<std::string>& receiver
 int Status(const std::string& address, bool json);
 int Sync(const std::string& address, bool use_environment);
 
-// What a Writer starts for its job. Not for people.
+// The hidden command that a Writer starts for its job.
 int Helper(const std::string& job_path);
-// What the Numerics tab starts. Not for people either.
+// The hidden command that the Numerics tab starts.
 int View(const std::string& logdir);
 
 // Prints the error as one line.

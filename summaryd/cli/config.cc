@@ -38,7 +38,7 @@ Message SampleMessage(const Config& config) {
 Outcome Try(const Receiver& receiver, Message message) {
   const std::atomic<bool> never = false;
   Outcome outcome = Send(receiver, {&message, 1}, never);
-  // The two that keep an alert open would otherwise leave the sample for somebody to close.
+  // PagerDuty and Alertmanager keep an alert open, so resolve the sample there.
   if (outcome.status.ok() && (receiver.type == Receiver::Type::kPagerDuty ||
                               receiver.type == Receiver::Type::kAlertmanager)) {
     std::this_thread::sleep_for(RateLimitsOf(receiver.type).spacing);

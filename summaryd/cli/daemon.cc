@@ -40,7 +40,7 @@ absl::StatusOr<std::string> PrepareLogdir(const std::string& logdir) {
 Daemon::Daemon(const DaemonFlags& flags) : flags_(&flags) {
   sigemptyset(&signals_);
   for (const int number : {SIGTERM, SIGINT, SIGHUP}) {
-    // A hangup that nohup has us ignore must not stop us, but may reload.
+    // Under nohup, SIGHUP must not stop the daemon, but may still reload the config.
     struct sigaction current{};
     sigaction(number, nullptr, &current);
     if (number != SIGHUP || !flags.config.empty() || current.sa_handler != SIG_IGN)
@@ -49,7 +49,7 @@ Daemon::Daemon(const DaemonFlags& flags) : flags_(&flags) {
   pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
 }
 
-// A daemon that cannot reach a receiver should not seem to be in order, so all must be set.
+// A variable that is not set is an error here, so that a daemon never starts with a receiver off.
 absl::StatusOr<Config> Daemon::ReadConfig() const {
   LoadedConfig loaded = flags_->config.empty() ? LoadedConfig() : LoadConfig(flags_->config);
   const std::vector<std::string>& problems = loaded.errors.empty() ? loaded.unset : loaded.errors;
@@ -112,7 +112,7 @@ void Daemon::Stop(RunRegistry& runs) {
   const bool drained = runs.Drain(kDrainTimeout, /*await_retries=*/false);
   tensorboard_.reset();
   if (drained) return;
-  // A thread is stuck on the disk, so there is no joining it. What is unsynced will come again.
+  // A thread is stuck on the disk and cannot be joined. Jobs will send unsynced records again.
   spdlog::error("gave up draining; jobs will send again what was not synced");
   _exit(1);
 }

@@ -7,19 +7,19 @@
 
 #include "summaryd/cli/commands.h"
 #include "summaryd/cli/tensorboard.h"
-#include "summaryd/ingest/run_registry.h"
+#include "summaryd/daemon/run_registry.h"
 
 namespace summaryd::cli {
 
 class Daemon {
  public:
-  // Comes before any thread starts, so that all inherit its mask and the signals wait for it.
-  // `flags` outlive it.
+  // Construct it before any thread starts, so that every thread inherits its signal mask. `flags`
+  // must outlive it.
   explicit Daemon(const DaemonFlags& flags);
 
   // Checks the flags, and only then makes `logdir`.
   absl::StatusOr<DaemonOptions> Prepare(const std::string& logdir);
-  // If the flags ask for it.
+  // Starts TensorBoard if the flags ask for it.
   absl::Status StartTensorBoard(DaemonContext& context);
 
   // Sleeps, and reloads the config when it is told to. False once it is told to stop.

@@ -30,8 +30,9 @@ void LogTo(const std::string& root) {
 int Helper(const std::string& job_path) {
   absl::StatusOr<std::shared_ptr<spool::JobDir>> job = spool::JobDir::Open(job_path);
   if (!job.ok()) return Fail(job.status());
-  if (!(*job)->TryBecomeShipper()) return 0;  // Another rank was first.
-  // The writer waits for this process, and so knows that the seat is taken. The child inherits it.
+  if (!(*job)->TryBecomeShipper()) return 0;  // Another rank's helper was first.
+  // The writer waits for this process to exit, and then knows that the Shipper's lock is taken. The
+  // child inherits the lock.
   const pid_t child = fork();
   if (child < 0) return Fail(SystemError("fork", "the helper"));
   if (child > 0) _exit(0);

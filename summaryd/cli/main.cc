@@ -6,8 +6,8 @@
 #include <functional>
 #include <memory>
 
-#include "runtime/shipper/transport.h"
 #include "summaryd/cli/commands.h"
+#include "summaryd/shipper/transport.h"
 
 namespace summaryd::cli {
 namespace {
@@ -17,7 +17,7 @@ void PrepareProcess() {
   spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %l: %v");
   SilenceLibraryLogs();
   RaiseFileLimit();
-  // Both come back as errors from the write that caused them.
+  // With these signals ignored, the write that caused them returns an error.
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
   static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
 }
@@ -142,7 +142,7 @@ void DeclareToken(CLI::App& app, Command& chosen) {
   AddKeys(token, flags->keys);
 }
 
-// Those for jobs that were not written for summaryd.
+// Declares the commands for jobs that were not written for summaryd.
 void DeclareOtherWriters(CLI::App& app, const char* program, Command& chosen) {
   const auto flags = std::make_shared<AttachFlags>();
   flags->daemon.program = program;
@@ -172,7 +172,8 @@ void DeclareOtherWriters(CLI::App& app, const char* program, Command& chosen) {
   add_source(check);
   check.add_flag("--json", *json, "Print a JSON object");
 
-  // Main() takes it before the parser does, since all that follows belongs to the command.
+  // Main() handles `run` before the parser does, since all that follows it belongs to the user's
+  // command.
   AddCommand(
       app, "run",
       "Run the command after -- with summaryd behind its TensorBoard writers; alert if it fails",

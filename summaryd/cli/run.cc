@@ -25,7 +25,7 @@ namespace fs = std::filesystem;
 
 // Has each Python that the command starts load the package's sitecustomize.
 void RedirectWriters(const fs::path& program) {
-  const fs::path boot = program.parent_path().parent_path() / "_boot";
+  const fs::path boot = program.parent_path().parent_path() / "_run" / "boot";
   std::error_code ignored;
   if (!fs::exists(boot / "sitecustomize.py", ignored)) {
     Tell(
@@ -40,7 +40,7 @@ void RedirectWriters(const fs::path& program) {
 std::string MakeRoster() {
   for (const std::string& root : spool::CandidateRoots()) {
     if (!spool::PrepareRoot(root).ok()) continue;
-    // Those of commands that were killed along with their `run`.
+    // Remove the rosters of commands that were killed along with their `run`.
     for (const std::string& name : ListDirectory(root).value_or(std::vector<std::string>())) {
       std::error_code error;
       const fs::path old = fs::path(root) / name;
@@ -61,8 +61,8 @@ bool IsFailure(int status) {
                            : WTERMSIG(status) != SIGINT;
 }
 
-// Of the streams that the command opened, the one whose run answers for its failure: that of the
-// last job, and in it one that ended badly if any did.
+// Picks the stream whose run gets the command's failure. It is of the last job, and one that ended
+// badly if any did.
 std::optional<spool::RosterEntry> StreamToBlame(std::vector<spool::RosterEntry> entries) {
   if (entries.empty()) return std::nullopt;
   const auto header_of = [](const spool::RosterEntry& entry) {

@@ -4,8 +4,8 @@
 
 #include "summaryd/base/sockets.h"
 #include "summaryd/cli/daemon.h"
-#include "summaryd/ingest/metrics.h"
-#include "summaryd/ingest/server.h"
+#include "summaryd/server/metrics.h"
+#include "summaryd/server/server.h"
 
 namespace summaryd::cli {
 namespace {

@@ -6,7 +6,7 @@
 #include <csignal>
 
 #include "runtime/base/status.h"
-#include "summaryd/ingest/server.h"
+#include "summaryd/server/server.h"
 
 namespace summaryd::cli {
 namespace {
@@ -32,8 +32,8 @@ ShippingReport ShipFromThisProcess(Shipper::Options options, Duration retry_time
   std::unique_ptr<Server> daemon;
   options.route.embedded_address = [&]() -> absl::StatusOr<std::string> {
     SUMMARYD_RETURN_IF_ERROR(moved);
-    // A tmp cleaner may have deleted the socket. If it took the whole folder, there is nowhere to
-    // make another, and the connection that is open has to do.
+    // A tmp cleaner may have deleted the socket. If it deleted the whole folder, no new socket can
+    // be made, and only the open connection still works.
     if (daemon && access("socket", F_OK) != 0 && access("job", F_OK) == 0) {
       SUMMARYD_RETURN_IF_ERROR(daemon->ListenAgain());
     }

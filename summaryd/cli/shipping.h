@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "runtime/shipper/shipper.h"
+#include "summaryd/shipper/shipper.h"
 
 namespace summaryd::cli {
 

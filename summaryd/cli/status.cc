@@ -51,7 +51,7 @@ absl::StatusOr<Json> AskDaemon(const std::string& address) {
 
 Json DescribeStream(const std::shared_ptr<spool::JobDir>& job, uint64_t id) {
   const absl::StatusOr<spool::StreamReader> stream = spool::StreamReader::Open(job, id);
-  if (absl::IsNotFound(stream.status())) return {};  // Delivered just now.
+  if (absl::IsNotFound(stream.status())) return {};  // It was just delivered.
   v1::StreamHeader header;
   const bool readable = stream.ok() && header.ParseFromString(stream->header());
   return {{"run", header.run()},

@@ -15,7 +15,7 @@ namespace {
 
 using std::chrono_literals::operator""ms;
 
-// Longer than a helper's patience, so that one which cannot deliver has let go by then.
+// Longer than a helper keeps trying, so a helper that cannot deliver has released its job by then.
 constexpr Duration kHelperWait = 12'000ms;
 
 struct Survey {
@@ -41,13 +41,13 @@ Survey SurveyJobs(const std::vector<std::string>& roots) {
   return survey;
 }
 
-// A job with no streams, for the Shipper to call home.
+// Makes a job with no streams, since a Shipper needs a job of its own.
 absl::StatusOr<std::shared_ptr<spool::JobDir>> MakeEmptyJob() {
   absl::Status error;
   for (const std::string& root : spool::CandidateRoots()) {
     const absl::Status prepared = spool::PrepareRoot(root);
     const std::string path = spool::JobPath(root, RandomId());
-    // Counting as a writer until the seat is taken keeps other helpers from adopting it.
+    // Count as a writer until the Shipper's lock is taken, so that no helper adopts the job.
     const auto joined = prepared.ok() ? spool::JobDir::Join(path, 0) : prepared;
     auto job = joined.ok() ? spool::JobDir::Open(path) : joined.status();
     if (job.ok() && (*job)->TryBecomeShipper()) return job;

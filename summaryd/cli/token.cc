@@ -35,7 +35,7 @@ absl::Status List(const Tokens& tokens) {
 absl::StatusOr<Certificate> FindOrMakeCertificate(const TokenFlags& flags,
                                                   const std::string& keys) {
   SUMMARYD_RETURN_IF_ERROR(MakeKeysFolder(keys));
-  // Two first tokens at once must not each make their own.
+  // Lock the folder, or two commands at once could each make a certificate.
   const Fd folder(open(keys.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   flock(folder.get(), LOCK_EX);
   if (!flags.cert.empty()) {

@@ -47,7 +47,8 @@ std::vector<std::string> Lines(const std::vector<Complaint>& complaints, const s
   return lines;
 }
 
-// Whether `wide` matches all that `narrow` does, as far as is plain to see.
+// Whether `wide` matches everything that `narrow` does. It returns false for any case that is not
+// obvious.
 bool Covers(const Rule& wide, const Rule& narrow) {
   const auto covers = [](const std::vector<std::string>& outer,
                          const std::vector<std::string>& inner) {

@@ -43,7 +43,8 @@ void CheckKeys(const Table& table, const std::vector<int>& conditions) {
   for (const auto& [key, suited] : kKeys) {
     names.push_back(key);
     if (!table.Has(key) || conditions.empty()) continue;
-    // A filter that one condition lacks would quietly widen the rule; a setting only goes unused.
+    // A filter must suit every condition of the rule, or the rule would match more than it seems
+    // to. A setting need only suit one.
     const auto suits = [bits = suited](int on) {
       return (bits & Bit(static_cast<Reason>(on))) != 0;
     };

@@ -1,4 +1,4 @@
-// The sections of a config file. Each reader complains to its table of what is wrong.
+// Reads the sections of a config file. Each function reports mistakes through its table.
 #pragma once
 
 #include <string>

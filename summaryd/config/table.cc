@@ -44,7 +44,7 @@ void LowerBareWord(std::string& line) {
   }
 }
 
-// The parser's own words, up to where they start to quote the file.
+// Returns the parser's message, cut where it starts to quote the file, which may hold secrets.
 std::string Explain(const toml::parse_error& error, const std::vector<std::string>& lines) {
   std::string text(error.description());
   if (!absl::StrContains(text, "cannot redefine")) {

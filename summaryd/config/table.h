@@ -19,9 +19,9 @@ struct Complaint {
   std::string text;
 };
 
-// One table. Keys match in any letter case. A getter gives nothing for a key that is absent, and
-// also for a wrong value, of which it complains. No complaint quotes a string but a keyword or a
-// duration, since the rest may be secrets.
+// One table of the file. Keys match in any letter case. A getter returns nothing for an absent key.
+// For a wrong value it also adds a complaint. A complaint quotes only keywords and durations, since
+// other strings may be secrets.
 class Table {
  public:
   // Takes the text as editors save it: with a BOM, in UTF-16, with any line ends.
@@ -37,7 +37,7 @@ class Table {
   std::optional<double> Number(std::string_view key) const;
   std::optional<int64_t> Integer(std::string_view key, int64_t min, int64_t max) const;
   std::optional<Duration> Time(std::string_view key) const;
-  // Places in `known`. `what` is the name of one such word.
+  // These return indexes into `known`. `what` names such a word in a complaint.
   std::optional<int> Keyword(std::string_view key, Keywords known, std::string_view what) const;
   std::vector<int> KeywordList(std::string_view key, Keywords known, std::string_view what) const;
   // A lone table is a list of one.

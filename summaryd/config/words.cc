@@ -39,7 +39,8 @@ size_t EditDistance(std::string_view a, std::string_view b) {
 }
 
 struct Unit {
-  std::string_view names;  // Each between spaces. The first is for printing.
+  // The names have a space on both sides. The first is the one that is printed.
+  std::string_view names;
   double seconds;
 };
 constexpr std::array<Unit, 6> kUnits = {{

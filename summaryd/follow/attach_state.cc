@@ -7,8 +7,8 @@
 #include "runtime/base/limits.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "summaryd/store/event_file_name.h"
-#include "summaryd/store/framing.h"
+#include "summaryd/events/event_file_name.h"
+#include "summaryd/events/framing.h"
 #include "summaryd/store/run_folders.h"
 
 namespace summaryd {
@@ -27,8 +27,7 @@ absl::StatusOr<Message> Load(Directory& directory, const std::string& name) {
   const absl::StatusOr<std::string> bytes = directory.ReadFile(name, kMaxMessageBytes);
   if (absl::IsNotFound(bytes.status())) return Message();
   SUMMARYD_RETURN_IF_ERROR(bytes.status());
-  Message message;
-  if (!message.ParseFromString(std::string(ParseTfRecord(*bytes).payload))) return Message();
+  auto message = ParseFramed<Message>(*bytes);
   if (message.format_version() > kAttachFormatVersion)
     return Invalid("%s is in format %d, from a later release", name, message.format_version());
   return message;

@@ -15,21 +15,22 @@ namespace summaryd {
 
 inline constexpr uint32_t kAttachFormatVersion = 1;
 
-// A logdir's hold on one source.
+// The lock and the starting point of one source in one logdir.
 struct Attachment {
   Fd lock;
   v1::AttachStart start;
 };
 
-// Fails if another process has it. The first time, `listing` becomes the source's past.
+// Fails if another process has attached the source. The first time, `listing` is saved as the
+// source's past.
 absl::StatusOr<Attachment> Attach(const std::string& logdir, const std::string& source_name,
                                   const Listing& listing);
 
 // The run that the source's file `path` goes to.
 Location LocationOf(const std::string& logdir, const std::string& path);
 
-// Whether it has no event file of ours, and no folder that stands in for it. False if that cannot
-// be told.
+// Whether the run has no event file of ours, in its folder or in a side folder. False if that
+// cannot be told.
 bool LacksMirror(Disk& disk, const Location& run);
 
 // Empty if there is none, or it is damaged: the file is then read again, and nothing is doubled.
@@ -37,7 +38,8 @@ absl::StatusOr<v1::AttachPosition> LoadPosition(Disk& disk, const Location& run,
                                                 const std::string& path);
 absl::Status SavePosition(Disk& disk, const Location& run, const std::string& source_name,
                           const std::string& path, v1::AttachPosition position);
-// Sets it back to the file's start, as the same stream. False if it is there already.
+// Sets the position back to the file's start, as the same stream. Returns false if it is there
+// already.
 absl::StatusOr<bool> RewindPosition(Disk& disk, const Location& run, const std::string& source_name,
                                     const std::string& path);
 

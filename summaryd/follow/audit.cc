@@ -5,8 +5,8 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "runtime/base/status.h"
-#include "runtime/shipper/counts.h"
-#include "summaryd/follow/event_reader.h"
+#include "summaryd/events/event_reader.h"
+#include "summaryd/events/records.h"
 
 namespace summaryd {
 namespace {
@@ -23,7 +23,7 @@ class Auditor {
     file_ = &file;
     unchecked_.clear();
     const size_t errors_before = audit_.errors.size();
-    EventScanner scanner;
+    FrameScanner scanner;
     const absl::Status status = ReadEvents(
         source, file, scanner, [&](const Event& event, uint64_t, uint64_t) { Observe(event); },
         [&](uint64_t offset, std::string_view what) {
@@ -49,9 +49,10 @@ class Auditor {
   void Observe(const Event& event) {
     for (const EventValue& value : event.values) {
       const absl::string_view tag(value.tag.data(), value.tag.size());
-      if (value.is_tensor && value.plugin && !IsCheckedPlugin(*value.plugin))
+      if (value.is_tensor() && value.plugin && !IsCheckedPlugin(*value.plugin))
         unchecked_.emplace(tag);
-      if (value.reading.counts.size == 0 || (value.is_tensor && unchecked_.contains(tag))) continue;
+      if (value.reading.counts.size == 0 || (value.is_tensor() && unchecked_.contains(tag)))
+        continue;
       ++audit_.values;
       if (value.reading.counts.nonfinite() > 0) Note(value.tag, event.step, value.reading.counts);
     }
@@ -79,7 +80,7 @@ class Auditor {
 
   Audit audit_;
   std::map<std::pair<std::string, std::string>, size_t>
-      places_;  // In the onsets, by folder and tag.
+      places_;  // Indexes into the onsets, by folder and tag.
   const SourceFile* file_ = nullptr;
   absl::flat_hash_set<std::string> unchecked_;
 };

@@ -4,7 +4,7 @@
 #include "runtime/base/limits.h"
 #include "runtime/base/text.h"
 #include "runtime/wire/encode.h"
-#include "summaryd/ingest/record_checks.h"
+#include "summaryd/daemon/record_checks.h"
 
 namespace summaryd {
 namespace {
@@ -34,7 +34,7 @@ v1::Record ToRecord(const Event& event, const EventValue& value, uint64_t sequen
   return record;
 }
 
-// One of summaryd's own that says what went wrong.
+// Parses a record that summaryd stored in the file, if it is a finding or a failure.
 bool ParseFact(std::string_view bytes, v1::Record& fact) {
   return fact.ParseFromString(std::string(bytes)) &&
          (fact.has_finding() || fact.exit().kind() != v1::Exit::KIND_NORMAL) &&
@@ -60,9 +60,12 @@ void FileJudge::Observe(const Event& event, uint64_t offset, std::vector<v1::Rec
       facts.push_back(std::move(fact));
     }
   }
-  for (size_t i = 0; i < event.values.size(); ++i) {
-    const EventValue& value = event.values[i];
-    if ((value.is_tensor && !values_.ChecksTensorsOf(value.tag, value.plugin)) ||
+  size_t numbered = 0;
+  for (const EventValue& value : event.values) {
+    // Stored positions count only numbers and tensors.
+    if (value.reading.counts.size == 0 && !value.is_tensor()) continue;
+    const size_t i = numbered++;
+    if ((value.is_tensor() && !values_.ChecksTensorsOf(value.tag, value.plugin)) ||
         value.reading.counts.size == 0)
       continue;
     if (values != nullptr && value.reading.counts.nonfinite() == 0)

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "summaryd/follow/event_reader.h"
-#include "summaryd/ingest/value_judge.h"
+#include "summaryd/daemon/value_judge.h"
+#include "summaryd/events/event_reader.h"
 #include "summaryd/v1/storage.pb.h"
 
 namespace summaryd {

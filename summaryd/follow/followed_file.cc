@@ -13,8 +13,8 @@
 #include "runtime/base/posix.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "summaryd/events/framing.h"
 #include "summaryd/follow/attach_state.h"
-#include "summaryd/store/framing.h"
 
 namespace summaryd {
 namespace {
@@ -85,7 +85,8 @@ uint64_t FollowedFile::Backlog(const SourceFile& file) const {
 absl::Status FollowedFile::Advance(const SourceFile& file, double now_unix_seconds) {
   const bool first_look = std::exchange(is_first_look_, false);
   if (first_look) changed_ = Now() - Seconds(now_unix_seconds - file.modified_unix_seconds);
-  // Or a restart would ask the host about each of a thousand finished runs.
+  // Skip a finished file that has not changed, or a restart would read from each of a thousand
+  // runs.
   if (first_look && position_.ended() && file.size == position_.offset_bytes() &&
       Now() > changed_ + options_.alive_for)
     read_through_ = file;
@@ -101,17 +102,17 @@ absl::Status FollowedFile::Advance(const SourceFile& file, double now_unix_secon
 absl::Status FollowedFile::ReadPiece(const SourceFile& file) {
   const uint64_t begin = scanner_.offset();
   const std::string tail = position_.tail();
-  // What came after the first attach is no history, so no piece has some of each.
+  // Only what the file held at the first attach is history, so a piece never spans that point.
   const bool in_past = !position_.current() && begin < past_bytes_;
   const uint64_t end = in_past ? std::min(file.size, past_bytes_) : file.size;
-  // Of a record that is known to be torn still, the header is enough.
+  // If the next record is still incomplete, its header is enough to read.
   const size_t size = std::min<uint64_t>(
       end - begin, begin + scanner_.needed() > end ? kFrameHeaderBytes
                                                    : std::max(scanner_.needed(), kChunkBytes));
   SUMMARYD_ASSIGN_OR_RETURN(const std::string overlapping,
                             source_->Read(path_, begin - tail.size(), tail.size() + size));
   if (overlapping.size() < tail.size() + size)
-    return absl::OkStatus();  // The next listing says why.
+    return absl::OkStatus();  // The file has shrunk, which the next listing handles.
   if (!overlapping.starts_with(tail)) return StartOver();
   const std::string_view bytes = std::string_view(overlapping).substr(tail.size());
 
@@ -126,8 +127,7 @@ absl::Status FollowedFile::ReadPiece(const SourceFile& file) {
   }
   if (begin == 0) NoteFirstEvent(file, bytes);
   if (ParseTfRecord(bytes).state == ParsedFrame::State::kIncomplete) {
-    scanner_.Scan(
-        bytes, [](const Event&, uint64_t, uint64_t) {}, [](uint64_t, std::string_view) {});
+    scanner_.Scan(bytes, [](std::string_view, uint64_t, uint64_t) {});
   } else {
     SUMMARYD_RETURN_IF_ERROR(WithSink([&](StreamSink& sink) { return Take(sink, bytes); }));
   }
@@ -155,7 +155,7 @@ void FollowedFile::NoteFirstEvent(const SourceFile& file, std::string_view bytes
   ParseEvent(ParseTfRecord(bytes).payload, first);
   const double began = first.wall_time_unix_seconds;
   position_.set_first_unix_seconds(began > 0 ? std::min(began, UnixSeconds()) : 0);
-  // An old run that was copied in, or renamed, has a past as well.
+  // An old run that was copied in or renamed is history too.
   if (began > 0 && past_bytes_ == 0 && position_.generation() == 0 &&
       Seconds(options_.attached_unix_seconds - began) > options_.alive_for) {
     is_latecomer_ = true;
@@ -168,19 +168,18 @@ absl::Status FollowedFile::Take(StreamSink& sink, std::string_view bytes) {
   if (!options_.lookout) sink.Begin(v1::LANE_DATA, 0).IgnoreError();  // Commit() repeats the error.
   std::vector<v1::Record> facts;
   std::vector<v1::Record> values;
-  scanner_.Scan(
-      bytes,
-      [&](const Event& event, uint64_t begin, uint64_t end) {
-        values.clear();
-        judge_.Observe(event, begin, facts, sink.judges_values() ? &values : nullptr);
-        position_.set_last_unix_seconds(event.wall_time_unix_seconds);
-        if (event.has_summary) position_.set_step(event.step);
-        if (options_.lookout) return;
-        const bool copy =
-            options_.mirror && !event.is_version && event.fact.empty() && event.stream.empty();
-        sink.AddForeign(copy ? event.stock : "", end, position_.step(), values);
-      },
-      [&](uint64_t offset, std::string_view what) { Warn(offset, what); });
+  const auto on_damage = [&](uint64_t offset, std::string_view what) { Warn(offset, what); };
+  const auto on_event = [&](const Event& event, uint64_t begin, uint64_t end) {
+    values.clear();
+    judge_.Observe(event, begin, facts, sink.judges_values() ? &values : nullptr);
+    position_.set_last_unix_seconds(event.wall_time_unix_seconds);
+    if (event.has_summary) position_.set_step(event.step);
+    if (options_.lookout) return;
+    const bool copy =
+        options_.mirror && !event.is_version && event.fact.empty() && event.stream.empty();
+    sink.AddForeign(copy ? event.stock : "", end, position_.step(), values);
+  };
+  scanner_.Scan(bytes, EventsOfFrames(on_event, on_damage), on_damage);
   absl::Status status = options_.lookout ? absl::OkStatus() : sink.Commit();
   status.Update(AddFacts(sink, std::move(facts)));
   return status;
@@ -214,7 +213,7 @@ absl::Status FollowedFile::StartOver() {
   position_.set_generation(generation);
   position_.set_current(true);
   judge_ = FileJudge(position_);
-  scanner_ = EventScanner();
+  scanner_ = FrameScanner();
   read_through_.reset();
   changed_ = Now();
   return absl::OkStatus();
@@ -222,7 +221,7 @@ absl::Status FollowedFile::StartOver() {
 
 absl::Status FollowedFile::ReviewLife(const SourceFile& file, double now_unix_seconds) {
   if (!position_.current() && (scanner_.offset() >= past_bytes_ || Backlog(file) == 0)) {
-    // A copy is new and its events are not, so both have to be recent.
+    // A copied file has a new modification time but old events, so both times must be recent.
     const bool has_grown = Backlog(file) > 0 || scanner_.offset() > past_bytes_;
     if (!has_grown)
       changed_ =
@@ -241,7 +240,8 @@ absl::Status FollowedFile::ReviewLife(const SourceFile& file, double now_unix_se
   return run_ ? absl::OkStatus() : WithSink([](StreamSink&) { return absl::OkStatus(); });
 }
 
-// A `quiet` rule needs the job to outlast it, unless the run goes on in another file.
+// A `quiet` rule can fire only while the job counts as alive, so wait longer for it, unless the run
+// goes on in another file.
 Duration FollowedFile::IdleLimit() const {
   const std::shared_ptr<const Policy> policy = runs_->context().policies.Get("");
   const Rule* quiet = FindRule(policy->config.rules, v1::Incident::REASON_QUIET, RunOf(path_));
@@ -298,8 +298,8 @@ absl::Status FollowedFile::WithSink(const std::function<absl::Status(StreamSink&
     };
     note_era();
     absl::Status result = work(*sink_);
-    note_era();            // An incident of the past may have begun to fire again.
-    sink_->TakeNotices();  // They are for a trainer's stderr, and the log has them too.
+    note_era();            // A historic incident may have begun to fire again.
+    sink_->TakeNotices();  // Discard the notices, which the log has too.
     return result;
   });
   return status.ok() ? status : absl::FailedPreconditionError(status.message());
@@ -308,7 +308,7 @@ absl::Status FollowedFile::WithSink(const std::function<absl::Status(StreamSink&
 void FollowedFile::Close(bool silent) {
   if (!run_) return;
   OnStrand(*run_, [&] {
-    // What fell silent is the host that ssh reaches, which need not be the one that writes.
+    // Name the host that ssh reaches, which need not be the host that wrote the file.
     if (silent) sink_->set_host(RepairUtf8(source_->host(), 255));
     sink_->Close(silent);
     sink_.reset();

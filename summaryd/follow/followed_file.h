@@ -5,16 +5,17 @@
 #include <string>
 #include <vector>
 
-#include "summaryd/follow/event_reader.h"
+#include "summaryd/daemon/run_registry.h"
+#include "summaryd/daemon/stream_sink.h"
+#include "summaryd/events/event_reader.h"
 #include "summaryd/follow/file_judge.h"
-#include "summaryd/ingest/run_registry.h"
-#include "summaryd/ingest/stream_sink.h"
+#include "summaryd/follow/source.h"
 
 namespace summaryd {
 
 struct FollowOptions {
   bool mirror = false;
-  // A file that has not grown for this long counts as that of a job that has ended.
+  // A file that has not grown for this long belongs to a job that has ended.
   Duration alive_for = std::chrono::minutes(10);
   // Of the first attach, on the source's host.
   double attached_unix_seconds = 0;
@@ -32,13 +33,13 @@ class FollowedFile {
                                                             const FollowOptions& options,
                                                             const std::string& path,
                                                             uint64_t past_bytes);
-  // Leaves the file as a kill would, but for what Save() has kept.
+  // Saves nothing, so only what Save() has kept survives.
   ~FollowedFile() { Close(/*silent=*/false); }
 
   // Reads one piece of what is new, if anything is. `now` is the time on the source's host. After
   // an error other than Unavailable or Cancelled, only a new object can go on.
   absl::Status Advance(const SourceFile& file, double now_unix_seconds);
-  // By how long another file of its folder was written later.
+  // Sets how much later than this file another file of its folder was written.
   void set_outlived_seconds(double by) { outlived_seconds_ = by; }
   // What Advance() has yet to read of it.
   uint64_t Backlog(const SourceFile& file) const;
@@ -48,7 +49,7 @@ class FollowedFile {
   absl::Status Save();
   // Its job has ended, or the file is gone.
   absl::Status End();
-  // The link is down, so unless it is soon back the host counts as lost.
+  // The link is down. The host counts as lost unless the link comes back soon.
   void Lose();
 
  private:
@@ -57,7 +58,7 @@ class FollowedFile {
 
   absl::Status ReadPiece(const SourceFile& file);
   void NoteFirstEvent(const SourceFile& file, std::string_view bytes);
-  // For a file that is shorter than what was read: an older copy of it, or another?
+  // Decides whether a file that has shrunk is an older copy of the same file, or another file.
   absl::Status CheckShorter(const SourceFile& file);
   absl::Status StartOver();
   absl::Status ReviewLife(const SourceFile& file, double now_unix_seconds);
@@ -80,12 +81,12 @@ class FollowedFile {
 
   v1::AttachPosition position_;  // Without its tags, which the judge has.
   FileJudge judge_;
-  EventScanner scanner_;
-  std::optional<SourceFile> read_through_;  // As it was when all of it had been read.
+  FrameScanner scanner_;
+  std::optional<SourceFile> read_through_;  // The file's listing when all of it had been read.
   Instant changed_ = Now();
   Instant saved_ = Now();
   double outlived_seconds_ = 0;
-  bool is_latecomer_ = false;  // It began before the first attach, and got here after it.
+  bool is_latecomer_ = false;  // The file began before the first attach, but appeared after it.
   bool unsaved_ = false;
   bool is_first_look_ = true;
   bool is_other_kind_ = false;  // It is no event file, as far as it has been read.

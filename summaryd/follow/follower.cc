@@ -27,14 +27,15 @@ Follower::Follower(Source& source, RunRegistry& runs, const FollowOptions& optio
                    v1::AttachStart start)
     : source_(&source), runs_(&runs), options_(options), start_(std::move(start)) {
   options_.attached_unix_seconds = start_.unix_seconds();
-  // Some may have been deleted since, and would never be listed.
+  // Start from the saved positions, since a file that was deleted meanwhile would never be listed.
   for (const std::string& path : PathsOfLiveFiles(runs.context().options.logdir, source.name()))
     entries_[path].listed = Now();
 }
 
 Follower::~Follower() {
   for (auto& [path, entry] : entries_) {
-    if (entry.file) entry.file->Save().IgnoreError();  // It would only be read again.
+    // After a failure, the file is only read again.
+    if (entry.file) entry.file->Save().IgnoreError();
   }
 }
 
@@ -58,7 +59,7 @@ Duration Follower::Poll() {
   if (std::exchange(backoff_, {}) != Duration()) spdlog::info("the source is back");
   const uint64_t backlog_before = backlog_;
   if (listing.ok()) ShowProgress(*listing);
-  // A large tree is looked at less often, so that its file server is left in peace.
+  // List a large tree less often, to limit the load on its file server.
   const Duration least = source_->host().empty() ? 200ms : 1000ms;
   return backlog_ > 0 && backlog_ != backlog_before
              ? 0ms
@@ -105,7 +106,7 @@ void Follower::EndVanished(Instant now) {
   std::erase_if(entries_, is_gone);
 }
 
-// All files of the run at once, since the first to be read again gives it a mirror.
+// Rewinds all files of the run together, since reading the first one creates the mirror again.
 void Follower::RewindIfMirrorIsGone(const Folder& folder) {
   const auto is_idle = [&](const SourceFile* file) {
     return entries_[file->path].file && BacklogOf(*file) == 0;
@@ -169,7 +170,7 @@ absl::Status Follower::Advance(const SourceFile& file, double now_unix_seconds) 
   return absl::OkStatus();
 }
 
-// A full disk must not keep a NaN from being told.
+// Looks for non-finite values without storing anything, so that a full disk delays no alert.
 absl::Status Follower::LookAhead(const SourceFile& file, double now_unix_seconds) {
   Entry& entry = entries_[file.path];
   if (entry.file && entry.file->Backlog(file) == 0) entry.lookout.reset();

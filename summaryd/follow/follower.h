@@ -15,7 +15,7 @@ class Follower {
  public:
   // `source` and `runs` outlive it.
   Follower(Source& source, RunRegistry& runs, const FollowOptions& options, v1::AttachStart start);
-  // Notes each position.
+  // Saves the position of each file.
   ~Follower();
 
   // Looks at the source once, and reads for about a second at most. Returns how long to wait before
@@ -54,7 +54,7 @@ class Follower {
 
   uint64_t backlog_ = 0;
   uint64_t largest_backlog_ = 0;  // Since it was last caught up.
-  bool is_behind_ = true;         // As far as the log says.
+  bool is_behind_ = true;         // What the log last said.
   Instant progress_shown_ = Now();
   Duration backoff_{};
 };

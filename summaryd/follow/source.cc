@@ -12,12 +12,13 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "runtime/base/clock.h"
+#include "runtime/base/limits.h"
 #include "runtime/base/names.h"
 #include "runtime/base/posix.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "summaryd/events/event_file_name.h"
 #include "summaryd/follow/ssh_source.h"
-#include "summaryd/store/event_file_name.h"
 
 namespace summaryd {
 namespace {
@@ -69,7 +70,7 @@ class LocalSource final : public Source {
  private:
   using Identity = std::pair<dev_t, ino_t>;
 
-  // Never Unavailable, which is about the whole source.
+  // An error of one file. It is never Unavailable, which means that the whole source is down.
   static absl::Status Failure(const std::string& path) {
     return absl::FailedPreconditionError(SystemError("read", Printable(path, 600)).message());
   }
@@ -159,6 +160,23 @@ std::string RunOf(const std::string& path) {
   std::vector<std::string> parts = absl::StrSplit(FolderOf(path), '/', absl::SkipEmpty());
   for (std::string& part : parts) part = RepairRunNamePart(part);
   return parts.empty() ? "." : absl::StrJoin(parts, "/");
+}
+
+absl::Status ReadEvents(Source& source, const SourceFile& file, FrameScanner& scanner,
+                        EventsOfFrames::OnEvent on_event, FrameScanner::OnDamage on_damage) {
+  return scanner.ScanFile(
+      [&](uint64_t offset, size_t size) { return source.Read(file.path, offset, size); }, file.size,
+      EventsOfFrames(on_event, on_damage), on_damage);
+}
+
+absl::StatusOr<bool> IsOtherKindOfFile(Source& source, const SourceFile& file) {
+  SUMMARYD_ASSIGN_OR_RETURN(const std::string header, source.Read(file.path, 0, kFrameHeaderBytes));
+  // The high bytes of a record's length are zero, and so is a block that was never written.
+  if (header.size() < kFrameHeaderBytes || header.compare(4, 4, std::string(4, '\0')) == 0)
+    return false;
+  SUMMARYD_ASSIGN_OR_RETURN(const std::string start,
+                            source.Read(file.path, 0, std::min<uint64_t>(file.size, kMiB)));
+  return FindNextFrame(start) == start.size();
 }
 
 }  // namespace summaryd

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "summaryd/events/event_reader.h"
 
 namespace summaryd {
 
@@ -39,9 +40,18 @@ class Source {
   virtual bool Is(const std::string& local_path) const = 0;
   // The same however the folder was spelled. Needs a List() first.
   virtual std::string name() const = 0;
-  // Empty for this one.
+  // Empty for the local host.
   virtual std::string host() const = 0;
 };
+
+// Passes on the file's events from the scanner's offset to the file's listed size.
+absl::Status ReadEvents(Source& source, const SourceFile& file, FrameScanner& scanner,
+                        EventsOfFrames::OnEvent on_event,
+                        FrameScanner::OnDamage on_damage = FrameScanner::IgnoreDamage);
+
+// Whether the file is something other than an event file, such as a CSV export. An event file whose
+// start is damaged has a record within its first MiB.
+absl::StatusOr<bool> IsOtherKindOfFile(Source& source, const SourceFile& file);
 
 struct SourceOptions {
   std::string ssh = "ssh";  // A shell command.
@@ -55,7 +65,7 @@ struct SourceOptions {
 // and so does a folder of that name.
 absl::StatusOr<std::unique_ptr<Source>> OpenSource(const std::string& spec, SourceOptions options);
 
-// As TensorBoard has it, but for rsync's hidden copies of files that are on their way.
+// Whether TensorBoard would read the file. rsync's hidden temporary copies are left out.
 bool IsSourceFile(std::string_view path);
 
 // Keeps one path to a file that symlinks give several, such as `latest`: the real one if it is

@@ -86,11 +86,12 @@ class Shell {
 
   // After an error the shell is of no more use.
   absl::StatusOr<Answer> Ask(const std::string& commands) {
-    // No file can hold the mark, which so ends the output whatever its length.
+    // A random mark ends the output, whatever its length. No file can hold the mark.
     const std::string mark = Hex(RandomId()) + Hex(RandomId());
     const std::string script = absl::StrCat("if {\n", commands, "\n} </dev/null; then printf ",
                                             mark, "y; else printf ", mark, "n; fi\n");
-    send(talk_.get(), script.data(), script.size(), MSG_NOSIGNAL);  // A failure shows as the end.
+    // A failure shows when the answer is read.
+    send(talk_.get(), script.data(), script.size(), MSG_NOSIGNAL);
     std::string output;
     for (Instant deadline = Now() + kPatience; output.size() < kMaxAnswerBytes;) {
       if (cancelled_()) return absl::CancelledError("stopped");
@@ -176,7 +177,7 @@ class SshSource final : public Source {
         listing.files.push_back(*std::move(file));
     }
     const std::string complaint = shell_->Complaint("");
-    // What a loop of symlinks leads to is listed already.
+    // A symlink loop is no problem, since its target is listed already.
     if (!answer.ok && !complaint.empty() && complaint.find("loop detected") == std::string::npos)
       listing.problems.push_back(complaint);
     absl::Status link;
@@ -225,7 +226,7 @@ class SshSource final : public Source {
     absl::StatusOr<Shell::Answer> answer = Shell::Answer{.output = "", .ok = true};
     if (!shell_) {
       SUMMARYD_ASSIGN_OR_RETURN(shell_, Shell::Start(host_, options_));
-      answer = shell_->Ask(kFunctions);  // That also takes whatever the login prints.
+      answer = shell_->Ask(kFunctions);  // The answer includes whatever the login prints.
     }
     if (answer.ok()) answer = shell_->Ask(commands);
     if (answer.ok()) return answer;

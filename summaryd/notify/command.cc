@@ -17,7 +17,7 @@ namespace summaryd {
 namespace {
 
 // The last line of a file.
-std::string LastWords(const Fd& file) {
+std::string LastLine(const Fd& file) {
   std::string text(300, '\0');
   const off_t size = lseek(file.get(), 0, SEEK_END);
   const ssize_t count =
@@ -48,7 +48,7 @@ absl::Status Await(pid_t pid, Instant deadline, const std::atomic<bool>& cancel)
 
 Outcome RunCommand(const Receiver& receiver, const std::string& event, const std::string& input,
                    const std::atomic<bool>& cancel) {
-  // Files, unlike pipes, cannot hold up either side.
+  // Use files, because a full pipe could block either side.
   const Fd in(memfd_create("incident", MFD_CLOEXEC));
   const Fd out(memfd_create("output", MFD_CLOEXEC));
   Outcome outcome;
@@ -69,7 +69,7 @@ Outcome RunCommand(const Receiver& receiver, const std::string& event, const std
     return outcome;
   }
   outcome.status = Await(*pid, Now() + receiver.timeout, cancel);
-  const std::string words = LastWords(out);
+  const std::string words = LastLine(out);
   outcome.answer =
       outcome.status.ok() ? "exit status 0" + (words.empty() ? "" : ", " + words) : words;
   return outcome;

@@ -136,7 +136,8 @@ absl::StatusOr<HttpReply> PostJson(const Receiver& receiver, const std::string& 
       })) {
     all.emplace_back("Content-Type: application/json");
   }
-  all.emplace_back("Expect:");  // Or a large body first waits a second for a "100 Continue".
+  // Without this header, a large body first waits a second for a "100 Continue".
+  all.emplace_back("Expect:");
   HttpReply reply;
   transfer.SetList(CURLOPT_HTTPHEADER, all);
   transfer.Set(CURLOPT_POSTFIELDS, json.c_str());

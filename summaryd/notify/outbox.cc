@@ -22,6 +22,9 @@ constexpr Duration kLongestSleep = 2000ms;
 // rest of a step, and must not wait longer, since a dying container takes its helper along.
 constexpr Duration kGroupWaitForRanks = 500ms;
 constexpr Duration kGroupWaitForOneProcess = 10ms;
+// If the only reports are from ranks that received a bad value, the rank that made it is probably
+// replaying its step. The first message waits this long for that rank.
+constexpr Duration kWaitForReplay = 20'000ms;
 // A lost host cannot end its incident, so its reminders end by themselves.
 constexpr double kLostIsLiveSeconds = 24 * 3600;
 
@@ -108,7 +111,7 @@ void Outbox::ReviewReceiver(Incident& incident, const Receiver& receiver, const 
     Cancel(incident, receiver.name, entry,
            /*keep_pending=*/pending->event != Event::kRepeated ||
                FollowUpDue(DeliveryOf(incident, receiver.name), incident, live));
-    // A helper stays for a resolve, as it does for a retry.
+    // Count it as a retry, so that the helper stays to send it.
     if (pending->event == Event::kResolved) entry.slots[receiver.name].tried = true;
     return;
   }
@@ -133,7 +136,7 @@ void Outbox::ReviewReceiver(Incident& incident, const Receiver& receiver, const 
 }
 
 bool Outbox::IsMuted(Incident& incident) {
-  // What came and went during a silence is not brought up afterwards.
+  // An incident that opened and resolved during a silence is never sent.
   if (incident.state() == Incident::STATE_RESOLVED && !incident.silenced_by().empty()) return true;
   if (!silences_) silences_ = host_->Silences();
   const auto silence = std::ranges::find_if(
@@ -149,8 +152,10 @@ bool Outbox::IsMuted(Incident& incident) {
 
 Duration Outbox::GroupWait(const Incident& incident, const Config& config, bool live) const {
   const bool has_ranks = host_->HasRanks(incident.job_id());
-  const Duration wait =
+  Duration wait =
       config.group_wait.value_or(has_ranks ? kGroupWaitForRanks : kGroupWaitForOneProcess);
+  if (incident.first().watched().replay() == v1::Watched::REPLAY_RECEIVED)
+    wait = std::max(wait, kWaitForReplay);
   // A job that has ended has nothing to add but what is already on its way.
   return live ? wait : std::min(wait, kGroupWaitForRanks);
 }

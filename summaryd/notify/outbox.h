@@ -50,7 +50,7 @@ class Outbox {
 
   // Has the next Review() look at an incident that has not changed, such as one from a journal.
   void Include(v1::Incident& incident);
-  // The same for all that have a message ahead of them, as when a stream has ended.
+  // Includes every incident that has a message to come, as is needed when a stream has ended.
   void IncludeActive();
   // Submits what is due of the incidents that have changed, were included, or whose time has come.
   void Review();

@@ -16,9 +16,9 @@ class Pacer {
 
   Pacer(RateLimits limits, Duration first_retry) : limits_(limits), first_retry_(first_retry) {}
 
-  // A retry waits twice as long after each failure, but `news` is worth an early one. People get
-  // each message twice as long after the last, so that a storm becomes a few digests; with `hurry`
-  // they do not.
+  // Returns the time of the next send. The wait for a retry doubles with each failure, but a new
+  // message (`news`) gets an early try. For a receiver that people read, the wait doubles with each
+  // message, so that many messages become a few digests. `hurry` turns that off.
   Instant Next(bool news, bool hurry) const {
     Duration wait = limits_.spacing;
     if (failures_ > 0) {

@@ -41,7 +41,7 @@ std::string TitleOf(const Message& message, const std::string& receiver,
          Title(message.incident, quoting);
 }
 
-// The gravest first, so that they are what a cut leaves.
+// Lists the most severe incidents first, so that they remain if the text is cut.
 Lines Digest(std::span<const Message> messages, const std::string& receiver, Quoting quoting) {
   const auto rank = [](const Message* message) {
     return message->event == Event::kResolved ? 0 : static_cast<int>(message->incident.severity());
@@ -135,7 +135,7 @@ std::string SlackPayload(const Receiver& receiver, std::span<const Message> mess
   constexpr size_t kMaxBytes = 3000;
   Lines lines = LinesOf(messages, receiver.name, Quoting::kPlain);
   for (std::string& line : lines) {
-    // Cut before it is escaped, by as much as that makes it grow.
+    // Escaping makes the text longer, so cut it short enough that the escaped text fits.
     std::string escaped;
     for (size_t kept = line.size(); kept == line.size() || escaped.size() > kMaxBytes - 100;
          kept = kept * 3 / 4) {

@@ -29,8 +29,9 @@ std::optional<PendingNotification> PendingFor(const Receiver& receiver,
 std::optional<double> FollowUpDue(const v1::Incident::Delivery& told, const v1::Incident& incident,
                                   bool live);
 
-// A receiver that was told before a silence still hears of the incident's end, and Alertmanager
-// would take a missing renewal for that.
+// Returns the event that is sent in spite of a silence. A receiver that was told before the silence
+// still gets the resolve. Alertmanager still gets renewals, or it would take the alert for
+// resolved.
 std::optional<Message::Event> DespiteSilence(const Receiver& receiver, const v1::Incident& incident,
                                              double now_unix_seconds);
 

@@ -35,7 +35,7 @@ class Policies {
   std::string TensorBoardUrl(const Config& config) const;
 
   std::vector<v1::ReceiverStatus> Status() const;
-  // As the queues' own.
+  // Calls Hurry() on every queue.
   void Hurry();
   void Stop();
 

@@ -164,7 +164,8 @@ std::vector<std::function<void()>> ReceiverQueue::Settle(std::vector<Message> se
     reports.emplace_back([on_tried = queued.on_tried, message = std::move(message), outcome,
                           settled] { on_tried(message, outcome, settled); });
   };
-  // If the receiver is down, the senders of what waits behind need not wait to hear of that.
+  // If the receiver is down, report that for the queued messages too, so that no job waits for
+  // them.
   while (retry && outcome.put_off.empty() && !fresh_.empty()) {
     report(fresh_.front(), fresh_.front().message, /*settled=*/false);
     Move(fresh_.begin(), failed_);

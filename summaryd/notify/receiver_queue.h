@@ -58,7 +58,7 @@ class ReceiverQueue {
     Message message;
     OnTried on_tried;
     Instant submitted;
-    Messages* list;  // The one that it is in.
+    Messages* list;  // The list that holds this message.
   };
 
   void Work();
@@ -77,7 +77,7 @@ class ReceiverQueue {
   std::condition_variable_any changed_;
   Receiver receiver_ ABSL_GUARDED_BY(mutex_);
   Pacer pacer_ ABSL_GUARDED_BY(mutex_);
-  // New messages go ahead of those that failed, which may be what the receiver chokes on.
+  // New messages go ahead of failed ones, in case the receiver rejects one particular message.
   Messages fresh_ ABSL_GUARDED_BY(mutex_);
   Messages failed_ ABSL_GUARDED_BY(mutex_);
   Messages in_flight_ ABSL_GUARDED_BY(mutex_);

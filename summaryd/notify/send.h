@@ -8,7 +8,7 @@ namespace summaryd {
 Outcome Send(const Receiver& receiver, std::span<const Message> messages,
              const std::atomic<bool>& cancel);
 
-// How a kind of receiver likes to be sent to.
+// The rate limits of a kind of receiver.
 struct RateLimits {
   size_t max_batch = 1;  // Messages that can go as one.
   Duration spacing{};    // Between two sends.

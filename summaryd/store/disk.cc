@@ -100,7 +100,7 @@ class PosixDirectory final : public Directory {
 
   absl::Status Sync() override {
     if (fsync(fd_.get()) != 0 && errno != EINVAL) return SystemError("sync", path_);
-    // A parent that cannot be opened was not made by us, and holds no name of ours.
+    // We did not create a parent that we cannot open, so it has no entry of ours to sync.
     for (std::string parent = ".."; unsynced_parents_ > 0; --unsynced_parents_, parent += "/..") {
       const Fd fd(openat(fd_.get(), parent.c_str(), kDirectoryFlags));
       if (fd.valid() && fsync(fd.get()) != 0 && errno == EIO)

@@ -1,4 +1,4 @@
-// The store's seam at the operating system, where tests fill the disk and cut the power.
+// The store's interface to the file system. Tests replace it to fill the disk or cut the power.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +12,8 @@
 
 namespace summaryd {
 
-// A folder: `relative`, which may be empty, below `root`. Whoever runs the daemon chose the root,
-// so it may hold symlinks. Clients choose the rest, so that may not.
+// A folder: `relative`, which may be empty, below `root`. The daemon's user chose the root, so it
+// may hold symlinks. Clients choose `relative`, so it may hold none.
 struct Location {
   std::string root;
   std::string relative;

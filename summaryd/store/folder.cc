@@ -10,7 +10,7 @@
 #include "runtime/base/posix.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
-#include "summaryd/store/event_file_name.h"
+#include "summaryd/events/event_file_name.h"
 
 namespace summaryd {
 namespace {
@@ -18,7 +18,7 @@ namespace {
 // Bounds what a restart has to read of each folder.
 constexpr uint64_t kCheckpointBytes = 8 * kMiB;
 
-// Text is text in either form, as RecoverIndex() has it.
+// Text counts as one kind whether it comes as text or as a tensor, as it does in RecoverIndex().
 v1::Record::KindCase KindOf(const v1::Record& record) {
   return record.tensor().plugin() == "text" ? v1::Record::kText : record.kind_case();
 }
@@ -131,7 +131,7 @@ absl::StatusOr<std::string> Folder::Add(v1::Record& record, const Position& posi
     if (!claimed) return Invalid("tag %s already holds another kind of summary", Quoted(tag));
     if (record.has_scalar() && renamed.empty()) scalar_tags_.insert(tag);
   } else if (record.has_purge() && !index_.primed()) {
-    // One of two equal STARTs purges, whether or not there was one before them.
+    // Write the START twice. TensorBoard ignores a run's first START, which this one may be.
     AppendStartEvent(record.step(), record.wall_time_unix_seconds(), queued_);
     index_.set_primed(true);
   }
@@ -179,7 +179,7 @@ absl::Status Folder::Check() {
 }
 
 absl::Status Folder::Flush() {
-  // Given up each time, since a daemon has many folders and few of them are busy at once.
+  // Free the buffer each time, since a daemon has many folders and few of them are busy at once.
   const std::string bytes = std::exchange(queued_, std::string());
   if (bytes.empty() || !first_error_.ok()) return first_error_;
   last_flush_bytes_ = std::min(bytes.size() + (bytes.size() / 8), 256 * kKiB);

@@ -7,8 +7,8 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
+#include "summaryd/events/event_encoder.h"
 #include "summaryd/store/disk.h"
-#include "summaryd/store/event_encoder.h"
 #include "summaryd/store/folder_index.h"
 
 namespace summaryd {
@@ -32,7 +32,8 @@ class Folder {
   // longer one, which is returned; the result is otherwise empty.
   absl::StatusOr<std::string> Add(v1::Record& record, const Position& position,
                                   const Annotation* annotation = nullptr);
-  // The short way, for a tag that Add() has already stored a scalar under. False for any other.
+  // The fast path, for a tag that Add() has already stored a scalar under. Returns false for any
+  // other.
   bool TryAdd(const PlainScalar& scalar, uint64_t stream_id);
   // An event that another writer encoded, of the data lane.
   void AddForeign(std::string_view event, uint64_t stream_id, uint64_t sequence,
@@ -62,7 +63,8 @@ class Folder {
   absl::Status StartFile(const v1::StreamHeader& header);
   // Whether `tag` holds `kind`, or is new and now does.
   absl::StatusOr<bool> ClaimTag(const std::string& tag, v1::Record::KindCase kind);
-  // Makes that stream the last one, and returns 0 if it was already: the id is then left out.
+  // Notes that the next event is of that stream. Returns the id to write, which is 0 if the last
+  // event was of the same stream.
   uint64_t IdToStamp(uint64_t stream_id);
   absl::Status Fail(absl::Status status);
   void Checkpoint();

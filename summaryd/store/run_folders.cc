@@ -7,8 +7,8 @@
 #include "runtime/base/checksum.h"
 #include "runtime/base/limits.h"
 #include "runtime/base/status.h"
-#include "summaryd/store/event_file_name.h"
-#include "summaryd/store/framing.h"
+#include "summaryd/events/event_file_name.h"
+#include "summaryd/events/event_reader.h"
 
 namespace summaryd {
 
@@ -18,8 +18,8 @@ constexpr FolderRole kHome = v1::StreamHeader::FOLDER_ROLE_HOME;
 constexpr FolderRole kBeside = v1::StreamHeader::FOLDER_ROLE_BESIDE;
 constexpr FolderRole kLate = v1::StreamHeader::FOLDER_ROLE_LATE;
 
-// A stand-in is named after the attempt that made it.
-std::string StandInName(FolderRole role, uint64_t attempt_id) {
+// A side folder is named after the attempt that made it.
+std::string SideFolderName(FolderRole role, uint64_t attempt_id) {
   return (role == kLate ? "late_" : "job_") + Hex(attempt_id).substr(0, 8);
 }
 
@@ -39,7 +39,7 @@ FolderRole RoleOf(const std::string& name, const v1::StreamHeader& stored) {
   if (stored.has_folder_role()) return stored.folder_role();
   // A file with no role was made by the stream that it names first, so the name can be verified.
   for (const FolderRole role : {kBeside, kLate}) {
-    if (name == StandInName(role, stored.attempt_id())) return role;
+    if (name == SideFolderName(role, stored.attempt_id())) return role;
   }
   return kHome;
 }
@@ -52,10 +52,13 @@ FolderRole RoleOf(Disk& disk, const Location& folder) {
     if (role || !IsOurEventFile(name)) continue;
     const auto file = (*directory)->Open(name, Directory::Mode::kRead);
     if (!file.ok()) continue;
-    ScanFrames(**file, 0, 32 * kKiB, [&](std::string_view bytes) {
-      if (tb::Event event; !role && event.ParseFromString(std::string(bytes)) && event.has_stream())
-        role = RoleOf(std::filesystem::path(folder.path()).filename(), event.stream());
-    }).IgnoreError();
+    FrameScanner().Scan(
+        (*file)->Read(0, 32 * kKiB).value_or(""),
+        EventsOfFrames([&](const Event& event, uint64_t, uint64_t) {
+          if (v1::StreamHeader header;
+              !role && !event.stream.empty() && header.ParseFromString(std::string(event.stream)))
+            role = RoleOf(std::filesystem::path(folder.path()).filename(), header);
+        }));
   }
   return role.value_or(kHome);
 }
@@ -72,7 +75,7 @@ absl::StatusOr<std::vector<RunFolders::Candidate>> RunFolders::CandidatesFor(
     return disk_->Open(LocationOf(path), Disk::IfMissing::kFail).ok();
   };
   std::vector<Candidate> candidates = {{.role = kHome, .path = home, .index = {}}};
-  const std::string own = Joined(home, StandInName(kBeside, header.attempt_id()));
+  const std::string own = Joined(home, SideFolderName(kBeside, header.attempt_id()));
   if (const auto directory = disk_->Open(LocationOf(home), Disk::IfMissing::kFail);
       directory.ok()) {
     for (const std::string& name : (*directory)->List().value_or(std::vector<std::string>())) {
@@ -82,10 +85,10 @@ absl::StatusOr<std::vector<RunFolders::Candidate>> RunFolders::CandidatesFor(
     }
   }
   candidates.push_back({.role = kBeside, .path = own, .index = {}});
-  if (const std::string path = Joined(home, StandInName(kLate, header.attempt_id()));
+  if (const std::string path = Joined(home, SideFolderName(kLate, header.attempt_id()));
       late || exists(path))
     candidates.push_back({.role = kLate, .path = path, .index = {}});
-  // In the usual case there is no stand-in, and opening the home reads its index.
+  // Usually there is no side folder, and opening the home folder reads its index.
   if (candidates.size() == 2 && !exists(own)) return candidates;
   for (Candidate& candidate : candidates) SUMMARYD_RETURN_IF_ERROR(ReadIndex(candidate));
   return candidates;

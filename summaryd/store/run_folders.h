@@ -56,7 +56,7 @@ class RunFolders {
   };
 
   Location LocationOf(const std::string& path) const;
-  // The stream's home, and then the folders below it that stand in for it.
+  // Returns the stream's home folder, and then its side folders.
   absl::StatusOr<std::vector<Candidate>> CandidatesFor(const v1::StreamHeader& header, bool late);
   absl::Status ReadIndex(Candidate& candidate);
   // Null if another daemon is writing there.

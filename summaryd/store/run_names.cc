@@ -26,7 +26,7 @@ Location RunNames::Resolve(const RunName& name, const v1::StreamHeader& header) 
       holder = unsaved_.try_emplace(name.path(), owner).first->second;
     }
     if (directory.ok() && (*directory)->Replace(kOwnerFile, holder).ok()) {
-      // Were the claim lost to a power cut, its streams could return to another folder.
+      // If a power cut lost the claim, its streams could return to another folder.
       const auto file = (*directory)->Open(kOwnerFile, Directory::Mode::kRead);
       if (file.ok()) (*file)->Sync().IgnoreError();
       const MutexLock lock(mutex_);

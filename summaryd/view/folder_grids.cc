@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "runtime/shipper/counts.h"
+#include "summaryd/events/records.h"
 
 namespace summaryd {
 namespace {
@@ -21,8 +21,8 @@ float ValueOf(const Counts& counts, double value) {
   return static_cast<float>(std::min<double>(std::abs(value), std::numeric_limits<float>::max()));
 }
 
-// A watch meets a module before its children, and its inputs last. This is nearer to the order in
-// which they run.
+// A watch lists a module before its children, and its inputs last. This adds the rows in about the
+// order in which they run.
 void AddRowsInOrder(const v1::Magnitudes& magnitudes, Grid& outputs) {
   for (const v1::Magnitudes::Place& place : magnitudes.places()) {
     if (place.subject() == v1::Watched::SUBJECT_INPUT) outputs.Row(place.name());
@@ -50,23 +50,21 @@ void FolderGrids::Update(Source& source, const std::vector<SourceFile>& files) {
   if (std::ranges::any_of(scanners_, is_stale)) *this = {};
   // What cannot be read is for `summaryd check` to report.
   for (const SourceFile& file : files) {
-    ReadEvents(
-        source, file, scanners_[file.path],
-        [&](const Event& event, uint64_t, uint64_t) { Observe(event); },
-        [](uint64_t, std::string_view) {})
-        .IgnoreError();
+    ReadEvents(source, file, scanners_[file.path], [&](const Event& event, uint64_t, uint64_t) {
+      Observe(event);
+    }).IgnoreError();
   }
 }
 
 void FolderGrids::Observe(const Event& event) {
   Grid& logged = grids_["logged"];
   for (const EventValue& value : event.values) {
-    if (value.is_tensor) {
+    if (value.is_tensor()) {
       bool& unchecked = unchecked_[absl::string_view(value.tag.data(), value.tag.size())];
       if (value.plugin) unchecked = !IsCheckedPlugin(*value.plugin);
       if (unchecked) continue;
     }
-    // A watch's histograms and norms say less than its own rows do.
+    // Leave out a watch's histograms and norms, since its own rows show more.
     if (value.reading.counts.size > 0 && !value.tag.starts_with("watch."))
       logged.Put(logged.Row(value.tag), event.step,
                  ValueOf(value.reading.counts, value.reading.value));

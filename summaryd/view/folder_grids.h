@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "summaryd/follow/event_reader.h"
+#include "summaryd/follow/source.h"
 #include "summaryd/view/grid.h"
 
 namespace summaryd {
@@ -27,7 +27,7 @@ class FolderGrids {
   void Observe(const Event& event);
   void Observe(const v1::Record& fact);
 
-  std::map<std::string, EventScanner> scanners_;   // By path.
+  std::map<std::string, FrameScanner> scanners_;   // By path.
   std::map<std::string, Grid> grids_;              // By kind.
   std::map<uint64_t, std::vector<Place>> places_;  // By watch.
   absl::flat_hash_map<std::string, bool> unchecked_;

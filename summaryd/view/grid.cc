@@ -50,7 +50,8 @@ void Grid::Put(size_t row, int64_t step, float value) {
     column = columns_.emplace_hint(column, step, Column{.first_step = step, .values = {}});
   std::vector<float>& values = column->second.values;
   if (values.size() <= row) values.resize(names_.size(), -1);
-  // A step that comes again is that of a resumed job, or of a finer row. What went wrong stays.
+  // A step comes again after a resume, or in a row with finer detail. A bad value is never
+  // overwritten.
   const bool replaces = column->first == column->second.first_step && !IsBad(values[row]);
   values[row] = replaces ? value : Worse(values[row], value);
   if (columns_.size() > kMaxColumns) Compact();
@@ -76,7 +77,8 @@ void Grid::Compact() {
     }
     ++index;
   }
-  // Only now, or an onset among them would pass for one whose lead-up is kept already.
+  // Mark the latest columns last, or an onset among them would seem to have its earlier steps kept
+  // already.
   std::fill(kept.end() - kLatest, kept.end(), true);
   const double width =
       Span(columns_.begin()->second.first_step, columns_.rbegin()->first) / kMergedColumns;

@@ -15,7 +15,7 @@ namespace summaryd {
 // merged, except the latest and those that lead up to a value that is not finite.
 class Grid {
  public:
-  // The same for the same name.
+  // Returns the row for a name, and adds it if it is new.
   size_t Row(std::string_view name);
   // `value` is as in summaryd.v1.Magnitudes.
   void Put(size_t row, int64_t step, float value);

@@ -57,27 +57,27 @@ void LogdirView::List() {
   listed_ = Now();
 }
 
-const LogdirView::Glance& LogdirView::GlanceAt(const SourceFile& file) {
-  Glance& glance = glances_[file.path];
-  if (std::exchange(glance.size, file.size) == file.size) return glance;
-  const auto scan = [&](uint64_t offset, size_t size, EventScanner::OnEvent on_event) {
-    EventScanner(offset).Scan(source_->Read(file.path, offset, size).value_or(""), on_event,
-                              [](uint64_t, std::string_view) {});
+const LogdirView::FileSummary& LogdirView::SummaryOf(const SourceFile& file) {
+  FileSummary& summary = summaries_[file.path];
+  if (std::exchange(summary.size, file.size) == file.size) return summary;
+  const auto scan = [&](uint64_t offset, size_t size, EventsOfFrames::OnEvent on_event) {
+    FrameScanner(offset).Scan(source_->Read(file.path, offset, size).value_or(""),
+                              EventsOfFrames(on_event));
   };
-  if (!glance.header) {
+  if (!summary.header) {
     scan(0, 16 * kKiB, [&](const Event& event, uint64_t, uint64_t) {
-      if (!event.stream.empty() && !glance.header)
-        glance.header.emplace().ParseFromString(std::string(event.stream));
+      if (!event.stream.empty() && !summary.header)
+        summary.header.emplace().ParseFromString(std::string(event.stream));
     });
   }
   // It starts in the middle of a record, which the scanner takes for damage and passes.
   const size_t tail = std::min<uint64_t>(file.size, 256 * kKiB);
   scan(file.size - tail, tail, [&](const Event& event, uint64_t, uint64_t) {
-    glance.has_values |= event.has_summary;
+    summary.has_values |= event.has_summary;
     if (event.has_summary || !event.fact.empty())
-      glance.last_step = std::max(glance.last_step.value_or(event.step), event.step);
+      summary.last_step = std::max(summary.last_step.value_or(event.step), event.step);
   });
-  return glance;
+  return summary;
 }
 
 const LogdirView::Journals& LogdirView::JournalsIn(const std::string& folder,
@@ -112,7 +112,7 @@ const LogdirView::Journals& LogdirView::JournalsIn(const std::string& folder,
 
 v1::StreamHeader LogdirView::HeaderOf(const std::vector<SourceFile>& files) {
   for (const SourceFile& file : files) {
-    if (const auto& header = GlanceAt(file).header) return *header;
+    if (const auto& header = SummaryOf(file).header) return *header;
   }
   return {};
 }
@@ -134,8 +134,8 @@ Json LogdirView::Overview() {
         {{"name", NameOf(folder)}, {"rank", header.rank()}, {"subrun", header.subrun()}});
     if (header.stream_id() != 0) run.our_folders.push_back(folder);
     for (const SourceFile& file : files) {
-      run.has_other_writers |= !GlanceAt(file).header && GlanceAt(file).has_values;
-      run.last_step = std::max(run.last_step, GlanceAt(file).last_step);
+      run.has_other_writers |= !SummaryOf(file).header && SummaryOf(file).has_values;
+      run.last_step = std::max(run.last_step, SummaryOf(file).last_step);
       run.modified_unix_seconds = std::max(run.modified_unix_seconds, file.modified_unix_seconds);
     }
   }
@@ -164,15 +164,16 @@ Json LogdirView::Incident(const std::string& run, const std::string& id) {
   if (incident == incidents.end()) return {};
   Json json = ToJson(*incident);
   const auto annotate = [](const v1::Incident::Tensor& tensor, Json& object) {
-    object["what"] =
-        tensor.has_watched() ? Subject(tensor.name(), tensor.watched().subject()) : tensor.name();
+    object["what"] = tensor.has_watched()
+                         ? DescribeSubject(tensor.name(), tensor.watched().subject())
+                         : tensor.name();
     object["subject"] = tensor.has_watched() ? Json(tensor.watched().subject()) : Json();
   };
   if (incident->has_first()) annotate(incident->first(), json["first"]);
   for (int i = 0; i < incident->followed_size(); ++i)
     annotate(incident->followed(i), json["followed"][i]);
   json["last_values_label"] = RecentLabel(incident->first());
-  // An op has no past of its own, but the module that it is in has.
+  // An op has no earlier values of its own, so show those of its module.
   if (incident->first().recent().empty() && incident->followed_size() > 0 &&
       incident->first().has_watched() && incident->followed(0).name() == incident->first().name()) {
     json["last_values"] = ToJson(incident->followed(0).recent());

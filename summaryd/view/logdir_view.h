@@ -28,8 +28,8 @@ class LogdirView {
                std::optional<int64_t> around);
 
  private:
-  // What the two ends of an event file tell.
-  struct Glance {
+  // What the start and the end of an event file show.
+  struct FileSummary {
     uint64_t size = 0;
     std::optional<int64_t> last_step;
     std::optional<v1::StreamHeader> header;  // If summaryd wrote it.
@@ -43,8 +43,8 @@ class LogdirView {
   };
 
   void List();
-  const Glance& GlanceAt(const SourceFile& file);
-  // The first in a folder's files. Empty if summaryd wrote none of them.
+  const FileSummary& SummaryOf(const SourceFile& file);
+  // Returns the first stream header in a folder's files. Empty if summaryd wrote none of them.
   v1::StreamHeader HeaderOf(const std::vector<SourceFile>& files);
   // `run_folders` are the run's folders that have event files of ours. Empty: as at the last call.
   const Journals& JournalsIn(const std::string& folder,
@@ -54,7 +54,7 @@ class LogdirView {
   std::unique_ptr<Source> source_;
   std::map<std::string, std::vector<SourceFile>> files_;  // By folder.
   Instant listed_;
-  std::map<std::string, Glance> glances_;
+  std::map<std::string, FileSummary> summaries_;
   std::map<std::string, Journals> journals_;
   std::list<std::pair<std::string, FolderGrids>> grids_;  // The latest used first.
 };

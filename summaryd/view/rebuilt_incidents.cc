@@ -6,11 +6,9 @@ void RebuiltIncidents::Read(Source& source, const std::vector<SourceFile>& files
   // `summaryd check` reports what cannot be read.
   for (const SourceFile& file : files) {
     FileState& state = files_[file.path];
-    ReadEvents(
-        source, file, state.scanner,
-        [&](const Event& event, uint64_t, uint64_t) { Observe(event, state); },
-        [](uint64_t, std::string_view) {})
-        .IgnoreError();
+    ReadEvents(source, file, state.scanner, [&](const Event& event, uint64_t, uint64_t) {
+      Observe(event, state);
+    }).IgnoreError();
   }
 }
 

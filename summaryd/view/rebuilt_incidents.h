@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "summaryd/alerts/incident_book.h"
-#include "summaryd/follow/event_reader.h"
+#include "summaryd/follow/source.h"
 
 namespace summaryd {
 
@@ -22,7 +22,7 @@ class RebuiltIncidents {
 
  private:
   struct FileState {
-    EventScanner scanner;
+    FrameScanner scanner;
     uint64_t stream_id = 0;  // The last that an event named.
   };
 

@@ -41,6 +41,11 @@ def footprint(box):
     print(f"and {memory:.0f} MiB resident; goal 40 MiB: {verdict(memory < 40)}")
 
 
+def codecs(box):
+    sys.stdout.flush()
+    subprocess.run([BUILD / "bin/codecs_bench"], check=True, cwd=box.path)
+
+
 def kernels(box):
     sys.stdout.flush()
     subprocess.run([BUILD / "bin/kernels_bench"], check=True, cwd=box.path)

@@ -24,6 +24,7 @@ BENCHES = {
     "scaling": writer_bench.scaling,
     "outages": writer_bench.outages,
     "kernels": footprint_bench.kernels,
+    "codecs": footprint_bench.codecs,
     "footprint": footprint_bench.footprint,
     "watch": watch_bench.watch,
     "keras": keras_bench.keras,

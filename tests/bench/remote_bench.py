@@ -9,7 +9,7 @@ import time
 import tensorboard_data_server
 from verdicts import verdict
 
-from summaryd._program import PATH
+from summaryd._writer.program import PATH
 from support import events
 from support.sandbox import Child
 from support.waiting import wait_for

@@ -64,7 +64,12 @@ def is_from_an_example(snippet):
 
 
 @pytest.mark.parametrize(
-    "page", [name for name, path in PAGES.items() if blocks(path.read_text(), "python")]
+    "page",
+    [
+        name
+        for name, path in PAGES.items()
+        if blocks(path.read_text(), "python") and name != "walkthrough.md"  # It has its own test.
+    ],
 )
 def test_python(box, page):
     snippets = [

@@ -36,5 +36,5 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that is
     writer.AddImage("empty", Eigen::MatrixXf(), 41);
     return 1;
   }
-  std::exit(0);
+  std::exit(ending == "status" ? 2 : 0);
 }

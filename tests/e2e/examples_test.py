@@ -1,5 +1,6 @@
 """The examples, and the C++ package as an outside project sees it."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -21,7 +22,9 @@ def assert_diverged(box, folder, histogram, image):
 
 def test_the_demo_diverges_alerts_and_ends_by_itself(box):
     demo = Child(box, [sys.executable, REPO / "examples/demo.py"]).finish()
-    assert 'ALERT (critical) in run "digits": "loss" is not finite' in demo.stderr
+    assert 'ALERT (critical) in run "digits"' in demo.stderr
+    assert re.search(r"from log at \S*train_digits.py:\d+", demo.stderr)
+    assert "# The bug." in demo.stdout
     assert "TensorBoard shows the run" in demo.stdout
     (folder,) = box.path.glob("runs/demo-*/digits")
     assert_diverged(box, folder, "parameters/0.weight", "batch")
@@ -52,6 +55,7 @@ def test_an_outside_project_builds_the_cpp_example_against_an_installation(box):
             -signal.SIGABRT,
             {"reason": "failed", "type": "std::out_of_range", "message": "too far"},
         ),
+        ("status", 2, {"reason": "failed", "message": "exit status 2"}),
         ("abort", -signal.SIGABRT, {"reason": "died"}),
     ],
 )

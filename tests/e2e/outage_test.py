@@ -155,7 +155,7 @@ def test_a_daemon_killed_before_it_notifies_does_so_after_its_restart(box, webho
 
 
 def test_a_missing_helper_program_raises_nothing_and_loses_nothing(box):
-    trainer = box.run("    summaryd._program.PATH = '/nowhere/summaryd'" + LOG_AND_END)
+    trainer = box.run("    summaryd._writer.program.PATH = '/nowhere/summaryd'" + LOG_AND_END)
     assert "the helper: cannot start /nowhere/summaryd: No such file" in trainer.stderr
     box.cli("sync")
     assert events.steps(box.path / "run") == list(range(1000))

@@ -250,7 +250,7 @@ def test_a_fork_waits_for_the_one_import_that_calls_make(box):
         os.register_at_fork(before=forking.set)
         class Stall:
             def find_spec(self, name, *_):
-                if name == "summaryd._arrays":
+                if name == "summaryd._writer.arrays":
                     importing.set()
         sys.meta_path.insert(0, Stall())
         sys.addaudithook(lambda event, _: event == "exec" and importing.is_set() and forking.wait())

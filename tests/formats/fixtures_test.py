@@ -4,13 +4,14 @@ import math
 import shutil
 
 import pytest
+import torch
 
 from support import events
 from support.sandbox import REPO
 
 FIXTURES = REPO / "tests/fixtures"
 INCIDENT = {
-    "id": "0a5b62f9254f",
+    "id": "d7c5c6308a41",
     "run": "fixture",
     "rule": "default",
     "reason": "nonfinite",
@@ -21,10 +22,10 @@ INCIDENT = {
         "reason": "failed",
         "type": "ValueError",
         "message": "bad batch",
-        "source": "train.py:12 in step",
+        "source": "/tmp/job/train.py:12 in step",
     },
     "host": "node1",
-    "followed_count": 1,
+    "followed_count": 0,
 }
 FIRST = {
     "name": "loss",
@@ -37,7 +38,7 @@ FIRST = {
 }
 
 
-def assert_whole(box, alert_texts=1):
+def assert_whole(box, alert_texts):
     folder = box.logdir / "fixture"
     losses = [
         (step, "nan" if math.isnan(value) else value) for step, value in events.scalars(folder)
@@ -52,11 +53,22 @@ def assert_whole(box, alert_texts=1):
     assert INCIDENT.items() <= alert.items() and FIRST.items() <= alert["first"].items()
     assert box.cli("alerts", "--logdir", folder).stderr == ""
 
+    (watched,) = box.alerts(box.logdir / "watched")
+    assert (watched["id"], watched["step"], watched["first"]["shape"]) == (
+        "9a22cd68d43c",
+        2,
+        [3, 2],
+    )
+    chain = [
+        (tensor["phase"], tensor["name"]) for tensor in [watched["first"], *watched["followed"]]
+    ]
+    assert chain[:4] == [("input", "input"), ("forward", "0"), ("forward", "1"), ("loss", "loss")]
+
 
 def deliver_spool(box):
     shutil.copytree(FIXTURES / "spool-1", box.spool)
     box.serve()
-    assert box.cli("sync", "--address", box.address).stdout == "Delivered 1 stream.\n"
+    assert box.cli("sync", "--address", box.address).stdout == "Delivered 2 streams.\n"
 
 
 def test_spool_format_1_is_delivered_whole(box):
@@ -65,17 +77,21 @@ def test_spool_format_1_is_delivered_whole(box):
 
 
 def test_journal_format_1_is_read_whole(box):
-    shutil.copytree(FIXTURES / "run-1", box.logdir / "fixture")
-    assert_whole(box)
+    shutil.copytree(FIXTURES / "run-1", box.logdir, dirs_exist_ok=True)
+    assert_whole(box, alert_texts=1)
+    assert "default-webhook" in box.cli("explain", INCIDENT["id"], "--logdir", "logs").stdout
+    assert "a long sweep" in box.cli("silence", "--logdir", "logs").stdout
+    (evidence,) = box.logdir.glob("watched/*.pt")
+    assert torch.load(evidence, weights_only=True)["batches"][0]["inputs"]["input"].isnan().all()
 
 
 @pytest.mark.parametrize("index", ["kept", "lost"])
 def test_a_released_folder_recognizes_what_it_holds(box, index):
-    shutil.copytree(FIXTURES / "run-1", box.logdir / "fixture")
+    shutil.copytree(FIXTURES / "run-1", box.logdir, dirs_exist_ok=True)
     if index == "lost":
         (box.logdir / "fixture/.summaryd-index").unlink()
     deliver_spool(box)
-    assert_whole(box)
+    assert_whole(box, alert_texts=1)
 
 
 def test_attach_format_1_goes_on_where_it_was(box):

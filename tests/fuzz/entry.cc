@@ -1,6 +1,6 @@
 #include <spdlog/spdlog.h>
 
-#include "runtime/shipper/transport.h"
+#include "summaryd/shipper/transport.h"
 #include "tests/fuzz/fuzzing.h"
 
 extern "C" __attribute__((visibility("default"))) int LLVMFuzzerInitialize(int* /*argc*/,

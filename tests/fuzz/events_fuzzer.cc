@@ -2,8 +2,8 @@
 #include "runtime/base/text.h"
 #include "summaryd/alerts/incident_book.h"
 #include "summaryd/alerts/story.h"
+#include "summaryd/events/framing.h"
 #include "summaryd/follow/file_judge.h"
-#include "summaryd/store/framing.h"
 #include "tests/fuzz/fuzzing.h"
 #include "tests/support/records.h"
 
@@ -18,7 +18,7 @@ std::string Framed(std::string_view payload) {
 
 // Where the events end, when the file arrives in two pieces.
 std::vector<uint64_t> Read(std::string_view file, size_t cut) {
-  EventScanner scanner;
+  FrameScanner scanner;
   v1::AttachPosition position;
   FileJudge judge(position);
   std::vector<uint64_t> ends;
@@ -27,12 +27,12 @@ std::vector<uint64_t> Read(std::string_view file, size_t cut) {
   for (const size_t size : {cut, file.size()}) {
     scanner.Scan(
         file.substr(0, size).substr(scanner.offset()),
-        [&](const Event& event, uint64_t begin, uint64_t end) {
+        EventsOfFrames([&](const Event& event, uint64_t begin, uint64_t end) {
           judge.Observe(event, begin, facts, &values);
           ends.push_back(end);
           Event mirrored;
           Require(ParseEvent(event.stock, mirrored) || event.stock.size() + 16 < end - begin);
-        },
+        }),
         [&](uint64_t offset, std::string_view) { Require(offset < size); });
     Require(scanner.offset() <= size);
     judge.Save(position);

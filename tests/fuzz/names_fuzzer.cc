@@ -7,7 +7,7 @@
 #include "runtime/base/text.h"
 #include "runtime/spool/format.h"
 #include "runtime/writer/destination.h"
-#include "summaryd/store/event_file_name.h"
+#include "summaryd/events/event_file_name.h"
 #include "tests/fuzz/fuzzing.h"
 
 namespace summaryd {

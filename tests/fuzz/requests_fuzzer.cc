@@ -5,7 +5,7 @@
 
 #include "runtime/base/text.h"
 #include "summaryd/config/config_file.h"
-#include "summaryd/ingest/write_session.h"
+#include "summaryd/daemon/write_session.h"
 #include "tests/fuzz/fuzzing.h"
 #include "tests/support/fake_call.h"
 #include "tests/support/fake_disk.h"

@@ -9,7 +9,7 @@ case $1 in
   events_fuzzer)
     protoc -I"$repo/proto" --encode=summaryd.tb.Event summaryd/tb/event.proto \
       <"$repo/tests/fuzz/events.txtpb" >"$2/event"
-    cp "$repo"/tests/fixtures/run-*/events.* "$2"
+    cp "$repo"/tests/fixtures/run-*/*/events.* "$2"
     ;;
   names_fuzzer)
     printf 'runs/é/../x' >"$2/run"

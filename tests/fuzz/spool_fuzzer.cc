@@ -1,10 +1,10 @@
 // A stream's files, read as a Shipper reads them. The input serves as each file in turn.
 #include <fstream>
 
-#include "runtime/shipper/batch.h"
 #include "runtime/spool/root.h"
 #include "runtime/spool/stream_reader.h"
-#include "summaryd/ingest/requests.h"
+#include "summaryd/daemon/requests.h"
+#include "summaryd/shipper/batch.h"
 #include "tests/fuzz/fuzzing.h"
 #include "tests/support/temp_dir.h"
 

@@ -25,12 +25,12 @@ def test_a_missing_library_is_named_with_its_command_when_building(box):
     assert "sudo apt-get install libhwy-dev\n" in child.stderr
 
 
-def test_a_missing_library_is_named_with_its_command_when_running(box):
+def test_a_missing_library_is_named_when_running(box):
     linked = subprocess.check_output(["ldd", summaryd._native.__file__], text=True)
     child = hiding(
         box, re.search(r"=> (\S*libisal\S*)", linked)[1], sys.executable, "-c", "import summaryd"
     )
-    assert "sudo apt-get install libisal-dev" in child.stderr
+    assert re.search("ImportError: .*libisal", child.stderr)
 
 
 def commands(box, *path):

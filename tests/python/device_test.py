@@ -21,12 +21,12 @@ def test_no_call_waits_and_values_arrive_in_order_with_their_own_step_and_time(w
         writer.add_scalar("loss", loss.add_(1), step)
         writer.add_scalar_dict({"a": loss * 2, "b": step, "c": loss.long()}, step, 100.0 + step)
     writer.add_scalar("other", 1.0, 0)
-    assert summaryd._native.Writer._flush(writer, 30) and device.waits == 0
+    assert summaryd._native.flush(writer, 30) and device.waits == 0
     assert (events.scalars(writer.log_dir), events.steps(writer.log_dir, "other")) == ([], [0])
 
     device.catch_up()
     writer.add_scalar("other", 1.0, 1)
-    assert summaryd._native.Writer._flush(writer, 30) and device.waits == 0
+    assert summaryd._native.flush(writer, 30) and device.waits == 0
     assert (
         events.scalars(writer.log_dir)
         == events.scalars(writer.log_dir, "c")
@@ -49,7 +49,7 @@ def test_a_plain_value_waits_only_for_its_own_tag(writer, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
 @pytest.mark.parametrize("data", ["normal", "odd", "constant", "bad", "empty"])
 def test_a_histogram_is_that_of_main_memory(writer, device, monkeypatch, bins, dtype, data):
-    monkeypatch.setattr(summaryd._lazy.load("device"), "_CHUNK", 700)
+    monkeypatch.setattr(summaryd._writer.lazy.device, "_CHUNK", 700)
     values = {
         "normal": torch.randn(40, 50, generator=torch.manual_seed(0)).T,
         "odd": torch.tensor([math.nan, math.inf, 1e28, -1e28, 0, -0.0, 1, 0.5]),

@@ -108,6 +108,10 @@ def test_one_host_with_no_server(box, network, wrap):
             else (fault, "root")
         )
         assert found == ([] if fault == "none" else [(3, 1, *place)]), case
+        if fault in ("forward", "backward") and mode != "unwatched":
+            (alert,) = box.alerts(f"runs/{case}")
+            assert alert["replay"] == ("reproduced" if wrap == "ddp" else "unavailable"), case
+            assert wrap != "ddp" or alert["first"]["op"] == "sqrt", case
         for outcome, finite, reduces in outcomes(box, case):
             step = 3 + (fault == "late")
             assert outcome.startswith(f"raised at {step}" if mode == "raise" else "finished"), case
@@ -183,8 +187,8 @@ def test_two_hosts_over_tls_with_a_wrong_clock(box, network):
 
 def test_a_watch_on_one_rank_alone_does_not_hang(box, network):
     (box.path / "job.py").write_text("""
-import datetime, torch, summaryd, summaryd._watching.ranks
-summaryd._watching.ranks._MEETING = datetime.timedelta(seconds=1)
+import datetime, torch, summaryd, summaryd._backends.torch.ranks
+summaryd._backends.torch.ranks._MEETING = datetime.timedelta(seconds=1)
 torch.distributed.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
 optimizer = torch.optim.SGD(model.parameters())

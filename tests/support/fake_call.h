@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "summaryd/ingest/ship_session.h"
+#include "summaryd/daemon/ship_session.h"
 
 namespace summaryd {
 

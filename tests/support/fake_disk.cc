@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "runtime/base/status.h"
-#include "summaryd/store/event_file_name.h"
-#include "summaryd/store/framing.h"
+#include "summaryd/events/event_file_name.h"
+#include "summaryd/events/framing.h"
 
 namespace summaryd {
 

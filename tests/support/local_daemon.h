@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "runtime/shipper/transport.h"
-#include "summaryd/ingest/ship_session.h"
+#include "summaryd/daemon/ship_session.h"
+#include "summaryd/shipper/transport.h"
 
 namespace summaryd {
 

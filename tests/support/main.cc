@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 #include <spdlog/spdlog.h>
 
-#include "runtime/shipper/transport.h"
+#include "summaryd/shipper/transport.h"
 
 int main(int argc, char** argv) {
   testing::InitGoogleMock(&argc, argv);

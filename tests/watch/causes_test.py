@@ -117,6 +117,15 @@ FAULTS = {
     "data": (job(NAN), "input", "input", None),
     "overflow": (job(1e4, grow=lambda x: x.abs().exp()), "forward", "grow", "exp"),
     "division": (job(0.0, unit=lambda x: x / x.sum(-1, keepdim=True)), "forward", "unit", "div"),
+    "through a batched product": (
+        job(
+            0.0,
+            unit=lambda x: ((x / x.sum(-1, keepdim=True)).view(2, 3, 4) @ torch.eye(4)).view(6, 4),
+        ),
+        "forward",
+        "unit",
+        "div",
+    ),
     "between modules": (job(0.0, block=Between()), "forward", "block", "div"),
     "erased in place": (
         job(0.0, log=lambda x: x.square().log(), act=nn.ReLU(True)),
@@ -170,14 +179,16 @@ def test_a_fault_is_put_down_to_its_origin(box, writer, fault, ops):
     train(**make(), ops=ops)
     assert cause(box, writer) == ("critical", BAD, phase, name)
     first = incidents(box, writer)[0]["first"]
-    assert first["made"] and (not ops or first.get("op") == op)
+    assert first["made"] and first.get("op") == op
+    assert ops or incidents(box, writer)[0]["replay"] == "reproduced"
 
 
 @pytest.mark.parametrize(
     ("fault", "code"), [("slope", ".sqrt()"), ("between modules", "x / x.abs()")]
 )
-def test_ops_names_the_users_line_in_both_passes(box, writer, fault, code):
-    train(**FAULTS[fault][0](), ops=True)
+@pytest.mark.parametrize("ops", [False, True])
+def test_the_users_line_is_named_in_both_passes(box, writer, fault, code, ops):
+    train(**FAULTS[fault][0](), ops=ops)
     path, line = incidents(box, writer)[0]["first"]["source"].split(":")
     assert code in Path(path).read_text().splitlines()[int(line) - 1]
 
@@ -243,7 +254,8 @@ def test_masks_and_missing_labels_raise_nothing_and_take_no_blame(box, writer, o
     assert [
         (i["step"], i["first"]["phase"], i["first"]["name"]) for i in incidents(box, writer)
     ] == [(at, "forward", "inner.2.unit")] * faulty
-    assert "info" in {alert["severity"] for alert in box.alerts()}
+    # Where the masks first show in the step that does damage, they open no incident beside it.
+    assert ("info" in {alert["severity"] for alert in box.alerts()}) == (not faulty or at > 0)
 
 
 HEALTHY = {
@@ -325,7 +337,7 @@ def test_an_infinite_weight_that_was_loaded_is_the_cause(box, writer):
     model = net()
     model.head.weight.data[0, 0] = INF
     train(model, data())
-    assert cause(box, writer) == ("critical", 0, "update", "head.weight")
+    assert cause(box, writer) == ("critical", 0, "input", "head.weight")
 
 
 def test_a_gradient_that_is_spoiled_through_data_is_the_cause(box, writer):

@@ -44,11 +44,11 @@ def test_the_story_has_the_growth_the_chain_the_remedy_and_the_batch(box, writer
         '"grow"',
         "from exp at",
         incident["evidence"],
+        "Clamp the exponent",
         "grown the most",
         '"mix"',
         "passed on",
         '"loss"',
-        "Clamp the exponent",
     ]
     assert re.search(".*".join(map(re.escape, parts)), story, re.DOTALL), story
 

@@ -66,8 +66,7 @@ def test_evaluation_keeps_the_fast_path_and_needs_bounded_memory(box, writer):
     with torch.inference_mode():
         for _ in range(1500):
             assert_same(model(x.clone(), mask.clone()), expected)
-    record = watch._session.record
-    assert len(record.marks) < 300 and len(record.batches) <= 256
+    assert len(watch.log.bad) < 300 and len(watch.log.evidence.batches) <= 256
     watch.close()
     assert incidents(box, writer) == []
 
@@ -231,8 +230,15 @@ def test_compile_gets_no_break_and_no_recompilation(box, writer, capfd, how):
             watch.step(loss)
     assert (backend.frame_count, dict(counters["graph_break"])) == (1, {})
     assert not [warning for warning in warned if "global hooks" in str(warning.message)]
-    assert cause(box, writer) == ("critical", BAD, "backward", "fc.weight")
-    assert capfd.readouterr().err.count("cannot see inside") == 1
+    # A compiled function that calls the model hides that call, so it cannot be replayed.
+    is_hidden = how == "function"
+    assert cause(box, writer) == (
+        "critical",
+        BAD,
+        "backward",
+        "fc.weight" if is_hidden else "length",
+    )
+    assert capfd.readouterr().err.count("cannot see inside") == is_hidden
 
 
 def test_a_watch_that_comes_and_goes_recompiles_nothing(writer):
@@ -263,12 +269,12 @@ def move_to_device(model):
         (None, torch.tanh, None),
     ],
 )
-def test_a_device_is_never_waited_for_and_the_step_is_kept(
+def test_without_replay_a_device_is_never_waited_for_and_the_step_is_kept(
     box, writer, device, row, middle, expected
 ):
     model = move_to_device(net(middle=middle))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    watch = summaryd.watch(model, optimizer, log_every=5)
+    watch = summaryd.watch(model, optimizer, log_every=5, replay=False)
     for step, x in enumerate(on_device(data(row))):
         optimizer.zero_grad()
         loss = squared(model(x))
@@ -280,11 +286,20 @@ def test_a_device_is_never_waited_for_and_the_step_is_kept(
         watch.step(loss, 100 + step)
     assert device.waits == 0 and box.alerts() == []
     found = [
-        (i["step"], i["first"]["phase"], i["first"]["name"], i["first"]["uncounted"])
+        (i["step"], i["first"]["phase"], i["first"]["name"], "uncounted" in i["first"])
         for i in incidents(box, writer)
     ]
-    assert found == ([(100 + BAD, *expected, True)] if expected else [])
+    assert found == ([(100 + BAD, *expected, expected[0] != "loss")] if expected else [])
     assert events.steps(writer.log_dir, "watch.weights/fc.weight") == [100, 105]
+
+
+@pytest.mark.parametrize("row", [None, 0.0])
+def test_a_device_is_waited_for_once_in_a_healthy_step(box, writer, device, row):
+    model = move_to_device(net(unit=lambda x: x / x.sum(-1, keepdim=True)))
+    train(model, on_device(data(row)), log_every=0)
+    assert row is not None or device.waits <= STEPS + 1
+    found = [(i["step"], i["first"]["op"]) for i in incidents(box, writer)]
+    assert found == ([] if row is None else [(BAD, "div")])
 
 
 def test_skip_works_on_a_device(writer, device):
@@ -301,6 +316,7 @@ def test_skip_works_on_a_device(writer, device):
         ({"on_nonfinite": "ignore"}, ValueError, "'skip'"),
         ({"on_nonfinite": "skip"}, ValueError, "needs the optimizer"),
         ({"writer": io.StringIO()}, TypeError, "summaryd.SummaryWriter"),
+        ({"layers_every": 0}, ValueError, "layers_every"),
         ({"log_every": -1}, ValueError, "log_every"),
     ],
 )

@@ -48,7 +48,8 @@ def test_a_gradient_is_checked_once(box, writer, how):
 
 
 def test_a_tap_has_the_watchs_step_and_its_place_in_the_order(box, writer):
-    train(net(unit=lambda x: summaryd.tap(x / x.sum(-1, keepdim=True), "inside") + 0), data(0.0))
+    model = net(unit=lambda x: summaryd.tap(x / x.sum(-1, keepdim=True), "inside") + 0)
+    train(model, data(0.0), replay=False)  # A replay would blame the division before the tap.
     assert cause(box, writer) == ("critical", BAD, "summary", "inside")
 
 

@@ -2,12 +2,10 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from summaryd import _loading  # noqa: F401  # It comes first.
-from summaryd._errors import NonFiniteError, Stopped
+from summaryd._backends.dispatch import capture, tap, watch
 from summaryd._native import VERSION as __version__
-from summaryd._tap import tap
-from summaryd._watch import capture, watch
-from summaryd._writer import SummaryWriter
+from summaryd._writer.errors import NonFiniteError, Stopped
+from summaryd._writer.writer import SummaryWriter
 
 __all__ = ["NonFiniteError", "Stopped", "SummaryWriter", "__version__", "capture", "tap", "watch"]
 
@@ -20,7 +18,7 @@ if _TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """What needs a framework is imported when it is first named."""
+        """Imports a module that needs a framework when it is first named."""
         if name in ("jax", "keras", "lightning", "tensorflow", "transformers"):
             return __import__(f"summaryd.{name}", fromlist=[name])
         raise AttributeError(f"module 'summaryd' has no attribute {name!r}")

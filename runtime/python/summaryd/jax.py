@@ -7,16 +7,17 @@ from typing import Any, TypeVar
 import jax as _framework
 import numpy as np
 
-from summaryd import _jax, _tap, _writer
+from summaryd._backends.jax import tap as _jax
+from summaryd._watch import tap as _tap
+from summaryd._writer import port as _port
+from summaryd._writer.writer import SummaryWriter
 
 __all__ = ["check"]
 
 T = TypeVar("T")
 
 
-def check(
-    tree: T, name: str, *, step: Any = None, writer: _writer.SummaryWriter | None = None
-) -> T:
+def check(tree: T, name: str, *, step: Any = None, writer: SummaryWriter | None = None) -> T:
     """Returns `tree`, and raises an alert for each leaf that is not finite, as `name`/its/path.
 
     It is for parameters, gradients and optimizer state, so unlike a tap it takes no -Inf for a
@@ -26,10 +27,8 @@ def check(
         step: It may be traced. Default: the writer's latest.
         writer: Default: the newest open one.
     """
-    _writer.check_type(writer, name)
-    asked = _tap.Tap.checked(
-        name, 0 if writer is None else id(writer), False, False, False, False, 1
-    )
+    _port.check_type(writer, name)
+    asked = _tap.Tap(name, _port.key_of(writer)).checked()
     jnp = _framework.numpy
     leaves = {
         "/".join([name, *map(_word_of, path)]): jnp.asarray(leaf)
@@ -38,11 +37,11 @@ def check(
     }
     sizes = {tag: leaf.size * (1 + jnp.iscomplexobj(leaf)) for tag, leaf in leaves.items()}
 
-    def receive(step: Any, when: float, counts: Any, rest: Any) -> None:
+    def receive(step: Any, order: int, counts: Any, rest: Any) -> None:
         for (tag, size), *stats in zip(
             sizes.items(), np.asarray(counts), np.asarray(rest), strict=True
         ):
-            if call := _tap.Call.start(asked._replace(name=tag), step, when):
+            if call := _tap.Call.start(asked._replace(name=tag), step, order):
                 call.check(_jax.to_stats(stats[0], stats[1], size), may_be_mask=False)
 
     if leaves:

@@ -7,8 +7,10 @@ from typing import Any, Literal
 
 import keras as _framework
 
-from summaryd import _lazy, _watch, _writer
-from summaryd._keras import logs as _logs
+from summaryd._backends.keras import logs as _logs
+from summaryd._watch.engine import Options as _Options
+from summaryd._writer import port as _port
+from summaryd._writer.writer import SummaryWriter
 
 __all__ = ["Callback"]
 
@@ -26,7 +28,7 @@ class Callback(_framework.callbacks.Callback):  # type: ignore[misc]
 
     def __init__(
         self,
-        writer: _writer.SummaryWriter | str | os.PathLike[str] | None = None,
+        writer: SummaryWriter | str | os.PathLike[str] | None = None,
         *,
         ops: bool = False,
         on_nonfinite: Literal["alert", "skip", "raise"] = "alert",
@@ -45,10 +47,10 @@ class Callback(_framework.callbacks.Callback):  # type: ignore[misc]
                 f"update_freq must be 'epoch', 'batch' or a number, not {update_freq!r}"
             )
         if isinstance(writer, (str, os.PathLike)):
-            writer = _writer.SummaryWriter(writer)
-        options = _watch.Options(writer, None, ops, on_nonfinite, 0, evidence_mb, None)
+            writer = SummaryWriter(writer)
+        options = _Options(writer, ops=ops, on_nonfinite=on_nonfinite, evidence_mb=evidence_mb)
         options.check()
-        self._writer = options.open_writer()
+        self._writer = _port.given_or_newest(writer)
         self._options = options._replace(writer=self._writer)
         choices = (histogram_freq, write_graph, write_images, write_steps_per_second)
         self._logs = _logs.Logs(self._writer, _logs.Choices(*choices, every, embeddings_freq))
@@ -57,15 +59,15 @@ class Callback(_framework.callbacks.Callback):  # type: ignore[misc]
         self._reader: Any = None
 
     def on_train_begin(self, logs: Any = None) -> None:
-        # One that an earlier fit left behind, when another callback raised.
-        for watch in self._writer._watches[::-1]:
-            if any(model is self.model for model in getattr(watch, "models", ())):
-                watch.close()
         self._logs.graph(self.model)
         if self._on_tensorflow:
-            self._watch = _lazy.load("tensorflow.fit").FitWatch(self.model, self._options)
+            from summaryd._backends.tensorflow.fit import FitWatch
+
+            self._watch = FitWatch(self.model, self._options)
         else:
-            self._watch = _lazy.load("keras.other_backends").OtherBackend(self.model, self._options)
+            from summaryd._backends.keras.other_backends import OtherBackend
+
+            self._watch = OtherBackend(self.model, self._options)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._watch.close()
@@ -87,7 +89,9 @@ class Callback(_framework.callbacks.Callback):  # type: ignore[misc]
 
     def on_test_begin(self, logs: Any = None) -> None:
         if self._on_tensorflow and self._reader is None:
-            self._reader = _lazy.load("tensorflow.mail").Reader()
+            from summaryd._backends.tensorflow.readback import TapReader
+
+            self._reader = TapReader()
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._reader is not None:

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import summaryd
+from summaryd._backends.dispatch import watch as _watch
+from summaryd._writer.writer import SummaryWriter
 
 # The two packages have classes of their own, and a Trainer takes only those of its own package.
 if (
@@ -28,7 +29,7 @@ class Logger(_pl.loggers.TensorBoardLogger):
     Further keyword arguments, such as `address`, go to `SummaryWriter`.
     """
 
-    _writer: summaryd.SummaryWriter | None = None
+    _writer: SummaryWriter | None = None
 
     @property
     def experiment(self) -> Any:
@@ -38,7 +39,7 @@ class Logger(_pl.loggers.TensorBoardLogger):
             options = {"rank": rank, **self._kwargs} if rank else self._kwargs
             if not rank:
                 os.makedirs(self.log_dir, exist_ok=True)  # Lightning saves its own files there.
-            self._writer = summaryd.SummaryWriter(self.log_dir, **options)
+            self._writer = SummaryWriter(self.log_dir, **options)
         return self._writer
 
     def finalize(self, status: str) -> None:
@@ -59,10 +60,10 @@ class Callback(_pl.Callback):
     keyword arguments are those of `summaryd.watch`.
     """
 
-    def __init__(self, writer: summaryd.SummaryWriter | None = None, **options: Any) -> None:
+    def __init__(self, writer: SummaryWriter | None = None, **options: Any) -> None:
         self._writer, self._options = writer, options
         self._watch: Any = None
-        self._own_writer: summaryd.SummaryWriter | None = None
+        self._own_writer: SummaryWriter | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         folder = trainer.log_dir  # It is a collective, so each rank must ask.
@@ -75,11 +76,9 @@ class Callback(_pl.Callback):
         elif writer is None:
             rank = trainer.global_rank if trainer.world_size > 1 else None
             # Apart from Lightning's own event file: TensorBoard follows one file a folder.
-            writer = self._own_writer = summaryd.SummaryWriter(
-                os.path.join(folder, "watch"), rank=rank
-            )
+            writer = self._own_writer = SummaryWriter(os.path.join(folder, "watch"), rank=rank)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._watch = summaryd.watch(
+        self._watch = _watch(
             pl_module, trainer.optimizers, writer=writer, scaler=scaler, **self._options
         )
         self._watch.next_step = trainer.global_step

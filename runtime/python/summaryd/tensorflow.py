@@ -7,8 +7,10 @@ from typing import Any
 
 import tensorflow as _framework
 
-from summaryd import _native, _writer
-from summaryd._tensorflow import sessions as _sessions
+from summaryd import _native
+from summaryd._backends.tensorflow import sessions as _sessions
+from summaryd._writer import port as _port
+from summaryd._writer.writer import SummaryWriter
 
 __all__ = ["Hook", "wrap_train_op"]
 
@@ -30,7 +32,7 @@ class Hook(_v1.train.SessionRunHook):  # type: ignore[misc, name-defined]
 
     def __init__(
         self,
-        writer: _writer.SummaryWriter | None = None,
+        writer: SummaryWriter | None = None,
         *,
         images: _sessions.Names = (),
         tensors: _sessions.Names = (),
@@ -71,7 +73,7 @@ class Hook(_v1.train.SessionRunHook):  # type: ignore[misc, name-defined]
             for one, needs in self._wanted
             if needs <= sources and (is_due or (one.is_tap and (trains or needs)))
         ]
-        # What needs no batch is read first, or it would race with the update.
+        # Tensors that need no batch are read now, or the read would race with the update.
         still = [one for one, from_batch in chosen if not from_batch]
         self._log(still, session.run([one.tensors for one in still]))
         self._fetched = [one for one, from_batch in chosen if from_batch]
@@ -90,7 +92,7 @@ class Hook(_v1.train.SessionRunHook):  # type: ignore[misc, name-defined]
 
 def wrap_train_op(
     train_op: Any,
-    writer: _writer.SummaryWriter | None = None,
+    writer: SummaryWriter | None = None,
     *,
     images: _sessions.Names = (),
     tensors: _sessions.Names = (),
@@ -153,8 +155,8 @@ def _now(x: Any) -> Any:
     return x.read_value() if isinstance(x, _framework.Variable) else x
 
 
-def _checked(writer: _writer.SummaryWriter | None, every: int) -> _writer.SummaryWriter:
+def _checked(writer: SummaryWriter | None, every: int) -> SummaryWriter:
     if not isinstance(every, int) or every < 1:
         raise ValueError(f"every must be a positive integer, not {every!r}")
-    _writer.check_type(writer)
-    return _writer.given_or_newest(writer)
+    _port.check_type(writer)
+    return _port.given_or_newest(writer)

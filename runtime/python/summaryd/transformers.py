@@ -9,8 +9,9 @@ from typing import Any
 
 import transformers as _transformers
 
-import summaryd
 from summaryd import _native
+from summaryd._backends.dispatch import watch as _watch
+from summaryd._writer.writer import SummaryWriter
 
 __all__ = ["Callback"]
 
@@ -23,23 +24,23 @@ class Callback(_transformers.TrainerCallback):
     before the update. The other keyword arguments are those of `summaryd.watch`.
     """
 
-    def __init__(self, writer: summaryd.SummaryWriter | None = None, **options: Any) -> None:
+    def __init__(self, writer: SummaryWriter | None = None, **options: Any) -> None:
         self._writer, self._options = writer, options
         self._owns_writer = writer is None
         self._watch: Any = None
         self._accelerator: Any = None
 
-    def _open(self, args: Any) -> summaryd.SummaryWriter:
+    def _open(self, args: Any) -> SummaryWriter:
         if self._writer is None:
             rank = args.process_index if args.world_size > 1 else None
-            self._writer = summaryd.SummaryWriter(os.path.join(args.output_dir, "runs"), rank=rank)
+            self._writer = SummaryWriter(os.path.join(args.output_dir, "runs"), rank=rank)
         return self._writer
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
         accelerator = getattr(_calling_trainer(), "accelerator", None)
         scaler = getattr(accelerator, "scaler", None)
-        self._watch = summaryd.watch(
+        self._watch = _watch(
             kwargs["model"],
             kwargs["optimizer"],
             writer=self._open(args),
@@ -84,7 +85,7 @@ class Callback(_transformers.TrainerCallback):
 
 
 def _calling_trainer() -> Any:
-    """A callback is not told of its trainer, which is among its callers."""
+    """A callback is not given its trainer, so this looks for it among the callers."""
     frame: Any = sys._getframe()
     while frame is not None:
         if isinstance(owner := frame.f_locals.get("self"), _transformers.Trainer):

@@ -66,7 +66,14 @@ TEST(EncodeTest, Finding) {
       .made = true,
       .uncounted = true,
       .evidence = "e",
-      .lead_up = {{.name = "n", .subject = Subject::kFlow, .recent = {{.step = 1, .value = 2}}}}};
+      .lead_up = {{.name = "n", .subject = Subject::kFlow, .recent = {{.step = 1, .value = 2}}}},
+      .with_loss = true,
+      .facts = "f",
+      .fault = Fault::kInfiniteSlope,
+      .code = "c",
+      .batch = 0,
+      .replay = Replay::kReceived,
+      .note = "n"};
   ExpectRecord(
       EncodeFinding(
           kPoint,
@@ -81,14 +88,17 @@ TEST(EncodeTest, Finding) {
            .harm = Harm::kStalled,
            .watched = watched,
            .timing = {.order = 9, .finite_after_order = 5, .finite_after_unix_seconds = 4},
-           .attempt = 2}),
+           .attempt = 2,
+           .under_watch = true}),
       "finding { counts { nan: 1 pos_inf: 2 neg_inf: 3 size: 9 } occurrences: 4 "
       "timing { order: 9 finite_after_order: 5 finite_after_unix_seconds: 4 } attempt: 2 "
-      "inf_from_start: true streaks {} finite_unix_seconds: 6 "
+      "under_watch: true inf_from_start: true streaks {} finite_unix_seconds: 6 "
       "streaks { length: 2 start_step: -1 start_unix_seconds: 3 start_order: 8 } "
       "recent { step: 7 value: 0.5 } receded: true harm: HARM_STALLED watched { "
       "phase: PHASE_BACKWARD subject: SUBJECT_STATE dtype: 'd' shape: [2, 3] op: 'o' source: 's' "
       "made: true uncounted: true evidence: 'e' "
+      "with_loss: true facts: 'f' fault: FAULT_INFINITE_SLOPE code: 'c' batch: 0 "
+      "replay: REPLAY_RECEIVED note: 'n' "
       "lead_up { name: 'n' subject: SUBJECT_FLOW recent { step: 1 value: 2 } } } }");
   Finding recovery;
   recovery.recovered = true;

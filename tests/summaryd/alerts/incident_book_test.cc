@@ -74,7 +74,7 @@ TEST_F(IncidentBookTest, WhatFollowsIsListedAndIsNoNews) {
     EXPECT_FALSE(Apply(main_, NanFinding(2 + i, 3, "w" + std::to_string(i))));
   EXPECT_THAT(Summary(), ElementsAre("loss@500 CRITICAL FIRING"));
   EXPECT_EQ(book_.index().incidents()[0].followed_size(), 50);
-  EXPECT_THAT(Story(book_.index().incidents()[0], {}), HasSubstr("10 more tensors"));
+  EXPECT_THAT(Story(book_.index().incidents()[0], {}), HasSubstr("52 more tensors"));
 }
 
 TEST_F(IncidentBookTest, AnEarlierStepOnAnotherRankRevisesTheFirst) {

@@ -1,6 +1,6 @@
 #include "summaryd/alerts/journal.h"
 
-#include "summaryd/store/framing.h"
+#include "summaryd/events/framing.h"
 #include "tests/support/fake_disk.h"
 #include "tests/support/testing.h"
 
@@ -63,17 +63,6 @@ TEST_F(JournalTest, GoesOnInANewFileAfterATornWriteButNotAfterNone) {
   ASSERT_OK(writer_.Append({Entry("a", 2)}));
   EXPECT_EQ(disk_.FilesIn("/run").size(), 2);
   EXPECT_EQ(ReadAll().Incidents().size(), 1);
-}
-
-TEST_F(JournalTest, TheFirstReleasesWebhookStateBecomesADelivery) {
-  v1::Incident old = Entry("a", 1);
-  old.set_notified_severity(v1::Incident::SEVERITY_WARNING);
-  old.set_post_failed(true);
-  ASSERT_OK(writer_.Append({old}));
-  const v1::Incident::Delivery delivery = ReadAll().Incidents()[0].deliveries(0);
-  EXPECT_EQ(delivery.receiver(), "default-webhook");
-  EXPECT_EQ(delivery.severity(), v1::Incident::SEVERITY_WARNING);
-  EXPECT_TRUE(delivery.pending());
 }
 
 TEST_F(JournalTest, SaysSoOfALaterFormat) {

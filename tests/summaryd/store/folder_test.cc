@@ -1,8 +1,8 @@
 #include "summaryd/store/folder.h"
 
 #include "absl/strings/escaping.h"
-#include "summaryd/store/event_file_name.h"
-#include "summaryd/store/framing.h"
+#include "summaryd/events/event_file_name.h"
+#include "summaryd/events/framing.h"
 #include "tests/support/fake_disk.h"
 #include "tests/support/records.h"
 #include "tests/support/testing.h"

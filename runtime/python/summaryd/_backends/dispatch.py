@@ -1,0 +1,231 @@
+"""`summaryd.watch`, `tap` and `capture`, which choose a backend by what they are given."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast
+
+from summaryd._watch.engine import Options
+from summaryd._watch.tap import Call, Tap
+from summaryd._writer import port
+from summaryd._writer.import_lock import importing
+from summaryd._writer.writer import SummaryWriter
+
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+    from summaryd._watch.activations import Activations
+
+T = TypeVar("T")
+
+
+class Watch(Protocol):
+    """What `watch` returns. Use it from the thread that trains.
+
+    Attributes:
+        next_step: The number of the step that is under way. Set it when you resume a run.
+    """
+
+    next_step: int
+
+    def inputs(self, batch: T) -> T:
+        """Checks data that does not pass through the model, such as targets, and returns it."""
+
+    def loss(self, loss: T) -> T:
+        """Checks the loss of a micro-batch before its backward pass, and returns it."""
+
+    def step(self, loss: Any = None, step: Any = None) -> None:
+        """Ends a training step. `loss` is a tensor or a number, or a list or dict of them."""
+
+    def close(self) -> None:
+        """Reports what it has seen since the last step, and removes every hook."""
+
+    def __enter__(self) -> Watch: ...
+    def __exit__(self, *exc_info: object) -> None: ...
+
+
+def watch(
+    model: Any,
+    optimizer: Any = None,
+    *,
+    writer: SummaryWriter | None = None,
+    scaler: Any = None,
+    replay: bool = True,
+    layers_every: int | None = None,
+    ops: bool = False,
+    on_nonfinite: Literal["alert", "skip", "raise"] = "alert",
+    log_every: int = 100,
+    evidence_mb: float = 64,
+    group: Any = None,
+) -> Watch:
+    """Checks every step of a model, and reports which tensor stopped being finite first.
+
+    Call `step(loss)` on the result after each training step. For Keras's `fit`, use
+    `summaryd.keras.Callback`.
+
+    Args:
+        model: A PyTorch module, or for several a `ModuleDict` of them. With TensorFlow, a Keras
+            model, a `tf.Module`, or a list of them.
+        optimizer: One, or a list.
+        writer: Default: the newest open one, or else a new one.
+        scaler: PyTorch's `GradScaler`. Default: the one that steps the optimizer.
+        replay: With PyTorch, run a bad step again to name the op and the source line. Turn it off
+            for a model whose `forward` has side effects.
+        layers_every: With PyTorch, check the layers' outputs once in this many steps. Default: 1.
+        ops: Check every op as it runs, in place of a replay. That is slow.
+        on_nonfinite: "alert" changes nothing. "skip" also drops an update that would do damage,
+            and "raise" raises `NonFiniteError` in its place.
+        log_every: The steps between histograms and norms of the weights and gradients; 0 for none.
+        evidence_mb: The cap on the batch and weights that are saved at the first trouble.
+        group: The ranks that agree to skip or raise. Default: all of torch.distributed's.
+    """
+    models = list(model) if isinstance(model, (list, tuple)) and len(model) > 0 else [model]
+    is_torch = _is(model, "torch", "nn.Module")
+    if not is_torch and not all(map(_is_tensorflows, models)):
+        raise TypeError(
+            "the model must be a torch.nn.Module, or a ModuleDict of them, or a Keras model on "
+            f"TensorFlow, not {type(model).__name__}. For JAX there is summaryd.jax.check"
+        )
+    optimizers = list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
+    optimizers = [one for one in optimizers if one is not None]
+    options = Options(
+        writer, scaler, ops, on_nonfinite, log_every, evidence_mb, group, replay, layers_every
+    )
+    options.check()
+    if on_nonfinite != "alert" and not optimizers:
+        raise ValueError(
+            f"on_nonfinite={on_nonfinite!r} needs the optimizer, whose update it stops"
+        )
+    if is_torch:
+        with importing:
+            from summaryd._backends.torch.watch import TorchWatch
+        return TorchWatch(model, optimizers, options)
+    with importing:
+        from summaryd._backends.tensorflow.watch import LoopWatch
+    return LoopWatch(models, optimizers, options)
+
+
+def capture(
+    model: Any, names: str | Sequence[str] | None = None, types: Any = None
+) -> AbstractContextManager[Activations]:
+    """Collects a copy of every submodule's or layer's output while the `with` block runs.
+
+    Compiled code runs eagerly meanwhile, so that its modules can be seen.
+
+    Args:
+        model: A PyTorch module, a Keras model, or a TensorFlow 1 session.
+        names: Only those whose name matches one of these globs, in which * and ? are special.
+        types: Only instances of these classes; for a session, ops of these types, such as "Relu".
+    """
+    with importing:
+        if _is(model, "torch", "nn.Module"):
+            from summaryd._backends.torch.capture import capture_modules
+
+            return capture_modules(model, names, types)
+        if _is(model, "keras", "Layer"):
+            from summaryd._backends.keras.capture import capture_layers
+
+            return capture_layers(model, names, types)
+        if "tensorflow" in sys.modules and hasattr(model, "run") and hasattr(model, "graph"):
+            from summaryd._backends.tensorflow.capture import capture_ops
+
+            return capture_ops(model, names, types)
+    raise TypeError(
+        "the model must be a torch.nn.Module, a Keras model or a session, "
+        f"not {type(model).__name__}"
+    )
+
+
+def tap(
+    x: T,
+    name: str,
+    *,
+    step: Any = None,
+    writer: SummaryWriter | None = None,
+    stats: bool = False,
+    histogram: bool = False,
+    image: bool | str = False,
+    print: bool = False,
+    every: int = 1,
+) -> T:
+    """Returns `x`, and raises an alert if it is not finite. Its gradient is checked as `name`/grad.
+
+    `x` is checked even if nothing uses it. If its only bad values are -Inf, it counts as a mask.
+
+    Args:
+        step: Default: that of the running watch, or else the writer's latest.
+        writer: Default: the newest open one.
+        stats: Also log the minimum, maximum, mean and deviation of its finite values.
+        histogram: Also log their histogram.
+        image: Also log it as an image: a format, or True for HW, CHW or NCHW by its rank. With
+            TensorFlow and JAX the channels are last.
+        print: Also print its values to stderr; after the first 10 times, once a second at most.
+        every: Log and print at most once in this many steps. It is checked at every call.
+    """
+    torch = sys.modules.get("torch")
+    options = (name, port.key_of(writer), stats, histogram, image, print, every)
+    if torch is not None and isinstance(x, torch.Tensor) and torch.compiler.is_compiling():
+        number = _prepare_for_compile(*options)
+        from summaryd._backends.torch.tap import compiled  # The line above has imported it.
+
+        return cast(T, compiled(cast(Any, x), number, step))
+    asked = Tap(*options).checked()
+    port.check_type(writer, name)
+    return cast(T, _tap_uncompiled(x, asked, step))
+
+
+tap.autograph_info__ = None  # type: ignore[attr-defined]  # TensorFlow then leaves its code alone.
+
+
+def _tap_uncompiled(x: Any, asked: Tap, step: Any) -> Any:
+    package = type(x).__module__.partition(".")[0]
+    if package in ("tensorflow", "jax", "jaxlib"):
+        asked = asked._replace(channels_last=True)
+    if _is(x, "torch", "Tensor"):
+        with importing:
+            from summaryd._backends.torch.tap import eager
+        eager(x, asked, step)
+    elif package == "keras":
+        if not hasattr(x, "value"):
+            raise TypeError(
+                f'tag "{asked.name}": a symbolic KerasTensor has no values. Tap it inside a '
+                "layer's call, as with keras.layers.Lambda"
+            )
+        _tap_uncompiled(x.value, asked, step)
+    elif package == "tensorflow":
+        with importing:
+            from summaryd._backends.tensorflow import graphs, sessions
+            from summaryd._backends.tensorflow.tap import tap_tensor
+        return (sessions.tap_in_graph if graphs.is_v1() else tap_tensor)(x, asked, step)
+    elif _is(x, "jax", "core.Tracer"):
+        with importing:
+            from summaryd._backends.jax.tap import tap_tracer
+        return tap_tracer(x, asked, step)
+    elif call := Call.start(asked, step):
+        call.report(x)
+    return x
+
+
+def _prepare_for_compile(*options: Any) -> int:
+    with importing:
+        from summaryd._backends.torch.tap import number_of
+    return number_of(Tap(*options).checked())
+
+
+# As torch.compiler.assume_constant_result does: the compiler calls it, and does not trace it.
+_prepare_for_compile._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _is(value: object, package: str, path: str) -> bool:
+    """A framework that the user has not imported cannot have made the value."""
+    kind: Any = sys.modules.get(package)
+    for name in path.split("."):
+        kind = getattr(kind, name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def _is_tensorflows(model: object) -> bool:
+    if _is(model, "keras", "Layer"):
+        return bool(sys.modules["keras"].backend.backend() == "tensorflow")
+    return _is(model, "tensorflow", "Module")

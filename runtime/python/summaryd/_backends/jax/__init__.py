@@ -1,0 +1,1 @@
+"""Taps for JAX."""

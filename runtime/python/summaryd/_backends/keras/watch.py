@@ -1,0 +1,177 @@
+"""What the watches of a Keras model share, on every Keras backend."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+import keras
+import numpy as np
+
+from summaryd import _native
+from summaryd._backends.keras import calls
+from summaryd._watch import activations, evidence
+from summaryd._watch.checks import SMALL, Check, Phase, Subject
+from summaryd._watch.engine import Engine, Options
+from summaryd._watch.step_log import StepLog
+from summaryd._writer.errors import NonFiniteError, Stopped
+
+# The name, subject and phase of a check, and the variable or tensor to check.
+State = tuple[str, Subject, Phase, Any]
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """A model with a training step of its own may have several. The first counts the steps."""
+    own = [v for k, v in vars(model).items() if isinstance(v, keras.Optimizer) and k != "optimizer"]
+    return own + [model.optimizer] * (model.optimizer is not None and model.optimizer not in own)
+
+
+def layers_of(model: Any) -> list[Any]:
+    """The model itself, or the Keras layers that a tf.Module holds."""
+    if isinstance(model, keras.Layer):
+        return [model]
+    return [x for x in keras.tree.flatten(list(vars(model).values())) if isinstance(x, keras.Layer)]
+
+
+def named_batch(data: Any) -> list[tuple[str, Any]]:
+    parts = (
+        keras.utils.unpack_x_y_sample_weight(data)
+        if not isinstance(data, (list, tuple)) or len(data) <= 3
+        else [data]
+    )
+    return list(activations.leaves(dict(zip(("x", "y", "sample_weight"), parts, strict=False)), ""))
+
+
+def is_float(value: Any) -> bool:
+    return "float" in str(getattr(value, "dtype", ""))
+
+
+def _to_array(tensor: Any) -> Any:
+    try:
+        return np.asarray(tensor)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+
+
+def _write_npz(manifest: dict[str, Any], file: IO[bytes]) -> None:
+    activations.save_arrays(
+        file, {name: x for batch in manifest["batches"] for name, x in batch["inputs"].items()}
+    )
+
+
+class KerasWatch(Engine):
+    evidence_format = evidence.Format(
+        ".npz", _to_array, lambda x: getattr(_to_array(x), "nbytes", 0), _write_npz
+    )
+    note = ""  # What would name the op of a cause.
+
+    def __init__(self, models: Sequence[Any], optimizers: Sequence[Any], options: Options) -> None:
+        super().__init__(models, options, StepLog())
+        self.optimizers = optimizers
+        self.positions = itertools.count(1)  # Of the checks in traced code.
+        scalers = (
+            one
+            for one in optimizers
+            if hasattr(one, "inner_optimizer") and hasattr(one, "initial_scale")
+        )
+        self.scaler = next(scalers, None)
+        self.failure: NonFiniteError | None = None
+        for name, subject, phase, variable in self.state(frozen=True):
+            self.check(name, subject, phase, keras.ops.convert_to_numpy(variable), at_start=True)
+        if self.scaler is not None:
+            self.use_scaler()
+        self.open()
+
+    def weights(self) -> Iterator[tuple[str, Any]]:
+        for model in self.models:
+            prefix = f"{model.name}/" if len(self.models) > 1 else ""
+            if isinstance(model, keras.Layer):
+                yield from calls.named_weights(model, prefix)
+                continue
+            for layer in layers_of(model):  # The module does not know their weights.
+                yield from calls.named_weights(layer, f"{prefix}{layer.name}/")
+            for variable in model.variables:
+                yield prefix + variable.name.removesuffix(":0"), variable
+
+    def state(self, frozen: bool = False) -> list[State]:
+        """What a step leaves behind, in the order in which it is written.
+
+        Large weights that are not trained are included only with `frozen`.
+        """
+        weights = [(name, weight) for name, weight in self.weights() if is_float(weight)]
+        buffers = [
+            (n, w) for n, w in weights if not w.trainable and (frozen or np.prod(w.shape) <= SMALL)
+        ]
+        inner = [getattr(one, "inner_optimizer", one) for one in self.optimizers]
+        slots = [v for one in inner for v in one.variables if is_float(v)]
+        return [
+            *((name, Subject.BUFFER, Phase.FORWARD, weight) for name, weight in buffers),
+            *((slot.name, Subject.STATE, Phase.UPDATE, slot) for slot in slots),
+            *((name, Subject.WEIGHT, Phase.UPDATE, w) for name, w in weights if w.trainable),
+        ]
+
+    def traced_check(
+        self, name: str, subject: Subject, phase: Phase, like: Any, **more: Any
+    ) -> Check:
+        """Describes a check of a tensor such as `like`. The caller adds its result to a log."""
+        dtype = getattr(like.dtype, "name", None) or str(like.dtype).removeprefix("torch.")
+        try:
+            shape = tuple(like.shape)
+        except ValueError:  # Not even its rank is known.
+            shape = (None,)
+        position = self.log.count if "order" in more else next(self.positions)
+        return Check(
+            self.sites.get(name, subject),
+            phase,
+            dtype,
+            shape,
+            position,
+            is_late=subject is Subject.LOSS,
+            **more,
+        )
+
+    def check(self, name: str, subject: Subject, phase: Phase, array: Any, **more: Any) -> Check:
+        """Checks an array in main memory now."""
+        self.log.count += 1
+        check = self.traced_check(name, subject, phase, array, order=_native.next_order(), **more)
+        self.log.add(check, _native.check_array(name, array))
+        return check
+
+    def take_log(self) -> StepLog:
+        log, self.log = self.log, StepLog()
+        return log
+
+    def finish(self, log: StepLog, scale: float | None, number: int | None = None) -> None:
+        if number is not None:
+            self.next_step = number
+        log.scale, log.note = scale, self.note
+        if (cause := self.end_step(log)) and self.options.on_nonfinite == "raise":
+            self.raise_error(cause)
+
+    def after_batch(self) -> None:
+        """Raises the errors that had to wait until `fit` had taken the step's results."""
+        try:
+            if self.failure is not None:
+                raise self.failure
+            self.port.raise_stop()
+        except (NonFiniteError, Stopped):
+            self.close()
+            raise
+
+    def replace_train_function(self, model: Any, function: Any) -> None:
+        """`fit` calls no callback when it fails, so the watch closes itself."""
+
+        def guarded(*args: Any) -> Any:
+            try:
+                return function(*args)
+            except BaseException as error:
+                if (
+                    not isinstance(error, StopIteration)
+                    and type(error).__name__ != "OutOfRangeError"
+                ):
+                    self.close()
+                raise
+
+        model.train_function = guarded
+        self.undo.callback(setattr, model, "train_function", None)

@@ -1,0 +1,1 @@
+"""Taps and watches for TensorFlow. docs/architecture.md says how they get values out of graphs."""

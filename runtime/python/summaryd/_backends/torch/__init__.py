@@ -1,0 +1,1 @@
+"""`watch`, `tap` and `capture` for PyTorch."""

@@ -1,0 +1,61 @@
+"""`summaryd.capture` for PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from summaryd._backends.torch import calls, evidence, internals, tensors
+from summaryd._watch import activations as _activations
+
+
+class Activations(_activations.Activations):
+    def tensors(self) -> dict[str, Tensor]:
+        flat = (leaf for name, value in self.items() for leaf in tensors.leaves(value, name))
+        return {name: value for name, value in flat if isinstance(value, Tensor)}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Saves `tensors()`, for `torch.load(path, weights_only=True)`."""
+        torch.save({name: evidence.plain(tensor) for name, tensor in self.tensors().items()}, path)
+
+    def _numbers_of(self, tensor: Tensor) -> Tensor:
+        values = tensors.floats_of(tensor)
+        return tensor if values is None else values
+
+
+@contextlib.contextmanager
+def capture_modules(
+    model: nn.Module, names: str | Sequence[str] | None, types: Any
+) -> Iterator[Activations]:
+    named = calls.named_modules(model)
+    named = named[1:] or [(type(named[0][1]).__name__, named[0][1])]
+    matches = _activations.matcher(names)
+    kinds = nn.Module if types is None else types if isinstance(types, type) else tuple(types)
+    chosen = [
+        (name, module) for name, module in named if matches(name) and isinstance(module, kinds)
+    ]
+    if not chosen:
+        some = ", ".join(name for name, _ in named[:5])
+        raise ValueError(f"no module matches those names and types; the model's begin with {some}")
+
+    activations = Activations()
+
+    def keep(name: str, output: Any) -> None:
+        # A checkpoint and a replay run the modules again.
+        if not internals.in_backward() and not calls.replaying:
+            copy = internals.map_tensors(lambda tensor: tensor.detach().clone(), output)
+            activations._add(name, copy)
+
+    with contextlib.ExitStack() as stack:
+        # Hooks of their own also turn off the Transformer's fast path, which calls no submodule.
+        for name, module in chosen:
+            stack.enter_context(
+                module.register_forward_hook(lambda _, __, output, name=name: keep(name, output))
+            )
+        stack.enter_context(internals.eagerly())
+        yield activations

@@ -1,0 +1,83 @@
+"""How the ranks of a torch.distributed job agree to skip an update or to raise."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import datetime
+import gc
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.join import Joinable
+
+from summaryd import _native
+from summaryd._backends.torch import internals
+from summaryd._writer.errors import warn_once
+from summaryd._writer.port import Port
+
+_MEETING = datetime.timedelta(seconds=30)
+_watches: collections.Counter[str] = collections.Counter()  # By the name of their group.
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def warn_if_unranked(port: Port) -> None:
+    """mp.spawn passes a rank its number as an argument, so the writer cannot learn it."""
+    if is_distributed() and dist.get_rank() and not port.knows_its_rank():
+        warn_once(
+            f"the writer of rank {dist.get_rank()} takes itself for rank 0. Give every rank's "
+            "writer rank=torch.distributed.get_rank(), so that a NaN is one incident"
+        )
+
+
+class Agreement:
+    """Joins the watches that the ranks of `group` make in the same order."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._size = dist.get_world_size(group)
+        self._everyone: bool | None = None
+        self._joinable: weakref.WeakSet[Any] = weakref.WeakSet()
+        members: Any = group or dist.group.WORLD
+        self._store = members.get_group_store()
+        _watches[members.group_name] += 1
+        self._key = f"summaryd/watch/{_watches[members.group_name]}"
+        if self._store.add(self._key, 1) == self._size:
+            self._store.compare_set(f"{self._key}/all", "", "yes")
+
+    def is_on(self) -> bool:
+        """Whether every rank has this watch. Otherwise the all-reduce would hang."""
+        if self._everyone is None:
+            with contextlib.suppress(RuntimeError):
+                self._store.wait([f"{self._key}/all"], _MEETING)
+            # Whoever sets it first decides for all.
+            self._everyone = self._store.compare_set(f"{self._key}/all", "", "no") == b"yes"
+            if not self._everyone:
+                _native.warn(
+                    "not every rank has this watch, so each that has decides by itself whether to "
+                    "skip or raise. Watch on every rank, or pass their group="
+                )
+            # The watch may have been given the model inside the wrapper.
+            self._joinable.update(o for o in gc.get_objects() if issubclass(type(o), Joinable))
+        if any(map(internals.is_in_join, self._joinable)):
+            warn_once(
+                "under join(), a rank that has run out of data cannot be asked, so each decides by "
+                "itself whether to skip or raise"
+            )
+            return False
+        return self._everyone
+
+    def damaged_rank(self, damaged: bool, own: bool, device: torch.device) -> int | None:
+        """Returns a rank with damage, by one all-reduce. It prefers a rank that made the damage."""
+        world = dist.get_world_size()
+        flag = (world * (1 + own) + world - 1 - dist.get_rank()) * damaged
+        on_host = "gloo" in str(dist.get_backend(self._group))
+        tensor = torch.tensor([flag], dtype=torch.int32, device="cpu" if on_host else device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
+        flag = int(tensor.item())
+        return world - 1 - flag % world if flag else None

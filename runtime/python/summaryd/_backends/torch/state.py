@@ -1,0 +1,231 @@
+"""Checks parameters, their gradients, buffers and optimizer state."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from summaryd import _native
+from summaryd._backends.torch import calls, internals, ranks, tensors
+from summaryd._backends.torch.session import Session
+from summaryd._watch.checks import NEG_INF, SMALL, Check, Phase, Site, Subject
+
+# Optimizer state is half of the data. In main memory it is checked every 50 steps, and whenever a
+# gradient is large enough to overflow its square or anything else is not finite.
+_STATE_EVERY = 50
+_LARGE_GRADIENT = 1e15
+
+
+class _Parameter:
+    """It is looked up anew each time, since training may replace it or unfreeze it."""
+
+    def __init__(self, session: Session, name: str, holder: Any, key: Any) -> None:
+        self.name, self._holder, self._key = name, holder, key
+        self.weight = session.sites.get(name, Subject.WEIGHT)
+        self.gradient = session.sites.get(name, Subject.GRADIENT)
+        self.hooked: Tensor | None = None
+        self.handle: Any = None
+        # The gradient and the weight that were last checked, each with its version then.
+        self.gradient_seen: tuple[weakref.ref[Tensor], int | None] | None = None
+        self.weight_seen: tuple[int, int | None] | None = None
+
+    def look_up(self) -> Tensor | None:
+        """The tensor may be lazy, or have no memory. A check allows for both."""
+        try:
+            return self._holder[self._key]  # type: ignore[no-any-return]
+        except (KeyError, RuntimeError):
+            return None
+
+    def get(self) -> Tensor | None:
+        tensor = self.look_up()
+        return tensor if tensor is not None and tensors.has_memory(tensor) else None
+
+
+class State:
+    def __init__(self, session: Session, model: nn.Module, optimizers: Sequence[Any]) -> None:
+        self._session, self._optimizers = session, optimizers
+        named = calls.named_modules(model)
+        self._modules = [(f"{name}." if name else "", module) for name, module in named]
+        self._parameters: dict[int, _Parameter] = {}
+        for prefix, module in self._modules:
+            holder = internals.parameters_of(module)
+            for key, tensor in holder.items():
+                if tensor is not None and id(tensor) not in self._parameters:
+                    self._parameters[id(tensor)] = _Parameter(session, prefix + key, holder, key)
+        self._buffer_holders = self._find_buffer_holders()
+        self._is_hooked = self._state_was_bad = False
+        # The small buffers, each with a copy from the start of the step.
+        self.saved_buffers: dict[str, tuple[Tensor, Tensor]] = {}
+        for check in self.check():
+            check.at_start = True
+
+    def trainable(self) -> Iterator[tuple[str, Tensor]]:
+        for parameter in self._parameters.values():
+            tensor = parameter.get()
+            if tensor is not None and tensor.requires_grad:
+                yield parameter.name, tensor
+
+    def _find_buffer_holders(self) -> list[tuple[str, Any]]:
+        return [(prefix, internals.buffers_of(module)) for prefix, module in self._modules]
+
+    def buffers(self) -> list[tuple[str, Tensor]]:
+        # A replay gives the modules other dicts.
+        holders = self._find_buffer_holders() if calls.replaying else self._buffer_holders
+        return [
+            (prefix + key, buffer)
+            for prefix, holder in holders
+            if holder
+            for key, buffer in holder.items()
+            if buffer is not None and tensors.has_memory(buffer)
+        ]
+
+    def site_of(self, tensor: Tensor) -> Site | None:
+        """The site of the input, weight or buffer whose memory the tensor views."""
+        storage, sites = tensors.storage_of(tensor), self._session.sites
+        for parameter in self._parameters.values():
+            if (weight := parameter.get()) is not None and tensors.storage_of(weight) == storage:
+                return parameter.weight
+        names = (name for name, buffer in self.buffers() if tensors.storage_of(buffer) == storage)
+        name = next(names, None)
+        return (
+            sites.get(name, Subject.BUFFER) if name else self._session.log.input_sites.get(storage)
+        )
+
+    def check_gradients(self, again: bool = False) -> None:
+        """Checks the gradients that have changed since their last check, or with `again` all."""
+        exchanged = ranks.is_distributed()
+        for parameter in reversed(self._parameters.values()):
+            tensor = parameter.look_up()
+            if tensor is None or not tensor.is_leaf or (gradient := tensor.grad) is None:
+                continue
+            seen = parameter.gradient_seen
+            changed = (
+                again
+                or seen is None
+                or seen[0]() is not gradient
+                or seen[1] != internals.version_of(gradient)
+            )
+            if changed:
+                self._check_gradient(parameter, gradient, exchanged)
+
+    def after_backward(self) -> None:
+        """Checks each micro-batch's gradients, before clipping can spread one NaN to all."""
+        if not self._is_hooked:
+            self.check_gradients(again=True)
+
+    def check_buffers(self, limit: float) -> list[Check | None]:
+        session = self._session
+        return [
+            session.check(buffer, session.sites.get(name, Subject.BUFFER), Phase.FORWARD)
+            for name, buffer in self.buffers()
+            if buffer.numel() <= limit
+        ]
+
+    def check(self) -> list[Check]:
+        """Checks what a step leaves behind. Returns the checks that may be bad."""
+        session, log = self._session, self._session.log
+        self._adopt_strays()
+        checks = self.check_buffers(float("inf"))
+        weights = [
+            (p, weight) for p in self._parameters.values() if (weight := p.look_up()) is not None
+        ]
+        first_weight, is_narrow = len(checks), False
+        for parameter, weight in weights:
+            # A frozen base model is most of the memory, so it is read only if it changes.
+            seen = None if weight.requires_grad else (id(weight), internals.version_of(weight))
+            if seen is None or seen != parameter.weight_seen:
+                checks.append(session.check(weight, parameter.weight, Phase.UPDATE))
+                is_settled = seen and checks[-1] not in log.bad and tensors.has_memory(weight)
+                parameter.weight_seen = seen if is_settled else None
+                is_narrow |= weight.dtype is torch.float16
+        bad_weights = [check for check in checks[first_weight:] if check]
+        largest = log.trace.largest([parameter.gradient.number for parameter, _ in weights])
+        bad_gradients = any(check.site.subject is Subject.GRADIENT for check in log.bad)
+        is_unusual = bad_weights or bad_gradients or is_narrow or largest > _LARGE_GRADIENT
+        if is_unusual or self._state_was_bad or session.steps % _STATE_EVERY == 0:
+            # An optimizer writes its state before the weight, so these go first.
+            checks[first_weight:first_weight] = states = self._check_optimizer_state(weights)
+            self._state_was_bad = any(states)
+            for check in bad_weights:
+                check.order = _native.next_order()
+        return [check for check in checks if check]
+
+    def _check_optimizer_state(
+        self, weights: list[tuple[_Parameter, Tensor]]
+    ) -> list[Check | None]:
+        session = self._session
+        return [
+            session.check(
+                value, session.sites.get(f"{parameter.name}.{key}", Subject.STATE), Phase.UPDATE
+            )
+            for parameter, weight in weights
+            for optimizer in self._optimizers
+            for key, value in optimizer.state.get(weight, {}).items()
+            if isinstance(value, Tensor) and key != "step"
+        ]
+
+    def save_buffers(self) -> None:
+        self.saved_buffers = {
+            name: (buffer, buffer.detach().clone())
+            for name, buffer in self.buffers()
+            if buffer.numel() <= SMALL and buffer.is_floating_point()
+        }
+
+    def restore_buffers(self) -> None:
+        """Takes a dropped batch out of the running statistics that it spoiled."""
+        for buffer, saved in self.saved_buffers.values():
+            if tensors.kinds_in(buffer) & ~tensors.kinds_in(saved) & ~NEG_INF:
+                buffer.data.copy_(saved)
+
+    def _adopt_strays(self) -> None:
+        """Adds the parameters that only an optimizer has, such as a learned temperature."""
+        groups = [
+            group["params"] for optimizer in self._optimizers for group in optimizer.param_groups
+        ]
+        for number, group in enumerate(groups):
+            for index, tensor in enumerate(group):
+                if id(tensor) not in self._parameters:
+                    name = f"param_groups[{number}][{index}]"
+                    self._parameters[id(tensor)] = _Parameter(self._session, name, {0: tensor}, 0)
+
+    def set_hooks(self, on: bool) -> None:
+        """A hook on each parameter sees its gradient before the ranks exchange it.
+
+        It also sees a backward pass that the watch does not record.
+        """
+        if not on and not self._is_hooked:
+            return
+        self._is_hooked = on
+        for parameter in self._parameters.values():
+            tensor = parameter.get() if on else None
+            if on and (
+                tensor is None
+                or tensor is parameter.hooked
+                or not (tensor.requires_grad and tensor.is_leaf)
+            ):
+                continue
+            if parameter.handle is not None:
+                parameter.handle.remove()
+            parameter.hooked, parameter.handle = tensor, None
+            if tensor is not None:
+                hook = functools.partial(self._accumulated, parameter)
+                parameter.handle = tensor.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+
+    def _accumulated(self, parameter: _Parameter, tensor: Tensor) -> None:
+        if not torch.compiler.is_compiling() and tensor.grad is not None and not calls.replaying:
+            if self._session.phase is Phase.LOSS:
+                self._session.phase = Phase.BACKWARD
+            with self._session.own_work:
+                # FSDP calls the hook with a shard, after it has reduced the gradient.
+                is_shard = internals.local_part(tensor.grad) is not tensor.grad
+                self._check_gradient(parameter, tensor.grad, is_shard and ranks.is_distributed())
+
+    def _check_gradient(self, parameter: _Parameter, gradient: Tensor, exchanged: bool) -> None:
+        parameter.gradient_seen = (weakref.ref(gradient), internals.version_of(gradient))
+        if check := self._session.check(gradient, parameter.gradient, Phase.BACKWARD):
+            check.exchanged = exchanged

@@ -1,0 +1,121 @@
+"""Taps on PyTorch tensors: their gradients, devices, and torch.compile."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from summaryd._backends.torch import calls, internals, tensors
+from summaryd._watch.tap import Call, Tap
+from summaryd._writer import device
+
+# What each tap of a compiled graph was asked to do, by the number that its ops carry.
+_compiled: dict[Tap, int] = {}
+_NO_STEP = -(2**62)
+
+
+def eager(x: Tensor, tap: Tap, step: Any) -> None:
+    if calls.replaying or internals.is_jit_tracing() or internals.is_transformed(x):
+        return
+    if not internals.in_backward():  # A checkpoint runs its code again.
+        _report(x, tap, step)
+    if not x.requires_grad or not torch.is_grad_enabled():
+        return
+
+    def on_gradient(gradient: Tensor | None) -> None:
+        if gradient is not None and not internals.is_transformed(gradient):
+            _report(gradient, tap.of_gradient(), step)
+
+    # A parameter outlives the step, and would otherwise gather a hook at each.
+    if x.is_leaf:
+        handles = x.__dict__.setdefault("_summaryd_taps", _Handles())
+        if (old := handles.get(tap.name)) is not None:
+            old.remove()
+        handles[tap.name] = _hook(x, on_gradient)
+    elif (
+        (base := internals.base_of(x)) is not None
+        and base.grad_fn
+        and base.numel() == x.numel()
+        and base.is_contiguous()
+        and x.is_contiguous()
+    ):
+        # An in-place op on a view drops the view's hooks, as after a Linear of three dimensions.
+        shape = x.shape
+        _hook(base, lambda g: on_gradient(None if g is None else g.reshape(shape)))
+    else:
+        _hook(x, on_gradient)
+
+
+def _hook(x: Any, hook: Any) -> Any:
+    internals.allow_pickling(hook)
+    return x.register_hook(hook)
+
+
+class _Handles(dict[str, Any]):
+    """A parameter's tap hooks, by name. A copy or a pickle of the parameter gets an empty dict."""
+
+    def __reduce__(self) -> Any:
+        return dict, ()
+
+
+def _report(x: Tensor, tap: Tap, step: Any) -> None:
+    values = tensors.floats_of(x)
+    values = (x if values is None else values).detach()
+    if values.is_meta or values.is_quantized or calls.replaying:
+        return
+    call = Call.start(tap, step)
+    if call is None:
+        return
+    if values.is_cpu or values.numel() == 0:
+        call.report(values if values.is_cpu else torch.zeros(0))
+    elif call.shows_values:
+        call.port.defer((tap.name,), device.Copy(values), lambda host: call.report(host[0]))
+    else:
+        copy = device.Copy(device.stats(values))
+        call.port.defer((tap.name,), copy, lambda host: call.check(device.to_stats(host[0])))
+
+
+def number_of(tap: Tap) -> int:
+    return _compiled.setdefault(tap, len(_compiled))
+
+
+def _run(x: Tensor, number: int, step: int, is_gradient: bool) -> None:
+    tap = list(_compiled)[number]
+    if is_gradient or not internals.in_backward():
+        _report(x, tap.of_gradient() if is_gradient else tap, None if step == _NO_STEP else step)
+
+
+@torch.library.custom_op("summaryd::tap", mutates_args=())
+def _tap_op(x: Tensor, number: int, step: int) -> None:
+    _run(x, number, step, is_gradient=False)
+
+
+@torch.library.custom_op("summaryd::tap_gradient", mutates_args=())
+def _tap_gradient(gradient: Tensor, number: int, step: int) -> Tensor:
+    _run(gradient, number, step, is_gradient=True)
+    return gradient.clone()
+
+
+_tap_op.register_fake(lambda x, number, step: None)
+_tap_gradient.register_fake(lambda gradient, number, step: torch.empty_like(gradient))
+# It has no result, so the compiler must be told not to prune it.
+_tap_op.register_effect(internals.ORDERED_EFFECT)
+
+
+class _OnGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, number: int, step: int) -> Tensor:
+        context.number, context.step = number, step
+        return x.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _tap_gradient(gradient, context.number, context.step), None, None
+
+
+def compiled(x: Tensor, number: int, step: Any) -> Tensor:
+    step = _NO_STEP if step is None else step
+    _tap_op(x.detach(), number, step)
+    return _OnGradient.apply(x, number, step) if x.requires_grad else x  # type: ignore[no-untyped-call]

@@ -1,0 +1,1 @@
+"""What `summaryd run` loads into a script."""

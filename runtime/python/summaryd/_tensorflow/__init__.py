@@ -1,1 +1,0 @@
-"""Taps and watches for TensorFlow. docs/architecture.md says how they get values out."""

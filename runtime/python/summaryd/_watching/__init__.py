@@ -1,1 +1,0 @@
-"""`watch`, `tap` and `capture` for PyTorch. These modules gather; C++ judges."""

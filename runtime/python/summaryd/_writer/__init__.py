@@ -1,0 +1,1 @@
+"""SummaryWriter, and what it needs to take the values of any framework."""

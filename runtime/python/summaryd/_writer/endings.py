@@ -1,0 +1,118 @@
+"""Tells the runtime how the interpreter ends, and waits for delivery when it does."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import atexit
+import sys
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+from summaryd import _native
+from summaryd._writer import deferred, frames
+from summaryd._writer.errors import Stopped
+
+_before_end: Callable[[], None] | None = None
+failure: BaseException | None = None  # The exception that is ending the process.
+
+
+def install(before_end: Callable[[], None]) -> None:
+    """Called for each new writer, so that merely importing summaryd changes nothing."""
+    global _before_end
+    if "ipykernel" in sys.modules and hasattr(sys, "ps1"):
+        _native.excuse_ending()
+    if _before_end is not None:
+        return
+    _before_end = before_end
+    previous = sys.excepthook
+
+    # Reports at once: a stuck thread can keep the interpreter from ever reaching its exit handlers.
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        # The interpreter sets last_value first. A program that calls the hook and goes on does not.
+        if error is getattr(sys, "last_value", None):
+            _report_if_fatal(error, trace)
+        previous(kind, error, trace)
+
+    sys.excepthook = hook
+    atexit.register(_at_exit)
+    _observe_stop_signals()
+    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+        _watch_child_process()
+
+
+def _observe_stop_signals() -> None:
+    """The runtime notices Ctrl-C and SIGTERM from in front of Python's handler for them.
+
+    `signal.signal` removes the runtime's handler, so it has to be put back after each call.
+    """
+    set_handler = _signal.signal
+
+    def set_handler_and_observe(number: int, handler: Any, /) -> Any:
+        previous = set_handler(number, handler)
+        _native.observe_stop_signals()
+        return previous
+
+    _signal.signal = set_handler_and_observe
+
+
+def _watch_child_process() -> None:
+    """multiprocessing catches its children's exceptions, and kills its daemons at every exit."""
+    import multiprocessing.util
+
+    def finalize() -> None:
+        error = sys.exc_info()[1]
+        # torch.multiprocessing passes the exception to the parent, and exits while handling it.
+        if isinstance(error, SystemExit):
+            error = error.__context__ if error.code == 1 else None
+        if error is not None:
+            _report(error, error.__traceback__)
+
+    if multiprocessing.current_process().daemon:
+        _native.excuse_ending()
+    else:
+        multiprocessing.util.Finalize(None, finalize, exitpriority=0)
+
+
+def _wind_up() -> None:
+    if _before_end is not None:
+        _before_end()
+    deferred.finish()
+
+
+def _at_exit() -> None:
+    # Another library may have replaced our exception hook.
+    error = getattr(sys, "last_value", None)
+    if error is not None:
+        _report_if_fatal(error, getattr(sys, "last_traceback", None))
+    _wind_up()
+    _native.finish()
+
+
+def _report_if_fatal(error: BaseException, trace: TracebackType | None) -> None:
+    interactive = hasattr(sys, "ps1") or sys.flags.inspect
+    # Test runners and GUI toolkits also set last_value for exceptions that they catch. Only one
+    # that ends the program has unwound the outermost frame.
+    if not interactive and trace is not None and trace.tb_frame.f_back is None:
+        _report(error, trace)
+
+
+def _report(error: BaseException, trace: TracebackType | None) -> None:
+    global failure
+    if trace is None or isinstance(error, (KeyboardInterrupt, SystemExit)):
+        return
+    failure, lines = error, []
+    while trace is not None:
+        lines.append((trace.tb_frame.f_code, trace.tb_lineno))
+        trace = trace.tb_next
+    own = [line for line in lines if not frames.is_library(line[0].co_filename)]
+    code, number = (own or lines)[-1]
+    source = f"{code.co_filename[-300:]}:{number} in {code.co_name}"
+    try:
+        message = str(error)
+    except Exception:
+        message = ""
+    kind = "summaryd.Stopped" if isinstance(error, Stopped) else type(error).__qualname__
+    parts = (kind, message, source)
+    _wind_up()
+    _native.fail(*(part.encode(errors="replace") for part in parts))

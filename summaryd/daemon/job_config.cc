@@ -1,0 +1,66 @@
+#include "summaryd/daemon/job_config.h"
+
+#include <spdlog/spdlog.h>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "runtime/base/checksum.h"
+#include "runtime/base/limits.h"
+#include "runtime/base/status.h"
+
+namespace summaryd {
+namespace {
+
+std::string SettingsPath(const v1::StreamHeader& stream) {
+  return stream.spool_folder() + "/receivers-" + Hex(StableHash(stream.config()));
+}
+
+void Save(const v1::StreamHeader& stream, const LoadedConfig& loaded) {
+  v1::ReceiverSettings settings;
+  settings.set_config(loaded.text);
+  for (const auto& [name, value] : loaded.used_variables)
+    settings.add_environment(absl::StrCat(name, "=", value));
+  const std::string bytes = settings.SerializeAsString();
+  if (ReadSmallFile(SettingsPath(stream), 16 * kMiB).value_or("") == bytes) return;
+  if (const absl::Status status = WritePrivateFile(SettingsPath(stream), bytes); !status.ok())
+    spdlog::warn("the job's receiver settings were not saved: {}", MessageOf(status));
+}
+
+LoadedConfig LoadWithoutSettings(const std::string& path) {
+  // Pass on PATH, so that a command receiver can still be found.
+  LoadedConfig loaded = LoadConfig(path, {{"PATH", GetEnv("PATH").value_or("/usr/bin:/bin")}});
+  if (!loaded.errors.empty()) {
+    // The job's receivers are unknown, so add a placeholder that keeps its alerts pending.
+    Receiver& unknown = loaded.config.receivers.emplace_back();
+    unknown.name = "SUMMARYD_CONFIG";
+    unknown.unusable = loaded.errors.front();
+    loaded.errors.clear();
+  }
+  for (Receiver& receiver : loaded.config.receivers)
+    receiver.awaits_settings = !receiver.unusable.empty();
+  loaded.unset.clear();
+  return loaded;
+}
+
+}  // namespace
+
+LoadedConfig LoadJobConfig(const v1::StreamHeader& stream, bool trust_environment) {
+  if (stream.config().empty()) return {};
+  if (!stream.adopted()) {
+    LoadedConfig loaded = LoadConfig(stream.config());
+    if (loaded.errors.empty() && !stream.spool_folder().empty()) Save(stream, loaded);
+    return loaded;
+  }
+  const absl::StatusOr<std::string> bytes = ReadSmallFile(SettingsPath(stream), 16 * kMiB);
+  v1::ReceiverSettings settings;
+  if (!bytes.ok() || !settings.ParseFromString(*bytes)) {
+    return trust_environment ? LoadConfig(stream.config()) : LoadWithoutSettings(stream.config());
+  }
+  Environment environment;
+  for (const std::string& variable : settings.environment())
+    environment.insert(
+        std::pair<std::string, std::string>(absl::StrSplit(variable, absl::MaxSplits('=', 1))));
+  return ParseConfig(settings.config(), stream.config(), environment);
+}
+
+}  // namespace summaryd

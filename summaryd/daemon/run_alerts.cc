@@ -1,0 +1,434 @@
+#include "summaryd/daemon/run_alerts.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "runtime/base/checksum.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "summaryd/alerts/render.h"
+#include "summaryd/alerts/silences.h"
+#include "summaryd/config/config_file.h"
+#include "summaryd/daemon/job_config.h"
+#include "summaryd/events/records.h"
+
+namespace summaryd {
+namespace {
+
+using v1::Incident;
+
+constexpr Duration kJournalRetry = std::chrono::seconds(1);
+constexpr int kMaxQuietDoublings = 4;
+
+constexpr Duration kSaveStepInterval = std::chrono::seconds(10);
+
+Outbox::ExitWait ExitWaitOf(const DaemonOptions& options) {
+  if (options.embedded())
+    return {.to_start = 2 * options.receiver_patience, .in_all = std::nullopt};
+  return {.to_start = options.receiver_patience, .in_all = options.receiver_patience};
+}
+
+std::string RegexFor(std::string_view text) {
+  std::string regex;
+  for (const char c : text) {
+    if (std::string_view(R"(\^$.|?*+()[]{})").find(c) != std::string_view::npos) regex += '\\';
+    regex += c;
+  }
+  return regex;
+}
+
+}  // namespace
+
+std::string RenamedFolderFile(const v1::StreamHeader& stream) {
+  return stream.spool_folder() + "/renamed-" + Hex(stream.attempt_id());
+}
+
+bool IsLeftFor(const Policy& served, const Incident& incident) {
+  constexpr double kStaleSeconds = 7 * 24 * 3600;
+  return UnixSeconds() <
+             std::max(incident.updated_unix_seconds(), incident.resolved_unix_seconds()) +
+                 kStaleSeconds &&
+         std::ranges::any_of(
+             incident.deliveries(),
+             [&](const Incident::Delivery& delivery) {
+               return delivery.pending() && !delivery.embedded() &&
+                      served.queues.contains(delivery.receiver());
+             });
+}
+
+RunAlerts::RunAlerts(Owner& owner, DaemonContext& context, RunLocation& base, std::string label)
+    : owner_(&owner),
+      context_(&context),
+      base_(&base),
+      label_(std::move(label)),
+      journal_(*context.options.disk, [&base] { return base.Get(); }),
+      outbox_(*this, book_, ExitWaitOf(context.options)) {}
+
+void RunAlerts::LoadJournal() {
+  if (std::exchange(journal_loaded_, true)) return;
+  JournalReader reader;
+  reader.ReadFolder(*context_->options.disk, base_->Get());
+  for (const std::string& problem : reader.problems()) context_->board.NoteError(label_, problem);
+  for (Incident& incident : reader.Incidents()) {
+    counted_[incident.id()] = incident.severity();
+    book_.index().Add(std::move(incident));
+  }
+}
+
+void RunAlerts::ResumeDeliveries() {
+  LoadJournal();
+  const std::shared_ptr<const Policy> policy = context_->policies.Get("");
+  for (Incident* incident :
+       book_.index().Find([&](const Incident& one) { return IsLeftFor(*policy, one); })) {
+    jobs_.try_emplace(incident->job_id());
+    outbox_.Include(*incident);
+  }
+  Commit().IgnoreError();
+}
+
+void RunAlerts::OnNewConfig() {
+  outbox_.IncludeActive();
+  for (Incident* incident : book_.index().Find([&](const Incident& one) {
+         return one.state() == Incident::STATE_FIRING && jobs_.contains(one.job_id()) &&
+                (book_.IsLive(one) || one.reason() == Incident::REASON_LOST);
+       })) {
+    outbox_.ForgetRefusals(*incident);
+    outbox_.Include(*incident);
+  }
+  WatchForQuiet();
+  Commit().IgnoreError();
+}
+
+void RunAlerts::Drain() {
+  outbox_.IncludeActive();
+  Commit().IgnoreError();
+}
+
+std::string RunAlerts::AdoptConfig(const v1::StreamHeader& stream) {
+  LoadedConfig loaded = LoadJobConfig(stream, context_->options.trust_environment);
+  // Adopted jobs may name one file, and yet have different values for its variables.
+  std::string key = stream.config() + "\n" + stream.webhook();
+  if (stream.adopted()) {
+    std::string settings = loaded.text;
+    for (const auto& [name, value] : loaded.used_variables)
+      absl::StrAppend(&settings, "\n", name, "=", value);
+    absl::StrAppend(&key, "\n", StableHash(settings), loaded.unset.size());
+  }
+  jobs_[stream.job_id()].policy_key = key;
+  const bool bad = !loaded.errors.empty();
+  const bool keep_old = bad && context_->policies.Has(key);
+  AddDefaultWebhook(stream.webhook(), loaded.config);
+  if (!keep_old) context_->policies.Set(key, std::move(loaded.config));
+  if (!bad) {
+    return loaded.unset.empty() ? ""
+                                : absl::StrJoin(loaded.unset, "; ") + ", so that receiver is OFF";
+  }
+  return absl::StrCat(
+      "SUMMARYD_CONFIG is NOT in force, so ",
+      keep_old ? "this job goes on with the config that it had: "
+               : "its rules and receivers are off and the default rules hold: ",
+      loaded.errors[0],
+      loaded.errors.size() == 1 ? "" : ". `summaryd config check` lists the other errors");
+}
+
+std::string RunAlerts::Connect(const v1::StreamHeader& stream, bool ends_when_idle) {
+  LoadJournal();
+  Job& job = jobs_[stream.job_id()];
+  job.heard = Now();
+  job.has_ranks |= stream.has_ranks() || stream.rank() > 0;
+  std::string problem = context_->options.embedded() ? AdoptConfig(stream) : "";
+  if (!problem.empty()) context_->board.NoteError("", problem);
+  Presence& presence = streams_[stream.stream_id()];
+  presence.header = stream;
+  presence.ends_when_idle = ends_when_idle;
+  ++presence.connections;
+  presence.save_step_at = {};
+  Remember(presence, job.step);
+  presence.save_step_at = {};  // Its first step is worth saving too.
+  Announce(book_.Connect(stream, UnixSeconds()));
+  for (Incident* incident : book_.index().All(IncidentIndex::List::OfJob(stream.job_id()))) {
+    if (std::ranges::any_of(incident->deliveries(), &Incident::Delivery::pending) ||
+        (incident->state() == Incident::STATE_FIRING && book_.IsLive(*incident))) {
+      outbox_.Include(*incident);
+    }
+  }
+  WatchForQuiet();
+  Commit().IgnoreError();
+  return problem;
+}
+
+void RunAlerts::Remember(Presence& presence, int64_t step) {
+  const v1::StreamHeader& header = presence.header;
+  const Location folder = base_->Get();
+  const bool is_new_folder = std::exchange(presence.saved_folder, folder.path()) != folder.path();
+  if (is_new_folder && !header.spool_folder().empty() && folder.path() != header.log_dir())
+    WritePrivateFile(RenamedFolderFile(header), folder.path()).IgnoreError();
+  if (!context_->open_streams || presence.exited ||
+      (!is_new_folder && Now() < presence.save_step_at))
+    return;
+  presence.save_step_at = Now() + kSaveStepInterval;
+  v1::OpenStream open;
+  *open.mutable_header() = header;
+  KeepPublicFields(*open.mutable_header());
+  open.set_folder(folder.relative.empty() ? label_ : folder.relative);
+  open.set_step(step);
+  open.set_ends_when_idle(presence.ends_when_idle);
+  context_->open_streams->Save(std::move(open));
+}
+
+void RunAlerts::Expect(const v1::OpenStream& stream) {
+  LoadJournal();
+  jobs_.try_emplace(stream.header().job_id());
+  const auto [place, is_new] = streams_.try_emplace(stream.header().stream_id());
+  if (!is_new) return;
+  place->second.header = stream.header();
+  place->second.ends_when_idle = stream.ends_when_idle();
+  AwaitReturn(place->second, stream.step());
+}
+
+void RunAlerts::Disconnect(const v1::StreamHeader& stream, std::optional<int64_t> silent_at_step) {
+  Presence& presence = streams_[stream.stream_id()];
+  if (--presence.connections > 0) return;
+  book_.Disconnect(stream.stream_id());
+  a_stream_has_ended_ = true;
+  presence.save_step_at = {};
+  Remember(presence, silent_at_step.value_or(jobs_[stream.job_id()].step));
+  // The embedded daemon is on the job's own host, so it never reports that host as lost.
+  if ((!silent_at_step && !presence.ends_when_idle) || presence.exited ||
+      context_->options.embedded()) {
+    streams_.erase(stream.stream_id());
+    return;
+  }
+  presence.header = stream;
+  AwaitReturn(presence, silent_at_step.value_or(0));
+}
+
+void RunAlerts::AwaitReturn(Presence& presence, int64_t step) {
+  presence.departure = ++departures_;
+  const DaemonOptions& options = context_->options;
+  Scheduler()(presence.ends_when_idle ? options.write_idle_time : options.lost_after,
+              [this, id = presence.header.stream_id(), step, departure = departures_] {
+                const auto found = streams_.find(id);
+                if (found == streams_.end() || found->second.connections > 0 ||
+                    found->second.departure != departure) {
+                  return;
+                }
+                const Presence gone = std::move(streams_.extract(found).mapped());
+                if (context_->open_streams && context_->open_streams->HasMoved(id)) return;
+                if (gone.ends_when_idle) {
+                  book_.End(gone.header);
+                } else {
+                  Announce(book_.Lose(gone.header, step, UnixSeconds(),
+                                      PolicyOf(gone.header.job_id())->config.rules));
+                }
+                // The journal comes first, so that a kill in between loses nothing.
+                if (Commit().ok() && context_->open_streams) context_->open_streams->Remove(id);
+              });
+}
+
+const Incident* RunAlerts::Announce(const Incident* news) {
+  if (news == nullptr) return nullptr;
+  if (std::exchange(counted_[news->id()], news->severity()) != news->severity())
+    context_->board.CountIncident(*news);
+  const bool resolved = news->state() == Incident::STATE_RESOLVED;
+  if (news->severity() >= Incident::SEVERITY_WARNING) {
+    spdlog::log(resolved ? spdlog::level::info : spdlog::level::warn, "{}{}",
+                news->historic() ? "in the past: " : "", AlertLine(*news));
+  }
+  // Wake the job's other streams, which must get the stop too.
+  if (!news->stop_rule().empty()) Scheduler()({}, [] {});
+  return news;
+}
+
+const Incident* RunAlerts::Judge(const v1::StreamHeader& stream, const v1::Record& record) {
+  if (record.has_exit()) {
+    streams_[stream.stream_id()].exited = a_stream_has_ended_ = true;
+    if (context_->open_streams) context_->open_streams->Remove(stream.stream_id());
+  }
+  const IncidentBook::News news =
+      book_.Apply(stream, record, PolicyOf(stream.job_id())->config.rules);
+  return news.replayed ? news.incident : Announce(news.incident);
+}
+
+const Incident* RunAlerts::Judge(const v1::StreamHeader& stream, const Breach& breach,
+                                 uint64_t sequence, double unix_seconds) {
+  const IncidentBook::News news = book_.Apply(stream, breach, sequence, unix_seconds);
+  return news.replayed ? news.incident : Announce(news.incident);
+}
+
+const Incident* RunAlerts::NoteActivity(const v1::StreamHeader& stream, int64_t step) {
+  Remember(streams_[stream.stream_id()], step);
+  Job& job = jobs_[stream.job_id()];
+  job.heard = Now();
+  job.step = step;
+  const Incident* resolved = book_.NoteActivity(stream, UnixSeconds());
+  if (resolved != nullptr) ++job.quiet_spells;
+  return Announce(resolved);
+}
+
+void RunAlerts::Finish(const v1::StreamHeader& stream) {
+  if (streams_[stream.stream_id()].exited) book_.End(stream);
+}
+
+void RunAlerts::Release(const v1::StreamHeader& stream) {
+  book_.Release(stream.job_id());
+  if (has_changes()) Commit().IgnoreError();
+}
+
+void RunAlerts::WatchForQuiet() {
+  if (quiet_timer_set_) return;
+  std::optional<Duration> sleep;
+  for (const auto& [id, presence] : streams_) {
+    const v1::StreamHeader& stream = presence.header;
+    if (presence.connections == 0 || presence.exited) continue;
+    const std::shared_ptr<const Policy> policy = PolicyOf(stream.job_id());
+    const Rule* rule = FindRule(policy->config.rules, Incident::REASON_QUIET, stream.run());
+    const Verdict verdict = VerdictOf(rule, Incident::SEVERITY_WARNING);
+    if (rule == nullptr || verdict.ignored()) continue;
+    // A job whose rhythm is just slower than the rule's would otherwise never stop notifying.
+    const Job& job = jobs_[stream.job_id()];
+    const Duration after = rule->after * (1 << std::min(job.quiet_spells, kMaxQuietDoublings));
+    sleep = std::min(
+        {sleep.value_or(Duration::max()), rule->after / 4, Duration(std::chrono::seconds(2))});
+    if (Now() < job.heard + after) continue;
+    const double seconds = std::chrono::duration<double>(after).count();
+    if (const Incident* news =
+            Announce(book_.MarkQuiet(stream, job.step, UnixSeconds(), seconds, verdict))) {
+      v1::Notice notice;
+      notice.set_key(AlertLine(*news));
+      notice.set_text(notice.key());
+      Commit().IgnoreError();
+      // Do it in a later task, since telling a session may remove it from streams_.
+      owner_->Timer()(
+          {}, [this, job_id = stream.job_id(), notice] { owner_->TellSessions(job_id, notice); });
+    }
+  }
+  if (!sleep) return;
+  quiet_timer_set_ = true;
+  owner_->Timer()(*sleep, [this] {
+    quiet_timer_set_ = false;
+    WatchForQuiet();
+  });
+}
+
+void RunAlerts::ReviewFollowUps() {
+  const double now = UnixSeconds();
+  follow_ups_.Review(book_, now, a_stream_has_ended_);
+  if (!follow_ups_.next_due()) return;
+  // A short timer, because it keeps the run in memory.
+  const double wake = std::min(*follow_ups_.next_due(), now + 2);
+  if (follow_up_timer_ && *follow_up_timer_ <= wake) return;
+  follow_up_timer_ = wake;
+  Scheduler()(std::chrono::ceil<Duration>(std::chrono::duration<double>(wake - now)), [this, wake] {
+    if (follow_up_timer_ == wake) follow_up_timer_.reset();
+  });
+}
+
+absl::Status RunAlerts::Commit() {
+  ReviewFollowUps();
+  if (std::exchange(a_stream_has_ended_, false)) outbox_.IncludeActive();
+  outbox_.Review();
+  absl::Status status = WriteJournal();
+  if (status.ok()) return status;
+  context_->board.NoteDiskError(label_, "the incident journal: " + MessageOf(status));
+  if (!std::exchange(journal_retry_scheduled_, true)) {
+    Scheduler()(kJournalRetry, [this] { journal_retry_scheduled_ = false; });
+  }
+  return status;
+}
+
+absl::Status RunAlerts::WriteJournal() {
+  if (journal_.WasDeleted()) {
+    // Someone deleted the run. Write the incidents that still fire to the new journal, and no
+    // others.
+    book_.index().Repeat(
+        [](const Incident& incident) { return incident.state() == Incident::STATE_FIRING; });
+  }
+  if (!has_changes()) return absl::OkStatus();
+  const std::set<const Incident*> changed(book_.index().changed().begin(),
+                                          book_.index().changed().end());
+  const std::vector<Incident> changes = book_.index().TakeChanges();
+  absl::Status status = journal_.Append(changes);
+  if (!status.ok()) {
+    book_.index().Repeat([&](const Incident& incident) { return changed.contains(&incident); });
+  }
+  return status;
+}
+
+bool RunAlerts::Settled(uint64_t job_id) const {
+  return !has_changes() && outbox_.AllTried(job_id) && WhyBlocked(job_id).empty();
+}
+
+bool RunAlerts::HasRanks(uint64_t job_id) const {
+  const auto job = jobs_.find(job_id);
+  return job != jobs_.end() && job->second.has_ranks;
+}
+
+std::optional<v1::Stop> RunAlerts::StopFor(const v1::StreamHeader& stream) {
+  const Incident* incident = book_.StopFor(stream);
+  if (incident == nullptr) return std::nullopt;
+  v1::Stop stop;
+  stop.set_incident(incident->id());
+  stop.set_text(StopLine(*incident));
+  return stop;
+}
+
+std::shared_ptr<const Policy> RunAlerts::PolicyOf(uint64_t job_id) const {
+  const auto job = jobs_.find(job_id);
+  return job == jobs_.end() ? nullptr : context_->policies.Get(job->second.policy_key);
+}
+
+std::unique_ptr<ValueMonitor> RunAlerts::MonitorFor(const v1::StreamHeader& stream,
+                                                    const Policy& policy) {
+  if (!ValueMonitor::IsNeeded(policy.config.rules, stream.run()) && !book_.HoldsBreachOf(stream)) {
+    return nullptr;
+  }
+  return std::make_unique<ValueMonitor>(
+      policy.config.rules, stream.run(), [this, stream](Reason reason, const std::string& tag) {
+        return book_.HolderOf(stream, reason, StableHash(tag)) != nullptr;
+      });
+}
+
+std::string RunAlerts::Link(const Config& config) const {
+  std::string url = context_->policies.TensorBoardUrl(config);
+  url = url.substr(0, url.find_first_of("?#"));
+  if (url.empty()) return "";
+  // The embedded daemon does not know TensorBoard's logdir, so the link uses only the folder's
+  // name.
+  const Location base = base_->Get();
+  const std::string run = context_->options.embedded()
+                              ? std::filesystem::path(base.root).filename().string()
+                              : base.relative;
+  return absl::StrCat(url, url.ends_with('/') ? "" : "/",
+                      "?runFilter=", PercentEncode(RegexFor(RepairUtf8(run, 200)), "-/"),
+                      "#timeseries");
+}
+
+std::vector<v1::Silence> RunAlerts::Silences() const {
+  return SilencesOver(base_->Get(), /*past_root=*/context_->options.embedded());
+}
+
+void RunAlerts::Warn(uint64_t job_id, const std::string& key, const std::string& text) {
+  context_->board.NoteError(label_, text);
+  v1::Notice notice;
+  notice.set_key(key);
+  notice.set_text("warning: " + text);
+  owner_->TellSessions(job_id, notice);
+}
+
+std::function<void(Duration, Task)> RunAlerts::Scheduler() {
+  return [this, timer = owner_->Timer()](Duration delay, const Task& task) {
+    timer(delay, [this, task] {
+      task();
+      Commit().IgnoreError();
+      owner_->TellSessions(0, std::nullopt);
+    });
+  };
+}
+
+}  // namespace summaryd

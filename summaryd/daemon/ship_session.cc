@@ -1,0 +1,268 @@
+#include "summaryd/daemon/ship_session.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/base/checksum.h"
+#include "runtime/base/limits.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "summaryd/daemon/requests.h"
+
+namespace summaryd {
+namespace {
+
+// Bounds what a restart has to read back, and the Shipper to send again.
+constexpr size_t kMaxUnsyncedBytes = 8 * kMiB;
+// Longer than an incident's posts take to time out.
+constexpr Duration kSettleTime = std::chrono::seconds(20);
+
+absl::Status StoreFailure(const absl::Status& status) {
+  return absl::FailedPreconditionError(status.message());
+}
+
+// Returns how far the client's clock is behind ours. A small difference counts as 0, since it may
+// be the request's travel time.
+double ClockOffset(const v1::ShipRequest& request) {
+  constexpr double kLeastSeconds = 30;
+  const double offset = std::round(UnixSeconds() - request.sent_unix_seconds());
+  return request.sent_unix_seconds() > 0 && std::isfinite(offset) &&
+                 std::abs(offset) > kLeastSeconds
+             ? offset
+             : 0;
+}
+
+// 0 stands for no time.
+double Shifted(double unix_seconds, double offset) {
+  return unix_seconds == 0 ? 0 : unix_seconds + offset;
+}
+
+// Incidents span hosts, so their facts are put on one clock. Summaries keep their own times.
+void ShiftFact(v1::Record& record, double offset) {
+  record.set_wall_time_unix_seconds(record.wall_time_unix_seconds() + offset);
+  if (!record.has_finding()) return;
+  v1::Finding& finding = *record.mutable_finding();
+  v1::Timing& timing = *finding.mutable_timing();
+  timing.set_finite_after_unix_seconds(Shifted(timing.finite_after_unix_seconds(), offset));
+  finding.set_finite_unix_seconds(Shifted(finding.finite_unix_seconds(), offset));
+  for (v1::Streak& streak : *finding.mutable_streaks())
+    streak.set_start_unix_seconds(Shifted(streak.start_unix_seconds(), offset));
+}
+
+}  // namespace
+
+void ShipSession::Receive(std::string request) {
+  auto self = shared_from_this();
+  if (run_) {
+    run_->strand().Post([self, request = std::move(request)] { self->Handle(request); });
+  } else {
+    runs_->context().workers.Post(
+        [self, request = std::move(request)]() mutable { self->Start(std::move(request)); });
+  }
+}
+
+void ShipSession::Hangup() {
+  if (!run_) {
+    Finish(absl::CancelledError("the call ended before its header"));
+    return;
+  }
+  run_->strand().Post([self = shared_from_this()] {
+    // After its last request a client may close its side, and still wait for the answer.
+    if (!self->last_seen_)
+      self->Finish(absl::CancelledError("the stream broke off"), /*silent=*/true);
+  });
+}
+
+void ShipSession::Start(std::string request) {
+  absl::StatusOr<v1::ShipRequest> envelope = ParseShipRequest(request);
+  const absl::Status allowed =
+      envelope.ok() ? caller_.MayWrite(envelope->header().run()) : envelope.status();
+  if (!allowed.ok()) {
+    runs_->context().board.NoteRefusedCall("refused a stream: " + MessageOf(allowed));
+    Finish(allowed);
+    return;
+  }
+  runs_->PostLookUp(envelope->header().run(), [self = shared_from_this(), envelope = *envelope,
+                                               request = std::move(request)]() mutable {
+    self->Join(std::move(envelope), std::move(request));
+  });
+}
+
+void ShipSession::Join(v1::ShipRequest envelope, std::string request) {
+  absl::StatusOr<std::shared_ptr<Run>> run = runs_->Find(*envelope.mutable_header());
+  if (!run.ok()) {
+    runs_->context().board.NoteRefusedCall("refused a stream: " + MessageOf(run.status()));
+    Finish(run.status());
+    return;
+  }
+  run_ = *std::move(run);
+  if (!runs_->context().options.embedded()) clock_offset_ = ClockOffset(envelope);
+  envelope.mutable_header()->set_started_unix_seconds(
+      Shifted(envelope.header().started_unix_seconds(), clock_offset_));
+  run_->strand().Post(
+      [self = shared_from_this(), header = envelope.header(), request = std::move(request)] {
+        self->key_ = Hex(RandomId());
+        self->run_->AddSession(self->key_, self);
+        self->sink_.emplace(self->run_, header);
+        if (self->run_->label().starts_with(header.run() + "_") &&
+            !self->run_->context().options.embedded()) {
+          self->sink_->Notify(
+              "name " + header.run(),
+              absl::StrFormat("warning: the name %s belongs to another user or log_dir, so this "
+                              "run is stored as %s. Pass run= to join or to choose a name",
+                              Quoted(header.run()), Quoted(self->run_->label())));
+        }
+        self->Handle(request);
+      });
+}
+
+absl::Status ShipSession::Take(const std::string& bytes) {
+  SUMMARYD_ASSIGN_OR_RETURN(v1::ShipRequest request, ParseShipRequest(bytes));
+  SUMMARYD_RETURN_IF_ERROR(caller_.Authenticate());
+  std::string whole;
+  if (const std::string_view piece = PieceOf(bytes); !piece.empty()) {
+    if (pieces_.size() + piece.size() > kMaxMessageBytes)
+      return absl::ResourceExhaustedError("the pieces are over the request size limit of 67 MiB");
+    pieces_ += piece;
+    if (!request.last_piece()) return absl::OkStatus();
+    whole = std::exchange(pieces_, {});
+    SUMMARYD_ASSIGN_OR_RETURN(request, ParseShipRequest(whole));
+  }
+  if (const absl::Status status = Store(request, whole.empty() ? bytes : whole); !status.ok())
+    return StoreFailure(status);
+  last_seen_ = request.last();
+  SetBacklog(request.backlog_records());
+  return absl::OkStatus();
+}
+
+void ShipSession::Handle(const std::string& bytes) {
+  if (!outlet_) return;
+  if (absl::Status status = Take(bytes); !status.ok()) {
+    Finish(std::move(status));
+    return;
+  }
+  ++requests_handled_;
+  Answer();
+  if (runs_->context().draining) Drain();
+  if (!outlet_) return;
+  if (last_seen_) {
+    // No read is pending, so nothing would tell us if the client left meanwhile.
+    run_->strand().PostAfter(kSettleTime, [weak = weak_from_this()] {
+      if (const auto self = weak.lock())
+        self->Finish(
+            absl::FailedPreconditionError("its incidents are not yet journalled and tried"));
+    });
+    return;
+  }
+  SyncLater();
+  outlet_->ReadNext();
+}
+
+absl::Status ShipSession::Store(const v1::ShipRequest& request, const std::string& bytes) {
+  const bool can_store =
+      sink_->Begin(request.lane(), Shifted(request.writer_ended_unix_seconds(), clock_offset_))
+          .ok();
+  const double now = UnixSeconds();
+  RecordCursor records(can_store || request.lane() == v1::LANE_URGENT ? std::string_view(bytes)
+                                                                      : "");
+  PlainScalar scalar;
+  v1::Record record;
+  for (std::string_view record_bytes; records.Next(record_bytes);) {
+    if (ParsePlainScalar(record_bytes, scalar) && sink_->TryAdd(scalar)) continue;
+    absl::Status status = ParseRecord(record_bytes, now, record);
+    if (status.ok() && record.sequence() == 0)
+      status = Invalid("the record has no sequence number");
+    if (status.ok()) {
+      if (request.lane() == v1::LANE_URGENT && clock_offset_ != 0) ShiftFact(record, clock_offset_);
+      sink_->Add(record).IgnoreError();  // The sink has counted and reported a refusal.
+    } else {
+      sink_->Refuse(record.sequence(), status);
+    }
+  }
+  SUMMARYD_RETURN_IF_ERROR(sink_->Commit());
+  // Release the folder before the writer is told that it is done, so that a resume finds it free.
+  if (request.last()) {
+    sink_->EndValues();
+    return sink_->LeaveFolder();
+  }
+  unsynced_bytes_ += bytes.size();
+  return request.sync() || unsynced_bytes_ >= kMaxUnsyncedBytes ? Sync() : absl::OkStatus();
+}
+
+absl::Status ShipSession::Sync() {
+  unsynced_bytes_ = 0;
+  return sink_->Sync();
+}
+
+void ShipSession::SyncLater() {
+  if (std::exchange(sync_scheduled_, true)) return;
+  run_->strand().PostAfter(runs_->context().options.sync_interval, [self = shared_from_this()] {
+    self->sync_scheduled_ = false;
+    if (!self->outlet_ || self->last_seen_) return;
+    if (const absl::Status status = self->Sync(); status.ok()) {
+      self->Answer();
+    } else {
+      self->Finish(StoreFailure(status));
+    }
+  });
+}
+
+void ShipSession::Answer() {
+  const bool settled = run_->alerts().Settled(sink_->header().job_id());
+  if (settled) urgent_settled_ = sink_->synced().urgent();
+  v1::ShipResponse response;
+  response.set_requests_handled(requests_handled_);
+  response.set_takes_pieces(true);
+  response.set_messages_tried(run_->alerts().messages_tried());
+  *response.mutable_written() = sink_->written();
+  response.mutable_synced()->set_data(sink_->synced().data());
+  response.mutable_synced()->set_urgent(urgent_settled_);
+  for (v1::Notice& notice : sink_->TakeNotices()) *response.add_notices() = std::move(notice);
+  if (auto stop = run_->alerts().StopFor(sink_->header()))
+    *response.mutable_stop() = *std::move(stop);
+  const bool done = last_seen_ && settled;
+  response.set_done(done);
+  outlet_->Reply(std::move(response));
+  if (done) Finish(absl::OkStatus());
+  // Its findings stay in the spool, for a daemon that can send their alert.
+  const std::string blocked = run_->alerts().WhyBlocked(sink_->header().job_id());
+  if (last_seen_ && !blocked.empty()) Finish(absl::FailedPreconditionError(blocked));
+}
+
+void ShipSession::Finish(absl::Status status, bool silent) {
+  const std::shared_ptr<ShipOutlet> outlet = std::exchange(outlet_, nullptr);
+  if (!outlet) return;
+  if (sink_) {
+    // Alerts reach the trainer even when nothing can be stored.
+    v1::ShipResponse response;
+    for (v1::Notice& notice : sink_->TakeNotices()) *response.add_notices() = std::move(notice);
+    if (!response.notices().empty()) outlet->Reply(std::move(response));
+    SetBacklog(0);
+    sink_->Close(silent);
+    run_->RemoveSession(key_);
+  }
+  outlet->Finish(std::move(status));
+}
+
+void ShipSession::SetBacklog(uint64_t records) {
+  const auto backlog = static_cast<int64_t>(std::min<uint64_t>(records, uint64_t{1} << 48U));
+  if (backlog == backlog_) return;
+  runs_->context().board.Count(run_->label(),
+                               {.backlog = backlog - std::exchange(backlog_, backlog)});
+}
+
+void ShipSession::OnAlertProgress(uint64_t job_id, const std::optional<v1::Notice>& notice) {
+  if (!outlet_) return;
+  if (notice && job_id == sink_->header().job_id()) sink_->Notify(notice->key(), notice->text());
+  Answer();
+}
+
+void ShipSession::Drain() {
+  // A session that has had its last request ends when its alerts are tried, and the daemon waits
+  // for that.
+  if (!outlet_ || last_seen_) return;
+  if (Sync().ok()) Answer();
+  Finish(absl::UnavailableError("the daemon is stopping"));
+}
+
+}  // namespace summaryd

@@ -1,0 +1,431 @@
+#include "summaryd/shipper/shipment.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/base/checksum.h"
+#include "runtime/base/limits.h"
+#include "runtime/base/status.h"
+#include "runtime/base/text.h"
+#include "summaryd/events/records.h"
+
+namespace summaryd {
+namespace {
+
+using spool::Lane;
+using std::chrono_literals::operator""ms;
+
+// Small enough that a finding never waits long behind one, and a daemon can hold a thousand.
+constexpr size_t kDataBatchBytes = 128 * kKiB;
+constexpr size_t kUrgentBatchBytes = kMiB;
+// How long a trickle of data gathers into a batch.
+constexpr Duration kGatherTime = 20ms;
+constexpr Duration kMinBackoff = 100ms;
+constexpr Duration kMaxBackoff = 5000ms;
+// A daemon that leaves requests unanswered for this long counts as away.
+constexpr Duration kStallTime = 10'000ms;
+// A stream counts the progress of others as its own for this long. After that it is stuck.
+constexpr Duration kLongestTurn = 60'000ms;
+constexpr size_t kMinPieceBytes = 16 * kKiB;
+constexpr size_t kMaxPieceBytes = 4 * kMiB;
+
+bool IsDistrust(const absl::Status& status) {
+  return absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status);
+}
+
+// Whether the daemon itself said no, as opposed to not being reached.
+bool IsRefusal(const absl::Status& status) {
+  return absl::IsFailedPrecondition(status) || absl::IsResourceExhausted(status) ||
+         absl::IsInvalidArgument(status) || IsDistrust(status);
+}
+
+uint64_t Of(const v1::Positions& positions, Lane lane) {
+  return std::min(lane == Lane::kData ? positions.data() : positions.urgent(), spool::kMaxSequence);
+}
+
+}  // namespace
+
+Shipment::Shipment(spool::StreamReader stream, v1::StreamHeader header, const Route& route,
+                   NoticeBoard& notices)
+    : stream_(std::move(stream)),
+      header_(std::move(header)),
+      route_(&route),
+      notices_(&notices),
+      daemon_(&route.daemons->Of(address(), header_.credentials())),
+      writer_ended_(stream_.WriterEnded()) {}
+
+Shipment::~Shipment() {
+  if (daemon_->probing_stream == header_.stream_id()) route_->daemons->EndProbe(*daemon_);
+}
+
+bool Shipment::CanPark() const {
+  return writer_ended_ && !connection_ && !trouble_.ok() && daemon_->probing_stream != 0 &&
+         daemon_->probing_stream != header_.stream_id();
+}
+
+Instant Shipment::last_progress() const {
+  if (!trouble_.ok()) return last_progress_;
+  return std::clamp(daemon_->last_progress, last_progress_, last_progress_ + kLongestTurn);
+}
+
+void Shipment::NoteProgress() { daemon_->last_progress = last_progress_ = Now(); }
+
+const std::string& Shipment::address() const {
+  return header_.address().empty() || route_->redirect.empty() ? header_.address()
+                                                               : route_->redirect;
+}
+
+bool Shipment::SharesFolderWith(const Shipment& other) const {
+  const bool embedded = address().empty();
+  return address() == other.address() && header_.rank() == other.header_.rank() &&
+         (embedded ? header_.log_dir() == other.header_.log_dir()
+                   : header_.run() == other.header_.run());
+}
+
+bool Shipment::Precedes(const Shipment& later) const {
+  const auto opened = [](const v1::StreamHeader& header) {
+    return std::max(header.opened_unix_seconds(), header.started_unix_seconds());
+  };
+  return writer_ended_ && !done_ && opened(header_) < opened(later.header_) &&
+         stream_.control().alive_unix_seconds <= opened(later.header_) && SharesFolderWith(later);
+}
+
+void Shipment::RetrySoon() { retry_at_ = std::min(retry_at_, failed_at_ + kMinBackoff); }
+
+void Shipment::Hurry(bool sync) {
+  hurry_ = true;
+  sync_wanted_ |= sync;
+}
+
+void Shipment::CheckWriter() {
+  const double now = UnixSeconds();
+  writer_ended_ = writer_ended_ || stream_.WriterEnded();
+  if (!writer_ended_) stream_.control().alive_unix_seconds = now;
+}
+
+void Shipment::Pump(absl::FunctionRef<bool()> hold_data) {
+  if (std::exchange(published_progress_, last_progress()) != last_progress()) {
+    stream_.control().progress_unix_seconds = UnixSeconds();
+  }
+  if (done_) return;
+  if (stream_.control().sync_requested.exchange(0) != 0) Hurry(/*sync=*/true);
+  if (connection_ || Now() >= retry_at_) {
+    absl::Status status = connection_ ? Receive() : Connect();
+    if (done_) return;
+    if (status.ok()) status = Send(hold_data);
+    if (!status.ok()) OnFailure(status);
+  }
+  if (connection_ && connection_->requests_handled < connection_->requests_sent &&
+      Now() > std::max(connection_->waiting_since, last_progress()) + kStallTime) {
+    SetTrouble(absl::DeadlineExceededError("no answer for 10 s"));
+  }
+  if (writer_ended_ && !connection_ && daemon_->probing_stream == 0 &&
+      (absl::IsUnavailable(trouble_) || absl::IsUnauthenticated(trouble_))) {
+    daemon_->probing_stream = header_.stream_id();
+  }
+  if (!trouble_.ok() && (!IsRefusal(trouble_) || IsDistrust(trouble_))) TellOfUndeliveredFindings();
+}
+
+absl::Status Shipment::Connect() {
+  Endpoint endpoint = {.address = address(), .credentials_path = header_.credentials()};
+  if (endpoint.address.empty()) {
+    SUMMARYD_ASSIGN_OR_RETURN(endpoint.address, route_->embedded_address());
+  } else if (!route_->credentials_path.empty() &&
+             (!header_.credentials().empty() || !route_->redirect.empty())) {
+    endpoint.credentials_path = route_->credentials_path;
+  }
+  SUMMARYD_ASSIGN_OR_RETURN(std::unique_ptr<ShipCall> call,
+                            route_->transport->StartCall(endpoint, header_.run(), route_->wake));
+  connection_ = Connection();
+  connection_->call = std::move(call);
+  connection_->piece_bytes = kMinPieceBytes;
+  for (const Lane lane : spool::kLanes) connection_->lanes[lane] = stream_.Unsynced(lane);
+  return absl::OkStatus();
+}
+
+absl::Status Shipment::Receive() {
+  const ShipCall::Inbox inbox = connection_->call->Poll();
+  for (const std::string& bytes : inbox.responses) {
+    v1::ShipResponse response;
+    if (!response.ParseFromString(bytes)) return absl::InternalError("the answer is no summaryd's");
+    OnResponse(response);
+  }
+  if (done_) connection_.reset();
+  if (done_ || !inbox.end) return absl::OkStatus();
+  return inbox.end->ok() ? absl::UnavailableError("the daemon ended the call") : *inbox.end;
+}
+
+void Shipment::OnResponse(const v1::ShipResponse& response) {
+  for (const v1::Notice& notice : response.notices()) {
+    notices_->Post(header_.attempt_id(), notice.key(), notice.text());
+  }
+  Connection& connection = *connection_;
+  spool::StreamControl& control = stream_.control();
+  // Ahead of the acks, so that the call after a flush() knows of it.
+  if (response.has_stop() && !control.stop.Load().starts_with(response.stop().incident())) {
+    control.stop.Store(response.stop().incident() + " " + response.stop().text());
+    control.stop_requested = 1;
+  }
+  bool advanced = false;
+  for (const Lane lane : spool::kLanes) {
+    // Ignore any part of an ack that goes beyond what was sent.
+    const bool all_sent = lane == Lane::kUrgent && connection.exit_sent;
+    const uint64_t sent = all_sent ? spool::kMaxSequence : connection.lanes[lane]->last();
+    const uint64_t written = std::min(Of(response.written(), lane), sent);
+    if (written > control.written[lane].Load()) {
+      control.written[lane].Store(written);
+      advanced = true;
+    }
+    stream_.Release(lane, std::min(Of(response.synced(), lane), sent));
+  }
+  connection.takes_pieces |= response.takes_pieces();
+  if (response.messages_tried() > connection.messages_tried) {
+    connection.messages_tried = response.messages_tried();
+    if (connection.last_sent) NoteProgress();
+  }
+  if (response.requests_handled() > connection.requests_handled) {
+    advanced |= connection.requests_handled < connection.piece_request;
+    const bool quick = Now() < connection.waiting_since + 250ms;
+    connection.piece_bytes =
+        std::clamp(quick ? 2 * connection.piece_bytes : connection.piece_bytes / 2, kMinPieceBytes,
+                   kMaxPieceBytes);
+    connection.requests_handled = response.requests_handled();
+    connection.waiting_since = Now();
+  }
+  done_ = response.done() && connection.last_sent;
+  // If the last call took every request and was then refused, only real progress counts as working.
+  const bool caught_up = connection.requests_handled >= connection.requests_sent &&
+                         !connection.behind && !refused_at_end_;
+  if (advanced || done_) NoteProgress();
+  if (advanced || caught_up || done_) {
+    accepted_ = was_working_ = true;
+    backoff_ = {};
+    route_->daemons->EndProbe(*daemon_);
+    SetTrouble(absl::OkStatus());
+  }
+  spool::Bump(control.changes);
+}
+
+spool::LaneExtent Shipment::ExtentOf(Lane lane) const {
+  return {.committed = stream_.control().committed[lane].Load(),
+          .dropped_through = stream_.control().dropped_through[lane].Load(),
+          .final = writer_ended_};
+}
+
+absl::StatusOr<bool> Shipment::Fill(Lane lane, const spool::LaneExtent& extent, size_t max_bytes,
+                                    Batch& batch) {
+  // Counts the spool's bytes: pixels take far longer to pass on than their PNG suggests.
+  for (size_t bytes = 0; std::max(bytes, batch.bytes()) < max_bytes;) {
+    SUMMARYD_ASSIGN_OR_RETURN(const std::optional<spool::Entry> entry,
+                              connection_->lanes[lane]->Next(extent));
+    if (!entry) return true;
+    batch.Add(*entry);
+    bytes += entry->record.size();
+    if (entry->kind == spool::Entry::Kind::kDamaged &&
+        entry->sequence > damage_counted_through_[lane]) {
+      damaged_ += entry->sequence - entry->first_sequence + 1;
+      damage_counted_through_[lane] = entry->sequence;
+    }
+  }
+  return false;
+}
+
+absl::Status Shipment::FillUrgent(Batch& batch) {
+  if (connection_->exit_sent) return absl::OkStatus();
+  // The extent is read first, because the writer starts a hold before it appends what is held.
+  const spool::LaneExtent extent = ExtentOf(Lane::kUrgent);
+  if (!writer_ended_ && UnixSeconds() < stream_.control().findings_held_until_unix_seconds) {
+    return absl::OkStatus();
+  }
+  SUMMARYD_ASSIGN_OR_RETURN(const bool drained,
+                            Fill(Lane::kUrgent, extent, kUrgentBatchBytes, batch));
+  if (drained && writer_ended_) {
+    batch.Add(ExitRecord());
+    connection_->exit_sent = true;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Shipment::FillData(Batch& batch, v1::ShipRequest& envelope) {
+  Connection& connection = *connection_;
+  SUMMARYD_ASSIGN_OR_RETURN(const bool drained,
+                            Fill(Lane::kData, ExtentOf(Lane::kData), kDataBatchBytes, batch));
+  connection.behind = !drained;
+  if (!batch.empty()) connection.data_sent = Now();
+  envelope.set_last(drained && connection.exit_sent);
+  envelope.set_sync((drained && std::exchange(sync_wanted_, false)) || SpoolNeedsRoom());
+  hurry_ = false;
+  return absl::OkStatus();
+}
+
+v1::StreamHeader Shipment::HeaderToSend() const {
+  v1::StreamHeader header = header_;
+  header.clear_address();
+  header.clear_credentials();
+  if (!address().empty()) KeepPublicFields(header);
+  return header;
+}
+
+void Shipment::SendPiece() {
+  Connection& connection = *connection_;
+  v1::ShipRequest request;
+  request.set_piece(connection.unsent.substr(connection.unsent_from, connection.piece_bytes));
+  connection.unsent_from += request.piece().size();
+  request.set_last_piece(connection.unsent_from == connection.unsent.size());
+  if (request.last_piece()) connection.unsent = std::string();
+  SendRequest(request.SerializeAsString());
+  connection.piece_request = connection.requests_sent;
+}
+
+void Shipment::SendRequest(std::string request) {
+  Connection& connection = *connection_;
+  if (connection.requests_handled >= connection.requests_sent) connection.waiting_since = Now();
+  ++connection.requests_sent;
+  connection.call->Send(std::move(request));
+}
+
+absl::Status Shipment::Send(absl::FunctionRef<bool()> hold_data) {
+  Connection& connection = *connection_;
+  if (!connection.call->CanSend()) return absl::OkStatus();
+  const bool first = connection.requests_sent == 0;
+  v1::ShipRequest envelope;
+  Batch batch;
+  SUMMARYD_RETURN_IF_ERROR(FillUrgent(batch));
+  // A remote daemon's first answer tells whether it takes pieces, so data waits for that.
+  const bool data_is_due =
+      !connection.last_sent && (address().empty() || connection.requests_handled > 0) &&
+      (connection.behind || hurry_ || writer_ended_ || Now() >= connection.data_sent + kGatherTime);
+  if (!batch.empty()) {
+    envelope.set_lane(v1::LANE_URGENT);
+  } else if (!connection.unsent.empty()) {
+    SendPiece();
+    return absl::OkStatus();
+  } else if (data_is_due && !hold_data()) {
+    SUMMARYD_RETURN_IF_ERROR(FillData(batch, envelope));
+  } else if (data_is_due && daemon_->last_progress > last_progress_) {
+    last_progress_ = daemon_->last_progress;  // It waits for an earlier stream.
+  }
+  if (batch.empty() && !first && !envelope.last() && !envelope.sync()) return absl::OkStatus();
+  if (first) {
+    *envelope.mutable_header() = HeaderToSend();
+    envelope.set_sent_unix_seconds(UnixSeconds());
+  }
+  if (writer_ended_) envelope.set_writer_ended_unix_seconds(ExitRecord().wall_time_unix_seconds());
+  const uint64_t committed = ExtentOf(Lane::kData).committed;
+  envelope.set_backlog_records(committed -
+                               std::min(committed, connection.lanes[Lane::kData]->last()));
+  connection.last_sent |= envelope.last();
+  std::string request = std::move(batch).Finish(envelope);
+  if (connection.takes_pieces && envelope.lane() == v1::LANE_DATA && !address().empty() &&
+      request.size() > connection.piece_bytes) {
+    connection.unsent = std::move(request);
+    connection.unsent_from = 0;
+    SendPiece();
+  } else {
+    SendRequest(std::move(request));
+  }
+  return absl::OkStatus();
+}
+
+// A sync frees the segments that were sent, which is worth its cost only in a filling spool.
+bool Shipment::SpoolNeedsRoom() {
+  const uint64_t segment = connection_->lanes[Lane::kData]->segment_index();
+  if (std::exchange(connection_->segment_synced, segment) == segment) return false;
+  const spool::JobDir& job = stream_.job();
+  return std::cmp_greater(job.page().used_bytes.load(), job.AllowanceBytes() / 8);
+}
+
+// Comes from the control block and has a fixed position, so every Shipper sends the same one.
+v1::Record Shipment::ExitRecord() const {
+  const spool::StreamControl& control = stream_.control();
+  v1::Record record;
+  record.set_sequence(spool::kMaxSequence);
+  record.set_step(control.last_step);
+  const double alive = control.alive_unix_seconds;
+  const double started = header_.started_unix_seconds();
+  record.set_wall_time_unix_seconds(std::isfinite(alive) ? std::max(alive, started) : started);
+  v1::Exit& exit = *record.mutable_exit();
+  if (control.closed == 1) {
+    if (!exit.ParseFromString(control.exit.Load())) exit.Clear();
+  } else if (control.death_is_normal == 0) {
+    exit.set_kind(v1::Exit::KIND_DIED);
+  }
+  return record;
+}
+
+void Shipment::OnFailure(const absl::Status& status) {
+  refused_at_end_ = connection_ && connection_->last_sent && IsRefusal(status);
+  connection_.reset();
+  if (IsRefusal(status)) {
+    // A refused token affects all of a job's runs, so it is reported once.
+    notices_->Post(header_.attempt_id(),
+                   absl::IsUnauthenticated(status)
+                       ? MessageOf(status)
+                       : absl::StrFormat("refused %d %s", status.raw_code(), header_.run()),
+                   absl::StrFormat("warning: run %s is not being stored: %s. Summaries wait in the "
+                                   "spool, and follow when that is possible",
+                                   Quoted(header_.run()), status.message()));
+  }
+  // A call that worked gets one quiet retry, so that a quick restart goes unnoticed.
+  if (!std::exchange(was_working_, false)) SetTrouble(status);
+  ++stream_.control().failures;
+  spool::Bump(stream_.control().changes);
+  backoff_ = std::clamp(2 * backoff_, kMinBackoff, kMaxBackoff);
+  failed_at_ = Now();
+  // Jitter, so that the hosts of a large job do not all return at once.
+  retry_at_ = failed_at_ + backoff_ - (backoff_ * static_cast<int64_t>(RandomId() % 256) / 1024);
+}
+
+void Shipment::SetTrouble(const absl::Status& status) {
+  spool::StreamControl& control = stream_.control();
+  const std::string daemon =
+      address().empty() ? "the embedded daemon" : "the daemon at " + address();
+  const bool changed = status.code() != trouble_.code();
+  trouble_ = status;
+  if (status.ok()) {
+    control.away_since_unix_seconds = 0;
+    if (changed && notices_->Forget("away " + daemon)) {
+      notices_->Forget("finding " + header_.run());
+      notices_->Post(header_.attempt_id(), "back " + daemon, daemon + " is back; catching up");
+    }
+    return;
+  }
+  if (!changed) return;
+  const std::string cause = Printable(MessageOf(status), 400);
+  spdlog::warn("run {}: {}: {}", Quoted(header_.run()), daemon, cause);
+  if (!IsRefusal(status)) {
+    notices_->Forget("back " + daemon);
+    notices_->Post(
+        header_.attempt_id(), "away " + daemon,
+        absl::StrFormat("warning: %s is away (%s). Summaries wait in the spool, and follow "
+                        "when it is back",
+                        daemon, cause));
+  }
+  control.last_error.Store(cause);
+  if (control.away_since_unix_seconds == 0) control.away_since_unix_seconds = UnixSeconds();
+  spool::Bump(control.changes);
+}
+
+// With no daemon to open an incident, the trainer's stderr is the only place to say it.
+void Shipment::TellOfUndeliveredFindings() {
+  if (!undelivered_findings_) undelivered_findings_ = stream_.Unsynced(Lane::kUrgent);
+  const spool::LaneExtent extent = ExtentOf(Lane::kUrgent);
+  v1::Record record;
+  while (const auto entry = undelivered_findings_->Next(extent).value_or(std::nullopt)) {
+    if (entry->sequence <= stream_.control().written[Lane::kUrgent].Load() ||
+        !record.ParseFromString(std::string(entry->record)) || !record.finding().has_counts() ||
+        record.finding().inf_from_start() || record.finding().harm() == v1::Finding::HARM_NONE) {
+      continue;
+    }
+    notices_->Post(
+        header_.attempt_id(), "finding " + header_.run(),
+        absl::StrFormat("ALERT in run %s: %s is not finite at step %d (%s). No daemon has "
+                        "heard of it yet",
+                        Quoted(header_.run()), Quoted(record.tag()), record.step(),
+                        Describe(FromProto(record.finding().counts()))));
+  }
+}
+
+}  // namespace summaryd
