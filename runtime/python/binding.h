@@ -33,4 +33,7 @@ void DefineMedia(nb::module_& module);
 // Defines the classes and functions that `watch` and `tap` use.
 void DefineWatching(nb::module_& module);
 
+// Defines the class that checks PyTorch tensors in main memory.
+void DefineTorchTensors(nb::module_& module);
+
 }  // namespace summaryd::python

@@ -229,6 +229,7 @@ void Define(nb::module_& module) {
   DefineFunction(module, "add_text", AddText);
   DefineMedia(module);
   DefineWatching(module);
+  DefineTorchTensors(module);
   module.def("purge", [](PythonWriter& writer, int64_t step) { writer.core->Purge(step); })
       .def("flush", Flush)
       .def("close", Close)

@@ -11,35 +11,6 @@ namespace {
 
 using nb::literals::operator""_a;
 
-// PyTorch's own numbers for its types are not public, so Python passes an index into this list.
-constexpr std::array kFloatTypes = {DataType::kFloat32, DataType::kBFloat16, DataType::kFloat16,
-                                    DataType::kFloat64};
-
-// Checks a tensor in place, from its address. A dense tensor needs only its number of elements.
-// Returns None if the tensor is finite, and then notes its magnitude in the trace.
-std::optional<Stats> CheckMemory(
-    Trace* trace, uint32_t site, uintptr_t address, size_t type, int64_t size,
-    const std::optional<std::vector<std::pair<int64_t, int64_t>>>& sizes_and_strides) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives the address as an integer
-  TensorView view = {.data = reinterpret_cast<const void*>(address),
-                     .type = kFloatTypes.at(type),
-                     .dimensions = {}};
-  const auto width = static_cast<int64_t>(SizeOf(view.type));
-  if (sizes_and_strides) {
-    for (const auto& [length, stride] : *sizes_and_strides)
-      view.dimensions.push_back({.size = length, .stride_bytes = width * stride});
-  } else {
-    view.dimensions.push_back({.size = size, .stride_bytes = width});
-  }
-  std::optional<ReleasedGil> released;
-  if (size >= int64_t{1} << 22U) released.emplace();
-  const Stats stats = CheckFinite(view);
-  released.reset();
-  if (stats.counts.nonfinite() > 0) return stats;
-  if (trace != nullptr) trace->NoteFinite(site, stats.magnitude());
-  return std::nullopt;
-}
-
 // Takes what a device or traced code reports of several tensors: each one's largest value, then the
 // negative of each one's least value, then whether each holds NaN. Returns the index and the stats
 // of each tensor that is not finite. Its counts are 0 or 1, and its size is 0 if it is not known.
@@ -232,7 +203,6 @@ void DefineWatching(nb::module_& module) {
            "updated"_a, "replay"_a, "note"_a, "save_evidence"_a)
       .def("finish", FinishWatch);
 
-  DefineFunction(module, "check_memory", CheckMemory);
   DefineFunction(module, "check_array", CheckArray);
   DefineFunction(module, "count", Count);
   DefineFunction(module, "tap", Tap);

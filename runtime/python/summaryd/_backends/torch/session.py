@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from summaryd._backends.torch import tensors
 from summaryd._backends.torch.step_log import TorchLog
 from summaryd._watch.checks import Check, Phase, Site
 from summaryd._watch.engine import Engine, Options
@@ -31,6 +32,16 @@ class Session(Engine):
         if check is not None and self.on_flagged is not None:
             self.on_flagged(check, tensor)
         return check
+
+    def check_many(self, many: list[Tensor], sites: list[Site], phase: Phase) -> dict[int, Check]:
+        """Like `check` for each, but faster. Returns the checks that may be bad, by index."""
+        log, first, checks = self.log, self.log.count, {}
+        for index in tensors.READER.check_many(many, log.trace, [site.number for site in sites]):
+            log.count = first + index
+            if check := self.check(many[index], sites[index], phase):
+                checks[index] = check
+        log.count = first + len(many)
+        return checks
 
 
 class OwnWork:

@@ -98,20 +98,18 @@ class State:
 
     def check_gradients(self, again: bool = False) -> None:
         """Checks the gradients that have changed since their last check, or with `again` all."""
-        exchanged = ranks.is_distributed()
+        gradients, sites = [], []
         for parameter in reversed(self._parameters.values()):
             tensor = parameter.look_up()
             if tensor is None or not tensor.is_leaf or (gradient := tensor.grad) is None:
                 continue
-            seen = parameter.gradient_seen
-            changed = (
-                again
-                or seen is None
-                or seen[0]() is not gradient
-                or seen[1] != internals.version_of(gradient)
-            )
-            if changed:
-                self._check_gradient(parameter, gradient, exchanged)
+            seen, version = parameter.gradient_seen, internals.version_of(gradient)
+            if again or seen is None or seen[0]() is not gradient or seen[1] != version:
+                parameter.gradient_seen = (weakref.ref(gradient), version)
+                gradients.append(gradient)
+                sites.append(parameter.gradient)
+        for check in self._session.check_many(gradients, sites, Phase.BACKWARD).values():
+            check.exchanged = ranks.is_distributed()
 
     def after_backward(self) -> None:
         """Checks each micro-batch's gradients, before clipping can spread one NaN to all."""
@@ -134,26 +132,30 @@ class State:
         weights = [
             (p, weight) for p in self._parameters.values() if (weight := p.look_up()) is not None
         ]
-        first_weight, is_narrow = len(checks), False
-        for parameter, weight in weights:
-            # A frozen base model is most of the memory, so it is read only if it changes.
-            seen = None if weight.requires_grad else (id(weight), internals.version_of(weight))
-            if seen is None or seen != parameter.weight_seen:
-                checks.append(session.check(weight, parameter.weight, Phase.UPDATE))
-                is_settled = seen and checks[-1] not in log.bad and tensors.has_memory(weight)
-                parameter.weight_seen = seen if is_settled else None
-                is_narrow |= weight.dtype is torch.float16
-        bad_weights = [check for check in checks[first_weight:] if check]
+        # A frozen base model is most of the memory, so it is read only if it changes.
+        due = [(p, x) for p, x in weights if x.requires_grad or p.weight_seen != _identity(x)]
+        flagged = session.check_many([x for _, x in due], [p.weight for p, _ in due], Phase.UPDATE)
+        is_narrow = False
+        for index, (parameter, weight) in enumerate(due):
+            is_narrow |= weight.dtype is torch.float16
+            is_settled = (
+                not weight.requires_grad
+                and flagged.get(index) not in log.bad
+                and tensors.has_memory(weight)
+            )
+            parameter.weight_seen = _identity(weight) if is_settled else None
+        bad_weights = list(flagged.values())
         largest = log.trace.largest([parameter.gradient.number for parameter, _ in weights])
         bad_gradients = any(check.site.subject is Subject.GRADIENT for check in log.bad)
         is_unusual = bad_weights or bad_gradients or is_narrow or largest > _LARGE_GRADIENT
         if is_unusual or self._state_was_bad or session.steps % _STATE_EVERY == 0:
             # An optimizer writes its state before the weight, so these go first.
-            checks[first_weight:first_weight] = states = self._check_optimizer_state(weights)
+            states = self._check_optimizer_state(weights)
+            checks += states
             self._state_was_bad = any(states)
             for check in bad_weights:
                 check.order = _native.next_order()
-        return [check for check in checks if check]
+        return [check for check in checks if check] + bad_weights
 
     def _check_optimizer_state(
         self, weights: list[tuple[_Parameter, Tensor]]
@@ -221,11 +223,14 @@ class State:
             if self._session.phase is Phase.LOSS:
                 self._session.phase = Phase.BACKWARD
             with self._session.own_work:
-                # FSDP calls the hook with a shard, after it has reduced the gradient.
-                is_shard = internals.local_part(tensor.grad) is not tensor.grad
-                self._check_gradient(parameter, tensor.grad, is_shard and ranks.is_distributed())
+                gradient = tensor.grad
+                parameter.gradient_seen = (weakref.ref(gradient), internals.version_of(gradient))
+                if check := self._session.check(gradient, parameter.gradient, Phase.BACKWARD):
+                    # FSDP calls the hook with a shard, after it has reduced the gradient.
+                    is_shard = internals.local_part(gradient) is not gradient
+                    check.exchanged = is_shard and ranks.is_distributed()
 
-    def _check_gradient(self, parameter: _Parameter, gradient: Tensor, exchanged: bool) -> None:
-        parameter.gradient_seen = (weakref.ref(gradient), internals.version_of(gradient))
-        if check := self._session.check(gradient, parameter.gradient, Phase.BACKWARD):
-            check.exchanged = exchanged
+
+def _identity(tensor: Tensor) -> tuple[int, int | None]:
+    """This changes when a tensor is replaced, or changed in place."""
+    return id(tensor), internals.version_of(tensor)

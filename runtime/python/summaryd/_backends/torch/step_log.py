@@ -35,12 +35,17 @@ class TorchLog(StepLog):
     ) -> Check | None:
         """Returns None if the tensor is known to be finite."""
         self.count += not evaluating  # One rank may evaluate while the others do not.
+        if tensors.READER.is_plain_and_finite(tensor, self.trace, site.number):
+            return None
         floats = tensors.floats_of(tensor)
         if floats is None:
             return None
         if floats.is_cpu:
-            stats = tensors.check(floats, self.trace, site.number)
+            stats = tensors.READER.stats_of(floats)
             if stats is None:
+                return None
+            if not stats.kinds:
+                self.trace.note_finite(site.number, stats.magnitude)
                 return None
             check = self._describe(tensor, site, phase, evaluating)
             self.add(check, stats)

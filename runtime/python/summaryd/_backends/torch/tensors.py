@@ -14,8 +14,9 @@ from summaryd import _native
 from summaryd._backends.torch import internals
 from summaryd._writer import device
 
-# In the order of kFloatTypes in watching.cc.
-_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
+# In the order of kFloatTypes in torch_tensors.cc.
+_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+READER = _native.TorchReader([Tensor, torch.nn.Parameter], _TYPES)
 _MAX_DEPTH = 5
 _MAX_ITEMS = 1000
 
@@ -68,31 +69,15 @@ def floats_of(tensor: Tensor) -> Tensor | None:
     return tensor.detach().float()
 
 
-def check(
-    tensor: Tensor, trace: _native.Trace | None = None, site: int = 0
-) -> _native.Stats | None:
-    """Takes a result of floats_of() in main memory. Returns its stats, or None if it is finite."""
-    try:
-        address = tensor.data_ptr()
-    except RuntimeError:  # Under torch.func, a tensor has no memory of its own.
-        return None
-    if address == tensor.storage_offset() * tensor.element_size():  # Its storage was freed.
-        return None
-    layout = (
-        None if tensor.is_contiguous() else list(zip(tensor.shape, tensor.stride(), strict=True))
-    )
-    return _native.check_memory(trace, site, address, _TYPES[tensor.dtype], tensor.numel(), layout)
-
-
 def bad_stats(tensor: Tensor) -> _native.Stats | None:
     """Returns the stats of any tensor, or None if it is finite. Waits for a device."""
     floats = floats_of(tensor)
     if floats is None or floats.is_meta or floats.numel() == 0:
         return None
-    if floats.is_cpu:
-        return check(floats)
-    stats = device.to_stats(device.stats(floats.detach()))
-    return stats if stats.kinds else None
+    stats = (
+        READER.stats_of(floats) if floats.is_cpu else device.to_stats(device.stats(floats.detach()))
+    )
+    return stats if stats and stats.kinds else None
 
 
 def kinds_in(values: Any) -> int:
