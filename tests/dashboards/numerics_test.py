@@ -107,7 +107,7 @@ def test_every_incident_of_a_large_logdir_is_there(box, browser):
     assert (len(runs), sum(len(run["incidents"]) for run in runs)) == (100, 1000)
     tab = Tab(browser, board)
     expect(tab.runs.get_by_role("option")).to_have_count(100)
-    expect(tab.readout).to_have_text("400, step 140: +Inf")
+    expect(tab.readout).to_have_text("400.bias, step 140: +Inf")
     assert len(ask(board, what="heat_map", folder="deep")["rows"]) == 502
     tab.runs.get_by_text("sweep/0", exact=True).click()
     expect(tab.incidents.get_by_role("option")).to_have_count(20)

@@ -55,7 +55,7 @@ def test_an_outside_project_builds_the_cpp_example_against_an_installation(box):
             -signal.SIGABRT,
             {"reason": "failed", "type": "std::out_of_range", "message": "too far"},
         ),
-        ("status", 2, {"reason": "failed", "message": "exit status 2"}),
+        ("status", 2, {"reason": "failed", "type": "exit status 2"}),
         ("abort", -signal.SIGABRT, {"reason": "died"}),
     ],
 )

@@ -188,6 +188,8 @@ HANDLE = "signal.signal(signal.{0}, lambda *_: sys.exit(1)); signal.raise_signal
         ("raise SystemExit('bad config')", 1, True),
         ("w.close(); exit(2)", 2, True),
         ("sys.exit(0)", 0, False),
+        ("raise KeyboardInterrupt", -2, False),
+        ("signal.signal(2, signal.default_int_handler); signal.raise_signal(2)", -2, False),
         (HANDLE.format("SIGTERM"), 1, False),
         (HANDLE.format("SIGINT"), 1, False),
         (

@@ -226,7 +226,7 @@ def test_the_recipe_that_lets_a_single_bad_batch_pass(box, bad_steps, stops):
         writer = summaryd.SummaryWriter("run")
         watch = summaryd.watch(model, optimizer, on_nonfinite="skip")
         for step in range(10):
-            loss = model(torch.tensor([nan if 2 <= step < 2 + {bad_steps} else 1])).sum()
+            loss = model(torch.tensor([nan if 2 <= step < 2 + {bad_steps} else 1.0])).sum()
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

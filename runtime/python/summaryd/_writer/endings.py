@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import atexit
+import contextlib
 import sys
 from collections.abc import Callable
 from types import TracebackType
@@ -87,6 +88,11 @@ def _at_exit() -> None:
         _report_if_fatal(error, getattr(sys, "last_traceback", None))
     _wind_up()
     _native.finish()
+    if isinstance(failure, KeyboardInterrupt):
+        # Python ends with SIGINT if the last source text that it ran raised this. An import above
+        # may have run other text, as `namedtuple` does, and the status would then be 1.
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def _report_if_fatal(error: BaseException, trace: TracebackType | None) -> None:
@@ -99,9 +105,12 @@ def _report_if_fatal(error: BaseException, trace: TracebackType | None) -> None:
 
 def _report(error: BaseException, trace: TracebackType | None) -> None:
     global failure
-    if trace is None or isinstance(error, (KeyboardInterrupt, SystemExit)):
+    if trace is None or isinstance(error, SystemExit):
         return
     failure, lines = error, []
+    if isinstance(error, KeyboardInterrupt):
+        _native.excuse_ending()
+        return
     while trace is not None:
         lines.append((trace.tb_frame.f_code, trace.tb_lineno))
         trace = trace.tb_next
