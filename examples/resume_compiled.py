@@ -22,7 +22,9 @@ class Model(nn.Module):
         self.embed, self.pool, self.head = nn.Embedding(50, 16), Pool(), nn.Linear(16, 2)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.head(self.pool(self.embed(tokens), (tokens != 0).unsqueeze(-1).float()))
+        mask = (tokens != 0).unsqueeze(-1).float()
+        logits: Tensor = self.head(self.pool(self.embed(tokens), mask))
+        return logits
 
 
 def micro_batch(step: int, part: int) -> tuple[Tensor, Tensor]:
@@ -49,7 +51,7 @@ def main() -> None:
         for part in range(4):
             tokens, labels = micro_batch(step, part)
             loss = nn.functional.cross_entropy(compiled(tokens), labels) / 4
-            loss.backward()
+            loss.backward()  # type: ignore[no-untyped-call]
             total += loss.detach()
         optimizer.step()
         optimizer.zero_grad()

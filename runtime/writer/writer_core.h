@@ -197,7 +197,7 @@ class WriterCore final : public Process::Member {
       ABSL_GUARDED_BY(WritersMutex());
 
   Attempts* const attempts_ ABSL_PT_GUARDED_BY(WritersMutex());
-  const std::shared_ptr<Watches> watches_ ABSL_PT_GUARDED_BY(WritersMutex());
+  const std::shared_ptr<Watches> watches_;  // WritersMutex() guards what it points to.
   TagChecker tags_ ABSL_GUARDED_BY(WritersMutex());
 
   std::optional<int64_t> logged_step_ ABSL_GUARDED_BY(WritersMutex());

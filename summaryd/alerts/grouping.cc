@@ -90,6 +90,7 @@ bool WentBadAlong(const v1::Incident& incident, const Tensor& tensor) {
                                   start.timing().finite_after_order() >= tensor.timing().order();
     return tensor.timing().finite_after_order() < began && !came_long_before;
   }
+  // NOLINTNEXTLINE(readability-suspicious-call-argument): it is asked both ways round
   return !StayedFiniteByTheClock(tensor, start) && !StayedFiniteByTheClock(start, tensor);
 }
 

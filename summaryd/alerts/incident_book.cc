@@ -179,7 +179,8 @@ Incident* IncidentBook::OnBreach(const v1::StreamHeader& stream, const Breach& b
     });
   }
   if (incident == nullptr) incident = RelapseOf(stream, breach.reason, key, seen);
-  if (incident == nullptr) incident = &Open(stream, breach.reason, position, tensor.step(), seen);
+  if (incident == nullptr)
+    incident = &Open(stream, breach.reason, /*sequence=*/position, tensor.step(), seen);
   note(*incident);
   bool news = Activate(*incident, tensor, tensor.step(), seen);
   news |= ApplyVerdict(*incident, breach.verdict);

@@ -237,8 +237,9 @@ std::vector<std::string> Details(const Incident& incident, Quoting quoting) {
 std::vector<std::string> NameLines(const Incident& incident, uint64_t told, size_t line_bytes,
                                    size_t max_lines, Quoting quoting) {
   uint64_t left = incident.name_count() - std::min(told, incident.name_count());
-  const auto untold = incident.names().begin() +
-                      std::min<uint64_t>(told, std::min(kMaxNames, incident.names_size()));
+  const auto untold =
+      incident.names().begin() +
+      std::min({told, uint64_t{kMaxNames}, static_cast<uint64_t>(incident.names_size())});
   std::vector<std::string> names;
   std::copy_if(untold, incident.names().end(), std::back_inserter(names), IsLossTag);
   std::remove_copy_if(untold, incident.names().end(), std::back_inserter(names), IsLossTag);

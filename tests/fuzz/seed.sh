@@ -9,7 +9,7 @@ case $1 in
   events_fuzzer)
     protoc -I"$repo/proto" --encode=summaryd.tb.Event summaryd/tb/event.proto \
       <"$repo/tests/fuzz/events.txtpb" >"$2/event"
-    cp "$repo"/tests/fixtures/run-*/*/events.* "$2"
+    cp --backup=numbered "$repo"/tests/fixtures/run-*/*/events.* "$2"
     ;;
   names_fuzzer)
     printf 'runs/é/../x' >"$2/run"
@@ -21,8 +21,8 @@ case $1 in
     protoc -I"$repo/proto" --encode=summaryd.v1.ShipRequest summaryd/v1/ingest.proto \
       <"$repo/tests/fuzz/requests.txtpb" >"$2/request"
     ;;
-  spool_fuzzer) find "$repo"/tests/fixtures/spool-* -type f -exec cp {} "$2" \; ;;
-  storage_fuzzer) find "$repo"/tests/fixtures/run-* -type f -exec cp {} "$2" \; ;;
+  spool_fuzzer) find "$repo"/tests/fixtures/spool-* -type f -exec cp --backup=numbered {} "$2" \; ;;
+  storage_fuzzer) find "$repo"/tests/fixtures/run-* -type f -exec cp --backup=numbered {} "$2" \; ;;
 esac
 # libFuzzer passes over hidden files.
 find "$2" -type f -name '.*' -exec bash -c 'mv "$1" "${1%/*}/x${1##*/}"' _ {} \;

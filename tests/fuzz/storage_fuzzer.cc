@@ -35,9 +35,10 @@ void Fuzz(std::string_view input) {
   book.Apply(HeaderOf(1, 0), ExitAt(0, v1::Exit::KIND_DIED), {});
   for (const v1::Incident& incident : book.index().incidents()) {
     Require(IsUtf8(Story(incident, {}) + AlertLine(incident) + AlertMarkdown(incident)));
-    const std::vector<Message> one = {{.event = {}, .incident = incident}};
+    std::vector<Message> one(1);
+    one[0].incident = incident;
     for (const std::string& json :
-         {SlackPayload(one), DiscordPayload(one), PagerDutyPayload({}, one[0]),
+         {SlackPayload({}, one), DiscordPayload({}, one), PagerDutyPayload({}, one[0]),
           AlertmanagerPayload({}, one, 0)}) {
       Require(Json::accept(json));
     }

@@ -154,12 +154,15 @@ class Forward:
         if entry.module is not module and entry.module is not internals.uncompiled(module):
             return
         _, called = stack.pop()
-        parent = stack[-1][0] if stack else None
-        session, outputs = self._session, tensors.tensors_in(output)
         self.inner_calls += entry is not self._root
+        # A module that returns its input has made nothing, so it needs no check.
+        is_idle = thread.recomputing or (entry.may_be_idle and args and output is args[0])
+        session = self._session
+        if stack and session.can_replay and (is_idle or self._is_plainly_fine(entry, output)):
+            return
+        parent, outputs = stack[-1][0] if stack else None, tensors.tensors_in(output)
         with session.own_work:
-            # A module that returns its input has made nothing, so it needs no check.
-            if not thread.recomputing and not (entry.may_be_idle and args and output is args[0]):
+            if not is_idle:
                 self._check(entry, parent or self._root, called, (args, kwargs), outputs)
             if thread.graph is not None:
                 thread.graph.add_results(outputs)
@@ -176,6 +179,19 @@ class Forward:
                 del session.log.forward_ends[:-1000]
             if self._tape is not None and not thread.recomputing:
                 self._tape.leave(module, output)
+
+    def _is_plainly_fine(self, entry: _Module, output: Any) -> bool:
+        """A short way through `_check` for most calls: one finite output, and no buffers."""
+        if type(output) is not Tensor or internals.buffers_of(entry.module):
+            return False
+        if id(output) in self._seen and self._is_known(output):
+            return True
+        log = self._session.log
+        if not tensors.READER.is_plain_and_finite(output, log.trace, entry.output.number):
+            return False
+        log.count += not self._thread.evaluating
+        self._remember(output, None)
+        return True
 
     def _check(
         self, entry: _Module, parent: _Module, called: int, inputs: Any, outputs: list[Tensor]
