@@ -72,4 +72,4 @@ target_compile_options(kernels_bench PRIVATE -O3)
 target_link_libraries(kernels_bench PRIVATE runtime_numerics Eigen3::Eigen)
 
 add_executable(codecs_bench bench/codecs_bench.cc)
-target_link_libraries(codecs_bench PRIVATE summaryd_events PkgConfig::isal PkgConfig::spng)
+target_link_libraries(codecs_bench PRIVATE summaryd_events PkgConfig::spng)

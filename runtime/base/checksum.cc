@@ -5,47 +5,12 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-#include <cstring>
-#include <memory>
-
 #include "absl/strings/str_format.h"
 #include "runtime/base/clock.h"
 
 namespace summaryd {
 
-namespace {
-
-#ifdef __x86_64__
-// For a short record, ISA-L's set-up costs more than the checksum. `./dev bench codecs` measures
-// it.
-constexpr size_t kShortBytes = 200;
-const bool kHasCrcInstruction = []() noexcept -> bool {
-  __builtin_cpu_init();
-  return __builtin_cpu_supports("sse4.2");
-}();
-
-template <typename Word>
-Word Take(std::string_view& bytes) {
-  Word word = 0;
-  std::memcpy(&word, std::to_address(bytes.begin()), sizeof word);
-  bytes.remove_prefix(sizeof word);
-  return word;
-}
-
-__attribute__((target("sse4.2"))) uint32_t ShortCrc(std::string_view bytes, uint32_t crc) {
-  while (bytes.size() >= 8) crc = __builtin_ia32_crc32di(crc, Take<uint64_t>(bytes));
-  if (bytes.size() >= 4) crc = __builtin_ia32_crc32si(crc, Take<uint32_t>(bytes));
-  if (bytes.size() >= 2) crc = __builtin_ia32_crc32hi(crc, Take<uint16_t>(bytes));
-  return bytes.empty() ? crc : __builtin_ia32_crc32qi(crc, Take<uint8_t>(bytes));
-}
-#endif
-
-}  // namespace
-
 uint32_t Crc32c(std::string_view bytes, uint32_t seed) {
-#ifdef __x86_64__
-  if (bytes.size() < kShortBytes && kHasCrcInstruction) return ~ShortCrc(bytes, ~seed);
-#endif
   // ISA-L only reads the buffer, though its signature does not say so.
   auto* data = reinterpret_cast<unsigned char*>(const_cast<char*>(bytes.data()));
   return ~crc32_iscsi(data, static_cast<int>(bytes.size()), ~seed);

@@ -31,7 +31,8 @@ def report(name, seconds):
 
 def measure(box, name, daemon=None):
     with contextlib.closing(Webhook()) as webhook:
-        box.configure([{"type": "webhook", "url": webhook.url}])
+        config = box.configure([{"type": "webhook", "url": webhook.url}])
+        config.write_text(config.read_text().replace('group_wait = "0s"', ""))  # The default.
         if daemon:
             daemon.signal(signal.SIGHUP)
         trainer = box.trainer(repr(name))

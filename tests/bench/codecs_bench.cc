@@ -1,6 +1,5 @@
-// Our PNG encoder and our CRC of short records, against the libraries that could replace them. Each
-// is worth its code only while it is at least 1.5 times as fast.
-#include <isa-l/crc.h>
+// Our PNG encoder, against the library that could replace it. It is worth its code only while it is
+// at least 1.5 times as fast.
 #include <spng.h>
 
 #include <algorithm>
@@ -12,7 +11,6 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "runtime/base/checksum.h"
 #include "runtime/base/clock.h"
 #include "summaryd/events/png.h"
 
@@ -82,20 +80,6 @@ void Run() {
         return EncodePng(image).ok() ? image.png().size() : 0;
       },
       [&] { return EncodeWithLibspng(photo); });
-
-  std::string record(44, 'x');  // What the checksum of a scalar's spool frame covers.
-  const auto many = [](const auto& crc) {
-    return [crc] {
-      size_t sum = 1;
-      for (uint32_t seed = 0; seed < 100'000; ++seed) sum += crc(seed);
-      return sum;
-    };
-  };
-  Compare("CRC-32C of 44 bytes, against ISA-L",
-          many([&](uint32_t seed) { return Crc32c(record, seed); }), many([&](uint32_t seed) {
-            return ~crc32_iscsi(reinterpret_cast<unsigned char*>(record.data()),
-                                static_cast<int>(record.size()), ~seed);
-          }));
 }
 
 }  // namespace

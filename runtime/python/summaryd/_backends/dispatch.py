@@ -6,7 +6,6 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast
 
-from summaryd._watch.engine import Options
 from summaryd._watch.tap import Call, Tap
 from summaryd._writer import port
 from summaryd._writer.import_lock import importing
@@ -89,6 +88,8 @@ def watch(
         )
     optimizers = list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
     optimizers = [one for one in optimizers if one is not None]
+    with importing:
+        from summaryd._watch.engine import Options
     options = Options(
         writer, scaler, ops, on_nonfinite, log_every, evidence_mb, group, replay, layers_every
     )
