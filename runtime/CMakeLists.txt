@@ -12,7 +12,7 @@ add_folder_library(runtime/wire USES runtime/base runtime/findings runtime/numer
 add_folder_library(runtime/spool USES runtime/base)
 add_folder_library(runtime/writer
   USES runtime/base runtime/findings runtime/numerics runtime/spool runtime/wire
-  PRIVATE ${CMAKE_DL_LIBS}
+  PRIVATE ${CMAKE_DL_LIBS} nlohmann_json::nlohmann_json
   EXCLUDE cpp_endings.cc writer.cc)
 
 # The public C++ library. It exports summaryd::Writer alone.
@@ -31,7 +31,8 @@ target_link_libraries(summaryd_runtime PUBLIC Eigen3::Eigen PRIVATE runtime_writ
 target_link_options(summaryd_runtime PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
 
 if(SUMMARYD_PYTHON)
-  nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN summaryd
+  # STABLE_ABI has effect only in a wheel that asks for it, through wheel.py-api.
+  nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN summaryd
                       python/add_scalar.cc python/arguments.cc python/media.cc python/module.cc
                       python/torch_tensors.cc python/watching.cc)
   target_link_libraries(_native PRIVATE runtime_watch runtime_writer)

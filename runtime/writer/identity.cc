@@ -6,6 +6,7 @@
 #include <array>
 #include <fstream>
 #include <limits>
+#include <nlohmann/json.hpp>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -28,13 +29,42 @@ std::optional<uint32_t> EnvNumber(const char* name) {
   return static_cast<uint32_t>(*value);
 }
 
-// Slurm numbers the tasks of a sweep just as it numbers ranks. Only ranks have a way to reach each
-// other.
+// Slurm and Kubernetes number the tasks of a sweep just as they number ranks. Only ranks have a way
+// to reach each other.
 bool TasksTalkToEachOther() {
   for (const char* name : {"MASTER_ADDR", "JAX_COORDINATOR_ADDRESS", "TF_CONFIG", "HOROVOD_SIZE"}) {
     if (GetEnv(name)) return true;
   }
   return EnvNumber("WORLD_SIZE") > 1U || dlsym(RTLD_DEFAULT, "MPI_Init") != nullptr;
+}
+
+// Returns null unless TF_CONFIG holds that key.
+nlohmann::json TfConfig(const char* key) {
+  const auto config = nlohmann::json::parse(GetEnv("TF_CONFIG").value_or(""), nullptr, false);
+  return config.is_object() ? config.value(key, nlohmann::json()) : nlohmann::json();
+}
+
+// TensorFlow numbers each type of task from 0. Here the chief is first, and an evaluator is last.
+std::optional<uint32_t> RankInTfCluster() {
+  nlohmann::json cluster = TfConfig("cluster");
+  nlohmann::json task = TfConfig("task");
+  if (!cluster.is_object() || !task.is_object() || !task["index"].is_number_unsigned())
+    return std::nullopt;
+  std::optional<uint32_t> rank;
+  uint32_t tasks = 0;
+  for (const char* type : {"chief", "master", "worker", "ps", "evaluator"}) {
+    if (task["type"] == type) rank = tasks + task["index"].get<uint16_t>();
+    tasks += cluster[type].size();
+  }
+  return tasks > 1 || rank > 0U ? rank : std::nullopt;
+}
+
+// Lightning's launcher does not say how many processes a node has, so each node gets 100 numbers.
+std::optional<uint32_t> RankOnNode() {
+  const std::optional<uint32_t> node = EnvNumber("NODE_RANK");
+  const std::optional<uint32_t> local = EnvNumber("LOCAL_RANK");
+  if ((!node && !local) || EnvNumber("WORLD_SIZE") == 1U) return std::nullopt;
+  return node.value_or(0) * EnvNumber("LOCAL_WORLD_SIZE").value_or(100) + local.value_or(0);
 }
 
 std::string FirstLine(const std::string& path) {
@@ -62,15 +92,20 @@ std::optional<ProcessInfo> ReadProcess(const std::string& pid) {
                      .flags = ParseUnsigned(fields[6]).value_or(0)};
 }
 
-// What launchers tell every rank of one launch, on every host.
+// What launchers tell every rank of one launch, on every host. TORCHELASTIC_RESTART_COUNT is not
+// among them, since each node counts its own restarts.
 std::string LaunchSignature() {
   std::string signature;
-  for (const char* name : {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID",
-                           "TORCHELASTIC_RESTART_COUNT", "JAX_COORDINATOR_ADDRESS", "SLURM_JOB_ID",
-                           "SLURM_RESTART_COUNT", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}) {
+  for (const char* name :
+       {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "JAX_COORDINATOR_ADDRESS",
+        "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid",
+        "HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"}) {
     if (const auto value = GetEnv(name)) absl::StrAppend(&signature, name, "=", *value, "\n");
   }
-  return signature;
+  if (const nlohmann::json cluster = TfConfig("cluster"); !cluster.empty())
+    signature += cluster.dump();
+  // The Python package sets this from what the job gave to jax.distributed.initialize.
+  return signature.empty() ? GetEnv("_SUMMARYD_COORDINATOR").value_or("") : signature;
 }
 
 bool IsLive(const std::string& root, uint64_t job_id) {
@@ -82,10 +117,15 @@ bool IsLive(const std::string& root, uint64_t job_id) {
 
 std::optional<uint32_t> RankFromEnvironment() {
   if (const auto rank = EnvNumber("RANK")) return rank;
+  if (EnvNumber("HOROVOD_SIZE") > 1U && GetEnv("HOROVOD_RANK")) return EnvNumber("HOROVOD_RANK");
+  if (const auto rank = RankInTfCluster()) return rank;
   if (EnvNumber("OMPI_COMM_WORLD_SIZE") > 1U) return EnvNumber("OMPI_COMM_WORLD_RANK");
-  if (EnvNumber("SLURM_NTASKS") > 1U && !TasksTalkToEachOther()) return std::nullopt;
-  if (EnvNumber("PMI_SIZE") > 1U) return EnvNumber("PMI_RANK");
-  return EnvNumber("SLURM_NTASKS") > 1U ? EnvNumber("SLURM_PROCID") : std::nullopt;
+  const bool has_slurm_tasks = EnvNumber("SLURM_NTASKS") > 1U;
+  if (EnvNumber("PMI_SIZE") > 1U && !has_slurm_tasks) return EnvNumber("PMI_RANK");
+  if (!TasksTalkToEachOther()) return std::nullopt;
+  if (has_slurm_tasks) return EnvNumber(EnvNumber("PMI_SIZE") > 1U ? "PMI_RANK" : "SLURM_PROCID");
+  if (const auto rank = RankOnNode()) return rank;
+  return EnvNumber("JOB_COMPLETION_INDEX");
 }
 
 uint64_t FindJobId(const std::string& root, bool is_rank) {
@@ -95,6 +135,10 @@ uint64_t FindJobId(const std::string& root, bool is_rank) {
     lineage.push_back(process->name);
   }
   const auto ranks_of = [](const std::string& name) { return StableHash("ranks of " + name); };
+  // Lightning's first process starts the others, and may have opened a writer before it had a rank.
+  const bool is_started_by_a_rank = !GetEnv("RANK") && EnvNumber("LOCAL_RANK") > 0U;
+  if (is_started_by_a_rank && lineage.size() > 1 && IsLive(root, StableHash(lineage[1])))
+    return StableHash(lineage[1]);
   if (const std::string launch = is_rank ? LaunchSignature() : ""; !launch.empty()) {
     return StableHash(launch);
   }

@@ -7,7 +7,7 @@
 
 namespace summaryd {
 
-// RANK, or else Slurm's or MPI's rank where the job shows signs of being distributed.
+// The rank that a launcher gave this process, if the job shows signs of being distributed.
 std::optional<uint32_t> RankFromEnvironment();
 
 // The id that this process shares with the rest of its job: an ancestor's, if one has a writer

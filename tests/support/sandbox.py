@@ -119,6 +119,7 @@ class Sandbox:
         self.host = "127.{}.{}.{}".format(*random.SystemRandom().sample(range(2, 250), 3))
         self.address = f"{self.host}:7006"
         foreign = ("SUMMARYD_", "SLURM_", "OMPI_", "PMI", "MASTER_", "RANK", "WORLD_SIZE")
+        foreign += ("HOROVOD_", "LOCAL_", "NODE_RANK", "JOB_COMPLETION_", "TF_CONFIG")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(foreign)}
         self.env["SUMMARYD_SPOOL"] = str(self.spool)
         self.env["SUMMARYD_KEYS"] = str(self.path / "keys")

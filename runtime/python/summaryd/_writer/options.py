@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import re
+import sys
 from typing import Any
 
 from summaryd import _native
@@ -21,6 +22,15 @@ def restore_url(log_dir: Any) -> Any:
     if isinstance(log_dir, os.PathLike):
         return re.sub(r"^(?!file:)([a-z][a-z0-9+]+:/)(?!/)", r"\1/", os.fsdecode(log_dir))
     return log_dir
+
+
+def jax_rank() -> int | None:
+    """JAX may find its peers with no variable that shows it. Its public API starts a device."""
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if state is None or (getattr(state, "num_processes", None) or 1) < 2:
+        return None
+    os.environ["_SUMMARYD_COORDINATOR"] = str(getattr(state, "coordinator_address", ""))
+    return int(state.process_id)
 
 
 def to_bytes(name: str, value: str | os.PathLike[str] | None) -> bytes:

@@ -82,7 +82,7 @@ class SummaryWriter(_native.Writer):
             options.to_bytes("comment", comment),
             options.to_bytes("address", address),
             options.to_bytes("run", run),
-            options.to_int("rank", rank),
+            options.to_int("rank", options.jax_rank() if rank is None else rank),
             options.to_int("purge_step", purge_step),
             options.to_bytes("filename_suffix", filename_suffix),
             os.fsencode(program.PATH),
