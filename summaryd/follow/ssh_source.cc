@@ -198,9 +198,10 @@ class SshSource final : public Source {
   absl::StatusOr<std::string> Read(const std::string& path, uint64_t offset, size_t size) override {
     if (size == 0) return "";
     const std::string file = ShellWord(resolved_ + "/" + path);
-    SUMMARYD_ASSIGN_OR_RETURN(Shell::Answer answer,
-                              Ask(absl::StrCat("test -r ", file, " && tail -c +", offset + 1, " ",
-                                               file, " 2>/dev/null | head -c ", size)));
+    // dd only seeks. BusyBox's `tail -c +N` would read all that comes before the offset.
+    const std::string command = absl::StrCat("test -r ", file, " && (dd bs=1 count=0 skip=", offset,
+                                             " 2>/dev/null && head -c ", size, ") <", file);
+    SUMMARYD_ASSIGN_OR_RETURN(Shell::Answer answer, Ask(command));
     if (answer.ok && answer.output.size() <= size) return std::move(answer.output);
     return absl::FailedPreconditionError(absl::StrFormat(
         "cannot read %s: %s", Quoted(path), shell_->Complaint("it is gone, or not readable")));

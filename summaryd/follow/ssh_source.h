@@ -7,7 +7,7 @@
 
 namespace summaryd {
 
-// Reads through one `ssh HOST sh`, and needs only the shell, find, stat, tail and head there.
+// Reads through one `ssh HOST sh`, and needs only the shell, find, stat, dd and head there.
 std::unique_ptr<Source> NewSshSource(std::string host, std::string folder, SourceOptions options);
 
 }  // namespace summaryd

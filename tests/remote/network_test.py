@@ -1,6 +1,7 @@
 """A job on one host, and the daemon on another."""
 
 import shlex
+import signal
 
 from support import events
 from support.sandbox import SUMMARYD
@@ -87,7 +88,7 @@ def test_attach_through_sshd_survives_a_dropped_link_and_fetches_only_new_bytes(
 def test_a_host_with_busybox_alone_and_a_talkative_login_can_be_read(box, network):
     tools = box.path / "busybox"
     tools.mkdir()
-    for name in ("sh", "find", "stat", "tail", "head", "date"):
+    for name in ("sh", "find", "stat", "dd", "head", "date"):
         (tools / name).symlink_to("/bin/busybox")
     ssh = network.start_sshd(f"ForceCommand=echo Welcome; PATH={tools} exec sh")
     events.append(
@@ -95,3 +96,23 @@ def test_a_host_with_busybox_alone_and_a_talkative_login_can_be_read(box, networ
     )
     found = network.desk.start(SUMMARYD, "check", f"gpu:{box.path}/runs", "--ssh", ssh).finish(1)
     assert found.stdout.splitlines()[1].split() == ["a", "b", "loss", "1", "+Inf"]
+
+
+def test_busybox_does_not_read_the_bytes_before_those_that_are_asked_for(box, network):
+    tools, fetched = box.path / "busybox", box.path / "fetched"
+    tools.mkdir()
+    for name in ("sh", "find", "stat", "dd", "head", "tail", "date"):
+        (tools / name).symlink_to("/bin/busybox")
+    # A shell's counters include those of the children that it has waited for.
+    ssh = network.start_sshd(f"ForceCommand=PATH={tools} sh; grep rchar /proc/$$/io >{fetched}")
+    file = box.path / "runs/a/events.out.tfevents.1"
+    events.append(file, events.scalar_frames([1.0] * 200_000))
+    arguments = (f"gpu:{box.path}/runs", "--ssh", ssh, "--logdir", "logs")
+    for step in (200_000, 200_001):
+        fetched.unlink(missing_ok=True)
+        events.append(file, events.scalar_frames([2.0], step))
+        attach = box.attach(*arguments, launcher=network.desk.enter)
+        attach.signal(signal.SIGTERM)
+        attach.finish()
+        read = int(wait_for(lambda: fetched.exists() and fetched.read_text()).split()[1])
+        assert (read > file.stat().st_size / 4) == (step == 200_000)
