@@ -1,6 +1,10 @@
-# Every library comes from the system; `./dev deps` installs the Debian packages.
+# Every library comes from the system, where `./dev deps` installs the Debian packages, or for a
+# portable wheel from conda-forge.
+if(SUMMARYD_PORTABLE)
+  set(CMAKE_IGNORE_PREFIX_PATH / /usr /usr/local)
+endif()
 if(SUMMARYD_PYTHON)
-  find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.10 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   if(NOT Python_FOUND)
     set(python_package python3-dev)
   endif()
@@ -14,16 +18,25 @@ find_package(absl REQUIRED)
 find_package(Eigen3 REQUIRED NO_MODULE)
 find_package(hwy REQUIRED)
 pkg_check_modules(isal REQUIRED IMPORTED_TARGET libisal)
-
-find_package(Protobuf REQUIRED)
-find_package(gRPC REQUIRED)
-find_package(CLI11 REQUIRED)
-find_package(CURL REQUIRED)
 find_package(nlohmann_json REQUIRED)
-find_package(OpenSSL REQUIRED)
-find_package(spdlog REQUIRED)
-pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
-pkg_check_modules(toml REQUIRED IMPORTED_TARGET tomlplusplus)
+find_path(utf8_folder utf8.h PATH_SUFFIXES utf8cpp REQUIRED)
+include_directories(SYSTEM ${utf8_folder})
+
+if(SUMMARYD_PROGRAM)
+  # Later releases of Protobuf link right only through their own package file. Debian's has none.
+  set(protobuf_MODULE_COMPATIBLE ON CACHE BOOL "")
+  find_package(Protobuf CONFIG QUIET)
+  if(NOT Protobuf_FOUND)
+    find_package(Protobuf REQUIRED)
+  endif()
+  find_package(gRPC REQUIRED)
+  find_package(CLI11 REQUIRED)
+  find_package(CURL REQUIRED)
+  find_package(OpenSSL REQUIRED)
+  find_package(spdlog REQUIRED)
+  pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
+  find_package(tomlplusplus REQUIRED)
+endif()
 
 if(SUMMARYD_PYTHON)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir

@@ -1,7 +1,9 @@
 # A wheel gets the module and the binary. Anything else gets the binary and the C++ package.
 if(SKBUILD)
   install(TARGETS _native LIBRARY DESTINATION summaryd)
-  install(TARGETS summaryd RUNTIME DESTINATION summaryd/_bin)
+  if(SUMMARYD_PROGRAM)
+    install(TARGETS summaryd RUNTIME DESTINATION summaryd/_bin)
+  endif()
   install(DIRECTORY proto/summaryd/v1 DESTINATION summaryd/proto/summaryd)
   install(DIRECTORY dashboards/tensorboard/ DESTINATION summaryd/_numerics PATTERN __pycache__ EXCLUDE)
   install(DIRECTORY dashboards/grafana DESTINATION summaryd/dashboards)

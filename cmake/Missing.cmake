@@ -1,5 +1,8 @@
 # Names all that the system lacks at once, with the command that installs it.
 function(require_debian_packages)
+  if(SUMMARYD_PORTABLE)
+    return()
+  endif()
   set(missing "")
   file(STRINGS ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/debian-packages.txt lines REGEX "^[^#]")
   if(NOT CMAKE_CXX_COMPILER_LOADED)

@@ -1,6 +1,6 @@
 # A folder uses only those above it. Only shipper and server link gRPC.
 add_folder_library(summaryd/base USES runtime/base PUBLIC summaryd_proto spdlog::spdlog PRIVATE CURL::libcurl)
-add_folder_library(summaryd/config USES runtime/base runtime/findings summaryd/base PRIVATE PkgConfig::toml)
+add_folder_library(summaryd/config USES runtime/base runtime/findings summaryd/base PRIVATE tomlplusplus::tomlplusplus)
 add_folder_library(summaryd/access
   USES runtime/base summaryd/base
   PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto)

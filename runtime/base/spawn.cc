@@ -5,9 +5,12 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <filesystem>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 
@@ -21,7 +24,30 @@ std::vector<char*> PointersTo(std::vector<std::string>& words) {
   return pointers;
 }
 
+// Whether a shell in the working folder would find the program.
+bool CanFind(const SpawnOptions& options) {
+  const std::string& program = options.argv[0];
+  const auto path = options.environment.find("PATH");
+  std::string folders = path != options.environment.end() ? path->second : "/usr/bin:/bin";
+  if (absl::StrContains(program, '/')) folders.clear();
+  for (const absl::string_view folder : absl::StrSplit(folders, ':')) {
+    const auto file = std::filesystem::path(options.working_dir) / std::string(folder) / program;
+    if (access(file.c_str(), X_OK) == 0) return true;
+  }
+  return false;
+}
+
 }  // namespace
+
+std::vector<int> OtherDescriptors() {
+  std::vector<int> descriptors;
+  for (const std::string& name :
+       ListDirectory("/proc/self/fd").value_or(std::vector<std::string>())) {
+    const auto fd = static_cast<int>(ParseUnsigned(name).value_or(0));
+    if (fd > STDERR_FILENO) descriptors.push_back(fd);
+  }
+  return descriptors;
+}
 
 absl::StatusOr<pid_t> Spawn(SpawnOptions options) {
   posix_spawn_file_actions_t files;
@@ -40,9 +66,11 @@ absl::StatusOr<pid_t> Spawn(SpawnOptions options) {
     }
   }
   if (options.errors >= 0) posix_spawn_file_actions_adddup2(&files, options.errors, STDERR_FILENO);
-  posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
-  if (!options.working_dir.empty()) {
-    posix_spawn_file_actions_addchdir_np(&files, options.working_dir.c_str());
+  for (const int fd : OtherDescriptors()) posix_spawn_file_actions_addclose(&files, fd);
+  if (!options.working_dir.empty()) {  // In glibc 2.28, posix_spawn cannot change the folder.
+    if (!CanFind(options)) return SystemError("start", Printable(options.argv[0], 600));
+    options.argv.insert(options.argv.begin(), {"/bin/sh", "-c", R"(cd "$1" && shift && exec "$@")",
+                                               "summaryd", options.working_dir});
   }
   sigset_t signals;
   sigemptyset(&signals);

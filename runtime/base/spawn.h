@@ -22,6 +22,10 @@ struct SpawnOptions {
 };
 // NOLINTEND(readability-redundant-member-init)
 
+// This process's descriptors but for stdin, stdout and stderr, for a child to close. glibc 2.28 has
+// no closefrom().
+std::vector<int> OtherDescriptors();
+
 // Starts a program in a session of its own, with none of our other descriptors, signal masks or
 // ignored signals. The caller waits for it.
 absl::StatusOr<pid_t> Spawn(SpawnOptions options);

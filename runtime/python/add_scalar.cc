@@ -25,8 +25,8 @@ Arguments Bind(PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
   Arguments bound{};
   if (count > std::ssize(bound)) nb::raise_type_error("add_scalar() takes at most 6 arguments");
   std::copy_n(values, count, bound.begin());
-  for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
-    PyObject* keyword = PyTuple_GET_ITEM(keywords, i);
+  for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_Size(keywords); ++i) {
+    PyObject* keyword = PyTuple_GetItem(keywords, i);
     const auto at = static_cast<size_t>(std::ranges::find(kNames, ToTag(keyword)) - kNames.begin());
     if (at == bound.size() || bound[at] != nullptr) {
       nb::raise_type_error(

@@ -4,6 +4,7 @@
 #include <bit>
 #include <optional>
 
+#include "absl/container/flat_hash_map.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 
@@ -16,13 +17,31 @@ nb::object Convert(const char* function, Arguments... arguments) {
   return UnlessExiting([&] { return lazy_modules.attr("arrays").attr(function)(arguments...); });
 }
 
+enum class Origin : uint8_t { kOther, kTorch, kNumPyNumber, kNumPy };
+
+// The stable ABI gives a type's name only as a new string, so the answer is kept for each type.
+Origin OriginOf(nb::handle value) {
+  static auto* const kKnown = new absl::flat_hash_map<PyObject*, Origin>();
+  const nb::handle type = value.type();
+  if (const auto known = kKnown->find(type.ptr()); known != kKnown->end()) return known->second;
+  const std::string name = nb::type_name(type).c_str();
+  Origin origin = name == "torch.Tensor" ? Origin::kTorch : Origin::kOther;
+  if (name.starts_with("numpy.")) origin = Origin::kNumPy;
+  if (name.starts_with("numpy.float") || name.starts_with("numpy.int"))
+    origin = Origin::kNumPyNumber;
+  if (kKnown->size() < 1000) kKnown->emplace(type.inc_ref().ptr(), origin);
+  return origin;
+}
+
 // The plain number in a PyTorch tensor or a NumPy scalar, which is what most jobs log. Anything
 // else, or anything unusual about it, is left as it is for the slow path.
 nb::object Unwrap(nb::handle value) {
-  const std::string_view type = Py_TYPE(value.ptr())->tp_name;
-  if (type == "Tensor" || type.starts_with("numpy.float") || type.starts_with("numpy.int")) {
+  if (const Origin origin = OriginOf(value);
+      origin == Origin::kTorch || origin == Origin::kNumPyNumber) {
     static PyObject* const kItem = PyUnicode_InternFromString("item");
-    if (PyObject* item = PyObject_CallMethodNoArgs(value.ptr(), kItem)) return nb::steal(item);
+    PyObject* const self = value.ptr();
+    if (PyObject* item = PyObject_VectorcallMethod(kItem, &self, 1, nullptr))
+      return nb::steal(item);
     if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
     PyErr_Clear();
   }
@@ -86,8 +105,9 @@ std::string_view ToTag(nb::handle tag) {
 }
 
 bool IsOnDevice(nb::handle value) {
-  if (PyFloat_CheckExact(value.ptr()) || PyLong_Check(value.ptr()) ||
-      std::string_view(Py_TYPE(value.ptr())->tp_name).starts_with("numpy.")) {
+  if (PyFloat_CheckExact(value.ptr()) || PyLong_Check(value.ptr())) return false;
+  if (const Origin origin = OriginOf(value);
+      origin == Origin::kNumPy || origin == Origin::kNumPyNumber) {
     return false;
   }
   static PyObject* const kIsCpu = PyUnicode_InternFromString("is_cpu");
@@ -95,9 +115,9 @@ bool IsOnDevice(nb::handle value) {
 }
 
 double ToScalar(nb::handle tag, nb::handle value, const char* what) {
-  if (PyFloat_Check(value.ptr())) return PyFloat_AS_DOUBLE(value.ptr());
+  if (PyFloat_Check(value.ptr())) return PyFloat_AsDouble(value.ptr());
   const nb::object plain = Unwrap(value);
-  if (PyFloat_Check(plain.ptr())) return PyFloat_AS_DOUBLE(plain.ptr());
+  if (PyFloat_Check(plain.ptr())) return PyFloat_AsDouble(plain.ptr());
   if (PyLong_Check(plain.ptr())) {
     const double number = PyLong_AsDouble(plain.ptr());
     if (number != -1 || PyErr_Occurred() == nullptr) return number;

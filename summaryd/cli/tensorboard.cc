@@ -10,6 +10,7 @@
 #include <filesystem>
 
 #include "absl/strings/str_split.h"
+#include "runtime/base/spawn.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 
@@ -46,6 +47,7 @@ absl::StatusOr<std::unique_ptr<TensorBoard>> TensorBoard::Start(const std::strin
   const Fd input(ends[1]);
   std::array<std::string, 3> words = {program, "--logdir", logdir};
   const std::array<char*, 4> argv = {words[0].data(), words[1].data(), words[2].data(), nullptr};
+  const std::vector<int> others = OtherDescriptors();
 
   // posix_spawn cannot ask for a signal at the parent's death.
   const pid_t pid = fork();
@@ -58,7 +60,7 @@ absl::StatusOr<std::unique_ptr<TensorBoard>> TensorBoard::Start(const std::strin
     sigprocmask(SIG_SETMASK, &none, nullptr);
     dup2(input.get(), STDOUT_FILENO);
     dup2(input.get(), STDERR_FILENO);
-    closefrom(STDERR_FILENO + 1);
+    for (const int fd : others) close(fd);
     execv(argv[0], argv.data());
     _exit(127);
   }

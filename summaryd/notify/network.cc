@@ -13,7 +13,9 @@
 #include "absl/strings/str_join.h"
 #include "runtime/base/limits.h"
 #include "runtime/base/names.h"
+#include "runtime/base/posix.h"
 #include "runtime/base/text.h"
+#include "summaryd/base/issuers.h"
 #include "summaryd/base/url.h"
 
 namespace summaryd {
@@ -40,7 +42,11 @@ class Transfer {
         CURLOPT_XFERINFOFUNCTION, +[](void* flag, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
           return static_cast<const std::atomic<bool>*>(flag)->load() ? 1 : 0;
         });
-    if (!receiver.ca_file.empty()) Set(CURLOPT_CAINFO, receiver.ca_file.c_str());
+    const std::string system_issuers = SystemIssuersFile();
+    const auto folder = receiver.ca_file.empty() ? GetEnv("SSL_CERT_DIR") : std::nullopt;
+    Set(CURLOPT_CAINFO, (receiver.ca_file.empty() ? system_issuers : receiver.ca_file).c_str());
+    Set(CURLOPT_CAPATH, folder ? folder->c_str() : nullptr);
+    Set(CURLOPT_PROXY_CAINFO, system_issuers.c_str());
     if (IsLoopback(ParseUrl(url).value_or(Url()).host)) Set(CURLOPT_NOPROXY, "*");
   }
 
@@ -113,7 +119,8 @@ std::string Explain(CURLcode result, const Receiver& receiver) {
     case CURLE_OPERATION_TIMEDOUT: return "it did not answer in time";
     case CURLE_PEER_FAILED_VERIFICATION:
       return receiver.ca_file.empty()
-                 ? "its certificate is not trusted, or is for another host; ca_file adds an issuer"
+                 ? "its certificate is not trusted, or is for another host; ca_file names other "
+                   "issuers"
                  : "its certificate is not from ca_file, or is for another host";
     case CURLE_USE_SSL_FAILED: return "it offers no TLS; tls = false sends without";
     case CURLE_LOGIN_DENIED: return "it refused the user and password";

@@ -1,5 +1,3 @@
-#include <google/protobuf/stubs/logging.h>
-#include <grpc/support/log.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/security/credentials.h>
@@ -14,6 +12,7 @@
 #include "runtime/base/posix.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "summaryd/base/issuers.h"
 #include "summaryd/shipper/grpc_bytes.h"
 #include "summaryd/shipper/tls_probe.h"
 #include "summaryd/shipper/transport.h"
@@ -59,6 +58,8 @@ std::shared_ptr<grpc::Channel> Connect(const Target& target) {
     arguments.SetSslTargetNameOverride(target.credentials->server_name);
     grpc::SslCredentialsOptions options;
     options.pem_root_certs = target.credentials->trusted;
+    if (options.pem_root_certs.empty())
+      options.pem_root_certs = ReadSmallFile(SystemIssuersFile(), 16 << 20).value_or("");
     security = grpc::SslCredentials(options);
   }
   return grpc::CreateCustomChannel(unix_socket ? address : "dns:///" + address, security,
@@ -262,12 +263,6 @@ absl::StatusOr<std::string> CallUnary(const Endpoint& endpoint, const std::strin
     SUMMARYD_RETURN_IF_ERROR(ProbeTls(target.address, target.credentials));
   }
   return FromGrpc(status);
-}
-
-void SilenceLibraryLogs() {
-  if (GetEnv("GRPC_VERBOSITY")) return;
-  gpr_set_log_function([](gpr_log_func_args* /*message*/) {});
-  google::protobuf::SetLogHandler(nullptr);
 }
 
 }  // namespace summaryd

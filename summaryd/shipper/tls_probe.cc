@@ -12,6 +12,7 @@
 #include "runtime/base/names.h"
 #include "runtime/base/posix.h"
 #include "runtime/base/status.h"
+#include "summaryd/base/issuers.h"
 #include "summaryd/base/openssl.h"
 
 namespace summaryd {
@@ -73,7 +74,8 @@ absl::Status ProbeTls(const std::string& address, const std::optional<Credential
   const Fd link = Dial(address);
   const Owned<SSL_CTX> context(SSL_CTX_new(TLS_client_method()), SSL_CTX_free);
   if (!link.valid() || !context) return absl::OkStatus();
-  if (credentials && credentials->trusted.empty()) SSL_CTX_set_default_verify_paths(context.get());
+  if (credentials && credentials->trusted.empty())
+    SSL_CTX_load_verify_file(context.get(), SystemIssuersFile().c_str());
   for (const Owned<X509>& trusted : ParseCertificates(credentials ? credentials->trusted : ""))
     X509_STORE_add_cert(SSL_CTX_get_cert_store(context.get()), trusted.get());
   const Owned<SSL> session(SSL_new(context.get()), SSL_free);

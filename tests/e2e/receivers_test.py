@@ -5,6 +5,7 @@ import hmac
 import json
 import re
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -298,6 +299,8 @@ def test_secrets_reach_no_log(box, configure, serving):
     box.run(ONE_NAN)
     explain = ("explain", box.alerts()[0]["id"])
     wait_for(lambda: all(w in box.cli(*explain).stdout for w in ("404", "password", "status 1")))
+    # The job's owner-only spool folder holds its receivers' settings until it has been delivered.
+    wait_for(lambda: not list(box.spool.glob("job-*")))
     texts = [box.cli(*explain).stdout.encode(), box.cli("status", "--json").stdout.encode()]
     texts += [p.read_bytes() for p in box.path.rglob("*") if p.is_file() and p.suffix != ".toml"]
     assert not [text for text in texts if re.search(b"s3cr3t|secret-token", text)]
@@ -349,6 +352,20 @@ def test_mail_goes_over_tls_or_says_why_not(box, serving, server, changes, says)
     path = box.configure([mail.receiver(**changes)])
     assert says in box.cli("config", "test", path, expect=None).stdout
     assert len(mail.mails) == says.startswith("ok")
+
+
+@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "SSL_CERT_DIR"])
+def test_the_hosts_issuers_follow_its_variables_and_ca_file_replaces_them(box, serving, variable):
+    mail = serving(MailServer(box))
+    subprocess.run(["openssl", "rehash", box.path], check=True, capture_output=True)
+    env = {variable: str(mail.ca_file if variable == "SSL_CERT_FILE" else box.path)}
+    receiver = mail.receiver()
+    del receiver["ca_file"]
+    path = box.configure([receiver])
+    assert "is not trusted" in box.cli("config", "test", path, expect=None).stdout
+    assert "ok  SMTP 250" in box.cli("config", "test", path, env=env).stdout
+    box.configure([{**receiver, "ca_file": "/etc/ssl/certs/ca-certificates.crt"}])
+    assert "is not from ca_file" in box.cli("config", "test", path, env=env, expect=None).stdout
 
 
 def test_mail_that_is_deferred_is_retried(box, serving):
