@@ -91,7 +91,8 @@ def test_on_several_devices_the_order_of_tracing_holds(box):
         import jax, jax.numpy as jnp
         writer = summaryd.SummaryWriter("run")
         mesh = jax.sharding.Mesh(jax.devices(), "batch")
-        x = jax.device_put(-jnp.ones(4), jax.NamedSharding(mesh, jax.P("batch")))
+        spec = jax.sharding.PartitionSpec("batch")
+        x = jax.device_put(-jnp.ones(4), jax.sharding.NamedSharding(mesh, spec))
         loss = lambda x: summaryd.tap(summaryd.tap(jnp.sqrt(x), "root") * 2, "double").sum()
         jax.jit(jax.grad(loss))(x)
     """

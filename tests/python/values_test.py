@@ -57,7 +57,7 @@ def make_array(framework, exact, dtype):
     import jax  # It also teaches NumPy bfloat16.
 
     if framework == "jax":
-        with jax.enable_x64():
+        with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64():
             return jax.numpy.asarray(exact, dtype)
     return np.asfortranarray(exact[::-1].astype(dtype))[::-1]
 

@@ -9,6 +9,9 @@ from torch.utils.tensorboard import SummaryWriter as TorchWriter
 import summaryd
 from support import events
 
+# NumPy 1.23 makes an array of objects from a ragged list. Later releases refuse it.
+RAGGED = (TypeError, "object") if np.__version__ < "1.24" else (ValueError, "inhomogeneous")
+
 
 @pytest.mark.parametrize(
     ("method", "value", "options", "error", "cause"),
@@ -26,7 +29,7 @@ from support import events
         ("add_scalar", 1, {"walltime": math.nan}, ValueError, "wall time"),
         ("add_histogram", ["a"], {}, TypeError, "holds text"),
         ("add_histogram", b"ab", {}, TypeError, "bytes"),
-        ("add_histogram", [[1], [1, 2]], {}, ValueError, "inhomogeneous"),
+        ("add_histogram", [[1], [1, 2]], {}, *RAGGED),
         ("add_histogram", torch.zeros(2, dtype=torch.cfloat), {}, TypeError, "complex64"),
         ("add_histogram", [1], {"bins": 0}, ValueError, "bins"),
         ("add_histogram", [1], {"bins": [2, 1]}, ValueError, "ascending"),

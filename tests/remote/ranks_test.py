@@ -1,5 +1,6 @@
 """Real jobs on torch.distributed, in which a NaN is born on rank 1."""
 
+import importlib.metadata
 import json
 import sys
 
@@ -76,6 +77,8 @@ def outcomes(box, case, ranks=2):
 
 @pytest.mark.parametrize("wrap", ["ddp", "fsdp", "fsdp1"])
 def test_one_host_with_no_server(box, network, wrap):
+    if wrap == "fsdp" and importlib.metadata.version("torch").startswith("2.5."):
+        pytest.skip("fully_shard needs CUDA in PyTorch 2.5")
     faults = [
         f"{fault}-{mode}"
         for fault in ("forward", "backward")

@@ -16,6 +16,9 @@ MODES = {
     "xla": {"jit_compile": True},
     "eager": {"run_eagerly": True},
 }
+# Keras 3.4 gives its summaries of batches and weights other steps and tags. With
+# steps_per_execution it drops an epoch's last steps, and on PyTorch it refuses the option.
+IS_OLD_KERAS = keras.__version__.startswith("3.4.")
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -42,7 +45,7 @@ def test_a_healthy_job_raises_nothing_and_trains_to_the_same_result(box, writer,
     watched.fit([summaryd.keras.Callback(writer, ops=mode == "ops")], **options)
     assert incidents(box, writer) == []
     if name == "loss_scaler_skips":
-        assert int(watched.optimizer.iterations) < keras_jobs.STEPS
+        assert watched.optimizer.iterations.numpy() < keras_jobs.STEPS
     plain = build(name)
     plain.fit([], **options)
     for ours, theirs in zip(watched.model.get_weights(), plain.model.get_weights(), strict=True):
@@ -57,7 +60,7 @@ def test_steps_per_execution_and_a_second_fit(box, writer, mode):
     model.compile(
         "sgd",
         lambda y, z: summaryd.tap(ops_mean(z), "seen", stats=True),
-        steps_per_execution=4,
+        steps_per_execution=1 if IS_OLD_KERAS else 4,
         **MODES[mode],
     )
     callback = summaryd.keras.Callback(writer)
@@ -79,7 +82,7 @@ def test_skip_and_raise_keep_the_weights(box, writer, mode):
     with pytest.raises(summaryd.NonFiniteError, match=f'"x" is not finite at step {BAD}'):
         raising.fit([summaryd.keras.Callback(writer, on_nonfinite="raise")], **MODES[mode])
     for job, updates in ((skipping, 9), (raising, BAD)):
-        assert int(job.model.optimizer.iterations) == updates
+        assert job.model.optimizer.iterations.numpy() == updates
         assert all(np.isfinite(weight).all() for weight in job.model.get_weights())
     assert not writer._watches and "train_step" not in vars(raising.model)
 
@@ -132,9 +135,7 @@ def test_the_model_saves_loads_and_exports_during_and_after(box, writer):
     model.compile("adam", "mse")
     during = [
         keras.callbacks.ModelCheckpoint(box.path / "model.keras"),
-        keras.callbacks.LambdaCallback(
-            on_epoch_end=lambda *_: model.export(box.path / "exported", verbose=False)
-        ),
+        keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.export(box.path / "exported")),
     ]
     model.fit(x, np.ones(4), verbose=0, callbacks=[summaryd.keras.Callback(writer), *during])
     np.testing.assert_array_equal(keras.saving.load_model(box.path / "model.keras")(x), model(x))
@@ -163,6 +164,7 @@ def test_it_logs_what_the_tensorboard_callback_does(box, writer):
             (value.tag, event.step, value)
             for event in events.events(folder)
             for value in event.summary.value
+            if not IS_OLD_KERAS or value.tag.startswith(("epoch_", "evaluation_"))
         ]
         exact = ("loss", "mae", "rate", "iterations")
         return sorted(
@@ -186,7 +188,7 @@ sys.path.insert(0, {tests!r})
 from support.keras_jobs import build, keras
 faults = ("nan_input_row", "log_zero_loss", "adam_state_overflow")
 for name in (*faults, "loss_scaler_skips", "mask_weight"):
-    for each in (1, 4):
+    for each in {counts}:
         callback = summaryd.keras.Callback(f"runs/{{name}}-{{each}}")
         build(name).fit([callback], steps_per_execution=each)
 job = build("vae_exp_overflow")
@@ -203,13 +205,15 @@ print(list(activations))
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_the_other_backends(box, backend):
     tests = keras_jobs.__file__.rpartition("/support")[0]
-    child = box.run(OTHER_BACKEND.format(tests=tests), env={"KERAS_BACKEND": backend})
+    counts = (1,) if IS_OLD_KERAS and backend == "torch" else (1, 4)
+    code = OTHER_BACKEND.format(tests=tests, counts=counts)
+    child = box.run(code, env={"KERAS_BACKEND": backend})
     assert f"on the {backend} backend the callback cannot see layers" in child.stderr
     found = box.alerts("runs", "--severity", "warning")
     assert [(one["run"], one["step"], one["first"]["phase"]) for one in found] == [
         (f"runs/{name}-{each}", BAD, FAULTY[name][1][2])
         for name in ("nan_input_row", "log_zero_loss", "adam_state_overflow")
-        for each in (1, 4)
+        for each in counts
     ]
     raised, captured = child.stdout.splitlines()
     assert f"at step {BAD}" in raised and captured == "['encoder', 'sampler', 'decoder']"

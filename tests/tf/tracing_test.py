@@ -1,6 +1,7 @@
 """Code that TensorFlow traces early, once, or for several replicas."""
 
 import gc
+import re
 
 import keras
 import numpy as np
@@ -94,8 +95,8 @@ def test_no_update_can_overtake_the_forward_pass(writer, loop, on_nonfinite):
     finally:
         context.disable_run_metadata()
     graphs = [part.node for function in functions for part in function.partition_graphs]
-    (nodes,) = [{n.name: n for n in g} for g in graphs if any("/head/" in n.name for n in g)]
-    (head,) = [name for name in nodes if name.endswith("/head/BiasAdd")]
+    (nodes,) = [{n.name: n for n in g} for g in graphs if any("/head" in n.name for n in g)]
+    (head,) = [name for name in nodes if re.search("/head(_1)?/(Bias)?Add$", name)]
     updates = [name for name, node in nodes.items() if node.op == "AssignSubVariableOp"]
     assert [head in upstream(nodes, update) for update in updates] == [True] * 4
 

@@ -123,7 +123,7 @@ def test_a_copy_is_not_watched_and_close_leaves_no_trace(box, writer, ops):
     (late * math.nan).sum().backward()
     watch.step(math.nan)
     assert incidents(box, writer) == []
-    assert not torch_module._has_any_global_hook() and _get_current_dispatch_mode() is None
+    assert not has_global_hooks() and _get_current_dispatch_mode() is None
     assert not optimizer._optimizer_step_pre_hooks and not optimizer._optimizer_step_post_hooks
     assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
     assert [set(vars(m)) for m in (*model.modules(), *model.parameters())] == attributes
@@ -249,7 +249,7 @@ def test_a_watch_that_comes_and_goes_recompiles_nothing(writer):
     with summaryd.watch(model) as watch:
         watch.step(model(data()[0]))
     model(data()[0])
-    assert backend.frame_count == 1
+    assert backend.frame_count == (2 if torch.__version__ < "2.6" else 1)  # 2.5 guards on hooks.
 
 
 def move_to_device(model):
@@ -295,6 +295,8 @@ def test_without_replay_a_device_is_never_waited_for_and_the_step_is_kept(
 
 @pytest.mark.parametrize("row", [None, 0.0])
 def test_a_device_is_waited_for_once_in_a_healthy_step(box, writer, device, row):
+    if row is not None and torch.__version__ < "2.6":
+        pytest.skip("2.5 cannot replay on a subclass of Tensor, and the simulated device is one")
     model = move_to_device(net(unit=lambda x: x / x.sum(-1, keepdim=True)))
     train(model, on_device(data(row)), log_every=0)
     assert row is not None or device.waits <= STEPS + 1
@@ -323,4 +325,10 @@ def test_skip_works_on_a_device(writer, device):
 def test_a_wrong_watch_says_why_and_hooks_nothing(writer, arguments, error, says):
     with pytest.raises(error, match=says):
         summaryd.watch(**{"model": net(), **arguments})
-    assert not torch_module._has_any_global_hook()
+    assert not has_global_hooks()
+
+
+def has_global_hooks():
+    return any(
+        hooks for name, hooks in vars(torch_module).items() if name.startswith("_global_forward")
+    )

@@ -41,7 +41,8 @@ def test_a_teacher_from_inference_mode_and_a_packed_buffer(box, writer):
         teacher = nn.Linear(4, 4).requires_grad_(False)
     model = net()
     model.head.teacher = teacher
-    model.register_buffer("packed", torch.zeros(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2))
+    narrowest = getattr(torch, "float4_e2m1fn_x2", torch.float8_e5m2)
+    model.register_buffer("packed", torch.zeros(4, dtype=torch.uint8).view(narrowest))
     train(model, data())
     assert incidents(box, writer) == []
 

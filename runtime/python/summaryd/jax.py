@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax as _framework
 import numpy as np
 
+from summaryd._backends.floors import require as _require
 from summaryd._backends.jax import tap as _jax
 from summaryd._watch import tap as _tap
 from summaryd._writer import port as _port
@@ -29,6 +30,7 @@ def check(tree: T, name: str, *, step: Any = None, writer: SummaryWriter | None 
     """
     _port.check_type(writer, name)
     asked = _tap.Tap(name, _port.key_of(writer)).checked()
+    _require("jax")
     jnp = _framework.numpy
     leaves = {
         "/".join([name, *map(_word_of, path)]): jnp.asarray(leaf)

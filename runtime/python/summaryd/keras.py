@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import keras as _framework
 
+from summaryd._backends.floors import require as _require
 from summaryd._backends.keras import logs as _logs
 from summaryd._watch.engine import Options as _Options
 from summaryd._writer import port as _port
@@ -40,6 +41,7 @@ class Callback(_framework.callbacks.Callback):  # type: ignore[misc]
         update_freq: int | Literal["epoch", "batch"] = "epoch",
         embeddings_freq: int = 0,
     ) -> None:
+        _require("keras")
         super().__init__()
         every = {"epoch": 0, "batch": 1}.get(update_freq, update_freq)  # type: ignore[arg-type]
         if not isinstance(every, int) or every < 0:
@@ -84,7 +86,13 @@ class Callback(_framework.callbacks.Callback):  # type: ignore[misc]
         self._logs.start_batch()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._watch.after_batch()
+        try:
+            self._watch.after_batch()
+        except BaseException:
+            # On JAX, `fit` holds the weights apart, and Keras 3.4 does not put them back.
+            if hasattr(self.model, "jax_state_sync"):
+                self.model.jax_state_sync()
+            raise
         self._logs.end_batch(logs or {})
 
     def on_test_begin(self, logs: Any = None) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from summaryd._backends.dispatch import watch as _watch
+from summaryd._backends.floors import require as _require
 from summaryd._writer.writer import SummaryWriter
 
 # The two packages have classes of their own, and a Trainer takes only those of its own package.
@@ -61,6 +62,7 @@ class Callback(_pl.Callback):
     """
 
     def __init__(self, writer: SummaryWriter | None = None, **options: Any) -> None:
+        _require(_pl.__name__.partition(".")[0])
         self._writer, self._options = writer, options
         self._watch: Any = None
         self._own_writer: SummaryWriter | None = None

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as _framework
 
 from summaryd import _native
+from summaryd._backends.floors import require as _require
 from summaryd._backends.tensorflow import sessions as _sessions
 from summaryd._writer import port as _port
 from summaryd._writer.writer import SummaryWriter
@@ -156,6 +157,7 @@ def _now(x: Any) -> Any:
 
 
 def _checked(writer: SummaryWriter | None, every: int) -> SummaryWriter:
+    _require("tensorflow")
     if not isinstance(every, int) or every < 1:
         raise ValueError(f"every must be a positive integer, not {every!r}")
     _port.check_type(writer)

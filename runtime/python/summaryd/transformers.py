@@ -11,6 +11,7 @@ import transformers as _transformers
 
 from summaryd import _native
 from summaryd._backends.dispatch import watch as _watch
+from summaryd._backends.floors import require as _require
 from summaryd._writer.writer import SummaryWriter
 
 __all__ = ["Callback"]
@@ -25,6 +26,7 @@ class Callback(_transformers.TrainerCallback):
     """
 
     def __init__(self, writer: SummaryWriter | None = None, **options: Any) -> None:
+        _require("transformers")
         self._writer, self._options = writer, options
         self._owns_writer = writer is None
         self._watch: Any = None

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast
 
+from summaryd._backends.floors import importing_for
 from summaryd._watch.tap import Call, Tap
 from summaryd._writer import port
 from summaryd._writer.import_lock import importing
@@ -99,10 +100,10 @@ def watch(
             f"on_nonfinite={on_nonfinite!r} needs the optimizer, whose update it stops"
         )
     if is_torch:
-        with importing:
+        with importing_for("torch"):
             from summaryd._backends.torch.watch import TorchWatch
         return TorchWatch(model, optimizers, options)
-    with importing:
+    with importing_for("tensorflow", "keras"):
         from summaryd._backends.tensorflow.watch import LoopWatch
     return LoopWatch(models, optimizers, options)
 
@@ -119,19 +120,18 @@ def capture(
         names: Only those whose name matches one of these globs, in which * and ? are special.
         types: Only instances of these classes; for a session, ops of these types, such as "Relu".
     """
-    with importing:
-        if _is(model, "torch", "nn.Module"):
+    if _is(model, "torch", "nn.Module"):
+        with importing_for("torch"):
             from summaryd._backends.torch.capture import capture_modules
-
-            return capture_modules(model, names, types)
-        if _is(model, "keras", "Layer"):
+        return capture_modules(model, names, types)
+    if _is(model, "keras", "Layer"):
+        with importing_for("keras"):
             from summaryd._backends.keras.capture import capture_layers
-
-            return capture_layers(model, names, types)
-        if "tensorflow" in sys.modules and hasattr(model, "run") and hasattr(model, "graph"):
+        return capture_layers(model, names, types)
+    if "tensorflow" in sys.modules and hasattr(model, "run") and hasattr(model, "graph"):
+        with importing_for("tensorflow"):
             from summaryd._backends.tensorflow.capture import capture_ops
-
-            return capture_ops(model, names, types)
+        return capture_ops(model, names, types)
     raise TypeError(
         "the model must be a torch.nn.Module, a Keras model or a session, "
         f"not {type(model).__name__}"
@@ -184,7 +184,7 @@ def _tap_uncompiled(x: Any, asked: Tap, step: Any) -> Any:
     if package in ("tensorflow", "jax", "jaxlib"):
         asked = asked._replace(channels_last=True)
     if _is(x, "torch", "Tensor"):
-        with importing:
+        with importing_for("torch"):
             from summaryd._backends.torch.tap import eager
         eager(x, asked, step)
     elif package == "keras":
@@ -195,12 +195,12 @@ def _tap_uncompiled(x: Any, asked: Tap, step: Any) -> Any:
             )
         _tap_uncompiled(x.value, asked, step)
     elif package == "tensorflow":
-        with importing:
+        with importing_for("tensorflow"):
             from summaryd._backends.tensorflow import graphs, sessions
             from summaryd._backends.tensorflow.tap import tap_tensor
         return (sessions.tap_in_graph if graphs.is_v1() else tap_tensor)(x, asked, step)
     elif _is(x, "jax", "core.Tracer"):
-        with importing:
+        with importing_for("jax"):
             from summaryd._backends.jax.tap import tap_tracer
         return tap_tracer(x, asked, step)
     elif call := Call.start(asked, step):
@@ -209,7 +209,7 @@ def _tap_uncompiled(x: Any, asked: Tap, step: Any) -> Any:
 
 
 def _prepare_for_compile(*options: Any) -> int:
-    with importing:
+    with importing_for("torch"):
         from summaryd._backends.torch.tap import number_of
     return number_of(Tap(*options).checked())
 

@@ -39,7 +39,7 @@ def to_floats(tag: str, values: Any) -> NDArray[np.float64]:
     """The values as a flat float64 array."""
     array, is_bfloat16 = to_array(tag, values)
     if is_bfloat16:
-        array = (array.astype(np.uint32) << 16).view(np.float32)
+        array = (array.astype(np.uint32).ravel() << 16).view(np.float32)
     with np.errstate(invalid="ignore"):
         return array.astype(np.float64).ravel()
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import atexit
 import contextlib
+import functools
+import os
 import sys
 from collections.abc import Callable
 from types import TracebackType
@@ -58,21 +60,32 @@ def _observe_stop_signals() -> None:
 
 
 def _watch_child_process() -> None:
-    """multiprocessing catches its children's exceptions, and kills its daemons at every exit."""
-    import multiprocessing.util
+    """multiprocessing catches its children's exceptions, and kills its daemons at every exit.
 
-    def finalize() -> None:
-        error = sys.exc_info()[1]
-        # torch.multiprocessing passes the exception to the parent, and exits while handling it.
-        if isinstance(error, SystemExit):
-            error = error.__context__ if error.code == 1 else None
-        if error is not None:
-            _report(error, error.__traceback__)
+    The one sign of such an exception is that its catcher formats the traceback.
+    """
+    import multiprocessing
+    import traceback
 
     if multiprocessing.current_process().daemon:
         _native.excuse_ending()
-    else:
-        multiprocessing.util.Finalize(None, finalize, exitpriority=0)
+        return
+    pid = os.getpid()
+
+    def observe(name: str, catcher: str) -> None:
+        original = getattr(traceback, name)
+
+        @functools.wraps(original)
+        def report_and_format(*args: Any, **kwargs: Any) -> Any:
+            error, caller = sys.exc_info()[1], sys._getframe(1).f_globals.get("__name__")
+            if error is not None and caller == catcher and os.getpid() == pid:
+                _report(error, error.__traceback__)
+            return original(*args, **kwargs)
+
+        setattr(traceback, name, report_and_format)
+
+    observe("print_exc", "multiprocessing.process")
+    observe("format_exc", "torch.multiprocessing.spawn")
 
 
 def _wind_up() -> None:

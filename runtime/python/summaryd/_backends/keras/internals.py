@@ -6,13 +6,14 @@ from typing import Any
 
 
 def sublayers(layer: Any) -> list[Any]:
-    return list(layer._layers)
+    return list(getattr(layer, "_layers", ()))
 
 
 def step_counter(optimizer: Any) -> Any:
     """The variable behind `iterations`. With gradient accumulation it counts micro-batches."""
-    return optimizer._iterations
+    # In 3.4, `iterations` is that variable.
+    return optimizer._iterations if hasattr(optimizer, "_iterations") else optimizer.iterations
 
 
 def trained_variables(optimizer: Any) -> list[Any]:
-    return list(optimizer._trainable_variables)
+    return list(getattr(optimizer, "_trainable_variables", ()))

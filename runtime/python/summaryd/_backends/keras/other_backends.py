@@ -39,7 +39,10 @@ class OtherBackend(KerasWatch):
 
     def _seen(self, data: Any, logs: Any, state: list[State]) -> list[State]:
         losses = [
-            (name, value) for name, value in logs.items() if name == "loss" or "loss" not in logs
+            # Keras 3.4 on PyTorch gives plain numbers.
+            (name, np.asarray(value, np.float32) if type(value) is float else value)
+            for name, value in logs.items()
+            if name == "loss" or "loss" not in logs
         ]
         seen = [
             *((name, Subject.INPUT, Phase.INPUT, value) for name, value in named_batch(data)),

@@ -155,6 +155,6 @@ def _worst(x: Any) -> Any:
     XLA's own maximum would ignore NaN.
     """
     x = tf.cast(x, _wide(x.dtype))
-    top = x.dtype.max
+    top = float(x.dtype.max)  # In NumPy 1, a float32 scalar divides to a float64.
     coded = tf.where(x < -top, top / 2, tf.where(x > top, top, tf.minimum(tf.abs(x), top / 4)))
     return tf.reduce_max(tf.where(tf.math.is_nan(x), math.inf, coded))

@@ -24,7 +24,7 @@ class Listener(Protocol):
     def enter(self, module: nn.Module, args: tuple[Any, ...], frame: FrameType) -> None:
         """`frame` is that of the call. It has the `kwargs`, which no global hook is given."""
 
-    def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None: ...
+    def leave(self, module: nn.Module, args: Any, frame: FrameType, output: Any) -> None: ...
 
 
 _listeners: list[Listener] = []
@@ -51,22 +51,18 @@ def _before(module: nn.Module, args: tuple[Any, ...]) -> None:
         listener.enter(module, args, sys._getframe(1))
 
 
-def _after(module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
+def _after(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
     if torch.compiler.is_compiling() or internals.is_jit_tracing():
         return
-    # After an exception, PyTorch leaves out the kwargs.
-    kwargs, output = rest if len(rest) == 2 else ({}, None)
     for listener in (replaying,) if replaying else _listeners:
-        listener.leave(module, args, kwargs, output)
+        listener.leave(module, args, sys._getframe(1), output)
 
 
 def listen(listener: Listener) -> None:
     _listeners.append(listener)
     if not _handles:
         _handles.append(torch_module.register_module_forward_pre_hook(_before))
-        _handles.append(
-            torch_module.register_module_forward_hook(_after, with_kwargs=True, always_call=True)
-        )
+        _handles.append(torch_module.register_module_forward_hook(_after, always_call=True))
         # It warns of hooks that fire twice, which ours expect.
         warnings.filterwarnings("ignore", _COMPILE_WARNING)
         _filters.append(warnings.filters[0])
@@ -75,7 +71,7 @@ def listen(listener: Listener) -> None:
 def forget(listener: Listener) -> None:
     _listeners.remove(listener)
     while _handles and not _listeners:
-        internals.remove_global_hook(_handles.pop())
+        _handles.pop().remove()
     while _filters and not _listeners:
         if (ours := _filters.pop()) in warnings.filters:
             warnings.filters.remove(ours)  # type: ignore[attr-defined]

@@ -143,7 +143,7 @@ class Forward:
             thread.graph = backward.Graph()
             thread.graph.turn_to(entry.flow)
 
-    def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def leave(self, module: nn.Module, args: Any, frame: FrameType, output: Any) -> None:
         thread = self._thread
         stack = thread.stack
         if not stack:
@@ -163,7 +163,7 @@ class Forward:
         parent, outputs = stack[-1][0] if stack else None, tensors.tensors_in(output)
         with session.own_work:
             if not is_idle:
-                self._check(entry, parent or self._root, called, (args, kwargs), outputs)
+                self._check(entry, parent or self._root, called, args, frame, outputs)
             if thread.graph is not None:
                 thread.graph.add_results(outputs)
                 if parent is not None:
@@ -194,7 +194,13 @@ class Forward:
         return True
 
     def _check(
-        self, entry: _Module, parent: _Module, called: int, inputs: Any, outputs: list[Tensor]
+        self,
+        entry: _Module,
+        parent: _Module,
+        called: int,
+        args: Any,
+        frame: FrameType,
+        outputs: list[Tensor],
     ) -> None:
         session, evaluating = self._session, self._thread.evaluating
         for name, buffer in internals.buffers_of(entry.module).items():
@@ -212,9 +218,9 @@ class Forward:
             check = session.check(tensor, entry.output, Phase.FORWARD, evaluating)
             if check is not None:
                 # The inputs are read only now, so a healthy step in main memory never reads them.
-                given = (
-                    self._given(inputs, outputs, parent.inner, called) if given is None else given
-                )
+                if given is None:
+                    inputs = args, frame.f_locals.get("kwargs", {})
+                    given = self._given(inputs, outputs, parent.inner, called)
                 check.given, check.call_order = given, called
             self._remember(tensor, check)
 

@@ -1,4 +1,8 @@
-"""Every private PyTorch API that summaryd uses."""
+"""Every private PyTorch API that summaryd uses, and all that differs between releases.
+
+What a watch cannot do without is looked up at import, so that its absence is an error at the call
+of `watch`, and not in the middle of training.
+"""
 
 from __future__ import annotations
 
@@ -10,21 +14,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 from torch.utils import _device, _python_dispatch, _pytree
 
 DispatchMode: Any = _python_dispatch.TorchDispatchMode
 map_tensors = functools.partial(_pytree.tree_map_only, Tensor)
-ORDERED_EFFECT = torch._library.effects.EffectType.ORDERED
 # Autograd numbers its nodes in the order in which a thread makes them.
 next_node_number = torch._C._autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
 is_jit_tracing = torch._C._get_tracing_state
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+_graph_task_id = torch._C._current_graph_task_id
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+_function_mode_count = torch._C._len_torch_function_stack
+_pop_function_mode = torch._C._pop_torch_function_stack
+_push_function_mode = torch._C._push_on_torch_function_stack
+_function_modes: Any = torch.overrides._get_current_function_mode_stack
+_dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+_pop_dispatch_mode, _push_dispatch_mode = _python_dispatch._pop_mode, _python_dispatch._push_mode
+# It packs two values into a byte, and has no NaN. It came with 2.8.
+FLOAT4 = getattr(torch, "float4_e2m1fn_x2", None)
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _graph_task_id() != -1
 
 
 def number_of(node: Any) -> int:
@@ -41,8 +54,8 @@ def saved_by(node: Any) -> dict[str, Any] | None:
     if node is None or custom_function_of(node) is not None:
         return None
     raw = {name[11:]: getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")}
-    # A checkpoint hands out each saved tensor only once.
-    if any(saved.unpack_hook for saved in _pytree.tree_leaves(raw) if saved is not None):
+    # A checkpoint hands out each saved tensor only once. Up to 2.8, any node may be from one.
+    if any(getattr(x, "unpack_hook", True) for x in _pytree.tree_leaves(raw) if x is not None):
         return None
     return {name: getattr(node, f"_saved_{name}") for name in raw}
 
@@ -67,10 +80,7 @@ def sparse_values(tensor: Tensor) -> Tensor:
 
 def is_transformed(tensor: Tensor) -> bool:
     """Under vmap and the other torch.func transforms, a tensor has no values of its own."""
-    functorch = torch._C._functorch
-    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
-        tensor
-    )
+    return _is_wrapped(tensor) or _is_batched(tensor)
 
 
 def parameters_of(module: nn.Module) -> Any:
@@ -100,17 +110,42 @@ def without_wrappers(name: str) -> str:
 
 def compiled_call_of(module: nn.Module) -> Any:
     """What `module.compile()` has made, or None."""
-    return module._compiled_call_impl
+    return getattr(module, "_compiled_call_impl", None)
 
 
 def set_compiled_call(module: nn.Module, call: Any) -> None:
     module._compiled_call_impl = call
 
 
+def import_compiler() -> None:
+    import torch._dynamo  # noqa: F401
+
+
 def eagerly() -> Any:
     """A context in which compiled code runs eagerly. It does not import the compiler."""
-    is_loaded = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
+    eval_frame: Any = sys.modules.get("torch._dynamo.eval_frame")
+    if eval_frame is None:
+        return contextlib.nullcontext()
+    if hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    from unittest import mock
+
+    # In 2.5, a compiled function turns the compiler on through this.
+    return mock.patch.object(eval_frame, "_maybe_set_eval_frame", lambda callback: None)
+
+
+def keep_in_order(op: Any) -> None:
+    """Tells the compiler that a custom op has an effect, so it must not prune or move the op."""
+    from torch._higher_order_ops import effects
+
+    if hasattr(op, "register_effect"):  # From 2.10.
+        op.register_effect(torch._library.effects.EffectType.ORDERED)
+    else:
+        effects._register_effectful_op(op._opoverload, effects._EffectType.ORDERED)
+
+
+def store_of(group: Any) -> Any:
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -120,22 +155,17 @@ def is_sharded(module: nn.Module) -> bool:
     )
 
 
-def remove_global_hook(handle: Any) -> None:
-    handle.remove()
-    torch_module._global_forward_hooks_with_kwargs.pop(handle.id, None)  # remove() leaves it.
-
-
 def allow_pickling(hook: Any) -> None:
     """Keeps torch.save from warning of a hook on a tensor."""
     hook.__torch_unserializable__ = True
 
 
 def scale_of(scaler: Any) -> Tensor | None:
-    return scaler._scale  # type: ignore[no-any-return]
+    return getattr(scaler, "_scale", None)
 
 
 def is_in_join(joinable: Any) -> bool:
-    return bool(joinable._join_config.enable)
+    return bool(getattr(getattr(joinable, "_join_config", None), "enable", False))
 
 
 def unhooked_copy(optimizer: Any) -> Any:
@@ -151,15 +181,24 @@ def schema_of(op: Any) -> Any:
     return getattr(op, "_schema", None)
 
 
+def let_higher_order_ops_pass(mode_class: Any) -> None:
+    """Without this, `torch.cond` and its like raise under a dispatch mode."""
+    mode_class.supports_higher_order_operators = True
+    if not hasattr(DispatchMode, "supports_higher_order_operators"):  # It needs a rule for each.
+        for op in torch._ops._higher_order_ops.values():
+            rules = getattr(op, "python_key_table", {})
+            rules.setdefault(mode_class, lambda _, *args, _op=op, **kwargs: _op(*args, **kwargs))
+
+
 def remove_dispatch_mode(mode: Any) -> None:
     """Leaves the modes above it in place. From another thread it does nothing."""
-    if mode in _python_dispatch._get_current_dispatch_mode_stack():
+    if mode in _dispatch_modes():
         above = []
-        while _python_dispatch._get_current_dispatch_mode() is not mode:
-            above.append(_python_dispatch._pop_mode())
+        while _dispatch_modes()[-1] is not mode:
+            above.append(_pop_dispatch_mode())
         DispatchMode.__exit__(mode, None, None, None)
         for other in reversed(above):
-            _python_dispatch._push_mode(other)
+            _push_dispatch_mode(other)
 
 
 def set_function_mode(mode: Any, on: bool) -> None:
@@ -167,19 +206,17 @@ def set_function_mode(mode: Any, on: bool) -> None:
 
     It goes below the user's own modes, because each of those pops the top one when it exits.
     """
-    stack = [
-        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
-    ]
+    stack = [_pop_function_mode() for _ in range(_function_mode_count())]
     stack = [other for other in reversed(stack) if other is not mode]
     if on:  # `with torch.device(...)` insists on the bottom place.
         stack.insert(bool(stack) and isinstance(stack[0], _device.DeviceContext), mode)
     for other in stack:
-        torch._C._push_on_torch_function_stack(other)
+        _push_function_mode(other)
 
 
 @contextlib.contextmanager
 def without_function_mode(mode: Any) -> Iterator[None]:
-    was_on = mode in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    was_on = mode in _function_modes()
     set_function_mode(mode, False)
     try:
         yield

@@ -101,10 +101,9 @@ def _describe(func: Any) -> _Op:
 class OpTracer(internals.DispatchMode):  # type: ignore[misc]
     """A subclass says where each op runs, and may step in before it does."""
 
-    supports_higher_order_operators = True  # They pass through unchecked.
-
     def __init__(self, site_of: Callable[[Tensor], Site | None]) -> None:
         super().__init__()
+        internals.let_higher_order_ops_pass(type(self))
         self.origins = Origins(site_of)
         # For each autograd node: its number, and the place and any origin of its forward op.
         self._numbers: list[int] = []
@@ -258,7 +257,8 @@ class LiveTracer(OpTracer):
         self._found: dict[Check, tuple[Origin | None, int]] = {}
         session.on_flagged = self._note_check
         # Left to skip a frame by itself, the compiler would raise under fullgraph=True.
-        session.undo.enter_context(torch.compiler.set_stance("force_eager"))
+        internals.import_compiler()  # The job may compile later.
+        session.undo.enter_context(internals.eagerly())
         self.__enter__()
         session.undo.callback(internals.remove_dispatch_mode, self)
 

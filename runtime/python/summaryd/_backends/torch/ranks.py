@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import datetime
 import gc
+import time
 import weakref
 from typing import Any
 
@@ -44,7 +44,7 @@ class Agreement:
         self._everyone: bool | None = None
         self._joinable: weakref.WeakSet[Any] = weakref.WeakSet()
         members: Any = group or dist.group.WORLD
-        self._store = members.get_group_store()
+        self._store = internals.store_of(members)
         _watches[members.group_name] += 1
         self._key = f"summaryd/watch/{_watches[members.group_name]}"
         if self._store.add(self._key, 1) == self._size:
@@ -53,8 +53,10 @@ class Agreement:
     def is_on(self) -> bool:
         """Whether every rank has this watch. Otherwise the all-reduce would hang."""
         if self._everyone is None:
-            with contextlib.suppress(RuntimeError):
-                self._store.wait([f"{self._key}/all"], _MEETING)
+            # In PyTorch 2.5, a wait() that times out leaves the store's connection hung.
+            deadline = time.monotonic() + _MEETING.total_seconds()
+            while not self._store.check([f"{self._key}/all"]) and time.monotonic() < deadline:
+                time.sleep(0.02)
             # Whoever sets it first decides for all.
             self._everyone = self._store.compare_set(f"{self._key}/all", "", "no") == b"yes"
             if not self._everyone:

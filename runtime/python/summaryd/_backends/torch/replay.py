@@ -60,7 +60,7 @@ class Replay(OpTracer):
         if name := self._name_of(module):
             self._modules.append(name)
 
-    def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def leave(self, module: nn.Module, args: Any, frame: FrameType, output: Any) -> None:
         if self._modules and self._modules[-1] == self._name_of(module):
             self._modules.pop()
 

@@ -100,8 +100,7 @@ def _tap_gradient(gradient: Tensor, number: int, step: int) -> Tensor:
 
 _tap_op.register_fake(lambda x, number, step: None)
 _tap_gradient.register_fake(lambda gradient, number, step: torch.empty_like(gradient))
-# It has no result, so the compiler must be told not to prune it.
-_tap_op.register_effect(internals.ORDERED_EFFECT)
+internals.keep_in_order(_tap_op)  # It has no result.
 
 
 class _OnGradient(torch.autograd.Function):

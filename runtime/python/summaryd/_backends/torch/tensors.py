@@ -64,7 +64,7 @@ def floats_of(tensor: Tensor) -> Tensor | None:
         return tensor
     if tensor.is_complex():
         return torch.view_as_real(tensor.detach().resolve_conj())
-    if not tensor.is_floating_point() or tensor.dtype is torch.float4_e2m1fn_x2:
+    if not tensor.is_floating_point() or tensor.dtype is internals.FLOAT4:
         return None
     return tensor.detach().float()
 

@@ -343,7 +343,7 @@ class TorchWatch(Session):
             try:
                 return (output := compiled(*args, **kwargs))
             finally:
-                self._forward.leave(model, args, kwargs, output)
+                self._forward.leave(model, args, sys._getframe(), output)
 
         self._compiled_call = call
         internals.set_compiled_call(model, call)
