@@ -4,6 +4,7 @@
 #include <spawn.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <filesystem>
 
@@ -30,11 +31,11 @@ bool CanFind(const SpawnOptions& options) {
   const auto path = options.environment.find("PATH");
   std::string folders = path != options.environment.end() ? path->second : "/usr/bin:/bin";
   if (absl::StrContains(program, '/')) folders.clear();
-  for (const absl::string_view folder : absl::StrSplit(folders, ':')) {
-    const auto file = std::filesystem::path(options.working_dir) / std::string(folder) / program;
-    if (access(file.c_str(), X_OK) == 0) return true;
-  }
-  return false;
+  const std::vector<std::string> candidates = absl::StrSplit(folders, ':');
+  return std::ranges::any_of(candidates, [&](const std::string& folder) {
+    return access((std::filesystem::path(options.working_dir) / folder / program).c_str(), X_OK) ==
+           0;
+  });
 }
 
 }  // namespace

@@ -64,7 +64,7 @@ std::optional<uint32_t> RankOnNode() {
   const std::optional<uint32_t> node = EnvNumber("NODE_RANK");
   const std::optional<uint32_t> local = EnvNumber("LOCAL_RANK");
   if ((!node && !local) || EnvNumber("WORLD_SIZE") == 1U) return std::nullopt;
-  return node.value_or(0) * EnvNumber("LOCAL_WORLD_SIZE").value_or(100) + local.value_or(0);
+  return (node.value_or(0) * EnvNumber("LOCAL_WORLD_SIZE").value_or(100)) + local.value_or(0);
 }
 
 std::string FirstLine(const std::string& path) {

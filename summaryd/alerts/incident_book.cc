@@ -165,7 +165,7 @@ IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const Bre
 }
 
 Incident* IncidentBook::OnBreach(const v1::StreamHeader& stream, const Breach& breach, uint64_t key,
-                                 uint64_t position, double seen, OnIncident note) {
+                                 uint64_t sequence, double seen, OnIncident note) {
   if (breach.verdict.ignored()) return nullptr;
   Incident::Tensor tensor = WithOrigin(breach.tensor, stream, seen);
   // The daemon numbers these values itself, so only those of one stream are in logging order.
@@ -179,8 +179,7 @@ Incident* IncidentBook::OnBreach(const v1::StreamHeader& stream, const Breach& b
     });
   }
   if (incident == nullptr) incident = RelapseOf(stream, breach.reason, key, seen);
-  if (incident == nullptr)
-    incident = &Open(stream, breach.reason, /*sequence=*/position, tensor.step(), seen);
+  if (incident == nullptr) incident = &Open(stream, breach.reason, sequence, tensor.step(), seen);
   note(*incident);
   bool news = Activate(*incident, tensor, tensor.step(), seen);
   news |= ApplyVerdict(*incident, breach.verdict);

@@ -76,7 +76,7 @@ class IncidentBook {
                                    Severity severity) const;
   // `note` is called with the incident that takes the breach.
   v1::Incident* OnBreach(const v1::StreamHeader& stream, const Breach& breach, uint64_t key,
-                         uint64_t position, double seen, OnIncident note);
+                         uint64_t sequence, double seen, OnIncident note);
   // Has the incident wait for the tensor to recover.
   void Hold(v1::Incident& incident, uint64_t key, const v1::Incident::Tensor& tensor);
   // `note` is called for each incident that held the tensor.
