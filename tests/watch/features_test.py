@@ -329,6 +329,5 @@ def test_a_wrong_watch_says_why_and_hooks_nothing(writer, arguments, error, says
 
 
 def has_global_hooks():
-    return any(
-        hooks for name, hooks in vars(torch_module).items() if name.startswith("_global_forward")
-    )
+    kinds = ("_global_forward", "_global_backward")
+    return any(hooks for name, hooks in vars(torch_module).items() if name.startswith(kinds))

@@ -6,6 +6,7 @@ The writer works with any release.
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import sys
 from collections.abc import Iterator
@@ -26,14 +27,18 @@ FLOORS = {
 def require(*packages: str) -> None:
     """Raises RuntimeError if one of the packages has been imported, and is too old."""
     for package in packages:
-        version = str(getattr(sys.modules.get(package), "__version__", ""))
-        numbers = tuple(map(int, re.findall(r"\d+", version)))
-        if numbers and numbers < FLOORS[package]:
-            floor = ".".join(map(str, FLOORS[package]))
-            raise RuntimeError(
-                f"summaryd needs {package} {floor} or later to watch, tap or capture, and this is "
-                f"{version}. SummaryWriter works with any release"
-            )
+        _check(package, str(getattr(sys.modules.get(package), "__version__", "")))
+
+
+@functools.cache  # An eager tap asks at each call.
+def _check(package: str, version: str) -> None:
+    numbers = tuple(map(int, re.findall(r"\d+", version)))
+    if numbers and numbers < FLOORS[package]:
+        floor = ".".join(map(str, FLOORS[package]))
+        raise RuntimeError(
+            f"summaryd needs {package} {floor} or later to watch, tap or capture, and this is "
+            f"{version}. SummaryWriter works with any release"
+        )
 
 
 @contextlib.contextmanager

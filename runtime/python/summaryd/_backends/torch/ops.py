@@ -256,8 +256,8 @@ class LiveTracer(OpTracer):
         # For each check that may be bad: its tensor's origin, and its storage.
         self._found: dict[Check, tuple[Origin | None, int]] = {}
         session.on_flagged = self._note_check
-        # Left to skip a frame by itself, the compiler would raise under fullgraph=True.
         internals.import_compiler()  # The job may compile later.
+        # Left to skip a frame by itself, the compiler would raise under fullgraph=True.
         session.undo.enter_context(internals.eagerly())
         self.__enter__()
         session.undo.callback(internals.remove_dispatch_mode, self)
