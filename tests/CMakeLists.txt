@@ -32,7 +32,8 @@ add_test_program(runtime_test
   SOURCES runtime/base/base_test.cc runtime/findings/skip_gate_test.cc
           runtime/findings/tracker_test.cc runtime/numerics/kernels_test.cc
           runtime/spool/spool_test.cc runtime/watch/diagnosis_test.cc runtime/watch/facts_test.cc
-          runtime/watch/heat_map_test.cc runtime/watch/watcher_test.cc runtime/wire/encode_test.cc
+          runtime/watch/heat_map_test.cc runtime/watch/spikes_test.cc
+          runtime/watch/watcher_test.cc runtime/wire/encode_test.cc
           runtime/writer/destination_test.cc
   LIBRARIES runtime_watch runtime_writer Eigen3::Eigen hwy::hwy rapidcheck)
 add_test_program(daemon_test
@@ -41,6 +42,7 @@ add_test_program(daemon_test
           summaryd/alerts/value_monitor_test.cc summaryd/config/config_file_test.cc
           summaryd/events/event_encoder_test.cc summaryd/events/event_reader_test.cc
           summaryd/notify/pacer_test.cc summaryd/notify/pending_test.cc
+          summaryd/provider/sampler_test.cc
           summaryd/server/client_gate_test.cc summaryd/store/folder_test.cc
           summaryd/store/run_names_test.cc summaryd/view/grid_test.cc
   LIBRARIES summaryd_server summaryd_view rapidcheck)
@@ -59,7 +61,7 @@ target_link_libraries(ending_program PRIVATE summaryd::runtime)
 # Always declared, so that clang-tidy knows how to compile them.
 add_custom_target(fuzzers)
 add_library(fuzz_entry OBJECT EXCLUDE_FROM_ALL fuzz/entry.cc)
-target_link_libraries(fuzz_entry PUBLIC test_support runtime_writer summaryd_follow summaryd_shipper)
+target_link_libraries(fuzz_entry PUBLIC test_support runtime_writer summaryd_provider summaryd_shipper)
 foreach(name config events names requests spool storage)
   add_executable(${name}_fuzzer EXCLUDE_FROM_ALL fuzz/${name}_fuzzer.cc)
   target_link_libraries(${name}_fuzzer PRIVATE fuzz_entry)

@@ -77,9 +77,9 @@ def writer(box, monkeypatch):
 
 
 @pytest.fixture
-def device(monkeypatch):
-    from support.device import Device
+def device(writer):
+    from support.device import SimulatedGpu
 
-    simulated = Device()
-    monkeypatch.setattr("torch.cpu.Event", simulated.Event)
-    return simulated
+    with SimulatedGpu().installed() as simulated:
+        yield simulated
+        writer.close()

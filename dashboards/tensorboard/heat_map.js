@@ -109,6 +109,7 @@ export class HeatMap {
   show(data) {
     if (String(data.kinds) !== String(this.data.kinds)) fill(this.kind, data.kinds?.map((kind) => h('option', {value: kind}, KINDS[kind])));
     this.data = data;
+    this.isSkipped = (data.steps ?? []).map(([first, last]) => data.skipped.some(([from, to]) => from <= last && to >= first));
     this.kind.value = data.kind;
     this.kind.hidden = !data.kind;
     const wanted = this.filter.value.toLowerCase();
@@ -172,7 +173,7 @@ export class HeatMap {
     const label = (level) => (this.scale.value === 'growth' ? '×' : '') + short(10 ** level);
     const stops = colors.ramp.map((rgb) => `rgb(${rgb})`);
     fill(this.legend, label(this.low), h('i.ramp', {style: {background: `linear-gradient(90deg, ${stops})`}}), `${this.isCut ? '≥ ' : ''}${label(this.high)}`,
-      [['×', 'NaN'], ['▲', '+Inf'], ['▼', '−Inf']].map(([shape, word]) => [h('b', shape), word]));
+      [['×', 'NaN'], ['▲', '+Inf'], ['▼', '−Inf'], ...(this.isSkipped.includes(true) ? [['▁', 'Update skipped']] : [])].map(([shape, word]) => [h('b', shape), word]));
   }
 
   drawRow(pen, row, index, colors) {
@@ -211,6 +212,8 @@ export class HeatMap {
       const half = pen.measureText(count(last)).width / 2;
       if ((column - anchor) % every === 0 && x - half >= LABELS - 4 && x + half <= width) pen.fillText(count(last), x, AXIS / 2);
     });
+    pen.fillStyle = colors.bad;
+    this.isSkipped.forEach((isSkipped, column) => isSkipped && pen.fillRect(LABELS + column * this.cell, AXIS - 5, this.cell - 1, 3));
   }
 
   moveTo(cursor, scroll) {
@@ -224,6 +227,7 @@ export class HeatMap {
       const [value, [first, last]] = [row.values[this.cursor.column], this.data.steps[this.cursor.column]];
       const steps = first === last ? `step ${count(last)}` : `steps ${count(first)} to ${count(last)}`;
       text = `${row.name}, ${steps}: ${value === null ? 'not seen' : WORDS[value] ?? short(value)}`;
+      if (this.isSkipped[this.cursor.column]) text += '; update skipped';
       if (scroll) keepInView(this.box, this.cursor.row * ROW, ROW + AXIS);
     }
     if (this.readout.textContent !== text) fill(this.readout, text);

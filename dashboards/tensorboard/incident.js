@@ -2,6 +2,8 @@
 
 import {capital, count, fill, h, icon, plural, short, stateOf} from './dom.js';
 
+const REPLAYS = {reproduced: 'Reproduced', not_reproduced: 'Not reproduced', unavailable: 'Unavailable'};
+
 // A tag keeps its own case.
 const titleOf = (tensor) => (tensor.subject == null ? tensor.what : capital(tensor.what));
 
@@ -43,8 +45,11 @@ function facts(incident) {
   const pairs = [
     ['Step', `${count(incident.step)}${first.phase && first.phase !== 'summary' ? `, ${first.phase} phase` : ''}`],
     ['Values', first.name && [contents(first), shape]],
-    ['Op', code(first.op) || (first.subject != null && first.phase !== 'input' && h('span.note', 'Watch with ', code('ops=True'), ' to learn it'))],
+    ['Op', code(first.op) || (first.subject != null && first.phase !== 'input' && !incident.replay && h('span.note', 'Watch with ', code('ops=True'), ' to learn it'))],
     ['Source', code(first.source ?? incident.exit?.source)],
+    ['Facts', first.facts],
+    ['Replay', incident.replay && [REPLAYS[incident.replay], incident.replay_note && `: ${incident.replay_note}`]],
+    ['Skipped', incident.skipped > 0 && plural(incident.skipped, 'update')],
     ['Host', [incident.host || 'unknown', hasRanks && `, rank ${first.rank}`]],
     ['Ranks', hasRanks && `${ranges(incident.ranks)} (${plural(incident.ranks.length, 'rank')} affected)`],
     ['Batch', code(incident.evidence)],

@@ -17,6 +17,19 @@ async function ask(question) {
   return answer;
 }
 
+/** The selection is in the URL of TensorBoard's own page, as in #numerics&run=a&incident=6b1f0a5e30dd. */
+function pickedInUrl() {
+  const given = new URLSearchParams(window.parent.location.hash.slice(1));
+  return {run: given.get('run'), id: given.get('incident')};
+}
+
+function putInUrl({run, id}) {
+  const url = new URL(window.parent.location);
+  const others = url.hash.slice(1).split('&').filter((part) => !/^(run|incident)=/.test(part));
+  url.hash = [...others, `run=${encodeURIComponent(run)}`, ...(id ? [`incident=${encodeURIComponent(id)}`] : [])].join('&');
+  window.parent.history.replaceState(window.parent.history.state, '', url);
+}
+
 function emptyState(logdir) {
   return h('div.empty', h('h3', 'No run has been found yet.'),
     h('p', 'This tab tells whether a run is healthy and, if not, which tensor went NaN first. It is watching ', h('code', logdir), '.'),
@@ -38,7 +51,13 @@ class Tab {
     this.empty = h('div');
     this.shown = {};
     // Until the user picks something, the page follows the worst that there is.
-    this.picked = {};
+    this.picked = pickedInUrl();
+    window.parent.addEventListener('hashchange', () => {
+      const picked = pickedInUrl();
+      if (!picked.run && !picked.id) return;
+      this.picked = picked;
+      if (this.overview) this.guarded(() => this.update());
+    });
   }
 
   /** Whether `part` has yet to show `value`. */
@@ -72,6 +91,7 @@ class Tab {
 
   choose(run, id) {
     this.picked = {run, id};
+    putInUrl(this.picked);
     this.guarded(() => this.update());
   }
 
@@ -83,7 +103,8 @@ class Tab {
     if (!runs.length) return;
     if (this.isNews('runs', runs)) this.runs.show(runs);
 
-    const run = (this.run = runs.find((one) => one.name === this.picked.run) ?? runs[0]);
+    const hasPicked = (one) => one.incidents.some(({id}) => id === this.picked.id);
+    const run = (this.run = runs.find((one) => one.name === this.picked.run) ?? runs.find(hasPicked) ?? runs[0]);
     const gist = run.incidents.find((one) => one.id === this.picked.id) ?? mainIncident(run);
     const isTurn = this.isNews('choice', [run.name, gist?.id]);
     this.runs.list.mark(run.name, isTurn);

@@ -1,7 +1,8 @@
-"""The Numerics tab's end in TensorBoard. It passes the page's questions to `summaryd view`."""
+"""The Numerics tab's end in TensorBoard. It passes the page's questions on to summaryd."""
 
 from __future__ import annotations
 
+import base64
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tensorboard import plugin_util
 from tensorboard.backend import http_util
 from tensorboard.plugins import base_plugin
 from werkzeug.wrappers import Request
@@ -17,7 +19,7 @@ from werkzeug.wrappers import Request
 from summaryd._writer import program
 
 _TYPES = {".js": "text/javascript", ".css": "text/css"}
-_NO_FOLDER = "The Numerics tab reads a folder on this host. Start TensorBoard with --logdir DIR."
+_NO_FOLDER = "The Numerics tab needs `summaryd tensorboard`, or a folder of this host as --logdir."
 
 
 class NumericsPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
@@ -25,6 +27,8 @@ class NumericsPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
 
     def __init__(self, context: Any) -> None:
         self._logdir = os.path.expanduser(getattr(context.flags, "logdir", None) or "")
+        has_provider = getattr(context.flags, "grpc_data_provider", None)
+        self._provider: Any = context.data_provider if has_provider else None
         # One for each kind of question, so that a long first read holds up no other.
         self._viewers = {what: _Viewer(self._logdir) for what in ("overview", "heat_map")}
         self._viewers["incident"] = self._viewers["overview"]
@@ -48,9 +52,27 @@ class NumericsPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
             viewer = self._viewers[question["what"]]
         except (KeyError, TypeError, ValueError):
             return http_util.Respond(request, "no such question", "text/plain", code=400)
-        if not self._logdir or "://" in self._logdir:
-            return http_util.Respond(request, {"error": _NO_FOLDER}, "application/json")
-        return http_util.Respond(request, viewer.ask(question), "application/json")
+        if self._provider is not None:
+            answer = self._ask_provider(request, question)
+        elif not self._logdir or "://" in self._logdir:
+            answer = _error(_NO_FOLDER)
+        else:
+            answer = viewer.ask(question)
+        return http_util.Respond(request, answer, "application/json")
+
+    def _ask_provider(self, request: Request, question: Any) -> bytes:
+        """The question travels as the key of a blob."""
+        key = "ask." + base64.urlsafe_b64encode(json.dumps(question).encode()).decode()
+        try:
+            return bytes(
+                self._provider.read_blob(plugin_util.context(request.environ), blob_key=key)
+            )
+        except Exception as error:
+            return _error(str(error).removeprefix("Not found: "))
+
+
+def _error(text: str) -> bytes:
+    return json.dumps({"error": text}).encode()
 
 
 def _serve_file(path: Path) -> Callable[..., Any]:
@@ -60,7 +82,7 @@ def _serve_file(path: Path) -> Callable[..., Any]:
 
 
 class _Viewer:
-    """Its process starts with the first question, and ends when TensorBoard does."""
+    """Runs `summaryd view`. That starts with the first question, and ends when TensorBoard does."""
 
     def __init__(self, logdir: str) -> None:
         self._command = [program.PATH, "view", os.path.abspath(logdir)]
@@ -79,5 +101,5 @@ class _Viewer:
                 self._process.stdin.flush()
                 answer: bytes = self._process.stdout.readline()
             except OSError as error:
-                return json.dumps({"error": f"Cannot run summaryd: {error}"}).encode()
-        return answer or json.dumps({"error": "summaryd ended; see TensorBoard's log."}).encode()
+                return _error(f"Cannot run summaryd: {error}")
+        return answer or _error("summaryd ended; see TensorBoard's log.")

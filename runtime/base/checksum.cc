@@ -5,12 +5,34 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+#include <cstring>
+
 #include "absl/strings/str_format.h"
 #include "runtime/base/clock.h"
 
 namespace summaryd {
 
+#ifdef __x86_64__
+namespace {
+
+// ISA-L takes longer to start than this takes for the whole of a scalar's record.
+[[gnu::target("sse4.2")]] uint32_t ShortCrc32c(std::string_view bytes, uint32_t seed) {
+  uint64_t crc = ~seed;
+  for (uint64_t word = 0; bytes.size() >= sizeof word; bytes.remove_prefix(sizeof word)) {
+    std::memcpy(&word, bytes.data(), sizeof word);
+    crc = __builtin_ia32_crc32di(crc, word);
+  }
+  for (const char byte : bytes) crc = __builtin_ia32_crc32qi(crc, byte);
+  return ~static_cast<uint32_t>(crc);
+}
+
+}  // namespace
+#endif
+
 uint32_t Crc32c(std::string_view bytes, uint32_t seed) {
+#ifdef __x86_64__
+  if (bytes.size() <= 256 && __builtin_cpu_supports("sse4.2")) return ShortCrc32c(bytes, seed);
+#endif
   // ISA-L only reads the buffer, though its signature does not say so.
   auto* data = reinterpret_cast<unsigned char*>(const_cast<char*>(bytes.data()));
   return ~crc32_iscsi(data, static_cast<int>(bytes.size()), ~seed);

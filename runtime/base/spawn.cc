@@ -18,13 +18,6 @@
 namespace summaryd {
 namespace {
 
-std::vector<char*> PointersTo(std::vector<std::string>& words) {
-  std::vector<char*> pointers;
-  pointers.reserve(words.size() + 1);
-  for (std::string& word : words) pointers.push_back(word.data());
-  return pointers;
-}
-
 // Whether a shell in the working folder would find the program.
 bool CanFind(const SpawnOptions& options) {
   const std::string& program = options.argv[0];
@@ -39,6 +32,18 @@ bool CanFind(const SpawnOptions& options) {
 }
 
 }  // namespace
+
+std::vector<char*> NullTerminated(std::vector<std::string>& words) {
+  std::vector<char*> pointers(words.size() + 1);
+  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
+  return pointers;
+}
+
+std::vector<std::string> VariablesOf(const Environment& environment) {
+  std::vector<std::string> variables;
+  for (const auto& [name, value] : environment) variables.push_back(absl::StrCat(name, "=", value));
+  return variables;
+}
 
 std::vector<int> OtherDescriptors() {
   std::vector<int> descriptors;
@@ -81,13 +86,9 @@ absl::StatusOr<pid_t> Spawn(SpawnOptions options) {
   posix_spawnattr_setflags(&attributes, (options.keep_terminal ? 0 : POSIX_SPAWN_SETSID) |
                                             POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
 
-  std::vector<char*> argv = PointersTo(options.argv);
-  argv.push_back(nullptr);
-  std::vector<std::string> variables;
-  for (const auto& [name, value] : options.environment)
-    variables.push_back(absl::StrCat(name, "=", value));
-  std::vector<char*> environment = PointersTo(variables);
-  environment.push_back(nullptr);
+  const std::vector<char*> argv = NullTerminated(options.argv);
+  std::vector<std::string> variables = VariablesOf(options.environment);
+  const std::vector<char*> environment = NullTerminated(variables);
   pid_t pid = 0;
   const int error =
       posix_spawnp(&pid, argv[0], &files, &attributes, argv.data(), environment.data());

@@ -22,6 +22,10 @@ struct SpawnOptions {
 };
 // NOLINTEND(readability-redundant-member-init)
 
+// The forms that exec takes.
+std::vector<char*> NullTerminated(std::vector<std::string>& words);
+std::vector<std::string> VariablesOf(const Environment& environment);
+
 // This process's descriptors but for stdin, stdout and stderr, for a child to close. glibc 2.28 has
 // no closefrom().
 std::vector<int> OtherDescriptors();

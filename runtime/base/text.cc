@@ -7,6 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 
 namespace summaryd {
 namespace {
@@ -60,6 +61,11 @@ std::string PercentEncode(std::string_view text, std::string_view kept) {
     }
   }
   return encoded;
+}
+
+std::string ShellWord(const std::string& text) {
+  if (!text.empty() && PercentEncode(text, "-_./:") == text) return text;
+  return "'" + absl::StrReplaceAll(text, {{"'", R"('\'')"}}) + "'";
 }
 
 std::string PercentDecode(std::string_view text) {

@@ -22,6 +22,9 @@ std::string Printable(std::string_view text, size_t max_bytes = 200);
 // Printable(text) in double quotes.
 std::string Quoted(std::string_view text);
 
+// `text` as one word of a POSIX shell, in quotes if it needs them.
+std::string ShellWord(const std::string& text);
+
 // Leaves letters, digits and the characters of `kept` as they are.
 std::string PercentEncode(std::string_view text, std::string_view kept = "");
 

@@ -96,6 +96,18 @@ struct Magnitudes {
   std::vector<float> values;
 };
 
+struct Spike {
+  double value = 0;
+  double usual = 0;
+};
+
+struct Skips {
+  uint64_t for_damage = 0;
+  uint64_t for_spikes = 0;
+
+  uint64_t total() const { return for_damage + for_spikes; }
+};
+
 struct Finding {
   Counts counts;
   uint64_t occurrences = 0;
@@ -110,6 +122,9 @@ struct Finding {
   Timing timing;
   uint32_t attempt = 0;
   bool under_watch = false;
+  bool without_scaler = false;
+  std::optional<Spike> spike;
+  Skips skips;
 };
 
 struct TaggedFinding {

@@ -19,15 +19,19 @@ void Quantize(const TensorView& tensor, uint8_t* out, Stats& stats) {
     stats.counts.size += ElementCount(tensor);
     return;
   }
-  ForEachBlock(tensor, [&](auto block) {
-    Accumulate(block, stats);
-    out = std::ranges::transform(block, out, [](auto value) {
-            // In float, as PyTorch does. The comparisons send NaN to 0.
-            const float scaled = static_cast<float>(value) * 255;
-            const float floored = scaled > 0 ? scaled : 0;
-            return static_cast<uint8_t>(static_cast<int>(floored < 255 ? floored : 255));
-          }).out;
-  });
+  const auto scale = [&](std::span<const float> block) {
+    ScaleToBytes(block, std::exchange(out, out + block.size()));
+  };
+  ForEachBlock(
+      tensor,
+      [&](std::span<const float> block) {
+        Accumulate(block, stats);
+        scale(block);
+      },
+      [&](std::span<const double> block) {
+        Accumulate(block, stats);
+        scale(std::vector<float>(block.begin(), block.end()));
+      });
 }
 
 }  // namespace

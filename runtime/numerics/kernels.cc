@@ -221,6 +221,21 @@ int16_t MaxOf16(const int16_t* bits, size_t count) { return MaxWithoutSign(bits,
 int32_t MaxOf32(const int32_t* bits, size_t count) { return MaxWithoutSign(bits, count); }
 int64_t MaxOf64(const int64_t* bits, size_t count) { return MaxWithoutSign(bits, count); }
 
+void ScaleFloats(const float* values, size_t count, uint8_t* out) {
+  const auto scale = [&](auto d, size_t i) HWY_ATTR {
+    const auto top = hn::Set(d, 255);
+    const auto scaled = hn::Mul(hn::LoadU(d, values + i), top);
+    const auto clamped = hn::Min(hn::IfThenElseZero(hn::Gt(scaled, hn::Zero(d)), scaled), top);
+    const hn::Rebind<uint8_t, decltype(d)> bytes;
+    hn::StoreU(hn::DemoteTo(bytes, hn::ConvertTo(hn::RebindToSigned<decltype(d)>(), clamped)),
+               bytes, out + i);
+  };
+  const hn::ScalableTag<float> d;
+  size_t i = 0;
+  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) scale(d, i);
+  for (; i < count; ++i) scale(hn::CappedTag<float, 1>(), i);
+}
+
 void InterleaveBytes(const uint8_t* red, const uint8_t* green, const uint8_t* blue, size_t count,
                      uint8_t* out) {
   const hn::ScalableTag<uint8_t> d;
@@ -282,6 +297,7 @@ HWY_EXPORT(AccumulateBrainFloats);
 HWY_EXPORT(MaxOf16);
 HWY_EXPORT(MaxOf32);
 HWY_EXPORT(MaxOf64);
+HWY_EXPORT(ScaleFloats);
 HWY_EXPORT(InterleaveBytes);
 HWY_EXPORT(WidenHalves);
 HWY_EXPORT(WidenBrainFloats);
@@ -310,6 +326,9 @@ int64_t MaxMagnitudeBits(std::span<const int64_t> bits) {
   return HWY_DYNAMIC_DISPATCH(MaxOf64)(bits.data(), bits.size());
 }
 
+void ScaleToBytes(std::span<const float> values, uint8_t* out) {
+  HWY_DYNAMIC_DISPATCH(ScaleFloats)(values.data(), values.size(), out);
+}
 void Interleave(const uint8_t* red, const uint8_t* green, const uint8_t* blue, size_t count,
                 uint8_t* out) {
   HWY_DYNAMIC_DISPATCH(InterleaveBytes)(red, green, blue, count, out);

@@ -24,6 +24,9 @@ int16_t MaxMagnitudeBits(std::span<const int16_t> bits);
 int32_t MaxMagnitudeBits(std::span<const int32_t> bits);
 int64_t MaxMagnitudeBits(std::span<const int64_t> bits);
 
+// From 0 to 1, to 0 to 255, in float as PyTorch does it. NaN gives 0.
+void ScaleToBytes(std::span<const float> values, uint8_t* out);
+
 // From three planes of `count` bytes to RGB pixels.
 void Interleave(const uint8_t* red, const uint8_t* green, const uint8_t* blue, size_t count,
                 uint8_t* out);

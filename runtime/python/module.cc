@@ -257,6 +257,8 @@ void Define(nb::module_& module) {
     ObserveStopSignals();
   });
   module.def("excuse_ending", [] { Process::Get().ExcuseEnding(); });
+  module.def("set_cut_short", [](bool on) { Process::Get().SetCutShort(on); });
+  module.def("tell", [](const std::string& text) { Tell(text); });
   module.def("fail", [](const nb::bytes& type, const nb::bytes& message, const nb::bytes& source) {
     Process::Get().Fail(ToString(type), ToString(message), ToString(source));
   });

@@ -23,37 +23,42 @@ class TorchReader {
 
   // Whether the tensor is a plain one in main memory, and finite. If so, notes its magnitude.
   bool IsPlainAndFinite(nb::handle tensor, Trace& trace, uint32_t site) const {
-    const auto is_its_type = [&](const nb::object& type) { return tensor.type().is(type); };
-    if (std::ranges::none_of(plain_types_, is_its_type) || !tensor.attr(is_cpu_).is(Py_True) ||
-        tensor.attr(is_nested_).is(Py_True)) {
-      return false;
-    }
-    const std::optional<Stats> stats = StatsOf(tensor);
-    if (!stats || stats->counts.nonfinite() > 0) return false;
-    trace.NoteFinite(site, stats->magnitude());
-    return true;
+    return Note(tensor, trace, site, /*with_squares=*/false);
   }
 
   // Does that for many tensors, and returns the indexes of those for which it is false.
   std::vector<size_t> CheckMany(const nb::list& tensors, Trace& trace,
-                                const std::vector<uint32_t>& sites) const {
+                                const std::vector<uint32_t>& sites, bool with_squares) const {
     std::vector<size_t> others;
     for (size_t i = 0; i < tensors.size(); ++i) {
-      if (!IsPlainAndFinite(tensors[i], trace, sites.at(i))) others.push_back(i);
+      if (!Note(tensors[i], trace, sites.at(i), with_squares)) others.push_back(i);
     }
     return others;
   }
 
   // Takes a strided tensor in main memory, of any class. Returns None if it cannot be read.
-  std::optional<Stats> StatsOf(nb::handle tensor) const {
+  std::optional<Stats> StatsOf(nb::handle tensor, bool with_squares) const {
     const std::optional<TensorView> view = ViewOf(tensor);
     if (!view) return std::nullopt;
     std::optional<ReleasedGil> released;
     if (ElementCount(*view) >= kElementsWorthReleasingTheGil) released.emplace();
-    return CheckFinite(*view);
+    return with_squares ? ComputeStats(*view) : CheckFinite(*view);
   }
 
  private:
+  bool Note(nb::handle tensor, Trace& trace, uint32_t site, bool with_squares) const {
+    const auto is_its_type = [&](const nb::object& type) { return tensor.type().is(type); };
+    if (std::ranges::none_of(plain_types_, is_its_type) || !tensor.attr(is_cpu_).is(Py_True) ||
+        tensor.attr(is_nested_).is(Py_True)) {
+      return false;
+    }
+    const std::optional<Stats> stats = StatsOf(tensor, with_squares);
+    if (!stats || stats->counts.nonfinite() > 0) return false;
+    trace.NoteFinite(site, stats->magnitude());
+    if (with_squares) trace.NoteSquares(site, stats->sum_squares);
+    return true;
+  }
+
   std::optional<TensorView> ViewOf(nb::handle tensor) const {
     const nb::object dtype = tensor.attr(dtype_);
     const auto known =
@@ -103,7 +108,7 @@ void DefineTorchTensors(nb::module_& module) {
       .def(nb::init<std::vector<nb::object>, std::vector<nb::object>>())
       .def("is_plain_and_finite", &TorchReader::IsPlainAndFinite)
       .def("check_many", &TorchReader::CheckMany)
-      .def("stats_of", &TorchReader::StatsOf);
+      .def("stats_of", &TorchReader::StatsOf, nb::arg("tensor"), nb::arg("with_squares") = false);
 }
 
 }  // namespace summaryd::python

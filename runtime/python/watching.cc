@@ -39,6 +39,16 @@ std::vector<std::pair<size_t, Stats>> NoteMinMax(Trace& trace, const std::vector
   return bad;
 }
 
+// The norm of those sites' tensors together, or NaN if none was measured since the last call.
+double TakeNorm(Trace& trace, const std::vector<uint32_t>& sites) {
+  double sum = NAN;
+  for (const uint32_t site : sites) {
+    if (site < trace.squares.size() && trace.squares[site] >= 0)
+      sum = (std::isnan(sum) ? 0 : sum) + std::exchange(trace.squares[site], -1);
+  }
+  return std::sqrt(sum);
+}
+
 std::string TextOf(nb::handle text, size_t max_bytes) {
   return RepairUtf8(ToString(nb::cast<nb::bytes>(text.attr("encode")("utf-8", "replace"))),
                     max_bytes);
@@ -97,15 +107,21 @@ Preview PreviewStep(const Watcher& watcher, const Trace& trace, bool scaled) {
 // Reports the step's findings. Returns the cause of its damage in words, or an empty string.
 std::string Judge(Watcher& watcher, PythonWriter& writer, const Trace& trace, int64_t number,
                   double time, uint64_t order, std::optional<double> scale, bool updated,
-                  int replay, nb::handle note, const nb::callable& save_evidence) {
-  const Watcher::Step step = {.number = number,
-                              .unix_seconds = time,
-                              .order = order,
-                              .scale = scale,
-                              .updated = updated,
-                              .attempt = writer.core->AttemptOfStep(number, !watcher.has_judged()),
-                              .replay = static_cast<Replay>(replay),
-                              .note = TextOf(note, 600)};
+                  int replay, nb::handle note, const nb::callable& save_evidence,
+                  const std::vector<std::pair<double, double>>& sizes,
+                  std::pair<uint64_t, uint64_t> dropped) {
+  Watcher::Step step = {.number = number,
+                        .unix_seconds = time,
+                        .order = order,
+                        .scale = scale,
+                        .updated = updated,
+                        .attempt = writer.core->AttemptOfStep(number, !watcher.has_judged()),
+                        .replay = static_cast<Replay>(replay),
+                        .note = TextOf(note, 600),
+                        .sizes = {},
+                        .dropped = {.for_damage = dropped.first, .for_spikes = dropped.second}};
+  for (const auto& [loss, norm] : sizes)
+    step.sizes.push_back({.loss = loss, .gradient_norm = norm});
   const Watcher::Outcome outcome = watcher.Judge(
       trace, step, [&] { return ToString(nb::cast<nb::bytes>(UnlessExiting(save_evidence))); });
   writer.core->ReportStep(outcome.findings, number, time, outcome.skipped);
@@ -165,6 +181,11 @@ void DefineWatching(nb::module_& module) {
       .def("note_finite", &Trace::NoteFinite)
       .def("note_min_max", NoteMinMax)
       .def("forget_checks", [](Trace& trace) { trace.checks.clear(); })
+      .def("note_squares",
+           [](Trace& trace, const std::vector<uint32_t>& sites, const std::vector<double>& sums) {
+             for (size_t i = 0; i < sites.size(); ++i) trace.NoteSquares(sites[i], sums.at(i));
+           })
+      .def("take_norm", TakeNorm)
       .def("largest", [](const Trace& trace, const std::vector<uint32_t>& sites) {
         double largest = 0;
         for (const uint32_t site : sites)
@@ -200,7 +221,16 @@ void DefineWatching(nb::module_& module) {
       .def("add_check", AddCheck, "trace"_a, "check"_a, "stats"_a, "order"_a, "given"_a)
       .def("preview", PreviewStep, "trace"_a, "scaled"_a)
       .def("judge", Judge, "writer"_a, "trace"_a, "number"_a, "time"_a, "order"_a, "scale"_a.none(),
-           "updated"_a, "replay"_a, "note"_a, "save_evidence"_a)
+           "updated"_a, "replay"_a, "note"_a, "save_evidence"_a, "sizes"_a, "dropped"_a)
+      .def("is_spike",
+           [](const Watcher& watcher, size_t optimizer, double loss, double norm) {
+             return watcher.IsSpike(optimizer, {.loss = loss, .gradient_norm = norm});
+           })
+      .def("is_spiking", &Watcher::is_spiking)
+      .def("report_skips",
+           [](Watcher& watcher, PythonWriter& writer) {
+             writer.core->ReportFindings(watcher.UnreportedSkips());
+           })
       .def("finish", FinishWatch);
 
   DefineFunction(module, "check_array", CheckArray);

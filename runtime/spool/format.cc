@@ -126,18 +126,17 @@ std::optional<Frame> ParseFrame(std::string_view segment, size_t offset, uint64_
     return std::nullopt;
   }
   const std::string_view payload = segment.substr(offset + sizeof header, length);
-  Frame frame = {.first_sequence = header.sequence,
-                 .sequence = header.sequence,
-                 .record = payload,
-                 .begin = offset,
-                 .end = offset + FrameBytes(length)};
-  if ((header.length_and_flag & kGapFlag) != 0) {
-    if (length != sizeof frame.first_sequence) return std::nullopt;
-    std::memcpy(&frame.first_sequence, payload.data(), length);
-    if (frame.first_sequence == 0 || frame.first_sequence > frame.sequence) return std::nullopt;
-    frame.record.reset();
+  uint64_t first_sequence = header.sequence;
+  const bool is_gap = (header.length_and_flag & kGapFlag) != 0;
+  if (is_gap) {
+    if (length != sizeof first_sequence) return std::nullopt;
+    std::memcpy(&first_sequence, payload.data(), length);
+    if (first_sequence == 0 || first_sequence > header.sequence) return std::nullopt;
   }
-  return frame;
+  // Built in place, because a copy would stall on the stores before it.
+  return std::make_optional<Frame>(first_sequence, header.sequence,
+                                   is_gap ? std::nullopt : std::optional(payload), offset,
+                                   offset + FrameBytes(length));
 }
 
 std::optional<Frame> FindFrame(std::string_view segment, size_t offset, uint64_t stream_id) {

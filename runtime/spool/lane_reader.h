@@ -47,6 +47,7 @@ class LaneReader {
   // The last sequence number that was returned.
   uint64_t last() const { return last_; }
   // Counts the segments that were opened.
+  size_t segment_bytes() const { return segment_.size(); }
   uint64_t segment_index() const { return segment_index_; }
 
  private:

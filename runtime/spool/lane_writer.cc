@@ -29,7 +29,20 @@ void WarmUp(const std::string& path, size_t size) {
     std::ignore = pwritev(file->get(), parts.data(), static_cast<int>(parts.size()), 0);
 }
 
+std::string SparePath(const JobDir& job) { return job.path() + "/spare"; }
+
 }  // namespace
+
+void PrepareSpareSegment(const JobDir& job, size_t current_segment_bytes) {
+  const std::string spare = SparePath(job);
+  if (current_segment_bytes != kMaxSegmentBytes || access(spare.c_str(), F_OK) == 0) return;
+  const std::string draft = spare + ".new";
+  if (Mapping::Reserve(draft, O_CREAT, kMaxSegmentBytes).ok()) {
+    WarmUp(draft, kMaxSegmentBytes);
+    if (rename(draft.c_str(), spare.c_str()) == 0) return;
+  }
+  unlink(draft.c_str());
+}
 
 bool LaneWriter::AppendSlowly(std::string_view record, Weight weight) {
   const size_t bytes = FrameBytes(record.size()) + kGapFrameBytes;
@@ -138,7 +151,9 @@ absl::Status LaneWriter::StartSegment(size_t bytes, Weight weight) {
 
   const SegmentName name = {.index = segments_made_ + 1, .first_sequence = accounted_ + 1};
   const std::string path = stream_->path + "/" + name.Format(lane_);
-  absl::StatusOr<Mapping> segment = Mapping::Reserve(path, O_CREAT | O_EXCL, size);
+  const bool is_spare =
+      size == kMaxSegmentBytes && rename(SparePath(*stream_->job).c_str(), path.c_str()) == 0;
+  absl::StatusOr<Mapping> segment = Mapping::Reserve(path, is_spare ? 0 : O_CREAT | O_EXCL, size);
   if (!segment.ok()) {
     unlink(path.c_str());
     return segment.status();
@@ -146,7 +161,8 @@ absl::Status LaneWriter::StartSegment(size_t bytes, Weight weight) {
   stream_->job->page().used_bytes += static_cast<int64_t>(size);
   ++segments_made_;
   segment_name_ = name.Format(lane_);
-  if (weight == Weight::kSmall && bytes > 0 && size > kLargeRecordBytes) WarmUp(path, size);
+  if (!is_spare && weight == Weight::kSmall && bytes > 0 && size > kLargeRecordBytes)
+    WarmUp(path, size);
   segment_ = *std::move(segment);
   offset_ = stream_->preamble.copy(segment_.data(), size);
   return absl::OkStatus();

@@ -19,6 +19,10 @@ enum class Weight : uint8_t {
   kUrgent,  // Findings: only when all is used.
 };
 
+// For the Shipper, once a writer fills segments of the largest size. It makes the file of the job's
+// next one, because getting fresh pages takes most of the time of logging an image.
+void PrepareSpareSegment(const JobDir& job, size_t current_segment_bytes);
+
 // Appends records to one lane of a stream. Not thread-safe.
 class LaneWriter {
  public:

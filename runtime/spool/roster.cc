@@ -37,8 +37,8 @@ std::vector<RosterEntry> ReadRoster(const std::string& folder) {
     entries.push_back({.header = std::string(preamble->stream_header),
                        .last_step = control.last_step,
                        .alive_unix_seconds = control.alive_unix_seconds,
-                       .ended_badly = control.closed == 1 ? !control.exit.Load().empty()
-                                                          : control.death_is_normal == 0});
+                       .died = control.closed != 1 && control.death_is_normal == 0,
+                       .exit = control.closed == 1 ? control.exit.Load() : ""});
   }
   return entries;
 }

@@ -18,7 +18,8 @@ struct RosterEntry {
   std::string header;  // A summaryd.v1.StreamHeader.
   int64_t last_step = 0;
   double alive_unix_seconds = 0;
-  bool ended_badly = false;
+  bool died = false;
+  std::string exit;  // A summaryd.v1.Exit.
 };
 
 std::vector<RosterEntry> ReadRoster(const std::string& folder);

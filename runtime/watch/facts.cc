@@ -95,6 +95,8 @@ Facts FactsOf(const FailedOp& op) {
     return {.fault = kNoTargets, .text = "a sum over no targets is divided by their count, 0"};
   } else if (const std::optional<Facts> facts = OfDomain(op)) {
     return *facts;
+  } else if (only_nan && op.name == "gather") {
+    return {.fault = kUnknown, .text = "an index is out of range, so gather filled in NaN"};
   } else if (only_nan && op.name.starts_with("nll_loss")) {
     return {.fault = kNoTargets,
             .text = "the loss is a mean over no targets, since every label is ignored"};

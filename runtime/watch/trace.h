@@ -33,7 +33,13 @@ struct Trace {
     magnitudes[site] = std::max(magnitudes[site], magnitude);
   }
 
+  void NoteSquares(uint32_t site, double sum) {
+    if (site >= squares.size()) squares.resize(site + 1, -1);
+    squares[site] = sum;
+  }
+
   std::vector<double> magnitudes;  // By site. Negative where no finite tensor was seen.
+  std::vector<double> squares;     // By site, the latest sum of squares. Negative if there is none.
   std::vector<Check> checks;       // In execution order.
 };
 

@@ -13,6 +13,10 @@ namespace {
 
 constexpr size_t kMaxLeadUp = 6;
 constexpr double kNotableGrowth = 10;
+// After this many spikes, one is reported each minute at most. Its batch is then saved only if it
+// is twice as high as any before.
+constexpr uint64_t kPromptSpikes = 10;
+constexpr double kSecondsBetweenSpikes = 60;
 constexpr std::array kHarms = {Harm::kDamage, Harm::kContained, Harm::kNone};
 
 size_t At(Harm harm) { return static_cast<size_t>(harm); }
@@ -109,6 +113,9 @@ Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step, SaveEviden
     reported[lasting_cause_->site] |= 1U << At(Harm::kDamage);
     Report(*lasting_cause_, Harm::kDamage, step, outcome);
   }
+  if (diagnosis.harm != Harm::kDamage && !diagnosis.skipped)
+    FollowSizes(trace, step, save_evidence, outcome);
+  FollowSkips(step, outcome);
   NoteFiniteSites(trace, reported, step, outcome);
   return outcome;
 }
@@ -251,7 +258,80 @@ void Watcher::FollowScaler(const Trace& trace, const Diagnosis& diagnosis, const
   outcome.findings.push_back(*first_skip_);
 }
 
-std::vector<Growth> Watcher::LeadUp(const Trace& trace, int64_t step) const {
+bool Watcher::IsSpike(size_t optimizer, const Sizes& sizes) const {
+  return optimizer < windows_.size() &&
+         (windows_[optimizer].loss.Test(sizes.loss) ||
+          windows_[optimizer].gradient_norm.Test(sizes.gradient_norm));
+}
+
+void Watcher::FollowSizes(const Trace& trace, const Step& step, SaveEvidence save_evidence,
+                          Outcome& outcome) {
+  windows_.resize(std::max(windows_.size(), step.sizes.size()));
+  std::optional<Spike> spike;
+  bool is_loss = false;
+  for (size_t i = 0; i < step.sizes.size(); ++i) {
+    const auto& [loss, gradient_norm] = step.sizes[i];
+    if (const auto found = windows_[i].loss.Test(loss); found && !is_loss) {
+      spike = found;
+      is_loss = true;
+    }
+    if (!spike) spike = windows_[i].gradient_norm.Test(gradient_norm);
+    windows_[i].loss.Add(loss);
+    windows_[i].gradient_norm.Add(gradient_norm);
+  }
+  const bool was_spiking = is_spiking();
+  steps_since_spike_ = spike ? 0 : std::min(steps_since_spike_ + 1, kSpikeSteps);
+  if (!spike) return;
+  const double height = (spike->value - spike->usual) / std::abs(spike->usual);
+  const bool is_highest = height > 2 * highest_spike_;
+  const bool is_prompt = spikes_reported_ < kPromptSpikes;
+  const bool is_due = step.unix_seconds - spike_reported_unix_seconds_ >= kSecondsBetweenSpikes;
+  if (!is_highest && (was_spiking || !(is_prompt || is_due))) return;
+  ++spikes_reported_;
+  spike_reported_unix_seconds_ = step.unix_seconds;
+  skip_counter_.Report(outcome.findings);  // Those belong to the spike before.
+
+  Finding finding;
+  finding.harm = Harm::kNone;
+  finding.spike = spike;
+  finding.attempt = step.attempt;
+  Watched& watched = finding.watched.emplace();
+  watched.phase = is_loss ? Phase::kLoss : Phase::kBackward;
+  if (is_prompt || is_highest) watched.evidence = RepairUtf8(save_evidence());
+  highest_spike_ = std::max(highest_spike_, height);
+  for (Growth& growth : Grown(trace, step.number, 1)) {
+    if (growth.subject == Subject::kGradient && watched.lead_up.size() < kMaxLeadUp)
+      watched.lead_up.push_back(std::move(growth));
+  }
+  outcome.findings.push_back({.tag = is_loss ? "loss" : "gradient norm",
+                              .step = step.number,
+                              .unix_seconds = step.unix_seconds,
+                              .finding = std::move(finding)});
+}
+
+void Watcher::FollowSkips(const Step& step, Outcome& outcome) {
+  if (step.dropped.total() == 0) {
+    if (step.updated) skip_counter_.Updated(step.number, step.unix_seconds, outcome.findings);
+    return;
+  }
+  TaggedFinding cause = {
+      .tag = "", .step = step.number, .unix_seconds = step.unix_seconds, .finding = {}};
+  cause.finding.attempt = step.attempt;
+  if (lasting_cause_) {
+    cause.tag = sites_[lasting_cause_->site].name;
+    cause.finding.counts = lasting_cause_->counts;
+    cause.finding.watched = lasting_cause_->watched;
+  }
+  skip_counter_.Dropped(step.dropped, cause, outcome.findings);
+}
+
+std::vector<TaggedFinding> Watcher::UnreportedSkips() {
+  std::vector<TaggedFinding> findings;
+  skip_counter_.Report(findings);
+  return findings;
+}
+
+std::vector<Growth> Watcher::Grown(const Trace& trace, int64_t step, double factor) const {
   std::vector<std::pair<double, Growth>> grown;
   for (uint32_t site = 0; site < sites_.size(); ++site) {
     const Site& place = sites_[site];
@@ -263,15 +343,22 @@ std::vector<Growth> Watcher::LeadUp(const Trace& trace, int64_t step) const {
     const double usual =
         std::ranges::max(std::span(recent).first((recent.size() + 2) / 3), {}, &Sample::value)
             .value;
-    if (usual == 0 || recent.back().value < kNotableGrowth * usual) continue;
+    if (usual == 0 || recent.back().value < factor * usual) continue;
     const double growth = recent.back().value / usual;
     grown.emplace_back(
         growth, Growth{.name = place.name, .subject = place.subject, .recent = std::move(recent)});
   }
   std::ranges::sort(grown, std::greater(), &std::pair<double, Growth>::first);
+  std::vector<Growth> sorted;
+  sorted.reserve(grown.size());
+  for (auto& [growth, entry] : grown) sorted.push_back(std::move(entry));
+  return sorted;
+}
+
+std::vector<Growth> Watcher::LeadUp(const Trace& trace, int64_t step) const {
   // Take two of each subject at most, or the gradients alone would fill the list.
   std::multimap<Subject, Growth> chosen;
-  for (auto& [growth, entry] : grown) {
+  for (Growth& entry : Grown(trace, step, kNotableGrowth)) {
     const Subject subject = entry.subject;
     if (chosen.size() < kMaxLeadUp && chosen.count(subject) < 2)
       chosen.emplace(subject, std::move(entry));
@@ -318,6 +405,7 @@ std::vector<Magnitudes> Watcher::WithSiteNames(std::vector<Magnitudes> rows) {
 Watcher::Outcome Watcher::Finish(const Step& step) {
   Outcome outcome;
   outcome.rows = WithSiteNames(heat_map_.Finish());
+  outcome.findings = UnreportedSkips();
   for (Site& place : sites_) {
     for (const Harm harm : kHarms) {
       if (auto finding = RecoverIfFinite(place.health[At(harm)])) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -12,6 +13,8 @@
 #include "runtime/findings/tracker.h"
 #include "runtime/watch/diagnosis.h"
 #include "runtime/watch/heat_map.h"
+#include "runtime/watch/skips.h"
+#include "runtime/watch/spikes.h"
 
 namespace summaryd {
 
@@ -19,14 +22,16 @@ namespace summaryd {
 // no framework. Not thread-safe.
 class Watcher {
  public:
-  // A loss scaler that skips this many updates in a row has stalled the job.
-  static constexpr int kMaxSkips = 30;
-
   // Adds a site, which is a place in the model that gets checked, and returns its number.
   uint32_t AddSite(const std::string& name, Subject subject);
   // Appends a check to the trace, with what is known of its site.
   void AddCheck(Trace& trace, Check check);
 
+  // Of one optimizer's update. Each is NaN where it is not known.
+  struct Sizes {
+    double loss = NAN;
+    double gradient_norm = NAN;
+  };
   struct Step {
     int64_t number = 0;
     double unix_seconds = 0;
@@ -38,6 +43,8 @@ class Watcher {
     // These two go to the step's cause; see Watched.
     Replay replay = Replay::kNone;
     std::string note;
+    std::vector<Sizes> sizes;  // By optimizer.
+    Skips dropped;             // By the watch.
   };
   struct Outcome {
     Harm harm = Harm::kNone;
@@ -48,7 +55,7 @@ class Watcher {
   };
   // Saves the step's batch, and returns the file's path or an empty string. It may add sites.
   using SaveEvidence = absl::FunctionRef<std::string()>;
-  // Calls `save_evidence` at the first harm of each kind.
+  // Calls `save_evidence` at the first harm of each kind, and at some spikes.
   Outcome Judge(const Trace& trace, const Step& step, SaveEvidence save_evidence);
 
   // Returns what Judge() would make of the step so far. Changes nothing.
@@ -56,12 +63,27 @@ class Watcher {
   // Whether the step has a cause that no open incident explains, and so is worth a replay.
   bool HasNewCause(const Trace& trace, const Diagnosis& diagnosis) const;
 
+  // Whether Judge() would take that for a spike.
+  bool IsSpike(size_t optimizer, const Sizes& sizes) const;
+  // Whether one of the last few steps was a spike.
+  bool is_spiking() const { return steps_since_spike_ < kSpikeSteps; }
+
   bool has_judged() const { return has_judged_; }
+
+  // The count of the dropped updates that no finding has told of yet.
+  std::vector<TaggedFinding> UnreportedSkips();
 
   // For the end of the watch: reports the sites that have recovered.
   Outcome Finish(const Step& step);
 
  private:
+  // Spikes that are closer together than this are reported as one.
+  static constexpr int kSpikeSteps = 10;
+
+  struct Windows {
+    SpikeWindow loss{/*least_rise=*/0.1};
+    SpikeWindow gradient_norm{/*least_rise=*/2};
+  };
   struct Site {
     std::string name;
     Subject subject = Subject::kOutput;
@@ -82,6 +104,11 @@ class Watcher {
                        Outcome& outcome);
   void FollowScaler(const Trace& trace, const Diagnosis& diagnosis, const Step& step,
                     SaveEvidence save_evidence, Outcome& outcome);
+  void FollowSizes(const Trace& trace, const Step& step, SaveEvidence save_evidence,
+                   Outcome& outcome);
+  void FollowSkips(const Step& step, Outcome& outcome);
+  // The sites that have grown by at least that factor, with the most grown first.
+  std::vector<Growth> Grown(const Trace& trace, int64_t step, double factor) const;
   std::vector<Growth> LeadUp(const Trace& trace, int64_t step) const;
   std::vector<Magnitudes> HeatMapRows(const Trace& trace, const Diagnosis& diagnosis,
                                       const Step& step);
@@ -98,6 +125,13 @@ class Watcher {
   HeatMap heat_map_;
   size_t sites_named_ = 0;
   uint64_t rows_ = 0;
+
+  std::vector<Windows> windows_;  // By optimizer.
+  int steps_since_spike_ = kSpikeSteps;
+  uint64_t spikes_reported_ = 0;
+  double spike_reported_unix_seconds_ = 0;
+  double highest_spike_ = 0;  // As a multiple of its usual value.
+  SkipCounter skip_counter_;
 
   std::optional<double> scale_;
   int skips_ = 0;

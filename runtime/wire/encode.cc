@@ -184,7 +184,7 @@ std::string EncodeRefusal(const Point& point, std::string_view reason) {
 std::string EncodeFinding(const Point& point, const Finding& finding) {
   return EncodeRecord(point, 0, [&](pbf_writer& record) {
     pbf_writer message(record, kFinding);
-    if (!finding.recovered) {
+    if (!finding.recovered && finding.counts.nonfinite() > 0) {
       pbf_writer counts(message, 1);
       counts.add_uint64(1, finding.counts.nan);
       counts.add_uint64(2, finding.counts.pos_inf);
@@ -212,6 +212,17 @@ std::string EncodeFinding(const Point& point, const Finding& finding) {
     if (finding.watched) AddWatched(pbf_writer(message, 11), *finding.watched);
     message.add_uint32(13, finding.attempt);
     message.add_bool(14, finding.under_watch);
+    if (finding.without_scaler) message.add_bool(15, true);
+    if (finding.spike) {
+      pbf_writer spike(message, 16);
+      spike.add_double(1, finding.spike->value);
+      spike.add_double(2, finding.spike->usual);
+    }
+    if (finding.skips.total() > 0) {
+      pbf_writer skips(message, 17);
+      skips.add_uint64(1, finding.skips.for_damage);
+      skips.add_uint64(2, finding.skips.for_spikes);
+    }
     pbf_writer timing(message, 12);
     timing.add_uint64(1, finding.timing.order);
     timing.add_uint64(2, finding.timing.finite_after_order);
@@ -241,6 +252,12 @@ std::string EncodeFailure(std::string_view type, std::string_view message,
   AddBytes(exit, 2, RepairUtf8(type, 150));
   AddBytes(exit, 3, RepairUtf8(MaskOwnSecrets(message), 450));
   AddBytes(exit, 4, RepairUtf8(source, 380));
+  return bytes;
+}
+
+std::string EncodeEarlyEnd() {
+  std::string bytes;
+  pbf_writer(bytes).add_bool(6, true);
   return bytes;
 }
 

@@ -59,7 +59,9 @@ std::string EncodeMagnitudes(const Magnitudes& row, double unix_seconds);
 // A summaryd.v1.Exit for a failure, of at most 1,010 bytes. Takes any bytes, and masks the secrets
 // in `message`.
 std::string EncodeFailure(std::string_view type, std::string_view message, std::string_view source);
-// Sets the attempt of such an Exit.
+// An Exit that is normal, and cut short.
+std::string EncodeEarlyEnd();
+// Sets the attempt of an Exit.
 std::string WithAttempt(std::string exit, uint32_t attempt);
 
 std::string EncodeStreamHeader(const StreamHeader& header);

@@ -25,7 +25,9 @@ struct OpenStream {
   std::string address;
   Duration exit_wait = Duration::max();
   uint32_t failures_at_close = 0;  // The control block's count when the stream was closed.
-  bool awaited = false;            // The stream is closed, and a wait for its delivery has ended.
+  uint32_t stop_signals_at_start = 0;
+  bool is_cut_short = false;
+  bool awaited = false;  // The stream is closed, and a wait for its delivery has ended.
 };
 
 // Waits until readers can see what `request` covers. Gives up at once if the daemon is away.

@@ -87,6 +87,7 @@ absl::StatusOr<std::shared_ptr<OpenStream>> Process::StartStreamIn(const std::st
   stream->run = destination.header.run;
   stream->address = destination.header.address;
   stream->exit_wait = destination.exit_wait;
+  stream->stop_signals_at_start = StopSignalCount();
   stream->link = link_.lock();
   if (!stream->link || stream->link->root() != root || stream->link->dir()->Removed()) {
     SUMMARYD_ASSIGN_OR_RETURN(stream->link, JobLink::Open(root, destination));
@@ -111,7 +112,9 @@ void Process::CloseStream(std::shared_ptr<OpenStream> stream, const Destination&
                           std::string_view exit) {
   ReplaceOpenControl(&stream->writer->control(), nullptr);
   stream->failures_at_close = stream->writer->control().failures;
-  stream->writer->Close(exit);
+  const bool is_early = stream->is_cut_short || cut_short_ || !stops_.empty() ||
+                        StopSignalCount() != stream->stop_signals_at_start;
+  stream->writer->Close(exit.empty() && is_early ? EncodeEarlyEnd() : exit);
   last_closed_ = {{.destination = destination, .step = stream->writer->control().last_step}};
   closed_.push_back(std::move(stream));
 }

@@ -67,6 +67,9 @@ class Process {
   // The same for the streams that are open now. Async-signal-safe.
   void ExcuseFromSignalHandler();
 
+  // While this is on, a writer that closes has not finished its run.
+  void SetCutShort(bool on) { cut_short_ = on; }
+
   // Reports a failure to the open runs, or else to those that were closed last.
   void Fail(std::string_view type, std::string_view message, std::string_view source)
       ABSL_LOCKS_EXCLUDED(WritersMutex());
@@ -97,6 +100,7 @@ class Process {
   std::optional<Instant> finishing_since_ ABSL_GUARDED_BY(WritersMutex());
   std::set<std::string> stops_ ABSL_GUARDED_BY(WritersMutex());
   bool ending_is_excused_ ABSL_GUARDED_BY(WritersMutex());
+  std::atomic<bool> cut_short_ = false;
   bool told_of_fallback_ ABSL_GUARDED_BY(WritersMutex()) = false;
   // The open streams, where a signal handler can reach them without a lock.
   std::array<std::atomic<spool::StreamControl*>, 1024> open_controls_{};

@@ -333,13 +333,22 @@ void WriterCore::ReportStep(std::span<const TaggedFinding> findings, int64_t ste
   const WritersLock lock;
   MaintainIfDue(UnixSeconds());
   if (stream_) stream_->writer->control().last_step.store(step, std::memory_order_relaxed);
+  ReportAll(findings);
+  tags_.OnStepEnd(step, unix_seconds, skipped);
+  watches_->last_step = step;
+  ReleaseFindings();
+}
+
+void WriterCore::ReportFindings(std::span<const TaggedFinding> findings) {
+  const WritersLock lock;
+  ReportAll(findings);
+}
+
+void WriterCore::ReportAll(std::span<const TaggedFinding> findings) {
   for (const TaggedFinding& tagged : findings) {
     Report({.tag = tagged.tag, .step = tagged.step, .wall_time_unix_seconds = tagged.unix_seconds},
            tagged.finding);
   }
-  tags_.OnStepEnd(step, unix_seconds, skipped);
-  watches_->last_step = step;
-  ReleaseFindings();
 }
 
 absl::Status WriterCore::AddMagnitudes(std::span<const Magnitudes> rows, double unix_seconds) {
@@ -513,7 +522,7 @@ void WriterCore::EnsureStream() {
     // Another helper would not share the deleted file, so it could not report the delivery.
     stream_->awaited = true;
     last_step = stream_->writer->control().last_step;
-    Process::Get().CloseStream(std::move(stream_), destination_, "");
+    Process::Get().CloseStream(std::move(stream_), destination_, EncodeEarlyEnd());
   }
   open_ = true;
   if (stream_) return;
@@ -600,6 +609,7 @@ bool WriterCore::EndStream(std::string_view exit) {
     // A job that fails has not recovered, whatever its last values were.
     if (exit.empty()) tags_.ReportRecoveries(stream_->writer->control().last_step);
     closed_stream_ = stream_;
+    stream_->is_cut_short |= inherited_link_ != nullptr;  // The run is the parent's to finish.
     Process::Get().CloseStream(std::move(stream_), destination_,
                                exit.empty() ? "" : WithAttempt(std::string(exit), tags_.attempt()));
   }

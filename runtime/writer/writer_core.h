@@ -82,6 +82,8 @@ class WriterCore final : public Process::Member {
   // Reports a step that ended at that time.
   void ReportStep(std::span<const TaggedFinding> findings, int64_t step, double unix_seconds,
                   bool skipped);
+  // For the middle of a step.
+  void ReportFindings(std::span<const TaggedFinding> findings);
   absl::Status AddMagnitudes(std::span<const Magnitudes> rows, double unix_seconds);
   // Reports the held values as harmless. For a flush within a step that the scaler is about to
   // skip.
@@ -146,6 +148,8 @@ class WriterCore final : public Process::Member {
 
   absl::Status TakeStop() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void Report(const Point& point, Finding finding) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  void ReportAll(std::span<const TaggedFinding> findings)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
   // Has the Shipper leave the findings in the spool until that time, or until they are released.
   void HoldFindings(double until_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());

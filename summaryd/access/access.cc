@@ -36,10 +36,25 @@ std::string Caller::Name() const {
 absl::Status Caller::MayWrite(const std::string& run) const {
   if (access_ == nullptr) return absl::OkStatus();
   SUMMARYD_ASSIGN_OR_RETURN(const Token token, Identify());
+  if (token.read) return absl::PermissionDeniedError("token " + token.id + " may only read");
   SUMMARYD_ASSIGN_OR_RETURN(const RunName name, RunName::Parse(run));
   if (token.Covers(name.path())) return absl::OkStatus();
   return absl::PermissionDeniedError(absl::StrFormat("token %s may write only to runs under %s",
                                                      token.id, Quoted(token.prefix + "/")));
+}
+
+absl::StatusOr<Token> Caller::MayRead() const {
+  SUMMARYD_ASSIGN_OR_RETURN(Token token, Identify());
+  if (token.admin || token.read) return token;
+  if (access_->mode != Access::Mode::kTls) return MayAdminister();
+  return absl::PermissionDeniedError(
+      "reading needs a token from `summaryd token --read`. A job's token may only `explain` an "
+      "incident of its own runs, by the full id");
+}
+
+absl::StatusOr<Token> Caller::MayExplain(bool has_full_id) const {
+  return has_full_id && access_ != nullptr && access_->mode == Access::Mode::kTls ? Identify()
+                                                                                  : MayRead();
 }
 
 absl::Status Caller::MayAdminister() const {

@@ -45,6 +45,10 @@ class Caller {
   // `run` is as the client gave it.
   absl::Status MayWrite(const std::string& run) const;
   absl::Status MayAdminister() const;
+  // Each returns the token whose prefix applies. A job's token may explain an incident by its full
+  // id.
+  absl::StatusOr<Token> MayRead() const;
+  absl::StatusOr<Token> MayExplain(bool has_full_id) const;
 
  private:
   absl::StatusOr<Token> Identify() const;

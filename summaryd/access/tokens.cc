@@ -119,6 +119,7 @@ absl::StatusOr<Token> Tokens::Read(const std::string& id) const {
                  .name = json.at("name"),
                  .prefix = json.at("prefix"),
                  .admin = json.at("admin"),
+                 .read = json.value("read", false),
                  .revoked = json.at("revoked"),
                  .created_unix_seconds = json.at("created"),
                  .sha256 = json.at("sha256")};
@@ -128,12 +129,11 @@ absl::StatusOr<Token> Tokens::Read(const std::string& id) const {
 }
 
 absl::Status Tokens::Write(const Token& token) const {
-  const nlohmann::json json = {{"name", RepairUtf8(token.name)},
-                               {"prefix", token.prefix},
-                               {"admin", token.admin},
-                               {"revoked", token.revoked},
-                               {"created", token.created_unix_seconds},
-                               {"sha256", token.sha256}};
+  const nlohmann::json json = {
+      {"name", RepairUtf8(token.name)}, {"prefix", token.prefix},
+      {"admin", token.admin},           {"read", token.read},
+      {"revoked", token.revoked},       {"created", token.created_unix_seconds},
+      {"sha256", token.sha256}};
   return WritePrivateFile(folder_ + "/" + token.id, json.dump(2) + "\n");
 }
 

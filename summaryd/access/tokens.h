@@ -13,13 +13,14 @@
 namespace summaryd {
 
 struct Token {
-  // Whether it may write to the run, whose name is in normal form.
+  // Whether its rights reach the run, whose name is in normal form.
   bool Covers(std::string_view run) const;
 
   std::string id;  // 8 hex digits, with which the secret starts.
   std::string name;
   std::string prefix;  // A run name in normal form. Empty: any run.
   bool admin = false;
+  bool read = false;  // It may read, and not write.
   bool revoked = false;
   double created_unix_seconds = 0;
   std::string sha256;

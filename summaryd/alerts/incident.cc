@@ -1,8 +1,10 @@
 #include "summaryd/alerts/incident.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "runtime/base/checksum.h"
+#include "summaryd/alerts/grouping.h"
 
 namespace summaryd {
 namespace {
@@ -87,6 +89,37 @@ bool BlameTheLoneRank(Incident& incident) {
 
 }  // namespace
 
+Incident::Tensor WithOrigin(Incident::Tensor tensor, const v1::StreamHeader& stream,
+                            double unix_seconds) {
+  tensor.set_rank(stream.rank());
+  tensor.set_host(stream.host());
+  tensor.set_subrun(stream.subrun());
+  tensor.set_seen_unix_seconds(unix_seconds);
+  tensor.set_stream_id(stream.stream_id());
+  tensor.set_process(ProcessOf(stream));
+  return tensor;
+}
+
+Incident::Tensor TensorOf(const v1::StreamHeader& stream, const v1::Record& record,
+                          const v1::Streak& streak) {
+  const v1::Finding& finding = record.finding();
+  Incident::Tensor tensor;
+  tensor.set_name(record.tag());
+  tensor.set_step(record.step());
+  *tensor.mutable_counts() = finding.counts();
+  *tensor.mutable_recent() = finding.recent();
+  *tensor.mutable_timing() = finding.timing();
+  if (finding.has_watched()) *tensor.mutable_watched() = finding.watched();
+  tensor.set_backdated(finding.has_watched());
+  tensor.set_under_watch(finding.under_watch());
+  if (streak.length() <= 1 || !std::isfinite(streak.start_unix_seconds()))
+    return WithOrigin(std::move(tensor), stream, record.wall_time_unix_seconds());
+  tensor.set_step(streak.start_step());
+  tensor.set_backdated(true);
+  tensor.mutable_timing()->set_order(streak.start_order());
+  return WithOrigin(std::move(tensor), stream, streak.start_unix_seconds());
+}
+
 const Incident::Member* MemberOf(const Incident& incident, uint64_t stream_id) {
   const auto member =
       std::ranges::find(incident.members(), stream_id, &Incident::Member::stream_id);
@@ -123,6 +156,15 @@ bool RanBefore(const Incident::Tensor& newcomer, const Incident::Tensor& other) 
   if (PlaceInStep(newcomer) != PlaceInStep(other))
     return PlaceInStep(newcomer) < PlaceInStep(other);
   return newcomer.name() == other.name() && newcomer.rank() < other.rank();
+}
+
+size_t TiedWithFirst(const Incident& incident) {
+  const Incident::Tensor& first = incident.first();
+  if (first.timing().order() == 0 || !first.watched().op().empty()) return 0;
+  return std::ranges::count_if(incident.followed(), [&](const Incident::Tensor& other) {
+    return other.process() == first.process() && other.timing().order() == first.timing().order() &&
+           other.watched().subject() == first.watched().subject();
+  });
 }
 
 bool AddTensor(Incident& incident, Incident::Tensor tensor) {

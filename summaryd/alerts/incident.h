@@ -9,9 +9,22 @@
 
 namespace summaryd {
 
+inline constexpr size_t kIncidentIdDigits = 12;
+
 template <typename Range>
 bool Contains(const Range& values, uint64_t value) {
   return std::ranges::find(values, value) != values.end();
+}
+
+v1::Incident::Tensor WithOrigin(v1::Incident::Tensor tensor, const v1::StreamHeader& stream,
+                                double unix_seconds);
+// A finding's tensor, as of the first bad value of `streak`, which a rule has counted.
+v1::Incident::Tensor TensorOf(const v1::StreamHeader& stream, const v1::Record& record,
+                              const v1::Streak& streak);
+
+// What a watch saw where the incident began.
+inline const v1::Watched& WatchedOf(const v1::Incident& incident) {
+  return incident.has_watched_spike() ? incident.watched_spike() : incident.first().watched();
 }
 
 const v1::Incident::Member* MemberOf(const v1::Incident& incident, uint64_t stream_id);
@@ -33,6 +46,9 @@ bool HoldsAsBad(const v1::Incident& incident, uint64_t stream_id, uint64_t key);
 
 // Whether `newcomer` came earlier in execution order.
 bool RanBefore(const v1::Incident::Tensor& newcomer, const v1::Incident::Tensor& other);
+
+// How many listed tensors were checked at once with the first, as the leaves of a pytree are.
+size_t TiedWithFirst(const v1::Incident& incident);
 
 // Adds a tensor to the incident in execution order. Returns whether the incident's first tensor
 // changed.

@@ -47,38 +47,6 @@ bool AreNeighbours(int64_t step, int64_t other) {
          1;
 }
 
-Incident::Tensor WithOrigin(Incident::Tensor tensor, const v1::StreamHeader& stream,
-                            double unix_seconds) {
-  tensor.set_rank(stream.rank());
-  tensor.set_host(stream.host());
-  tensor.set_subrun(stream.subrun());
-  tensor.set_seen_unix_seconds(unix_seconds);
-  tensor.set_stream_id(stream.stream_id());
-  tensor.set_process(ProcessOf(stream));
-  return tensor;
-}
-
-// The tensor as of the first bad value of `streak`, which a rule has counted.
-Incident::Tensor TensorOf(const v1::StreamHeader& stream, const v1::Record& record,
-                          const v1::Streak& streak) {
-  const v1::Finding& finding = record.finding();
-  Incident::Tensor tensor;
-  tensor.set_name(record.tag());
-  tensor.set_step(record.step());
-  *tensor.mutable_counts() = finding.counts();
-  *tensor.mutable_recent() = finding.recent();
-  *tensor.mutable_timing() = finding.timing();
-  if (finding.has_watched()) *tensor.mutable_watched() = finding.watched();
-  tensor.set_backdated(finding.has_watched());
-  tensor.set_under_watch(finding.under_watch());
-  if (streak.length() <= 1 || !std::isfinite(streak.start_unix_seconds()))
-    return WithOrigin(std::move(tensor), stream, record.wall_time_unix_seconds());
-  tensor.set_step(streak.start_step());
-  tensor.set_backdated(true);
-  tensor.mutable_timing()->set_order(streak.start_order());
-  return WithOrigin(std::move(tensor), stream, streak.start_unix_seconds());
-}
-
 // Where no record opens an incident, the time stands in for a sequence number.
 uint64_t SequenceAt(double unix_seconds) {
   return static_cast<uint64_t>(std::clamp(unix_seconds, 0.0, 1e10) * 1e6);
@@ -110,27 +78,25 @@ IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const v1:
   const bool replayed = index_.IsApplied(stream.stream_id(), record.sequence());
   const v1::Finding& finding = record.finding();
   const double seen = record.wall_time_unix_seconds();
-  const auto note = [&](Incident& incident) {
-    index_.EditMember(incident, stream.stream_id(), record.sequence());
-  };
   const auto note_recovery = [&](Incident& incident) {
-    note(incident);
+    index_.EditMember(incident, stream.stream_id(), record.sequence());
     if (IsDivergence(record)) incident.clear_diverged();
   };
   const bool stalled = finding.harm() == v1::Finding::HARM_STALLED;
-  const Reason reason = stalled ? Incident::REASON_SCALER : Incident::REASON_NONFINITE;
+  const Reason stall =
+      finding.without_scaler() ? Incident::REASON_STALLED : Incident::REASON_SCALER;
+  const Reason reason = stalled ? stall : Incident::REASON_NONFINITE;
   Incident* news = nullptr;
   if (replayed) {
     news = AnnouncedAt(stream, record.sequence());
   } else if (finding.recovered()) {
     news = Recover(stream, reason, KeyOf(record), seen, note_recovery);
   } else if (stalled) {
-    const Breach breach = {
-        .reason = reason,
-        .recovered = false,
-        .verdict = VerdictOf(FindRule(rules, reason, stream.run()), Incident::SEVERITY_CRITICAL),
-        .tensor = TensorOf(stream, record, {})};
-    news = OnBreach(stream, breach, KeyOf(record), record.sequence(), seen, note);
+    news = OnStall(stream, record, reason, rules);
+  } else if (finding.has_spike()) {
+    news = OnWatchedSpike(stream, record, rules);
+  } else if (finding.has_skips()) {
+    CountSkips(stream, record);
   } else if (record.has_finding()) {
     const Verdict verdict = GradeFinding(rules, stream.run(), record);
     const Incident* holder = HolderOf(stream, reason, KeyOf(record));
@@ -161,6 +127,7 @@ IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const Bre
   const uint64_t key = StableHash(breach.tensor.name());
   Incident* news = breach.recovered ? Recover(stream, breach.reason, key, seen, note)
                                     : OnBreach(stream, breach, key, position, seen, note);
+  if (news != nullptr && breach.reason == Incident::REASON_SPIKE) ShareSpikeEvidence(stream);
   return {.incident = Announce(news, stream, position)};
 }
 
@@ -553,7 +520,8 @@ bool IncidentBook::Concerns(const Incident& incident, const v1::StreamHeader& st
 Incident& IncidentBook::Open(const v1::StreamHeader& stream, Reason reason, uint64_t sequence,
                              int64_t step, double unix_seconds) {
   Incident incident;
-  incident.set_id(Hex(StableHash(absl::StrCat(stream.stream_id(), ":", sequence))).substr(0, 12));
+  incident.set_id(Hex(StableHash(absl::StrCat(stream.stream_id(), ":", sequence)))
+                      .substr(0, kIncidentIdDigits));
   incident.set_run(stream.run());
   incident.set_job_id(stream.job_id());
   incident.set_reason(reason);

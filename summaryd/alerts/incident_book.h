@@ -39,6 +39,10 @@ class IncidentBook {
   // The stream has exited. Its data may open incidents after that, so this can be repeated.
   void End(const v1::StreamHeader& stream, uint64_t sequence = 0);
 
+  // The stream has ended with that normal exit, and all of its data has arrived.
+  const v1::Incident* Finish(const v1::StreamHeader& stream, const v1::Record& exit,
+                             std::span<const v1::Incident::Tensor> last_scalars, Rules rules);
+
   // The stream went away without an exit and has not come back.
   const v1::Incident* Lose(const v1::StreamHeader& stream, int64_t step, double unix_seconds,
                            Rules rules);
@@ -77,6 +81,14 @@ class IncidentBook {
   // `note` is called with the incident that takes the breach.
   v1::Incident* OnBreach(const v1::StreamHeader& stream, const Breach& breach, uint64_t key,
                          uint64_t sequence, double seen, OnIncident note);
+  v1::Incident* OnStall(const v1::StreamHeader& stream, const v1::Record& record, Reason reason,
+                        Rules rules);
+  v1::Incident* OnWatchedSpike(const v1::StreamHeader& stream, const v1::Record& record,
+                               Rules rules);
+  // Gives the incidents of spike rules what a watch saw of the same spike.
+  void ShareSpikeEvidence(const v1::StreamHeader& stream);
+  void CountSkips(const v1::StreamHeader& stream, const v1::Record& record);
+  void AddSkips(v1::Incident& incident, uint64_t stream_id, uint64_t sequence, uint64_t count);
   // Has the incident wait for the tensor to recover.
   void Hold(v1::Incident& incident, uint64_t key, const v1::Incident::Tensor& tensor);
   // `note` is called for each incident that held the tensor.

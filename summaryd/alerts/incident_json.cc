@@ -1,5 +1,6 @@
 #include "summaryd/alerts/incident_json.h"
 
+#include "summaryd/alerts/incident.h"
 #include "summaryd/alerts/render.h"
 #include "summaryd/config/words.h"
 
@@ -63,35 +64,43 @@ Json ToJson(const Incident& incident) {
   Json followed = Json::array();
   for (const Incident::Tensor& tensor : incident.followed()) followed.push_back(ToObject(tensor));
   Json lead_up = Json::array();
-  for (const v1::Watched::Growth& growth : incident.first().watched().lead_up()) {
+  for (const v1::Watched::Growth& growth : WatchedOf(incident).lead_up()) {
     lead_up.push_back({{"name", growth.name()},
                        {"what", DescribeSubject(growth.name(), growth.subject())},
                        {"last_values", ToJson(growth.recent())}});
   }
-  return {{"id", incident.id()},
-          {"run", incident.run()},
-          {"rule", RuleOf(incident)},
-          {"reason", WordOf(incident.reason())},
-          {"severity", WordOf(incident.severity())},
-          {"state", WordOf(incident.state())},
-          {"step", incident.step()},
-          {"first", incident.has_first() ? ToObject(incident.first()) : Json()},
-          {"last_values", ToJson(incident.first().recent())},
-          {"lead_up", std::move(lead_up)},
-          {"evidence", OrNull(incident.first().watched().evidence())},
-          {"replay", ReplayOf(incident)},
-          {"followed", std::move(followed)},
-          {"followed_count", incident.followed_count()},
-          {"tensors", std::vector(incident.names().begin(), incident.names().end())},
-          {"exit", incident.has_exit() ? ToObject(incident.exit()) : Json()},
-          {"host", HostOf(incident)},
-          {"ranks", std::vector(incident.ranks().begin(), incident.ranks().end())},
-          {"opened_at", Timestamp(incident.opened_unix_seconds())},
-          {"relapses", incident.relapses()},
-          {"stop", !incident.stop_rule().empty()},
-          {"silenced_by", OrNull(incident.silenced_by())},
-          {"link", OrNull(incident.link())},
-          {"message", Headline(incident)}};
+  Json json = {{"id", incident.id()},
+               {"run", incident.run()},
+               {"rule", RuleOf(incident)},
+               {"reason", WordOf(incident.reason())},
+               {"severity", WordOf(incident.severity())},
+               {"state", WordOf(incident.state())},
+               {"step", incident.step()},
+               {"first", incident.has_first() ? ToObject(incident.first()) : Json()},
+               {"last_values", ToJson(incident.first().recent())},
+               {"lead_up", std::move(lead_up)},
+               {"evidence", OrNull(WatchedOf(incident).evidence())},
+               {"replay", ReplayOf(incident)},
+               {"skipped", incident.skipped()},
+               {"followed", std::move(followed)},
+               {"followed_count", incident.followed_count()},
+               {"tensors", std::vector(incident.names().begin(), incident.names().end())},
+               {"exit", incident.has_exit() ? ToObject(incident.exit()) : Json()},
+               {"host", HostOf(incident)},
+               {"ranks", std::vector(incident.ranks().begin(), incident.ranks().end())},
+               {"opened_at", Timestamp(incident.opened_unix_seconds())},
+               {"relapses", incident.relapses()},
+               {"stop", !incident.stop_rule().empty()},
+               {"silenced_by", OrNull(incident.silenced_by())},
+               {"link", OrNull(incident.link())},
+               {"message", Headline(incident)}};
+  if (incident.reason() != Incident::REASON_FINISHED) return json;
+  json["duration_seconds"] = incident.duration_seconds();
+  for (const Incident::Tensor& scalar : incident.last_scalars()) {
+    json["last_values"].push_back(
+        {{"name", scalar.name()}, {"step", scalar.step()}, {"value", scalar.value()}});
+  }
+  return json;
 }
 
 std::string Dump(const Json& json, int indent) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "runtime/base/text.h"
 
 namespace summaryd {
@@ -69,12 +70,24 @@ const char* WhereToLook(const v1::Watched& watched) {
 }  // namespace
 
 std::vector<std::string> Remedies(const v1::Incident& incident) {
+  if (incident.reason() == v1::Incident::REASON_FAILED &&
+      absl::StrContains(incident.exit().message(), "device-side assert")) {
+    return {
+        "A GPU reports an assert some calls late, so that line may be innocent. Run again with "
+        "CUDA_LAUNCH_BLOCKING=1, or on the CPU, to get the right one. If a NaN set it off, "
+        "summaryd run --ops names the op that made the NaN."};
+  }
+  if (incident.has_watched_spike() && incident.skipped() == 0)
+    return {"Look at the batch. With skip_spikes=True, the watch drops such an update."};
   if (incident.reason() != v1::Incident::REASON_NONFINITE &&
-      incident.reason() != v1::Incident::REASON_SCALER)
+      incident.reason() != v1::Incident::REASON_SCALER &&
+      incident.reason() != v1::Incident::REASON_STALLED)
     return {};
   if (!incident.first().has_watched()) {
     if (incident.first().under_watch()) return {};
-    return {"For a PyTorch or Keras model, summaryd.watch(model, optimizer) finds where it began."};
+    return {
+        "A watch finds where it began: summaryd run --watch for PyTorch and Keras, or "
+        "summaryd.jax.watch(train_step) for JAX."};
   }
   const v1::Watched& watched = incident.first().watched();
   std::vector<std::string> lines;

@@ -67,6 +67,19 @@ std::string Contents(const Incident::Tensor& tensor) {
                       "]");
 }
 
+std::string Lasting(double seconds) {
+  const std::chrono::duration<double> bounded(seconds > 0 ? std::min(seconds, 1e9) : 0);
+  return FormatDuration(std::chrono::round<Duration>(bounded));
+}
+
+std::string LastScalarsLine(const Incident& incident, Quoting quoting) {
+  return "Last values: " +
+         absl::StrJoin(
+             incident.last_scalars(), ", ", [&](std::string* out, const Incident::Tensor& scalar) {
+               absl::StrAppendFormat(out, "%s %.5g", Name(scalar, quoting), scalar.value());
+             });
+}
+
 std::string RecentLine(const Incident::Tensor& tensor) {
   const auto& all = tensor.recent();
   const auto begin = all.end() - std::min(all.size(), kValuesShown);
@@ -83,11 +96,11 @@ std::string RecentLine(const Incident::Tensor& tensor) {
 
 std::string FollowersLine(const Incident& incident, Quoting quoting) {
   const int shown = std::min(kFollowersShown, incident.followed_size());
-  std::string line;
+  std::string line = TiedWithFirst(incident) > 0 ? "With it, in no known order: " : "Then: ";
   for (int i = 0; i < shown; ++i) {
     const Incident::Tensor& tensor = incident.followed(i);
-    absl::StrAppend(&line, i == 0 ? "Then: " : ", ", Name(tensor, quoting), " at step ",
-                    tensor.step(), OnRank(tensor.rank()));
+    absl::StrAppend(&line, i == 0 ? "" : ", ", Name(tensor, quoting), " at step ", tensor.step(),
+                    OnRank(tensor.rank()));
   }
   if (std::cmp_greater(incident.followed_count(), shown)) {
     absl::StrAppend(&line, ", and ", incident.followed_count() - shown, " more");
@@ -168,6 +181,11 @@ std::string Headline(const Incident& incident, Quoting quoting) {
   if (incident.reason() == Incident::REASON_SCALER) {
     return "the loss scaler keeps skipping steps, since " + Describe(incident.first(), quoting);
   }
+  if (incident.reason() == Incident::REASON_STALLED) {
+    return absl::StrCat(
+        "training has stalled: every update from step ", incident.step(), " on was skipped",
+        incident.first().has_watched() ? ", since " + Describe(incident.first(), quoting) : "");
+  }
   if (incident.has_first()) {
     if (incident.ranks_size() < 2 && RankOf(incident) == 0)
       return Describe(incident.first(), quoting);
@@ -176,12 +194,13 @@ std::string Headline(const Incident& incident, Quoting quoting) {
   }
   const std::string when = absl::StrCat(" after step ", incident.step(), OnRank(incident.rank()));
   if (incident.reason() == Incident::REASON_QUIET) {
-    const double seconds =
-        incident.quiet_seconds() > 0 ? std::min(incident.quiet_seconds(), 1e9) : 0;
+    return absl::StrCat("the job logged nothing for ", Lasting(incident.quiet_seconds()),
+                        " after step ", incident.step());
+  }
+  if (incident.reason() == Incident::REASON_FINISHED) {
     return absl::StrCat(
-        "the job logged nothing for ",
-        FormatDuration(std::chrono::round<Duration>(std::chrono::duration<double>(seconds))),
-        " after step ", incident.step());
+        "the job finished at step ", incident.step(),
+        incident.duration_seconds() > 0 ? ", after " + Lasting(incident.duration_seconds()) : "");
   }
   if (incident.has_exit()) return Describe(incident.exit(), when, quoting);
   return "host " + Name(incident.host(), quoting) + " fell silent" + when;
@@ -190,6 +209,10 @@ std::string Headline(const Incident& incident, Quoting quoting) {
 std::string Title(const Incident& incident, Quoting quoting) {
   const std::string run = Name(incident.run(), quoting);
   const char* bold = quoting == Quoting::kMarkdown ? "**" : "";
+  if (incident.reason() == Incident::REASON_FINISHED)
+    return absl::StrCat(bold, "Finished", bold, " run ", run, ": ", Headline(incident, quoting));
+  if (incident.state() == Incident::STATE_RESOLVED && incident.reason() == Incident::REASON_STALLED)
+    return absl::StrCat(bold, "Resolved", bold, " in run ", run, ": updates are made again");
   if (incident.state() == Incident::STATE_RESOLVED) {
     return absl::StrCat(bold, "Resolved", bold, " in run ", run, ": healthy again after ",
                         incident.has_first() ? absl::StrCat(Name(incident.first(), quoting),
@@ -215,6 +238,7 @@ std::vector<std::string> Details(const Incident& incident, Quoting quoting) {
         watched.replay() > v1::Watched::REPLAY_REPRODUCED)
       lines.push_back("No op is named: " + Prose(watched.note(), quoting));
     if (!incident.first().recent().empty()) lines.push_back(RecentLine(incident.first()));
+    if (!incident.last_scalars().empty()) lines.push_back(LastScalarsLine(incident, quoting));
     if (!incident.followed().empty()) lines.push_back(FollowersLine(incident, quoting));
     if (incident.followed_count() > kFollowersShown && incident.name_count() > 1)
       lines.push_back("Its tensors: " + NameLines(incident, 0, 700, 1, quoting).front());
@@ -225,12 +249,17 @@ std::vector<std::string> Details(const Incident& incident, Quoting quoting) {
       lines.push_back("Rule " + Name(incident.stop_rule(), quoting) + " asks the job to stop");
     }
   }
-  if (const std::string& evidence = incident.first().watched().evidence();
+  if (incident.skipped() > 0)
+    lines.push_back("The watch has skipped " + Plural(incident.skipped(), "update"));
+  if (const std::string& evidence = WatchedOf(incident).evidence();
       !evidence.empty() && incident.state() != Incident::STATE_RESOLVED) {
     lines.push_back("The batch is in " + Prose(evidence, quoting));
   }
   if (!incident.link().empty()) lines.push_back("TensorBoard: " + Printable(incident.link(), 900));
-  lines.push_back("More: " + Prose("summaryd explain " + incident.id(), quoting));
+  lines.push_back("More: " + Prose(absl::StrCat("summaryd explain ", incident.id(),
+                                                incident.explain_flags().empty() ? "" : " ",
+                                                incident.explain_flags()),
+                                   quoting));
   return lines;
 }
 

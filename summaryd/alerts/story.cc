@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "runtime/base/text.h"
+#include "summaryd/alerts/incident.h"
 #include "summaryd/alerts/remedies.h"
 #include "summaryd/alerts/render.h"
 #include "summaryd/config/words.h"
@@ -20,7 +21,7 @@ constexpr size_t kMaxRelated = 10;
 constexpr size_t kMaxFollowed = 8;
 
 Lines WhatWentFirst(const Incident& incident) {
-  const v1::Watched& watched = incident.first().watched();
+  const v1::Watched& watched = WatchedOf(incident);
   Lines lines = {Headline(incident)};
   if (!watched.code().empty()) lines.push_back("    " + Printable(watched.code(), 300));
   lines.push_back(absl::StrFormat(
@@ -56,6 +57,14 @@ Lines LeadUp(const Incident::Tensor& tensor) {
   return lines;
 }
 
+Lines LastScalarLines(const Incident& incident) {
+  Lines lines;
+  for (const Incident::Tensor& scalar : incident.last_scalars())
+    lines.push_back(absl::StrFormat("%s is %.6g at step %d", Quoted(scalar.name()), scalar.value(),
+                                    scalar.step()));
+  return lines;
+}
+
 Lines WhatFollowed(const Incident& incident) {
   Lines lines;
   for (const Incident::Tensor& tensor : incident.followed()) {
@@ -68,6 +77,8 @@ Lines WhatFollowed(const Incident& incident) {
   }
   if (incident.followed_count() > lines.size())
     lines.push_back(Plural(incident.followed_count() - lines.size(), "more tensor"));
+  if (incident.skipped() > 0)
+    lines.push_back("the watch skipped " + Plural(incident.skipped(), "update"));
   if (incident.relapses() > 0) {
     lines.push_back(absl::StrFormat("it resolved and came back %s, last at step %d",
                                     Plural(incident.relapses(), "time"), incident.relapse_step()));
@@ -84,7 +95,7 @@ Lines WhatFollowed(const Incident& incident) {
     lines.push_back(at > 0 ? "it resolved at " + Timestamp(at) : "it resolved");
   } else if (incident.state() == Incident::STATE_FIRING) {
     lines.emplace_back("it is still firing");
-  } else if (!incident.has_exit()) {
+  } else if (!incident.has_exit() && incident.reason() != Incident::REASON_FINISHED) {
     lines.emplace_back("the job ended while it fired");
   }
   return lines;
@@ -109,7 +120,8 @@ Lines Notifications(const Incident& incident) {
   } else if (incident.historic()) {
     lines.emplace_back("none: it was over before summaryd was attached");
   } else if (lines.empty()) {
-    lines.emplace_back(incident.severity() < Incident::SEVERITY_WARNING
+    lines.emplace_back(incident.severity() < Incident::SEVERITY_WARNING &&
+                               incident.reason() != Incident::REASON_FINISHED
                            ? "none: info is only recorded"
                            : "none: no receiver was set up for it");
   }
@@ -144,11 +156,15 @@ std::string Story(const Incident& incident, std::span<const Incident> others) {
     if (!lines.empty()) absl::StrAppend(&story, "\n", heading, "\n");
     for (const std::string& line : lines) absl::StrAppend(&story, "  ", line, "\n");
   };
-  section("What went first", WhatWentFirst(incident));
+  const bool has_order = TiedWithFirst(incident) == 0;
+  const char* beginning = has_order ? "What went first" : "What went bad, in no known order";
+  section(incident.reason() == Incident::REASON_FINISHED ? "The end" : beginning,
+          WhatWentFirst(incident));
+  section("Last values", LastScalarLines(incident));
   section("What usually helps", Remedies(incident));
   section("Its " + RecentLabel(incident.first()), LeadUp(incident.first()));
-  section("What had grown the most, by magnitude", Growths(incident.first().watched()));
-  section("What followed", WhatFollowed(incident));
+  section("What had grown the most, by magnitude", Growths(WatchedOf(incident)));
+  section(has_order ? "What followed" : "With it and after it", WhatFollowed(incident));
   section("Other incidents of this job", Related(incident, others));
   section("Notifications", Notifications(incident));
   if (!incident.link().empty()) section("TensorBoard", {Printable(incident.link(), 900)});

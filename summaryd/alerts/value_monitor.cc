@@ -13,15 +13,7 @@ namespace {
 using v1::Incident;
 
 constexpr size_t kWarmUp = 20;
-// Medians cost more than all the other work on a scalar. So they are computed again only after this
-// many values, and before any value is called a spike.
-constexpr size_t kMeasureEvery = 8;
-
-double MedianOf(std::vector<double>& values) {
-  const auto middle = values.begin() + (std::ssize(values) / 2);
-  std::ranges::nth_element(values, middle);
-  return *middle;
-}
+constexpr double kLeastSpread = 0.05;  // Of the median.
 
 struct Complaint {
   double value;
@@ -46,36 +38,63 @@ Breach Recovery(Reason reason, const std::string& tag) {
 
 }  // namespace
 
-void SpikeDetector::Measure() {
-  std::vector<double> values = window_;
-  median_ = MedianOf(values);
-  for (double& value : values) value = std::abs(value - median_);
+double SpikeDetector::Spread() const {
+  std::vector<double> deviations = sorted_;
+  for (double& value : deviations) value = std::abs(value - Median());
+  std::ranges::sort(deviations);
   // Each term estimates a standard deviation. The second serves a tag that mostly holds one value
   // and often another, such as a count; the third, one that is smooth or constant.
-  const double typical = 1.4826 * MedianOf(values);
-  const auto high = values.begin() + (std::ssize(values) * 9 / 10) - 1;
-  std::ranges::nth_element(values, high);
-  spread_ = std::max({typical, *high / 1.645, 0.05 * std::abs(median_)});
+  return std::max({1.4826 * deviations[deviations.size() / 2],
+                   deviations[(deviations.size() * 9 / 10) - 1] / 1.645,
+                   kLeastSpread * std::abs(Median())});
+}
+
+bool SpikeDetector::Jumps(const Rule& rule, double value, double spread) const {
+  const double limit = rule.factor * spread;
+  return (rule.direction != Rule::Direction::kDown && value - Median() > limit) ||
+         (rule.direction != Rule::Direction::kUp && Median() - value > limit);
+}
+
+bool SpikeDetector::MayBeSpike(const Rule& rule, double value) const {
+  if (sorted_.size() < std::min(kWarmUp, rule.window)) return false;
+  // Half of the values are at least as far from the median as the nearer quartile is.
+  const size_t middle = sorted_.size() / 2;
+  const double nearer = std::min(Median() - sorted_[middle - (middle / 2)],
+                                 sorted_[middle + (middle / 2)] - Median());
+  return Jumps(rule, value, std::max(nearer, kLeastSpread * std::abs(Median())));
+}
+
+void SpikeDetector::Add(const Rule& rule, double value) {
+  streak_ = 0;
+  Remember(rule, value);
+}
+
+void SpikeDetector::Remember(const Rule& rule, double value) {
+  // A binary search with no branch on the values, which a processor could not predict.
+  const auto place_of = [&](double wanted) {
+    size_t begin = 0;
+    for (size_t size = sorted_.size() + 1; size > 1; size -= size / 2)
+      begin += (size / 2) * static_cast<size_t>(sorted_[begin + (size / 2) - 1] < wanted);
+    return sorted_.begin() + static_cast<ptrdiff_t>(begin);
+  };
+  if (window_.size() < rule.window) {
+    window_.push_back(value);
+  } else {
+    sorted_.erase(place_of(std::exchange(window_[oldest_], value)));
+    if (++oldest_ == window_.size()) oldest_ = 0;
+  }
+  sorted_.insert(place_of(value), value);
 }
 
 std::optional<double> SpikeDetector::Observe(const Rule& rule, double value) {
-  const auto jumps = [&] {
-    const double limit = rule.factor * spread_;
-    return (rule.direction != Rule::Direction::kDown && value - median_ > limit) ||
-           (rule.direction != Rule::Direction::kUp && median_ - value > limit);
-  };
-  const size_t warm_up = std::min(kWarmUp, rule.window);
-  bool spike = false;
-  if (seen_ >= warm_up && ((seen_ - warm_up) % kMeasureEvery == 0 || jumps())) {
-    Measure();
-    spike = jumps();
+  if (!MayBeSpike(rule, value) || !Jumps(rule, value, Spread())) {
+    Add(rule, value);
+    return std::nullopt;
   }
-  // Count the spikes in a row. They must not shift the median before a rule has counted the streak.
-  streak_ = spike ? streak_ + 1 : 0;
-  if (spike && streak_ < rule.in_a_row) return median_;
-  if (window_.size() < rule.window) window_.emplace_back();
-  window_[seen_++ % rule.window] = value;
-  return spike ? std::optional(median_) : std::nullopt;
+  const double median = Median();
+  // Spikes in a row must not shift the median before a rule has counted the streak.
+  if (++streak_ >= rule.in_a_row) Remember(rule, value);
+  return median;
 }
 
 bool ValueMonitor::IsNeeded(Rules rules, const std::string& run) {
@@ -103,12 +122,12 @@ ValueMonitor::Checks& ValueMonitor::ChecksOf(const std::string& tag) {
 
 void ValueMonitor::Observe(const v1::Record& record, OnBreach on_breach) {
   const bool scalar = record.has_scalar();
-  // What is not finite is for the `nonfinite` rules.
-  if (scalar ? !std::isfinite(record.scalar()) : record.histogram().num() == 0) return;
+  if (!scalar && record.histogram().num() == 0) return;
   if (tags_.size() >= kMaxTagsPerRun && !tags_.contains(record.tag())) return;
   const double low = scalar ? record.scalar() : record.histogram().min();
   const double high = scalar ? record.scalar() : record.histogram().max();
   const double value = scalar ? high : std::max(-low, high);
+  if (!std::isfinite(low) || !std::isfinite(high)) return;  // That is for the `nonfinite` rules.
 
   for (auto& [reason, check] : ChecksOf(record.tag())) {
     std::optional<Complaint> complaint;
@@ -146,6 +165,26 @@ void ValueMonitor::Observe(const v1::Record& record, OnBreach on_breach) {
     }
     on_breach(breach);
   }
+}
+
+bool ValueMonitor::TryObserve(const PlainScalar& scalar, absl::FunctionRef<bool()> store) {
+  const auto checks = tags_.find(absl::string_view(scalar.tag.data(), scalar.tag.size()));
+  if (checks == tags_.end() || !std::isfinite(scalar.value)) return false;
+  for (const auto& [reason, check] : checks->second) {
+    if (check.health.occurrences > 0) return false;
+    if (check.rule == nullptr) continue;
+    if (reason == Incident::REASON_BOUND
+            ? CheckBound(*check.rule, scalar.value, scalar.value).has_value()
+            : check.spikes.MayBeSpike(*check.rule, scalar.value))
+      return false;
+  }
+  if (!store()) return false;
+  for (auto& [reason, check] : checks->second) {
+    if (check.rule != nullptr && reason == Incident::REASON_SPIKE)
+      check.spikes.Add(*check.rule, scalar.value);
+    TrackFinite(check.health, scalar.step, scalar.value, scalar.wall_time_unix_seconds);
+  }
+  return true;
 }
 
 void ValueMonitor::Settle(OnBreach on_breach) {

@@ -10,6 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "runtime/findings/tracker.h"
 #include "summaryd/alerts/verdict.h"
+#include "summaryd/events/event_encoder.h"
 
 namespace summaryd {
 
@@ -28,15 +29,21 @@ class SpikeDetector {
   // If `value` is a spike, returns the median that it jumped from. Either way it joins the window,
   // so that a new level stops being news.
   std::optional<double> Observe(const Rule& rule, double value);
+  // A quick test. If it is false, the value is no spike.
+  bool MayBeSpike(const Rule& rule, double value) const;
+  // For a value that is no spike.
+  void Add(const Rule& rule, double value);
 
  private:
-  void Measure();
+  double Median() const { return sorted_[sorted_.size() / 2]; }
+  double Spread() const;
+  bool Jumps(const Rule& rule, double value, double spread) const;
+  void Remember(const Rule& rule, double value);
 
   std::vector<double> window_;
-  size_t seen_ = 0;
+  std::vector<double> sorted_;  // The same values.
+  size_t oldest_ = 0;
   uint64_t streak_ = 0;
-  double median_ = 0;
-  double spread_ = 0;
 };
 
 // Applies the `bound` and `spike` rules to one stream's values. Not thread-safe.
@@ -54,6 +61,9 @@ class ValueMonitor {
 
   // Takes any record of the data lane.
   void Observe(const v1::Record& record, OnBreach on_breach);
+  // The fast path for a scalar. If its tag is known and in order, and it breaches nothing, this
+  // calls `store`. It observes the scalar only if that returns true, and then returns true itself.
+  bool TryObserve(const PlainScalar& scalar, absl::FunctionRef<bool()> store);
   // For the end of the stream: reports the tags that have recovered.
   void Settle(OnBreach on_breach);
 

@@ -2,7 +2,12 @@
 
 #include <utility>
 
+#include <sys/resource.h>
+
 namespace summaryd {
+
+// On Linux each thread has a niceness of its own.
+void GiveWayToOtherThreads() { setpriority(PRIO_PROCESS, 0, 15); }
 
 Executor::Executor(int threads) {
   for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Work(); });

@@ -15,6 +15,9 @@ namespace summaryd {
 
 using Task = std::function<void()>;
 
+// Lowers the priority of the calling thread for good.
+void GiveWayToOtherThreads();
+
 // A pool of threads for work that may block, which gRPC's own threads must not. Thread-safe.
 class Executor {
  public:

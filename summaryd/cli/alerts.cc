@@ -1,4 +1,4 @@
-// `alerts` and `explain`, which read the journals.
+// `summaryd alerts`.
 #include <poll.h>
 #include <unistd.h>
 
@@ -6,16 +6,15 @@
 #include <iostream>
 #include <set>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "runtime/base/text.h"
 #include "summaryd/alerts/incident_json.h"
-#include "summaryd/alerts/journal.h"
 #include "summaryd/alerts/render.h"
-#include "summaryd/alerts/story.h"
 #include "summaryd/cli/commands.h"
+#include "summaryd/cli/origin.h"
 #include "summaryd/cli/table.h"
 #include "summaryd/config/words.h"
+#include "summaryd/v1/incidents.pb.h"
 
 namespace summaryd::cli {
 namespace {
@@ -24,29 +23,28 @@ using v1::Incident;
 
 constexpr int kFollowPollMs = 300;
 
-// The journals at and below a folder.
-class Journals {
+// Lists the incidents of a folder or of a daemon.
+class IncidentLister {
  public:
-  explicit Journals(std::string logdir) : logdir_(std::move(logdir)) {}
+  explicit IncidentLister(Reads reads) : reads_(std::move(reads)) {}
 
-  // The incidents of each folder whose journals have changed since the last call, oldest first.
-  std::vector<Incident> ReadChanged() {
-    JournalReader reader;
-    ForEachFolder({.root = logdir_, .relative = ""}, [&](const Location& folder) {
-      const uint64_t size = SizeOfJournals(folder.path());
-      if (std::exchange(sizes_[folder.relative], size) != size)
-        reader.ReadFolder(RealDisk(), folder);
-      return true;
-    });
-    for (const std::string& problem : reader.problems()) {
-      if (problems_.insert(problem).second) Tell("warning: " + Printable(problem, 1000));
+  // All of them, oldest first, or none if nothing has changed since the last call.
+  absl::StatusOr<std::vector<Incident>> ListIfChanged() {
+    SUMMARYD_ASSIGN_OR_RETURN(
+        const std::string bytes,
+        reads_({.caller = {}, .method = kListIncidents, .request = request_.SerializeAsString()}));
+    v1::ListIncidentsResponse response;
+    if (!response.ParseFromString(bytes)) return absl::InternalError("the answer is no summaryd's");
+    request_.set_version(response.version());
+    for (const std::string& problem : response.problems()) {
+      if (problems_.insert(problem).second) Tell("warning: " + problem);
     }
-    return reader.Incidents();
+    return std::vector(response.incidents().begin(), response.incidents().end());
   }
 
  private:
-  std::string logdir_;
-  std::map<std::string, uint64_t> sizes_;
+  Reads reads_;
+  v1::ListIncidentsRequest request_;
   std::set<std::string> problems_;
 };
 
@@ -114,22 +112,27 @@ TablePrinter::Row RowOf(const Incident& incident) {
 }
 
 // Prints each incident again whenever it has news. Ends when nobody reads stdout.
-int Follow(Journals& journals, const Filter& filter, bool json) {
+int Follow(IncidentLister& lister, std::vector<Incident> incidents, const Filter& filter,
+           bool json) {
   TablePrinter table;
   std::vector<TablePrinter::Row> rows;
   if (!json) rows.push_back(Heading());
   std::map<std::string, std::string> shown;
   pollfd output = {.fd = STDOUT_FILENO, .events = 0, .revents = 0};
-  do {
-    for (const Incident& incident : journals.ReadChanged()) {
+  for (bool was_ok = true;;) {
+    for (const Incident& incident : incidents) {
       const std::string gist =
           absl::StrCat(incident.severity(), " ", incident.state(), " ", Title(incident));
       if (!filter.Passes(incident) || std::exchange(shown[incident.id()], gist) == gist) continue;
       rows.push_back(json ? TablePrinter::Row{Dump(ToJson(incident))} : RowOf(incident));
     }
     table.Print(std::exchange(rows, {}));
-  } while (std::cout && poll(&output, 1, kFollowPollMs) <= 0);
-  return 0;
+    if (!std::cout || poll(&output, 1, kFollowPollMs) > 0) return 0;
+    absl::StatusOr<std::vector<Incident>> changed = lister.ListIfChanged();
+    if (std::exchange(was_ok, changed.ok()) && !changed.ok())
+      Tell("warning: " + MessageOf(changed.status()) + "; trying again");
+    incidents = std::move(changed).value_or(std::vector<Incident>());
+  }
 }
 
 }  // namespace
@@ -137,11 +140,14 @@ int Follow(Journals& journals, const Filter& filter, bool json) {
 int Alerts(const AlertsFlags& flags) {
   const absl::StatusOr<Filter> filter = Filter::Of(flags);
   if (!filter.ok()) return Fail(filter.status());
-  if (const auto names = ListDirectory(flags.logdir); !names.ok()) return Fail(names.status());
-  Journals journals(flags.logdir);
-  if (flags.follow) return Follow(journals, *filter, flags.json);
+  const absl::StatusOr<Origin> origin = OriginOf(flags.logdir, flags.address);
+  if (!origin.ok()) return Fail(origin.status());
+  IncidentLister lister(origin->reads);
+  absl::StatusOr<std::vector<Incident>> listed = lister.ListIfChanged();
+  if (!listed.ok()) return Fail(origin->Explained(listed.status()));
+  std::vector<Incident>& incidents = *listed;
+  if (flags.follow) return Follow(lister, incidents, *filter, flags.json);
 
-  std::vector<Incident> incidents = journals.ReadChanged();
   const size_t hidden =
       std::erase_if(incidents, [&](const Incident& incident) { return !filter->Passes(incident); });
   if (flags.json) {
@@ -149,30 +155,13 @@ int Alerts(const AlertsFlags& flags) {
     for (const Incident& incident : incidents) array.push_back(ToJson(incident));
     std::cout << Dump(array, 2) << '\n';
   } else if (incidents.empty()) {
-    std::cout << "No incidents in " << Printable(flags.logdir, 1000)
+    std::cout << "No incidents in " << Printable(origin->name, 1000)
               << (hidden == 0 ? "" : absl::StrCat(" match; the filters hide ", hidden)) << ".\n";
   } else {
     std::vector<TablePrinter::Row> rows = {Heading()};
     std::ranges::transform(incidents, std::back_inserter(rows), RowOf);
     TablePrinter().Print(rows);
   }
-  return 0;
-}
-
-int Explain(const std::string& id, const std::string& logdir) {
-  if (const auto names = ListDirectory(logdir); !names.ok()) return Fail(names.status());
-  const std::vector<Incident> incidents = Journals(logdir).ReadChanged();
-  const auto matches = [start = absl::AsciiStrToLower(id)](const Incident& incident) {
-    return incident.id().starts_with(start);
-  };
-  const auto count = std::ranges::count_if(incidents, matches);
-  if (count == 0) {
-    return Fail(Invalid("no incident %s in %s; `summaryd alerts` lists them", Quoted(id),
-                        Printable(logdir, 1000)));
-  }
-  if (count > 1)
-    return Fail(Invalid("%d incidents start with %s; give more of the id", count, Quoted(id)));
-  std::cout << Story(*std::ranges::find_if(incidents, matches), incidents);
   return 0;
 }
 

@@ -65,7 +65,7 @@ absl::Status Follow(const AttachFlags& flags) {
             << (following.mirror ? ", mirroring to " : ", keeping incidents in ") << options.logdir
             << '\n'
             << std::flush;
-  SUMMARYD_RETURN_IF_ERROR(daemon.StartTensorBoard(runs.context()));
+  SUMMARYD_RETURN_IF_ERROR(daemon.StartTensorBoard(runs.context(), ReadsOf(options.logdir)));
   for (Follower follower(*source, runs, following, attachment.start);
        daemon.Wait(runs, follower.Poll());) {
   }

@@ -2,6 +2,7 @@
 // an error.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -52,6 +53,7 @@ struct TokenFlags {
   std::string name;
   std::string prefix;
   bool admin = false;
+  bool read = false;
   std::string cert;
   std::string key;
   std::string ca;
@@ -60,12 +62,25 @@ struct TokenFlags {
 };
 int ManageTokens(const TokenFlags& flags);
 
+// What is unset is left to the watch's default.
+struct RunFlags {
+  std::vector<std::string> command;
+  bool watch = false;
+  bool ops = false;
+  bool skip_spikes = false;
+  bool no_replay = false;
+  std::optional<std::string> on_nonfinite;
+  std::optional<int> layers_every;
+  std::optional<int> log_every;
+  std::optional<double> evidence_mb;
+};
 // Ends this process as the command ends. Returns only if the command could not be started.
-int RunCommand(const std::vector<std::string>& command);
+int RunCommand(const RunFlags& flags);
 
 // An empty filter matches all.
 struct AlertsFlags {
   std::string logdir;
+  std::string address;
   std::vector<std::string> runs;
   std::vector<std::string> tensors;
   std::vector<std::string> reasons;
@@ -76,7 +91,16 @@ struct AlertsFlags {
   bool follow = false;
 };
 int Alerts(const AlertsFlags& flags);
-int Explain(const std::string& id, const std::string& logdir);
+int Explain(const std::string& id, const std::string& logdir, const std::string& address);
+
+struct TensorBoardFlags {
+  std::string logdir;
+  std::string address;
+  std::vector<std::string> others;  // The folder may come first; the rest are TensorBoard's.
+  std::string program;              // argv[0]
+};
+// Returns only if TensorBoard ends or cannot start.
+int ShowTensorBoard(TensorBoardFlags flags);
 
 struct SilenceFlags {
   std::string logdir;

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <filesystem>
-#include <iostream>
 
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
@@ -74,14 +73,16 @@ absl::StatusOr<DaemonOptions> Daemon::Prepare(const std::string& logdir) {
   return options;
 }
 
-absl::Status Daemon::StartTensorBoard(DaemonContext& context) {
+absl::Status Daemon::StartTensorBoard(DaemonContext& context, Reads reads) {
   if (!flags_->tensorboard) return absl::OkStatus();
   const auto on_url = [&policies = context.policies](const std::string& url) {
     policies.SetTensorBoardUrl(url);
-    std::cout << "summaryd: TensorBoard is at " << url << '\n' << std::flush;
   };
-  SUMMARYD_ASSIGN_OR_RETURN(
-      tensorboard_, TensorBoard::Start(tensorboard_program_, context.options.logdir, on_url));
+  SUMMARYD_ASSIGN_OR_RETURN(tensorboard_, TensorBoard::Start({.program = tensorboard_program_,
+                                                              .reads = std::move(reads),
+                                                              .logdir = context.options.logdir,
+                                                              .flags = {},
+                                                              .on_url = on_url}));
   return absl::OkStatus();
 }
 

@@ -20,7 +20,7 @@ class Daemon {
   // Checks the flags, and only then makes `logdir`.
   absl::StatusOr<DaemonOptions> Prepare(const std::string& logdir);
   // Starts TensorBoard if the flags ask for it.
-  absl::Status StartTensorBoard(DaemonContext& context);
+  absl::Status StartTensorBoard(DaemonContext& context, Reads reads);
 
   // Sleeps, and reloads the config when it is told to. False once it is told to stop.
   bool Wait(RunRegistry& runs, Duration duration);

@@ -1,3 +1,4 @@
+#include <malloc.h>
 #include <spdlog/spdlog.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -41,8 +42,12 @@ int Helper(const std::string& job_path) {
 
   const std::string root = std::filesystem::path(job_path).parent_path();
   LogTo(root);
+  // Keep an image's buffers in the heap. Faulting them in anew takes a quarter of its time.
+  mallopt(M_MMAP_THRESHOLD, 4 * kMiB);
+  mallopt(M_TRIM_THRESHOLD, 8 * kMiB);
   Shipper::Options options;
   options.job = *std::move(job);
+  options.route.root = root;
   options.roots = spool::RootsInUse();
   if (std::ranges::find(options.roots, root) == options.roots.end()) options.roots.push_back(root);
   const ShippingReport report = ShipFromThisProcess(std::move(options), std::chrono::minutes(1));

@@ -5,6 +5,7 @@
 #include <csignal>
 #include <functional>
 #include <memory>
+#include <span>
 
 #include "summaryd/cli/commands.h"
 #include "summaryd/shipper/transport.h"
@@ -45,6 +46,14 @@ void AddAddress(CLI::App& command, std::string& address) {
                   std::string("The daemon to ask; default ") + kDefaultAddress)
       ->envname("SUMMARYD_ADDRESS")
       ->type_name("ADDRESS");
+}
+
+CLI::Option& AddDaemonToRead(CLI::App& command, std::string& address) {
+  return *command
+              .add_option(
+                  "--address", address,
+                  "A daemon to ask; default that of SUMMARYD_ADDRESS or SUMMARYD_CREDENTIALS")
+              ->type_name("ADDRESS");
 }
 
 CLI::Option& AddLogdir(CLI::App& command, std::string& logdir) {
@@ -123,10 +132,13 @@ void DeclareToken(CLI::App& app, Command& chosen) {
       ->type_name("FILE");
   token.add_option("--name", flags->name, "What it is for, for --list and --revoke");
   CLI::Option* prefix =
-      token.add_option("--prefix", flags->prefix, "It may write only this run and those below it")
+      token.add_option("--prefix", flags->prefix, "It applies only to this run and those below it")
           ->type_name("RUN");
-  token.add_flag("--admin", flags->admin, "It may also ask for the status, and set silences")
-      ->excludes(prefix);
+  CLI::Option* read =
+      token.add_flag("--read", flags->read, "It may read runs and incidents, and not write");
+  token
+      .add_flag("--admin", flags->admin, "It may write, read, ask for the status, and set silences")
+      ->excludes(prefix, read);
   CLI::Option* cert =
       token.add_option("--cert", flags->cert, "Your own certificate, with its chain")
           ->type_name("FILE");
@@ -171,21 +183,59 @@ void DeclareOtherWriters(CLI::App& app, const char* program, Command& chosen) {
       "check runs", chosen, [flags, json] { return Check(flags->source, flags->ssh, *json); });
   add_source(check);
   check.add_flag("--json", *json, "Print a JSON object");
+}
 
-  // Main() handles `run` before the parser does, since all that follows it belongs to the user's
-  // command.
-  AddCommand(
+CLI::App& DeclareRun(CLI::App& app, const std::shared_ptr<RunFlags>& flags, Command& chosen) {
+  CLI::App& run = AddCommand(
       app, "run",
       "Run the command after -- with summaryd behind its TensorBoard writers; alert if it fails",
-      "run -- python train.py", chosen, [] { return RunCommand({}); });
+      "run --watch -- python train.py", chosen, [flags] { return RunCommand(*flags); });
+  CLI::Option* watch =
+      run.add_flag("--watch", flags->watch, "Watch each model that an optimizer trains");
+  run.add_flag("--ops", flags->ops, "Check every op as it runs, which is slow; needs no model");
+  run.add_option("--on-nonfinite", flags->on_nonfinite,
+                 "What to do about a bad update; default alert")
+      ->check(CLI::IsMember({"alert", "skip", "raise"}))
+      ->needs(watch);
+  run.add_flag("--skip-spikes", flags->skip_spikes,
+               "Drop the update of a step whose loss or gradients spike")
+      ->needs(watch);
+  run.add_flag("--no-replay", flags->no_replay, "Do not run a bad step again to name its op")
+      ->needs(watch);
+  run.add_option("--layers-every", flags->layers_every, "The steps between checks of the layers")
+      ->check(CLI::Range(1, INT_MAX).description(""))
+      ->needs(watch);
+  run.add_option("--log-every", flags->log_every, "The steps between histograms, or 0; default 100")
+      ->check(CLI::Range(0, INT_MAX).description(""))
+      ->needs(watch);
+  run.add_option("--evidence-mb", flags->evidence_mb, "The cap on a saved batch; default 64")
+      ->check(CLI::Range(0, INT_MAX).description(""))
+      ->needs(watch);
+  return run;
+}
+
+// All that follows the flags of `run` is the user's command, which the parser must not see. Returns
+// the number of arguments before it.
+int TakeCommand(const CLI::App& run, std::span<char*> arguments, RunFlags& flags) {
+  size_t own = 2;
+  while (own < arguments.size() && arguments[own][0] == '-' &&
+         arguments[own] != std::string_view("--")) {
+    const CLI::Option* option = run.get_option_no_throw(arguments[own]);
+    own += option != nullptr && option->get_items_expected_max() > 0 ? 2 : 1;
+  }
+  own = std::min(own, arguments.size());
+  const bool has_dashes = own < arguments.size() && arguments[own] == std::string_view("--");
+  flags.command.assign(arguments.begin() + static_cast<int>(own) + (has_dashes ? 1 : 0),
+                       arguments.end());
+  return static_cast<int>(own);
 }
 
 void DeclareAlerts(CLI::App& app, Command& chosen) {
   const auto flags = std::make_shared<AlertsFlags>();
-  CLI::App& alerts = AddCommand(app, "alerts", "List incidents; needs no running daemon",
+  CLI::App& alerts = AddCommand(app, "alerts", "List the incidents of a folder, or of a daemon",
                                 "alerts --logdir runs --state firing --run 'llm/*'", chosen,
                                 [flags] { return Alerts(*flags); });
-  AddLogdir(alerts, flags->logdir).required();
+  AddLogdir(alerts, flags->logdir).excludes(&AddDaemonToRead(alerts, flags->address));
   AddFilter(alerts, "--run", flags->runs, "GLOB", "Only these runs");
   AddFilter(alerts, "--tensor", flags->tensors, "GLOB", "Only incidents that list such a tensor");
   AddFilter(alerts, "--reason", flags->reasons, "REASON", "Such as nonfinite, spike or failed");
@@ -198,11 +248,27 @@ void DeclareAlerts(CLI::App& app, Command& chosen) {
   alerts.add_flag("--json", flags->json, "Print a JSON array; with --follow, an object a line");
 
   const auto id = std::make_shared<std::string>();
-  CLI::App& explain = AddCommand(
-      app, "explain", "Tell one incident's story", "explain 6b1f0a5e --logdir runs", chosen,
-      [id, flags] { return Explain(*id, flags->logdir.empty() ? "." : flags->logdir); });
+  CLI::App& explain =
+      AddCommand(app, "explain", "Tell one incident's story", "explain 6b1f0a5e --logdir runs",
+                 chosen, [id, flags] { return Explain(*id, flags->logdir, flags->address); });
   explain.add_option("id", *id, "The incident's id, or its start")->required();
   AddLogdir(explain, flags->logdir).default_str(".");
+  AddDaemonToRead(explain, flags->address);
+}
+
+void DeclareTensorBoard(CLI::App& app, const char* program, Command& chosen) {
+  const auto flags = std::make_shared<TensorBoardFlags>();
+  flags->program = program;
+  CLI::App& board = AddCommand(
+      app, "tensorboard",
+      "Open TensorBoard on a folder or a daemon, with no NaN or spike sampled away. It takes the "
+      "folder first, and then any of TensorBoard's own flags",
+      "tensorboard runs --port 6010", chosen, [flags, &app] {
+        flags->others = app.get_subcommand("tensorboard")->remaining();
+        return ShowTensorBoard(*flags);
+      });
+  board.allow_extras();
+  AddLogdir(board, flags->logdir).excludes(&AddDaemonToRead(board, flags->address));
 }
 
 void DeclareSilence(CLI::App& app, Command& chosen) {
@@ -270,24 +336,26 @@ void DeclareSpoolCommands(CLI::App& app, Command& chosen) {
 }
 
 int Main(int argc, char** argv) {
-  const std::vector<std::string> words(argv + 1, argv + argc);
-  if (words.size() > 1 && words[0] == "run" && (words[1] == "--" || !words[1].starts_with('-')))
-    return RunCommand({words.begin() + (words[1] == "--" ? 2 : 1), words.end()});
-
   CLI::App app("Writes TensorBoard event files for training jobs, and alerts on NaN.", "summaryd");
   app.set_version_flag("--version", "summaryd " SUMMARYD_VERSION);
   app.footer(
-      "Example:\n  summaryd run -- python train.py\n  summaryd alerts --logdir runs\n\nEach "
+      "Example:\n  summaryd run --watch -- python train.py\n  summaryd alerts --logdir "
+      "runs\n\nEach "
       "command has its own --help.");
   app.require_subcommand(0, 1);
   Command chosen;
   DeclareServe(app, argv[0], chosen);
   DeclareToken(app, chosen);
   DeclareOtherWriters(app, argv[0], chosen);
+  const auto run_flags = std::make_shared<RunFlags>();
+  const CLI::App& run = DeclareRun(app, run_flags, chosen);
+  DeclareTensorBoard(app, argv[0], chosen);
   DeclareAlerts(app, chosen);
   DeclareSilence(app, chosen);
   DeclareConfig(app, chosen);
   DeclareSpoolCommands(app, chosen);
+  if (argc > 1 && argv[1] == run.get_name())
+    argc = TakeCommand(run, {argv, argv + argc}, *run_flags);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -298,7 +366,7 @@ int Main(int argc, char** argv) {
     std::cerr << app.help();
     return 2;
   }
-  PrepareProcess();
+  if (!run.parsed()) PrepareProcess();  // The user's command would inherit its settings.
   return chosen();
 }
 

@@ -64,7 +64,7 @@ absl::Status RunServer(const ServeFlags& flags) {
   if (metrics) std::cout << "summaryd: metrics are at " << metrics->url() << '\n' << std::flush;
   if (access.mode == Access::Mode::kTls)
     spdlog::info("jobs need TLS and a token of {}", access.keys);
-  SUMMARYD_RETURN_IF_ERROR(daemon.StartTensorBoard(server->runs().context()));
+  SUMMARYD_RETURN_IF_ERROR(daemon.StartTensorBoard(server->runs().context(), server->reads()));
   while (daemon.Wait(server->runs(), std::chrono::hours(1))) {
   }
   server->ReportNotServing();

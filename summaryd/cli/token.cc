@@ -15,14 +15,18 @@
 namespace summaryd::cli {
 namespace {
 
+const char* RightsOf(const Token& token) {
+  if (token.admin) return "admin";
+  return token.read ? "read" : "write";
+}
+
 absl::Status List(const Tokens& tokens) {
   SUMMARYD_ASSIGN_OR_RETURN(const std::vector<Token> all, tokens.List());
-  std::vector<TablePrinter::Row> rows = {{"ID", "NAME", "RUNS", "ADMIN", "MADE", "STATE"}};
+  std::vector<TablePrinter::Row> rows = {{"ID", "NAME", "RUNS", "MAY", "MADE", "STATE"}};
   for (const Token& token : all) {
     rows.push_back({token.id, token.name.empty() ? "-" : Printable(token.name),
-                    token.prefix.empty() ? "any" : Printable(token.prefix + "/"),
-                    token.admin ? "yes" : "no", Timestamp(token.created_unix_seconds),
-                    token.revoked ? "revoked" : "in force"});
+                    token.prefix.empty() ? "any" : Printable(token.prefix + "/"), RightsOf(token),
+                    Timestamp(token.created_unix_seconds), token.revoked ? "revoked" : "in force"});
   }
   if (all.empty()) {
     std::cout << "There is no token.\n";
@@ -59,6 +63,7 @@ absl::Status Make(const TokenFlags& flags, const std::string& keys, const Tokens
   Token token;
   token.name = flags.name;
   token.admin = flags.admin;
+  token.read = flags.read;
   if (!flags.prefix.empty()) {
     if (flags.prefix.find('*') != std::string::npos)
       return Invalid("--prefix is a folder of runs, such as team-a, and no glob");
@@ -90,8 +95,9 @@ absl::Status Make(const TokenFlags& flags, const std::string& keys, const Tokens
             << "Here:               summaryd serve --logdir logs "
             << (IsLoopback(host) ? "--tls --listen 127.0.0.1" : "--listen 0.0.0.0") << port
             << (flags.keys.empty() ? "" : " --keys " + flags.keys) << "\n"
-            << "On the job's host:  SUMMARYD_CREDENTIALS="
-            << std::filesystem::path(path).filename().string() << " python train.py\n";
+            << (flags.read ? "Where you look:     " : "On the job's host:  ")
+            << "SUMMARYD_CREDENTIALS=" << std::filesystem::path(path).filename().string()
+            << (flags.read ? " summaryd tensorboard\n" : " python train.py\n");
   return absl::OkStatus();
 }
 

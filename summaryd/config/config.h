@@ -45,6 +45,7 @@ struct Receiver {
   std::string url;
   std::string ca_file;
   std::vector<std::pair<std::string, std::string>> headers;
+  std::string body;  // A webhook's template. Empty: it is sent the incident.
   // A webhook's signing key, PagerDuty's routing key, or the mail server's password.
   std::string secret;
 

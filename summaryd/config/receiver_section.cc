@@ -7,8 +7,10 @@
 #include "absl/strings/str_format.h"
 #include "runtime/base/names.h"
 #include "runtime/base/posix.h"
+#include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "summaryd/base/url.h"
+#include "summaryd/config/body_template.h"
 #include "summaryd/config/sections.h"
 
 namespace summaryd {
@@ -24,7 +26,7 @@ std::vector<std::string_view> KeysOf(Receiver::Type type) {
   };
   if (type != kCommand) add({"url", "url_env", "ca_file"});
   if (type == kWebhook || type == kAlertmanager) add({"headers", "headers_env"});
-  if (type == kWebhook) add({"secret", "secret_env"});
+  if (type == kWebhook) add({"secret", "secret_env", "body"});
   if (type == kPagerDuty) add({"routing_key", "routing_key_env"});
   if (type == kAlertmanager) add({"hold"});
   if (type == kEmail) add({"from", "to", "user", "password", "password_env", "tls"});
@@ -157,6 +159,11 @@ class ReceiverReader {
     }
     receiver_.secret = secret.value_or("");
     receiver_.hold = table_->Time("hold").value_or(receiver_.hold);
+    if (const std::optional<std::string> body = table_->String("body")) {
+      if (const absl::Status status = CheckBody(*body); !status.ok())
+        table_->Complain("body", MessageOf(status));
+      receiver_.body = *body;
+    }
     ReadHeaders("headers");
     ReadHeaders("headers_env");
   }

@@ -26,7 +26,7 @@ constexpr std::array<std::pair<std::string_view, unsigned>, 15> kKeys = {{
     {"runs", kAny},
     {"severity", kAny},
     {"notify", kAny},
-    {"stop", kAny},
+    {"stop", ~Bit(Incident::REASON_FINISHED)},
     {"tensors", kOfValues},
     {"in_a_row", kOfValues},
     {"kinds", Bit(Incident::REASON_NONFINITE)},

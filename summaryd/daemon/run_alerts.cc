@@ -275,6 +275,12 @@ void RunAlerts::Finish(const v1::StreamHeader& stream) {
   if (streams_[stream.stream_id()].exited) book_.End(stream);
 }
 
+void RunAlerts::TellOfFinish(const v1::StreamHeader& stream, const v1::Record& exit,
+                             std::span<const Incident::Tensor> last_scalars) {
+  Announce(book_.Finish(stream, exit, last_scalars, PolicyOf(stream.job_id())->config.rules));
+  Commit().IgnoreError();
+}
+
 void RunAlerts::Release(const v1::StreamHeader& stream) {
   book_.Release(stream.job_id());
   if (has_changes()) Commit().IgnoreError();
@@ -394,7 +400,7 @@ std::unique_ptr<ValueMonitor> RunAlerts::MonitorFor(const v1::StreamHeader& stre
       });
 }
 
-std::string RunAlerts::Link(const Config& config) const {
+std::string RunAlerts::Link(const Config& config, const std::string& id) const {
   std::string url = context_->policies.TensorBoardUrl(config);
   url = url.substr(0, url.find_first_of("?#"));
   if (url.empty()) return "";
@@ -406,7 +412,13 @@ std::string RunAlerts::Link(const Config& config) const {
                               : base.relative;
   return absl::StrCat(url, url.ends_with('/') ? "" : "/",
                       "?runFilter=", PercentEncode(RegexFor(RepairUtf8(run, 200)), "-/"),
-                      "#timeseries");
+                      "#numerics&incident=", id);
+}
+
+std::string RunAlerts::ExplainFlags() const {
+  const std::string address = context_->policies.Address();
+  return RepairUtf8("--logdir " + ShellWord(base_->Get().root) +
+                    (address.empty() ? "" : " --address " + ShellWord(address)));
 }
 
 std::vector<v1::Silence> RunAlerts::Silences() const {

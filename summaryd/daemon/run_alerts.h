@@ -54,6 +54,9 @@ class RunAlerts final : private Outbox::Host {
   const v1::Incident* NoteActivity(const v1::StreamHeader& stream, int64_t step);
   // After the last of the stream's data.
   void Finish(const v1::StreamHeader& stream);
+  // For a stream with that normal exit, once all its data is in.
+  void TellOfFinish(const v1::StreamHeader& stream, const v1::Record& exit,
+                    std::span<const v1::Incident::Tensor> last_scalars);
 
   // The incidents that the stream's job opens from now on are recorded, and nobody is told of them.
   void HoldAsHistory(const v1::StreamHeader& stream) { book_.HoldAsHistory(stream.job_id()); }
@@ -69,6 +72,7 @@ class RunAlerts final : private Outbox::Host {
   // Whether the job's incidents are journalled and their notifications tried. Until then its
   // findings must stay in the spool, so that a restart finishes the work.
   bool Settled(uint64_t job_id) const;
+  bool AllTried(uint64_t job_id) const { return outbox_.AllTried(job_id); }
   // Why the job can never be settled by this daemon. Empty if it can.
   std::string WhyBlocked(uint64_t job_id) const { return outbox_.WhyBlocked(job_id); }
   uint64_t messages_tried() const { return outbox_.first_tries(); }
@@ -116,7 +120,8 @@ class RunAlerts final : private Outbox::Host {
   void WatchForQuiet();
 
   bool HasRanks(uint64_t job_id) const override;
-  std::string Link(const Config& config) const override;
+  std::string Link(const Config& config, const std::string& id) const override;
+  std::string ExplainFlags() const override;
   std::vector<v1::Silence> Silences() const override;
   bool embedded() const override { return context_->options.embedded(); }
   bool draining() const override { return context_->draining; }

@@ -16,6 +16,7 @@ namespace {
 constexpr size_t kMaxUnsyncedBytes = 8 * kMiB;
 // Longer than an incident's posts take to time out.
 constexpr Duration kSettleTime = std::chrono::seconds(20);
+constexpr Duration kLongestFailureHold = std::chrono::seconds(5);
 
 absl::Status StoreFailure(const absl::Status& status) {
   return absl::FailedPreconditionError(status.message());
@@ -138,7 +139,7 @@ absl::Status ShipSession::Take(const std::string& bytes) {
 void ShipSession::Handle(const std::string& bytes) {
   if (!outlet_) return;
   if (absl::Status status = Take(bytes); !status.ok()) {
-    Finish(std::move(status));
+    Fail(std::move(status));
     return;
   }
   ++requests_handled_;
@@ -156,6 +157,20 @@ void ShipSession::Handle(const std::string& bytes) {
   }
   SyncLater();
   outlet_->ReadNext();
+}
+
+// The failure ends the job's wait at its exit, and an embedded daemon may be killed with its job.
+// So there it is held back until the job's alerts have been tried.
+void ShipSession::Fail(absl::Status status) {
+  if (!runs_->context().options.embedded() || run_->alerts().AllTried(sink_->header().job_id())) {
+    Finish(std::move(status));
+    return;
+  }
+  Answer();
+  failure_ = std::move(status);
+  run_->strand().PostAfter(kLongestFailureHold, [weak = weak_from_this()] {
+    if (const auto self = weak.lock()) self->Finish(self->failure_);
+  });
 }
 
 absl::Status ShipSession::Store(const v1::ShipRequest& request, const std::string& bytes) {
@@ -198,7 +213,7 @@ void ShipSession::SyncLater() {
   if (std::exchange(sync_scheduled_, true)) return;
   run_->strand().PostAfter(runs_->context().options.sync_interval, [self = shared_from_this()] {
     self->sync_scheduled_ = false;
-    if (!self->outlet_ || self->last_seen_) return;
+    if (!self->outlet_ || self->last_seen_ || !self->failure_.ok()) return;
     if (const absl::Status status = self->Sync(); status.ok()) {
       self->Answer();
     } else {
@@ -255,6 +270,7 @@ void ShipSession::OnAlertProgress(uint64_t job_id, const std::optional<v1::Notic
   if (!outlet_) return;
   if (notice && job_id == sink_->header().job_id()) sink_->Notify(notice->key(), notice->text());
   Answer();
+  if (!failure_.ok() && run_->alerts().AllTried(sink_->header().job_id())) Finish(failure_);
 }
 
 void ShipSession::Drain() {

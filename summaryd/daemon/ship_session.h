@@ -43,6 +43,7 @@ class ShipSession final : public Session, public std::enable_shared_from_this<Sh
   absl::Status Take(const std::string& bytes);
   absl::Status Store(const v1::ShipRequest& request, const std::string& bytes);
   absl::Status Sync();
+  void Fail(absl::Status status);
   void SyncLater();
   void Answer();
   void Finish(absl::Status status, bool silent = false);
@@ -64,6 +65,7 @@ class ShipSession final : public Session, public std::enable_shared_from_this<Sh
   size_t unsynced_bytes_ = 0;
   int64_t backlog_ = 0;
   bool sync_scheduled_ = false;
+  absl::Status failure_;  // One that is held back.
   bool last_seen_ = false;
 };
 

@@ -37,6 +37,9 @@ absl::Status StreamSink::Begin(v1::Lane lane, double writer_ended_unix_seconds) 
   counts_ = {};
   if (auto policy = run_->alerts().PolicyOf(header_.job_id()); policy != policy_) {
     monitor_ = run_->alerts().MonitorFor(header_, *policy);
+    if (!last_scalars_ &&
+        FindRule(policy->config.rules, v1::Incident::REASON_FINISHED, header_.run()) != nullptr)
+      last_scalars_.emplace();
     policy_ = std::move(policy);
   }
   batch_status_ = placement_.folder ? placement_.folder->Check() : Place(/*late=*/false);
@@ -90,7 +93,13 @@ absl::Status StreamSink::Add(v1::Record& record) {
                                                Quoted(news->run()), Describe(news->exit()));
       Notify(text, text);
     }
+    if (record.has_exit() && record.exit().kind() == v1::Exit::KIND_NORMAL) {
+      normal_exit_ = record;
+      FinishIfDone();
+    }
   }
+  if (last_scalars_ && record.has_scalar())
+    last_scalars_->Note(record.tag(), record.step(), record.scalar());
   if (Has(record.sequence())) return absl::OkStatus();
   if (monitor_ && !is_fact && batch_status_.ok()) Monitor(record, annotation);
   if (record.has_gap()) NoteGap(record);
@@ -127,13 +136,15 @@ void StreamSink::AddForeign(std::string_view event, uint64_t sequence, int64_t s
 }
 
 bool StreamSink::TryAdd(const PlainScalar& scalar) {
-  if (lane_ != v1::LANE_DATA || monitor_ || superseded_ || !placement_.tags_beside.empty() ||
+  const auto store = [&] { return placement_.folder->TryAdd(scalar, header_.stream_id()); };
+  if (lane_ != v1::LANE_DATA || superseded_ || !placement_.tags_beside.empty() ||
       !batch_status_.ok() || Has(scalar.sequence) ||
-      !placement_.folder->TryAdd(scalar, header_.stream_id())) {
+      !(monitor_ ? monitor_->TryObserve(scalar, store) : store())) {
     return false;
   }
   stored_ = highest_ = scalar.sequence;
   last_step_ = scalar.step;
+  if (last_scalars_) last_scalars_->Note(scalar.tag, scalar.step, scalar.value);
   ++counts_.written;
   return true;
 }
@@ -158,7 +169,14 @@ std::optional<Annotation> StreamSink::Tell(const v1::Incident* news) {
   return Annotation{.tag = "summaryd/alerts/" + news->id(), .markdown = AlertMarkdown(*news)};
 }
 
+void StreamSink::FinishIfDone() {
+  if (!values_ended_ || !normal_exit_ || !last_scalars_) return;
+  run_->alerts().TellOfFinish(header_, *normal_exit_, last_scalars_->Chosen());
+}
+
 void StreamSink::EndValues() {
+  values_ended_ = true;
+  FinishIfDone();
   if (!monitor_) return;
   monitor_->Settle([&](const Breach& breach) {
     Tell(run_->alerts().Judge(header_, breach, /*sequence=*/0, UnixSeconds()));

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "summaryd/alerts/last_scalars.h"
 #include "summaryd/daemon/run.h"
 
 namespace summaryd {
@@ -68,6 +69,8 @@ class StreamSink {
   std::optional<Annotation> Tell(const v1::Incident* news);
   // The same for what the bound and spike rules make of a value.
   void Monitor(const v1::Record& record, std::optional<Annotation>& annotation);
+  // Tells that the run has finished, once both the exit and the last value are in.
+  void FinishIfDone();
   void NoteGap(v1::Record& record);
   absl::Status Report(absl::Status status);
 
@@ -82,7 +85,10 @@ class StreamSink {
   uint64_t notices_left_out_ = 0;
   int64_t last_step_ = 0;
   std::shared_ptr<const Policy> policy_;
-  std::unique_ptr<ValueMonitor> monitor_;  // Borrows the policy's rules. Null if none needs it.
+  std::unique_ptr<ValueMonitor> monitor_;    // Borrows the policy's rules. Null if none needs it.
+  std::optional<LastScalars> last_scalars_;  // Only for a rule that tells of the run's finish.
+  std::optional<v1::Record> normal_exit_;
+  bool values_ended_ = false;
 
   // Of the current batch.
   v1::Lane lane_ = v1::LANE_DATA;

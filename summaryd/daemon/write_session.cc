@@ -253,7 +253,7 @@ void WriteSession::EndWhenIdle() {
     return;
   }
   v1::Record exit;
-  exit.mutable_exit();
+  exit.mutable_exit()->set_cut_short(true);
   Add(exit).IgnoreError();
   CommitFacts().IgnoreError();
   Close();

@@ -246,6 +246,8 @@ bool ParseEvent(std::string_view payload, Event& event) {
           break;
         default:
           event.is_version |= reader.tag() == Proto::kFileVersionFieldNumber;
+          event.has_graph |= reader.tag() == Proto::kGraphDefFieldNumber ||
+                             reader.tag() == Proto::kTaggedRunMetadataFieldNumber;
           event.has_session_log |= reader.tag() == Proto::kSessionLogFieldNumber;
           reader.skip();
       }

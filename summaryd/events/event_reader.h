@@ -47,6 +47,7 @@ struct Event {
   bool is_version = false;
   bool has_summary = false;
   bool has_session_log = false;
+  bool has_graph = false;  // A graph, or the metadata of a graph's run.
   std::vector<EventValue> values;
   std::string_view stock;  // The event without summaryd's own fields, which are the rest of these.
 

@@ -85,7 +85,7 @@ std::vector<v1::Record> FileJudge::End(const v1::AttachPosition& position) {
   for (size_t i = 0; i < facts.size(); ++i)
     facts[i].set_sequence(SequenceAt(position.offset_bytes(), i + 1));
   v1::Record& exit = facts.emplace_back();
-  exit.mutable_exit();
+  exit.mutable_exit()->set_cut_short(true);
   exit.set_step(position.step());
   exit.set_wall_time_unix_seconds(position.last_unix_seconds());
   exit.set_sequence(SequenceAt(position.offset_bytes(), kHalfRange - 1));

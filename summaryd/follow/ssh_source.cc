@@ -11,7 +11,6 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "runtime/base/checksum.h"
 #include "runtime/base/clock.h"
@@ -40,10 +39,6 @@ else
   }
 fi
 )sh";
-
-std::string ShellWord(const std::string& text) {
-  return "'" + absl::StrReplaceAll(text, {{"'", R"('\'')"}}) + "'";
-}
 
 // A shell on another host.
 class Shell {

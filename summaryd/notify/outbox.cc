@@ -79,10 +79,12 @@ void Outbox::SetTimer() {
 void Outbox::ReviewIncident(Incident& incident, Entry& entry) {
   const std::shared_ptr<const Policy> policy = host_->PolicyOf(incident.job_id());
   if (!policy) return;
-  if (const std::string link = host_->Link(policy->config);
+  if (const std::string link = host_->Link(policy->config, incident.id());
       !link.empty() && link != incident.link()) {
     book_->index().Edit(incident).set_link(link);
   }
+  if (const std::string flags = host_->ExplainFlags(); flags != incident.explain_flags())
+    book_->index().Edit(incident).set_explain_flags(flags);
   // A queue that a new config retired has dropped its messages.
   std::erase_if(entry.slots, [&](const auto& slot) {
     const auto queue = policy->queues.find(slot.first);

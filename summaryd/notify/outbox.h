@@ -27,8 +27,10 @@ class Outbox {
     // Null for a job that this daemon does not notify for.
     virtual std::shared_ptr<const Policy> PolicyOf(uint64_t job_id) const = 0;
     virtual bool HasRanks(uint64_t job_id) const = 0;
-    // To the run in TensorBoard. Empty if its URL is not known.
-    virtual std::string Link(const Config& config) const = 0;
+    // To the incident in TensorBoard. Empty if its URL is not known.
+    virtual std::string Link(const Config& config, const std::string& id) const = 0;
+    // As Incident.explain_flags.
+    virtual std::string ExplainFlags() const = 0;
     virtual std::vector<v1::Silence> Silences() const = 0;
     virtual bool embedded() const = 0;
     virtual bool draining() const = 0;

@@ -17,6 +17,7 @@
 #include "runtime/base/text.h"
 #include "summaryd/alerts/incident_json.h"
 #include "summaryd/alerts/render.h"
+#include "summaryd/config/body_template.h"
 #include "summaryd/config/words.h"
 #include "summaryd/notify/pending.h"
 
@@ -129,6 +130,27 @@ std::string MailHeaderText(std::string_view text) {
 std::string WordOf(Event event) {
   return std::array{"opened", "escalated", "repeated", "resolved",
                     "updated"}[static_cast<size_t>(event)];
+}
+
+std::string WebhookPayload(const Receiver& receiver, const Message& message) {
+  const Incident& incident = message.incident;
+  if (receiver.body.empty()) return Dump(ToJson(incident));
+  constexpr size_t kMaxBytes = 3000;  // Telegram and ntfy take 4,096.
+  Lines lines = LinesOf({&message, 1}, receiver.name, Quoting::kPlain);
+  lines[0] = RepairUtf8(lines[0], kMaxBytes / 2);
+  return FillBody(receiver.body, {.text = Fit(lines, kMaxBytes, /*digest=*/false),
+                                  .title = lines[0],
+                                  .message = RepairUtf8(Headline(incident), kMaxBytes),
+                                  .event = WordOf(message.event),
+                                  .id = incident.id(),
+                                  .run = incident.run(),
+                                  .rule = RuleOf(incident),
+                                  .reason = WordOf(incident.reason()),
+                                  .severity = WordOf(incident.severity()),
+                                  .state = WordOf(incident.state()),
+                                  .host = HostOf(incident),
+                                  .link = incident.link(),
+                                  .step = incident.step()});
 }
 
 std::string SlackPayload(const Receiver& receiver, std::span<const Message> messages) {

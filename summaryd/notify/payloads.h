@@ -11,6 +11,7 @@ namespace summaryd {
 
 std::string WordOf(Message::Event event);
 
+std::string WebhookPayload(const Receiver& receiver, const Message& message);
 std::string SlackPayload(const Receiver& receiver, std::span<const Message> messages);
 std::string DiscordPayload(const Receiver& receiver, std::span<const Message> messages);
 std::string PagerDutyPayload(const Receiver& receiver, const Message& message);

@@ -23,6 +23,18 @@ double Seconds(Duration duration) { return std::chrono::duration<double>(duratio
 
 bool StartsAPage(Event event) { return event == Event::kEscalated || event == Event::kUpdated; }
 
+bool IsFor(const Receiver& receiver, const Incident& incident) {
+  const bool is_named = std::ranges::count(incident.notify(), receiver.name) > 0;
+  const bool by_default = receiver.is_default && !incident.routed_only();
+  if (incident.reason() != Incident::REASON_FINISHED)
+    return (is_named || by_default) && incident.severity() >= receiver.min_severity;
+  // Good news must not wake anybody.
+  const bool pages = receiver.type == Receiver::Type::kPagerDuty ||
+                     receiver.type == Receiver::Type::kAlertmanager ||
+                     receiver.min_severity == Incident::SEVERITY_CRITICAL;
+  return is_named || (by_default && !pages);
+}
+
 Event EventNamed(const std::string& word) {
   for (const Event event :
        {Event::kEscalated, Event::kRepeated, Event::kResolved, Event::kUpdated}) {
@@ -60,10 +72,7 @@ std::optional<PendingNotification> PendingFor(const Receiver& receiver, const In
                                               bool live, double now_unix_seconds) {
   const Incident::Delivery& told = DeliveryOf(incident, receiver.name);
   if (told.severity() == Incident::SEVERITY_UNSPECIFIED) {
-    const bool routed = (receiver.is_default && !incident.routed_only()) ||
-                        std::ranges::count(incident.notify(), receiver.name) > 0;
-    if (!routed || incident.historic() || incident.severity() < receiver.min_severity)
-      return std::nullopt;
+    if (incident.historic() || !IsFor(receiver, incident)) return std::nullopt;
     return PendingNotification{.event = Event::kOpened};
   }
   if (told.severity() < incident.severity() || told.alarms() < incident.alarms())
@@ -113,7 +122,8 @@ Message MakeMessage(const PendingNotification& pending, const Incident& incident
   message.event = event;
   message.incident = incident;
   message.incident.clear_members();
-  if (event != Event::kResolved) message.incident.set_state(Incident::STATE_FIRING);
+  if (event != Event::kResolved && incident.reason() != Incident::REASON_FINISHED)
+    message.incident.set_state(Incident::STATE_FIRING);
   if (pending.is_unfinished_mail) {
     message.id = told.unfinished().id();
     message.recipients.assign(told.unfinished().recipients().begin(),

@@ -40,6 +40,16 @@ std::string Policies::TensorBoardUrl(const Config& config) const {
   return config.tensorboard_url.empty() ? tensorboard_url_ : config.tensorboard_url;
 }
 
+void Policies::SetAddress(const std::string& address) {
+  const MutexLock lock(mutex_);
+  address_ = address;
+}
+
+std::string Policies::Address() const {
+  const MutexLock lock(mutex_);
+  return address_;
+}
+
 std::vector<std::shared_ptr<ReceiverQueue>> Policies::Queues() const {
   std::vector<std::shared_ptr<ReceiverQueue>> queues;
   const MutexLock lock(mutex_);

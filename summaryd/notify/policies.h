@@ -33,6 +33,9 @@ class Policies {
   // For configs that do not say where TensorBoard is.
   void SetTensorBoardUrl(const std::string& url);
   std::string TensorBoardUrl(const Config& config) const;
+  // Where readers reach this daemon. Empty if they cannot.
+  void SetAddress(const std::string& address);
+  std::string Address() const;
 
   std::vector<v1::ReceiverStatus> Status() const;
   // Calls Hurry() on every queue.
@@ -47,6 +50,7 @@ class Policies {
   mutable Mutex mutex_;
   std::map<std::string, std::shared_ptr<const Policy>> policies_ ABSL_GUARDED_BY(mutex_);
   std::string tensorboard_url_ ABSL_GUARDED_BY(mutex_);
+  std::string address_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace summaryd

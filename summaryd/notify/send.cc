@@ -60,7 +60,7 @@ Request RequestFor(const Receiver& receiver, std::span<const Message> messages) 
     if (!path.ends_with("/api/v2/alerts")) path += "/api/v2/alerts";
     request.url.replace(0, query, path);
   } else {
-    request.body = Dump(ToJson(messages[0].incident));
+    request.body = WebhookPayload(receiver, messages[0]);
     request.headers.push_back("X-Summaryd-Event: " + WordOf(messages[0].event));
     if (!receiver.secret.empty()) {
       request.headers.push_back("X-Summaryd-Signature: " + Sign(receiver.secret, request.body));

@@ -19,6 +19,7 @@
 #include "summaryd/alerts/silences.h"
 #include "summaryd/base/sockets.h"
 #include "summaryd/daemon/write_session.h"
+#include "summaryd/server/read_service.h"
 #include "summaryd/server/ship_reactor.h"
 #include "summaryd/shipper/grpc_bytes.h"
 #include "summaryd/shipper/transport.h"
@@ -36,8 +37,6 @@ std::string MetadataOf(const grpc::CallbackServerContext& context, const char* k
              ? ""
              : std::string(found->second.begin(), found->second.end());
 }
-
-using Identify = std::function<Caller(const grpc::CallbackServerContext& context)>;
 
 // Finishes the call unless it is an admin's.
 bool Admits(const Caller& caller, grpc::ServerUnaryReactor& reactor) {
@@ -168,11 +167,13 @@ std::shared_ptr<grpc::ServerCredentials> SecurityOf(const Access& access) {
 // other people's, so a call's rights never depend on matching it to its connection.
 class Entrance {
  public:
-  Entrance(RunRegistry& runs, ClientGate& gate, const Identify& identify)
-      : embedded_(runs.context().options.embedded()),
-        ingest_(runs, gate, identify),
+  // The embedded daemon has no `reads`.
+  Entrance(RunRegistry& runs, ClientGate& gate, ReadPool* reads, const Identify& identify)
+      : ingest_(runs, gate, identify),
         status_(runs.context(), identify),
-        silences_(runs.context(), identify) {}
+        silences_(runs.context(), identify) {
+    if (reads != nullptr) reads_.emplace(*reads, identify);
+  }
 
   // Allow 200 ms for final responses.
   ~Entrance() {
@@ -190,7 +191,7 @@ class Entrance {
     if (!address.empty()) builder.AddListeningPort(address, security, &port);
     builder.RegisterService(&ingest_);
     builder.RegisterService(&status_);
-    if (!embedded_) builder.RegisterService(&silences_);
+    if (reads_) builder.RegisterService(&silences_).RegisterCallbackGenericService(&*reads_);
     server_ = builder.BuildAndStart();
     if (!server_ || (port == 0 && !address.empty()))
       return absl::UnavailableError("cannot listen on " + address);
@@ -204,10 +205,10 @@ class Entrance {
   void ReportNotServing() { server_->GetHealthCheckService()->SetServingStatus(false); }
 
  private:
-  bool embedded_;
   IngestService ingest_;
   StatusService status_;
   SilencesService silences_;
+  std::optional<ReadService> reads_;
   std::unique_ptr<grpc::Server> server_;
 };
 
@@ -224,12 +225,16 @@ class GrpcServer final : public Server {
     address_ = address;
     const DaemonOptions& options = runs_.context().options;
     if (options.embedded()) return ListenAgain();
+    read_pool_ = std::make_unique<ReadPool>(ReadsOf(options.logdir));
     runs_.ExpectOpenStreams();
     const bool is_unix = address.starts_with("unix:");
     SUMMARYD_ASSIGN_OR_RETURN(const int port, options.access.mode == Access::Mode::kLocal || is_unix
                                                   ? ListenByUser()
                                                   : ListenToAll());
     if (!is_unix) address_ = absl::StrCat(address.substr(0, address.rfind(':')), ":", port);
+    const bool is_any_host = address_.starts_with("0.0.0.0:") || address_.starts_with("[::]:");
+    runs_.context().policies.SetAddress(is_any_host ? absl::StrCat(HostName(), ":", port)
+                                                    : address_);
     runs_.ResumeDeliveries();
     return socket_ ? socket_->Publish(SocketName(address_)) : absl::OkStatus();
   }
@@ -239,6 +244,7 @@ class GrpcServer final : public Server {
 
   const std::string& address() const override { return address_; }
   RunRegistry& runs() override { return runs_; }
+  Reads reads() const override { return read_pool_->reads; }
   void ReportNotServing() override {
     for (Entrance& entrance : entrances_) entrance.ReportNotServing();
   }
@@ -246,7 +252,7 @@ class GrpcServer final : public Server {
  private:
   Entrance& AddOwnersEntrance() {
     return entrances_.emplace_back(
-        runs_, gate_,
+        runs_, gate_, read_pool_.get(),
         [this, own = UserName(geteuid())](const grpc::CallbackServerContext& context) {
           const MutexLock lock(mutex_);
           return Caller(roots_peers_.contains(context.peer()) ? "root" : own);
@@ -255,7 +261,7 @@ class GrpcServer final : public Server {
 
   Entrance& AddOthersEntrance() {
     return entrances_.emplace_back(
-        runs_, gate_, [this](const grpc::CallbackServerContext& context) {
+        runs_, gate_, read_pool_.get(), [this](const grpc::CallbackServerContext& context) {
           return Caller(runs_.context().options.access, MetadataOf(context, kTokenMetadataKey));
         });
   }
@@ -292,6 +298,7 @@ class GrpcServer final : public Server {
   Mutex mutex_;
   std::set<std::string> roots_peers_ ABSL_GUARDED_BY(mutex_);  // Only to name a caller in the log.
   std::unique_ptr<PrivateSocket> socket_;
+  std::unique_ptr<ReadPool> read_pool_;
   std::list<Entrance> entrances_;
   std::unique_ptr<LocalListener> listener_;
   std::string address_;

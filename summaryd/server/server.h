@@ -5,11 +5,12 @@
 
 #include "absl/status/statusor.h"
 #include "summaryd/daemon/run_registry.h"
+#include "summaryd/provider/reads.h"
 
 namespace summaryd {
 
-// A daemon behind gRPC: Ingest, Status, Silences, health and reflection. Keeps gRPC's headers to
-// itself.
+// A daemon behind gRPC: Ingest, Status, Silences, reads, health and reflection. Keeps gRPC's
+// headers to itself.
 class Server {
  public:
   // Listens on "host:port" or "unix:path". Port 0 picks a free one. Unless its access is local,
@@ -24,6 +25,8 @@ class Server {
   virtual const std::string& address() const = 0;
 
   virtual RunRegistry& runs() = 0;
+  // Of its logdir. The embedded daemon has none.
+  virtual Reads reads() const = 0;
 
   // For the embedded daemon: makes its socket anew, after someone has deleted the file.
   virtual absl::Status ListenAgain() = 0;

@@ -10,7 +10,9 @@
 namespace summaryd {
 namespace {
 
+// The daemon encodes the pixels of a tiny image itself, which spares each scalar the search.
 bool HoldsImage(std::string_view record) {
+  if (record.size() < 256) return false;
   try {
     return protozero::pbf_reader(record.data(), record.size()).next(v1::Record::kImageFieldNumber);
   } catch (const protozero::exception&) {

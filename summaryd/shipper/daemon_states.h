@@ -14,6 +14,7 @@ struct DaemonState {
   // While the daemon cannot be reached, one ended stream keeps trying, and the other ended streams
   // are parked. This is the id of that one stream, or 0.
   uint64_t probing_stream = 0;
+  bool is_remembered = false;
 };
 
 // The state of each daemon that a Shipper delivers to. Not thread-safe.

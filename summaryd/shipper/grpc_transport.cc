@@ -30,6 +30,12 @@ struct Target {
     return target;
   }
 
+  // The same for targets that can share a connection.
+  std::string Key() const {
+    const Credentials trust = credentials.value_or(Credentials());
+    return absl::StrCat(address, " ", trust.server_name, " ", trust.trusted);
+  }
+
   void Sign(grpc::ClientContext& context) const {
     if (credentials) context.AddMetadata(kTokenMetadataKey, "Bearer " + credentials->token);
   }
@@ -51,7 +57,7 @@ std::shared_ptr<grpc::Channel> Connect(const Target& target) {
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMs);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  arguments.SetMaxReceiveMessageSize(64 << 20);
+  arguments.SetMaxReceiveMessageSize(256 << 20);
   std::shared_ptr<grpc::ChannelCredentials> security = grpc::InsecureChannelCredentials();
   if (target.credentials) {
     // The certificate's name is the same at every address, such as that of a tunnel.
@@ -64,6 +70,17 @@ std::shared_ptr<grpc::Channel> Connect(const Target& target) {
   }
   return grpc::CreateCustomChannel(unix_socket ? address : "dns:///" + address, security,
                                    arguments);
+}
+
+// For unary calls. It lasts as long as the process, or until it fails.
+std::shared_ptr<grpc::Channel> SharedChannel(const Target& target) {
+  static auto& mutex = *new Mutex();
+  static auto& channels = *new std::map<std::string, std::shared_ptr<grpc::Channel>>();
+  const MutexLock lock(mutex);
+  std::shared_ptr<grpc::Channel>& channel = channels[target.Key()];
+  if (!channel || channel->GetState(false) == GRPC_CHANNEL_TRANSIENT_FAILURE)
+    channel = Connect(target);
+  return channel;
 }
 
 // What the calls to one target share.
@@ -223,8 +240,7 @@ class GrpcTransport final : public Transport {
                                                       const std::string& run,
                                                       std::function<void()> wake) override {
     SUMMARYD_ASSIGN_OR_RETURN(const Target target, Target::Of(endpoint));
-    const Credentials trust = target.credentials.value_or(Credentials());
-    Link& link = links_[absl::StrCat(target.address, " ", trust.server_name, " ", trust.trusted)];
+    Link& link = links_[target.Key()];
     // Make the new channel before dropping the old one. With no channel at all, gRPC would stop its
     // threads.
     if (!link.channel || link.channel->GetState(false) == GRPC_CHANNEL_TRANSIENT_FAILURE) {
@@ -249,7 +265,7 @@ absl::StatusOr<std::string> CallUnary(const Endpoint& endpoint, const std::strin
   target.Sign(context);
   context.set_deadline(std::chrono::system_clock::now() + timeout);
   grpc::CompletionQueue queue;
-  grpc::GenericStub stub(Connect(target));
+  grpc::GenericStub stub(SharedChannel(target));
   const auto call = stub.PrepareUnaryCall(&context, method, ToBuffer(std::move(request)), &queue);
   grpc::ByteBuffer response;
   grpc::Status status;

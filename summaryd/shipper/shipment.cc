@@ -1,5 +1,8 @@
 #include "summaryd/shipper/shipment.h"
 
+#include "runtime/spool/lane_writer.h"
+#include "summaryd/shipper/known_daemons.h"
+
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -136,6 +139,8 @@ absl::Status Shipment::Connect() {
              (!header_.credentials().empty() || !route_->redirect.empty())) {
     endpoint.credentials_path = route_->credentials_path;
   }
+  if (!address().empty() && !route_->root.empty() && !std::exchange(daemon_->is_remembered, true))
+    RememberDaemon(route_->root, endpoint);
   SUMMARYD_ASSIGN_OR_RETURN(std::unique_ptr<ShipCall> call,
                             route_->transport->StartCall(endpoint, header_.run(), route_->wake));
   connection_ = Connection();
@@ -180,6 +185,9 @@ void Shipment::OnResponse(const v1::ShipResponse& response) {
     }
     stream_.Release(lane, std::min(Of(response.synced(), lane), sent));
   }
+  // A Shipper that is behind has no time to spare.
+  if (!connection.behind && !writer_ended_)
+    spool::PrepareSpareSegment(stream_.job(), connection.lanes[Lane::kData]->segment_bytes());
   connection.takes_pieces |= response.takes_pieces();
   if (response.messages_tried() > connection.messages_tried) {
     connection.messages_tried = response.messages_tried();
@@ -351,6 +359,8 @@ v1::Record Shipment::ExitRecord() const {
     if (!exit.ParseFromString(control.exit.Load())) exit.Clear();
   } else if (control.death_is_normal == 0) {
     exit.set_kind(v1::Exit::KIND_DIED);
+  } else {
+    exit.set_cut_short(true);
   }
   return record;
 }

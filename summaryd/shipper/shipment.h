@@ -27,6 +27,8 @@ struct Route {
   std::string redirect;
   // If set, it replaces the credentials of each stream that has some, or is redirected.
   std::string credentials_path;
+  // If set, the root of the spool in which to remember each daemon.
+  std::string root;
   std::shared_ptr<DaemonStates> daemons = std::make_shared<DaemonStates>();
 };
 

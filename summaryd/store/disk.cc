@@ -18,11 +18,19 @@ namespace fs = std::filesystem;
 
 constexpr int kDirectoryFlags = O_RDONLY | O_DIRECTORY | O_CLOEXEC;
 
+constexpr size_t kWriteBehindBytes = size_t{2} << 20U;
+
 class PosixFile final : public File {
  public:
   PosixFile(Fd fd, std::string path) : fd_(std::move(fd)), path_(std::move(path)) {}
 
   absl::Status Append(std::string_view bytes) override {
+    // Have the disk work while more is encoded, so that a busy run's Sync() has little to wait for.
+    unstarted_bytes_ += bytes.size();
+    if (unstarted_bytes_ > kWriteBehindBytes) {
+      sync_file_range(fd_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
+      unstarted_bytes_ = 0;
+    }
     while (!bytes.empty()) {
       const ssize_t written = write(fd_.get(), bytes.data(), bytes.size());
       if (written < 0 && errno != EINTR) return SystemError("write", path_);
@@ -67,6 +75,7 @@ class PosixFile final : public File {
  private:
   Fd fd_;
   std::string path_;
+  size_t unstarted_bytes_ = 0;
 };
 
 class PosixDirectory final : public Directory {

@@ -9,6 +9,7 @@
 namespace summaryd {
 namespace {
 
+constexpr size_t kMaxSkippedRanges = 10'000;
 constexpr std::array kKinds = {"outputs", "flows", "gradients", "weights", "state", "logged"};
 // By Watched.Subject.
 constexpr std::array<const char*, v1::Watched::Subject_ARRAYSIZE> kKindOfSubject = {
@@ -64,6 +65,7 @@ void FolderGrids::Observe(const Event& event) {
       if (value.plugin) unchecked = !IsCheckedPlugin(*value.plugin);
       if (unchecked) continue;
     }
+    if (value.tag == "watch/skipped") NoteSkips(event.step, value.reading.value);
     // Leave out a watch's histograms and norms, since its own rows show more.
     if (value.reading.counts.size > 0 && !value.tag.starts_with("watch."))
       logged.Put(logged.Row(value.tag), event.step,
@@ -100,6 +102,15 @@ void FolderGrids::Observe(const v1::Record& fact) {
   }
 }
 
+void FolderGrids::NoteSkips(int64_t step, double count) {
+  if (!(std::exchange(skip_count_, count) < count)) return;
+  if (!skipped_.empty() && skipped_.back().second < step && skipped_.back().second + 1 == step) {
+    skipped_.back().second = step;
+  } else if (skipped_.size() < kMaxSkippedRanges) {
+    skipped_.emplace_back(step, step);
+  }
+}
+
 Json FolderGrids::View(const std::string& kind, size_t most, std::optional<int64_t> around) const {
   std::vector<std::string> kinds;
   for (const char* name : kKinds) {
@@ -111,6 +122,7 @@ Json FolderGrids::View(const std::string& kind, size_t most, std::optional<int64
   Json view = grids_.at(chosen).View(most, around);
   view["kind"] = chosen;
   view["kinds"] = kinds;
+  view["skipped"] = skipped_;
   return view;
 }
 

@@ -26,11 +26,15 @@ class FolderGrids {
 
   void Observe(const Event& event);
   void Observe(const v1::Record& fact);
+  void NoteSkips(int64_t step, double count);
 
   std::map<std::string, FrameScanner> scanners_;   // By path.
   std::map<std::string, Grid> grids_;              // By kind.
   std::map<uint64_t, std::vector<Place>> places_;  // By watch.
   absl::flat_hash_map<std::string, bool> unchecked_;
+  // The first and the last step of each range in which a watch dropped updates.
+  std::vector<std::pair<int64_t, int64_t>> skipped_;
+  double skip_count_ = 0;
 };
 
 }  // namespace summaryd

@@ -46,6 +46,24 @@ Json GistOf(const v1::Incident& incident) {
 
 }  // namespace
 
+Json ParseQuestion(const std::string& text) {
+  return Json::parse(text.size() > 16 * kKiB ? "" : text, nullptr, /*allow_exceptions=*/false);
+}
+
+Json LogdirView::Answer(const Json& question, Covers covers) try {
+  const std::string what = question.at("what");
+  if (what == "overview") return Overview(covers);
+  const std::string name = question.at(what == "incident" ? "run" : "folder");
+  if (!covers(FolderNamed(name))) return {{"error", "this token may not read that run"}};
+  if (what == "incident") return Incident(name, question.at("id"));
+  const bool is_around = question.contains("around") && !question["around"].is_null();
+  return HeatMap(name, question.value("kind", ""),
+                 std::clamp(question.value("columns", 100), 10, 400),
+                 is_around ? std::optional(question["around"].get<int64_t>()) : std::nullopt);
+} catch (const Json::exception& error) {
+  return {{"error", error.what()}};
+}
+
 void LogdirView::List() {
   if (Now() < listed_ + std::chrono::milliseconds(500)) return;
   files_.clear();
@@ -117,7 +135,7 @@ v1::StreamHeader LogdirView::HeaderOf(const std::vector<SourceFile>& files) {
   return {};
 }
 
-Json LogdirView::Overview() {
+Json LogdirView::Overview(Covers covers) {
   List();
   struct Run {
     Json folders = Json::array();
@@ -129,6 +147,7 @@ Json LogdirView::Overview() {
   std::map<std::string, Run> runs;
   for (const auto& [folder, files] : files_) {
     const v1::StreamHeader header = HeaderOf(files);
+    if (!covers(BaseOf(folder, header))) continue;
     Run& run = runs[BaseOf(folder, header)];
     run.folders.push_back(
         {{"name", NameOf(folder)}, {"rank", header.rank()}, {"subrun", header.subrun()}});
@@ -157,7 +176,7 @@ Json LogdirView::Overview() {
 
 Json LogdirView::Incident(const std::string& run, const std::string& id) {
   // Only what a listing has found is read, whatever the page asks for.
-  if (!journals_.contains(FolderNamed(run))) Overview();
+  if (!journals_.contains(FolderNamed(run))) Overview(CoversAll);
   if (!journals_.contains(FolderNamed(run))) return {};
   const std::vector<v1::Incident>& incidents = JournalsIn(FolderNamed(run)).incidents;
   const auto incident = std::ranges::find(incidents, id, &v1::Incident::id);
@@ -179,6 +198,7 @@ Json LogdirView::Incident(const std::string& run, const std::string& id) {
     json["last_values"] = ToJson(incident->followed(0).recent());
     json["last_values_label"] = "its output's " + RecentLabel(incident->followed(0));
   }
+  json["replay_note"] = OrNull(incident->first().watched().note());
   json["remedies"] = Remedies(*incident);
   json["ending"] =
       incident->has_exit() && incident->has_first() ? Json(Describe(incident->exit())) : Json();

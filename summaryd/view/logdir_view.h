@@ -9,9 +9,13 @@
 #include "runtime/base/clock.h"
 #include "summaryd/alerts/journal.h"
 #include "summaryd/view/folder_grids.h"
+#include "summaryd/view/logdir_journals.h"
 #include "summaryd/view/rebuilt_incidents.h"
 
 namespace summaryd {
+
+// Returns a discarded value for text that is no JSON, or is over 16 KiB.
+Json ParseQuestion(const std::string& text);
 
 // What the Numerics tab shows of a logdir. It reads the files itself, since TensorBoard samples
 // points away, and reads each only as far as it has changed. The answers are no public API.
@@ -20,12 +24,8 @@ class LogdirView {
   // `logdir` is absolute.
   explicit LogdirView(std::string logdir) : logdir_(std::move(logdir)) {}
 
-  // Each run with its folders, its steps, and the gist of its incidents.
-  Json Overview();
-  // Null if there is none.
-  Json Incident(const std::string& run, const std::string& id);
-  Json HeatMap(const std::string& folder, const std::string& kind, size_t most,
-               std::optional<int64_t> around);
+  // A question that it does not understand gets an object with an `error`.
+  Json Answer(const Json& question, Covers covers);
 
  private:
   // What the start and the end of an event file show.
@@ -42,6 +42,12 @@ class LogdirView {
     std::optional<RebuiltIncidents> rebuilt;  // For a copy that lacks the hidden files.
   };
 
+  // Each run with its folders, its steps, and the gist of its incidents.
+  Json Overview(Covers covers);
+  // Null if there is none.
+  Json Incident(const std::string& run, const std::string& id);
+  Json HeatMap(const std::string& folder, const std::string& kind, size_t most,
+               std::optional<int64_t> around);
   void List();
   const FileSummary& SummaryOf(const SourceFile& file);
   // Returns the first stream header in a folder's files. Empty if summaryd wrote none of them.

@@ -6,11 +6,23 @@ import statistics
 
 from verdicts import verdict
 
+from support.sandbox import REPO
 from support.waiting import wait_for
 from support.webhook import Webhook
 
 SAMPLES = 200
 BACKLOG = 1_000_000
+READER = """
+from tensorboard.data.proto.data_provider_pb2 import ReadScalarsRequest
+from support.provider import Provider
+request = ReadScalarsRequest(plugin_filter={"plugin_name": "scalars"}, downsample={})
+method = "/tensorboard.data.TensorBoardDataProvider/ReadScalars"
+read = Provider(os.environ["SUMMARYD_ADDRESS"]).channel.unary_unary(method)
+read(request.SerializeToString())
+print(flush=True)
+while True:
+    read(request.SerializeToString())
+"""
 
 
 def alert_after(trainer, webhook, number):
@@ -58,6 +70,12 @@ def measure(box, name, daemon=None):
                 seconds.append(alert_after(trainer, webhook, SAMPLES + len(seconds)))
             assert trainer.do("w.flush(120)")
         report(f"{name}, behind {BACKLOG:,} scalars or more", seconds)
+        if daemon:
+            readers = [box.start(READER, {"PYTHONPATH": str(REPO / "tests")}) for _ in range(2)]
+            for reader in readers:
+                reader.read_line()
+            seconds = [alert_after(trainer, webhook, 2 * SAMPLES + i) for i in range(SAMPLES)]
+            report(f"{name}, beside two readers", seconds)
         trainer.finish()
 
 

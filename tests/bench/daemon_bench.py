@@ -1,5 +1,7 @@
-"""The daemon's memory, and the time that it takes to restart."""
+"""The daemon's memory and pace, and the time that it takes to restart."""
 
+import shutil
+import statistics
 import time
 
 from verdicts import cpu_of, memory_mib, verdict
@@ -75,3 +77,40 @@ def scalars(box):
         f"restart after SIGKILL on {size / 2**30:.1f} GiB: listening in {listening:.2f} s, "
         f"the job's next scalar stored in {resumed:.2f} s; goal 1 s: {verdict(resumed < 1)}"
     )
+
+
+RATE = """
+import random, time
+w, tags = summaryd.SummaryWriter("run"), [f"layer{i}/loss" for i in range(200)]
+w.flush()
+started = time.perf_counter()
+for step in range(50_000):
+    value = 1 + random.random()
+    for tag in tags:
+        w.add_scalar(tag, value, step)
+assert w.flush(120)
+print(50_000 * 200 / (time.perf_counter() - started))
+"""
+RULES = {
+    "no rule": [],
+    "a bound rule": [{"on": "bound", "max": 9}],
+    "a spike rule": [{"on": "spike"}],
+}
+
+
+def rate(box):
+    """From the call to the file, with every tag under the rule."""
+    rates = {name: [] for name in RULES}
+    for _ in range(3):
+        for name, rules in RULES.items():
+            box.configure(rules=rules)
+            rates[name].append(float(box.run(RATE).stdout))
+            assert box.alerts() == []
+            shutil.rmtree(box.path / "run")
+    plain = statistics.median(rates["no rule"])
+    for name, values in rates.items():
+        median, wanted = statistics.median(values), 4e6 if name == "no rule" else 0.75 * plain
+        print(
+            f"{name}: {median / 1e6:.1f} million a second; "
+            f"goal {wanted / 1e6:.1f}: {verdict(median >= wanted)}"
+        )

@@ -1,10 +1,6 @@
 """What the Keras callback adds to a step, beside TensorFlow's own tools."""
 
-import statistics
-
-from verdicts import verdict
-
-ROUNDS = 15
+from verdicts import compare_in_turns
 
 # Each tool has a process of its own, since TensorFlow's apply to all that is traced after them.
 JOB = """
@@ -33,52 +29,36 @@ def prepare(tool, make, xla):
     callbacks = [summaryd.keras.Callback(w)] if tool == "summaryd" else []
 
 class Turns(keras.callbacks.Callback):
-    '''Answers each line of stdin with the median time of an epoch's steps.'''
+    '''Answers each line of stdin with the time of a step. On JAX only an epoch's end waits.'''
 
     def on_epoch_begin(self, epoch, logs=None):
-        sys.stdin.readline()
+        sys.stdin.readline() or sys.exit()
         self.times = []
 
     def on_train_batch_begin(self, batch, logs=None):
         self.times.append(time.perf_counter())
 
     def on_epoch_end(self, epoch, logs=None):
-        print(np.median(np.diff(self.times)), flush=True)
+        mean, median = (time.perf_counter() - self.times[0]) / 12, np.median(np.diff(self.times))
+        print(mean if keras.backend.backend() == "jax" else median, flush=True)
 
-tool, make, xla, rounds = os.environ["CASE"].split(",")
 w = summaryd.SummaryWriter("run")
-prepare(tool, globals()[make], xla == "True")
-model.fit(data, steps_per_epoch=12, epochs=int(rounds), verbose=0, callbacks=[Turns(), *callbacks])
+prepare(os.environ["TOOL"], globals()[os.environ["MODEL"]], os.environ["XLA"] == "True")
+model.fit(data, steps_per_epoch=12, epochs=1000, verbose=0, callbacks=[Turns(), *callbacks])
 """
 
 
-def epoch(child):
-    print(file=child.process.stdin, flush=True)
-    return float(child.read_line())
-
-
 def keras(box):
-    for make in ("mlp", "convolutions"):
-        for xla in (False, True):
-            # TensorFlow's own do not compile under XLA.
-            tools = [
-                "none",
-                "control",
-                "summaryd",
-                *([] if xla else ["enable_check_numerics", "Debugger V2"]),
-            ]
-            children = {
-                tool: box.start(JOB, {"CASE": f"{tool},{make},{xla},{ROUNDS + 1}"})
-                for tool in tools
-            }
-            rounds = [
-                {tool: epoch(child) for tool, child in children.items()} for _ in range(ROUNDS + 1)
-            ][1:]
-            plain = statistics.median(one["none"] for one in rounds)
-            print(f"{make}{', with XLA' * xla}: a plain step takes {plain * 1e3:.1f} ms")
-            for tool in tools[1:]:
-                added = statistics.median(one[tool] / one["none"] for one in rounds) - 1
-                goal = f" (goal 10%: {verdict(added <= 0.1)})" if tool == "summaryd" else ""
-                print(f"  {tool:24} {added:+7.1%}{goal}", flush=True)
-            for child in children.values():
-                child.finish()
+    for model in ("mlp", "convolutions"):
+        for backend, xla in (
+            ("tensorflow", False),
+            ("tensorflow", True),
+            ("jax", True),
+            ("torch", False),
+        ):
+            # TensorFlow's own tools do not compile under XLA.
+            peers = ["enable_check_numerics", "Debugger V2"] * (backend == "tensorflow" and not xla)
+            env = {"MODEL": model, "XLA": str(xla), "KERAS_BACKEND": backend}
+            compare_in_turns(
+                box, f"{model} on {backend}{', with XLA' * xla}", JOB, env, peers, 0.08
+            )

@@ -10,7 +10,7 @@ import time
 
 import torch
 from torch import nn
-from verdicts import verdict
+from verdicts import compare_in_turns, verdict
 
 import summaryd
 
@@ -142,3 +142,29 @@ def watch(box):
         compare("The same, compiled", torch.compile(small), x, 15, 20, {default: 0.05}, both)
         compare("Transformer", large, torch.randn(16, 128, 256), 21, 1, {default: 0.03})
     assert box.alerts() == []
+
+
+LOOP = """
+import time, torch
+from torch import nn
+torch.set_num_threads(1)
+model = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 256, 0, batch_first=True), 6)
+if os.environ["TOOL"] == "summaryd":
+    os.environ["TOOL"] = "run"
+    os.execv(summaryd._writer.program.PATH, ["summaryd", "run", "--watch", "--", *sys.orig_argv])
+optimizer, x = torch.optim.AdamW(model.parameters(), 1e-5), torch.randn(4, 32, 64)
+watch = os.environ["TOOL"] != "run" and summaryd.watch(model, optimizer)
+for _ in sys.stdin:
+    started = time.process_time()
+    for _ in range(10):
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        watch and watch.step(loss)
+    print((time.process_time() - started) / 10, flush=True)
+"""
+
+
+def run_watch(box):
+    compare_in_turns(box, "run --watch, against a watch placed by hand", LOOP, {}, [], 0.03)

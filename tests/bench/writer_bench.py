@@ -131,7 +131,8 @@ def compare(contest, name, log, caller_goal=None, total_goal=None, either=False,
     FIGURES[name] = ratios
     print(f"  faster by {ratios[0]:.0f}x in the caller{goal(ratios[0], caller_goal)};", end=" ")
     print(f"{ratios[1]:.1f}x in all{goal(ratios[1], total_goal)}")
-    return best[2], ours[2]
+    # The PNGs of both peers are the same, and tensorboardX writes its last one late.
+    return results["PyTorch"][2], ours[2]
 
 
 def writer(box):
@@ -139,7 +140,7 @@ def writer(box):
     weights, large, picture = torch.randn(1 << 20), torch.randn(1 << 24), photo()
     planes = torch.from_numpy(picture).permute(2, 0, 1).contiguous()
     with contextlib.closing(Contest(box)) as contest:
-        theirs, ours = compare(contest, "Scalar, a float", log_scalars(1.5), 200, 50)
+        theirs, ours = compare(contest, "Scalar, a float", log_scalars(1.5), 200, 60)
         print(f"  {ours - theirs:.0f} bytes more; goal 12: {verdict(ours - theirs <= 12)}")
         caller = contest.measure(log_dicts, ["summaryd"])["summaryd"][0]
         print(f"  in dicts of 200: {caller * 1e6:.3f} us in the caller")
@@ -157,13 +158,13 @@ def writer(box):
             f"  peak memory grew {grown:.1f} MiB over a 64 MiB tensor; "
             f"goal no copy: {verdict(grown < 8)}"
         )
-        for name, log in [
-            ("Photo, uint8 HWC", log_arrays("add_image", picture, dataformats="HWC")),
-            ("Photo, uint8 CHW", log_arrays("add_image", planes)),
+        for name, wanted, log in [
+            ("Photo, uint8 HWC", 150, log_arrays("add_image", picture, dataformats="HWC")),
+            ("Photo, uint8 CHW", 100, log_arrays("add_image", planes)),
+            ("Photo, float32 CHW", 60, log_arrays("add_image", planes / 255)),
         ]:
-            theirs, ours = compare(contest, name, log, 100, 5, either=True)
-            print(f"  {ours / theirs:.2f}x the bytes; goal 1.3x: {verdict(ours <= 1.3 * theirs)}")
-        compare(contest, "Photo, float32 CHW", log_arrays("add_image", planes / 255), either=True)
+            theirs, ours = compare(contest, name, log, wanted, 8, either=True)
+            print(f"  {ours / theirs:.2f}x the bytes; goal 1x: {verdict(ours <= theirs)}")
 
 
 def scaling(box):
@@ -212,4 +213,23 @@ def outages(box):
     print(
         "add_scalar with the daemon",
         ", ".join(f"{state} {cost * 1e6:.2f} us" for state, cost in costs.items()),
+    )
+
+
+SWEEP = """
+import statistics, time
+seconds = []
+for trial in range(200):
+    started = time.perf_counter()
+    with summaryd.SummaryWriter(f"sweep/{trial}") as w:
+        w.add_scalar("loss", 1, 0)
+    seconds.append(time.perf_counter() - started)
+print(statistics.median(seconds[1:]))
+"""
+
+
+def sweep(box):
+    seconds = float(box.run(SWEEP).stdout)
+    print(
+        f"Opening, logging and closing: {seconds * 1e3:.1f} ms; goal 5: {verdict(seconds <= 5e-3)}"
     )

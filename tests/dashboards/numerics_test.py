@@ -25,7 +25,7 @@ def ask(board, **question):
 )
 def test_a_copied_logdir_tells_what_went_first(box, browser, loader, prefix):
     box.run(showcase.SWEEP)
-    (incident,) = box.alerts("runs")
+    (incident,) = box.alerts("runs", "--severity", "warning")
     step = incident["step"]
     shutil.move(box.path / "runs", box.logdir)
     events.append(

@@ -48,10 +48,13 @@ class path:
     __fspath__ = lambda self: glob.glob("runs/exp1/*.pt")[0]
 path = path()
 """,
-    "tensorflow.md": "import jax\nones = jax.numpy.ones(1)\nw = summaryd.SummaryWriter('run')",
+    "jax.md": "import jax\nones = jax.numpy.ones(1)\nw = summaryd.SummaryWriter('run')",
     "pytorch-writer.md": "",
 }
-AFTERWARDS = {"tensorflow.md": "train_step({'dense': {'kernel': ones}}, ones * nan, 3)"}
+AFTERWARDS = {
+    "jax.md": "train_step({'w': ones}, -ones)\n"
+    "gradients({'dense': {'kernel': ones}}, ones * nan, 1)"
+}
 
 
 def is_from_an_example(snippet):
@@ -75,6 +78,11 @@ def test_python(box, page):
     snippets = [
         one for one in blocks(PAGES[page].read_text(), "python") if not is_from_an_example(one)
     ]
+    if page == "tensorflow.md":  # They are parts of the examples, which tf/examples_test.py runs.
+        code = "".join(path.read_text() for path in REPO.glob("examples/tf/*.py"))
+        calls = [call for one in snippets for call in re.findall(r"summaryd\.\w+\(.*", one)]
+        assert calls and all(call in code for call in calls)
+        return
     if page == "logging.md":
         (signature,) = snippets
         documented = eval("(lambda " + signature.partition("(")[2].rstrip(")\n") + ": 0)")
@@ -93,12 +101,13 @@ SECTIONS = {
     for section in re.split(r"\n## ", path.read_text())
     if blocks(section, "sh")
 }
-# By the start of a line: those that install or build, and one whose program Debian 12 lacks.
-NOT_RUN = ("./dev", "sudo", "cmake", "grpcurl")
+# By the start of a line: those that install, build or test, and one whose program Debian 12 lacks.
+NOT_RUN = ("./dev", "sudo", "cmake", "grpcurl", "pytest")
 # The commands that go on, and what each says once it is up.
 SERVERS = {
     "summaryd serve": "listening",
     "summaryd attach": "following",
+    "summaryd tensorboard": "TensorBoard is at",
     "tensorboard": None,
     "ssh": None,
 }
@@ -146,14 +155,15 @@ def test_shell(box, network, desk, section):
     for line in lines:
         host = network.node if line.startswith("SUMMARYD_CREDENTIALS") else desk
         child = host.start("sh", "-c", f"exec env {line}")
-        server = next((name for name in SERVERS if line.startswith(name)), None)
+        command = re.sub(r"^\w+=\S+ ", "", line)
+        server = next((name for name in SERVERS if command.startswith(name)), None)
         if server is None:
             child.finish(1 if line.startswith("summaryd check") else 0)
         elif SERVERS[server]:
             assert SERVERS[server] in child.read_line()
         elif server == "tensorboard":
             child.wait_for_stderr("http://localhost")
-    if any(line.startswith("SUMMARYD_CREDENTIALS") or " attach " in line for line in lines):
+    if any(line.startswith("SUMMARYD_CREDENTIALS=job") or " attach " in line for line in lines):
         wait_for(lambda: [alert["step"] for alert in box.alerts("logs")] == [2])
         assert events.steps(next(box.logdir.rglob("exp1"))) == [0, 1, 2]
 

@@ -1,6 +1,7 @@
 """What other users of a shared host can and cannot do. These need root, to become them."""
 
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support import events
+from support.board import Board
 from support.sandbox import SUMMARYD, Child, Sandbox
 from support.waiting import wait_for
 
@@ -121,3 +123,16 @@ def test_a_colleagues_live_job_keeps_the_folder(box):
         box.run(f"summaryd.SummaryWriter('run').add_scalar('val', 1, {uid})", launcher=user(uid))
     (beside,) = wait_for(lambda: list(box.path.glob("run/job_*")))
     assert events.steps(beside, "val") == [5001, 5003]
+
+
+def test_only_its_own_user_reads_from_a_daemon_or_from_tensorboards_port(box):
+    serve_as(box, 5001)
+    assert as_user(box, 5001, "alerts").stdout.startswith("No incidents")
+    assert "own user" in as_user(box, 5002, "alerts", expect=2).stderr
+    pid = Board.ours(box, box.logdir).child.process.pid
+    child = Path(f"/proc/{pid}/task/{pid}/children").read_text().strip()
+    address = re.search(r"provider=([\d.:]+)", Path(f"/proc/{child}/cmdline").read_text())[1]
+    assert box.cli("alerts", "--address", address).stdout.startswith("No incidents")
+    assert (
+        "no daemon answers" in as_user(box, 5002, "alerts", "--address", address, expect=2).stderr
+    )

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import html
 import json
 import re
 import signal
@@ -57,7 +58,7 @@ def test_each_service_gets_the_whole_story_and_its_end(box, configure, services)
     (alert,) = box.alerts()
     page = pagerduty.posts[0]["payload"]
     for text in (
-        slack.posts[0]["text"],
+        html.unescape(slack.posts[0]["text"]),
         discord.posts[0]["content"].replace("`", '"'),
         page["summary"] + page["custom_details"]["text"],
         mail.mails[0].get_content(),
@@ -66,7 +67,7 @@ def test_each_service_gets_the_whole_story_and_its_end(box, configure, services)
         assert f'Host "{alert["host"]}", rank 0' in text
         assert "last finite values: 1.75, 2, 2.25, 2.5, 2.75 (steps 7 to 11)" in text
         assert 'Then: "weights" at step 12' in text
-        assert "http://board:6006/?runFilter=run#timeseries" in text
+        assert f"http://board:6006/?runFilter=run#numerics&incident={alert['id']}" in text
         assert f"summaryd explain {alert['id']}" in text
     assert mail.mails[0].recipients == ["a@example.org", "b@example.org"]
 

@@ -1,9 +1,10 @@
-// Other writers' event files, as `attach` and `check` read them.
+// Other writers' event files, as `attach`, `check` and the data provider read them.
 #include "runtime/base/text.h"
 #include "summaryd/alerts/incident_book.h"
 #include "summaryd/alerts/story.h"
 #include "summaryd/events/framing.h"
 #include "summaryd/follow/file_judge.h"
+#include "summaryd/provider/values.h"
 #include "tests/fuzz/fuzzing.h"
 #include "tests/support/records.h"
 
@@ -30,6 +31,11 @@ std::vector<uint64_t> Read(std::string_view file, size_t cut) {
         EventsOfFrames([&](const Event& event, uint64_t begin, uint64_t end) {
           judge.Observe(event, begin, facts, &values);
           ends.push_back(end);
+          if (const auto value = ValueAt(event, 0)) {
+            Require(IsUtf8(MetadataOf(*value).plugin_data().plugin_name()));
+            Require(!value->has_histo() || TensorOf(*value).double_val_size() % 3 == 0);
+            Require(!value->has_image() || BlobsOf(*value).size() == 3);
+          }
           Event mirrored;
           Require(ParseEvent(event.stock, mirrored) || event.stock.size() + 16 < end - begin);
         }),

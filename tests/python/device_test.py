@@ -7,8 +7,12 @@ import torch
 
 import summaryd
 from support import events
-from support.device import on_device
+from support.device import SimulatedGpu
 from support.sandbox import REPO
+
+
+def on_device(tensor):
+    return tensor.to(SimulatedGpu.device)
 
 
 def stored(writer, tag):
@@ -68,9 +72,9 @@ def test_a_histogram_is_that_of_main_memory(writer, device, monkeypatch, bins, d
 
 def test_only_the_summary_leaves_the_device(writer, device):
     writer.add_histogram("h", on_device(torch.randn(1_000_000)), 0)
-    assert device.bytes_copied < 30_000
+    assert device.bytes_to_host < 30_000
     writer.add_image("i", on_device(torch.rand(3, 200, 200)), 0)
-    assert device.bytes_copied < 30_000 + 3 * 200 * 200
+    assert device.bytes_to_host < 30_000 + 3 * 200 * 200
 
 
 def test_an_image_has_the_same_pixels_and_alerts_with_its_counts(box, writer, device):
@@ -111,12 +115,22 @@ def test_the_end_of_a_job_waits_for_its_last_values(box, ending):
     box.run(
         f"""
         import torch
-        from support.device import Device, on_device
-        torch.cpu.Event = Device().Event
-        summaryd.SummaryWriter("run").add_scalars("loss", {{"a": on_device(torch.tensor(nan))}}, 7)
+        from support.gpu import for_the_process
+        gpu = for_the_process()
+        loss = torch.tensor(nan, device=gpu.device)
+        summaryd.SummaryWriter("run").add_scalars("loss", {{"a": loss}}, 7)
         {ending}
         """,
         env={"PYTHONPATH": str(REPO / "tests")},
         expect=None,
     )
     assert [(alert["reason"], alert["step"]) for alert in box.alerts()] == [("nonfinite", 7)]
+
+
+def test_the_simulated_device_refuses_an_early_read(device):
+    host = torch.empty(2, pin_memory=True)
+    host.copy_(on_device(torch.ones(2)), non_blocking=True)
+    with pytest.raises(AssertionError, match="before it had arrived"):
+        host.sum()
+    device.catch_up()
+    assert host.sum() == 2

@@ -7,7 +7,7 @@ import urllib.error
 import urllib.parse
 import urllib.request
 
-from support.sandbox import Child
+from support.sandbox import SUMMARYD, Child
 from support.waiting import wait_for
 
 LOADERS = ["true", "false"]  # The values of --load_fast.
@@ -34,6 +34,14 @@ class Board:
             ],
         )
         return cls(wait_for(lambda: re.search(r"at (http://\S+)", child.stderr), 120)[1])
+
+    @classmethod
+    def ours(cls, sandbox, *arguments, env=None, launcher=()):
+        """Runs `summaryd tensorboard`."""
+        child = Child(sandbox, [*launcher, SUMMARYD, "tensorboard", *arguments, "--port", "0"], env)
+        board = cls(re.search(r"TensorBoard is at (\S+)", child.read_line())[1])
+        board.child = child
+        return board
 
     def get(self, route, **query):
         """The body, or None while TensorBoard does not know the run or tag."""

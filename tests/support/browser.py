@@ -18,12 +18,12 @@ def chromium():
 
 
 class Tab:
-    def __init__(self, browser, board, query="", height=1080):
+    def __init__(self, browser, board, query="", height=1080, fragment=""):
         self.page = browser.new_page(viewport={"width": 1400, "height": height})
         self.errors, self.requests = [], []
         self.page.on("pageerror", lambda error: self.errors.append(error))
         self.page.on("request", lambda request: self.requests.append(request.url))
-        self.page.goto(f"{board.url}{query}#numerics")
+        self.page.goto(f"{board.url}{query}#numerics{fragment}")
         self.frame = self.page.frame_locator("iframe")
         self.runs = self.frame.get_by_role("listbox", name="Runs")
         self.incidents = self.frame.get_by_role("listbox", name="Incidents")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from support.waiting import wait_for
 
 REPO = Path(__file__).resolve().parents[2]
 BUILD = REPO / "build" / "release"
-SUMMARYD = str(Path(sys.executable).with_name("summaryd"))
+SUMMARYD = shutil.which("summaryd", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 PRELUDE = "import os, signal, sys, summaryd\nnan, inf = float('nan'), float('inf')\n"
 UNSHARE = ["unshare"] if os.geteuid() == 0 else ["unshare", "--user", "--map-root-user"]
 

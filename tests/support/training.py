@@ -47,7 +47,16 @@ def squared(output):
     return F.mse_loss(output.float(), torch.ones_like(output, dtype=torch.float32))
 
 
-def train(model, x, loss_of=squared, optimizer=None, after_backward=None, watched=True, **options):
+def train(
+    model,
+    x,
+    loss_of=squared,
+    optimizer=None,
+    after_backward=None,
+    watched=True,
+    after_step=None,
+    **options,
+):
     """Returns the losses."""
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.01)
     watch = watched and summaryd.watch(model, optimizer, **options)
@@ -62,8 +71,8 @@ def train(model, x, loss_of=squared, optimizer=None, after_backward=None, watche
         scaler.step(optimizer)
         scaler.update()
         losses.append(loss.detach())
-        if watch:
-            watch.step(loss)
+        if after_step or watch:
+            (after_step or watch.step)(loss)
     if watch:
         watch.close()
     return losses

@@ -5,9 +5,10 @@ import tensorflow as tf
 from tensorboard.util.tensor_util import make_ndarray
 
 import summaryd
-from support import events, keras_jobs
+from support import events, jobs, keras_jobs
 from support.board import LOADERS, Board
-from support.keras_jobs import BAD, FAULTY, HEALTHY, build
+from support.jobs import BAD
+from support.keras_jobs import FAULTY, HEALTHY, build
 from support.training import cause, incidents
 from support.waiting import wait_for
 
@@ -21,20 +22,30 @@ MODES = {
 IS_OLD_KERAS = keras.__version__.startswith("3.4.")
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [*MODES, "ops", "no replay"])
 @pytest.mark.parametrize("name", FAULTY)
 def test_a_fault_is_placed(box, writer, name, mode):
-    build(name).fit([summaryd.keras.Callback(writer)], **MODES[mode])
-    assert cause(box, writer) == FAULTY[name][1]
+    callback = summaryd.keras.Callback(writer, ops=mode == "ops", replay=mode != "no replay")
+    build(name).fit([callback], **MODES.get(mode, MODES["xla" if mode == "ops" else "graph"]))
+    (incident,) = incidents(box, writer)
+    misses = FAULTY[name].misses(incident, with_op=mode != "no replay")
+    # The layer's output is finite, so only its ops show that the gradient's NaN is an older one.
+    assert misses == (
+        {"phase": "backward"} if (name, mode) == ("where_hides_nan", "no replay") else {}
+    )
+    assert incident["severity"] == "critical" and not tf.config.functions_run_eagerly()
 
 
-@pytest.mark.parametrize("name", [name for name in FAULTY if FAULTY[name][2]])
-def test_ops_names_the_op_and_the_line(box, writer, name):
-    build(name).fit([summaryd.keras.Callback(writer, ops=True)], jit_compile=True)
-    assert cause(box, writer) == FAULTY[name][1]
-    first = incidents(box, writer)[0]["first"]
-    assert first["op"] == FAULTY[name][2] and first["source"].startswith(keras_jobs.__file__)
-    assert not tf.config.functions_run_eagerly()
+@pytest.mark.parametrize("mode", [*MODES, "ops"])
+def test_a_nan_that_a_later_layer_erases_is_a_warning(box, writer, mode):
+    parts = (
+        keras_jobs.layer("features", lambda x: keras.ops.log(x)),
+        keras_jobs.layer("scrub", keras.ops.nan_to_num),
+    )
+    job = keras_jobs.Job(keras_jobs.chain(*parts), jobs.with_row(-1, abs(jobs.normal(4)) + 1))
+    job.fit([summaryd.keras.Callback(writer, ops=mode == "ops")], **MODES.get(mode, {}))
+    assert cause(box, writer) == ("warning", BAD, "forward", "features")
+    assert incidents(box, writer)[0]["first"].get("op") == ("Log" if mode == "ops" else None)
 
 
 @pytest.mark.parametrize("mode", [*MODES, "ops"])
@@ -45,7 +56,7 @@ def test_a_healthy_job_raises_nothing_and_trains_to_the_same_result(box, writer,
     watched.fit([summaryd.keras.Callback(writer, ops=mode == "ops")], **options)
     assert incidents(box, writer) == []
     if name == "loss_scaler_skips":
-        assert watched.optimizer.iterations.numpy() < keras_jobs.STEPS
+        assert watched.optimizer.iterations.numpy() < jobs.STEPS
     plain = build(name)
     plain.fit([], **options)
     for ours, theirs in zip(watched.model.get_weights(), plain.model.get_weights(), strict=True):
@@ -73,18 +84,6 @@ def test_steps_per_execution_and_a_second_fit(box, writer, mode):
 
 def ops_mean(z):
     return keras.ops.mean(z, -1)
-
-
-@pytest.mark.parametrize("mode", MODES)
-def test_skip_and_raise_keep_the_weights(box, writer, mode):
-    skipping, raising = build("nan_input_row"), build("nan_input_row")
-    skipping.fit([summaryd.keras.Callback(writer, on_nonfinite="skip")], **MODES[mode])
-    with pytest.raises(summaryd.NonFiniteError, match=f'"x" is not finite at step {BAD}'):
-        raising.fit([summaryd.keras.Callback(writer, on_nonfinite="raise")], **MODES[mode])
-    for job, updates in ((skipping, 9), (raising, BAD)):
-        assert job.model.optimizer.iterations.numpy() == updates
-        assert all(np.isfinite(weight).all() for weight in job.model.get_weights())
-    assert not writer._watches and "train_step" not in vars(raising.model)
 
 
 def test_a_scaler_that_never_recovers_is_an_incident(box, writer):
@@ -121,7 +120,8 @@ def test_a_training_step_of_the_models_own(box, writer):
     model.fit(
         x, batch_size=1, shuffle=False, verbose=0, callbacks=[summaryd.keras.Callback(writer)]
     )
-    assert cause(box, writer) == ("critical", 2, "loss", "loss.own_loss")
+    assert cause(box, writer) == ("critical", 2, "loss", "loss")
+    assert incidents(box, writer)[0]["first"]["op"] == "Log"
 
 
 @keras.saving.register_keras_serializable()
@@ -181,39 +181,3 @@ def test_it_logs_what_the_tensorboard_callback_does(box, writer):
                 "plugin/graphs/graph", run="train", tag="keras", conceptual="true"
             )
         )
-
-
-OTHER_BACKEND = """
-sys.path.insert(0, {tests!r})
-from support.keras_jobs import build, keras
-faults = ("nan_input_row", "log_zero_loss", "adam_state_overflow")
-for name in (*faults, "loss_scaler_skips", "mask_weight"):
-    for each in {counts}:
-        callback = summaryd.keras.Callback(f"runs/{{name}}-{{each}}")
-        build(name).fit([callback], steps_per_execution=each)
-job = build("vae_exp_overflow")
-try:
-    job.fit([summaryd.keras.Callback("raised", on_nonfinite="raise")])
-except summaryd.NonFiniteError as error:
-    print(error)
-with summaryd.capture(job.model) as activations:
-    job.model.predict(job.x[0], verbose=0)
-print(list(activations))
-"""
-
-
-@pytest.mark.parametrize("backend", ["jax", "torch"])
-def test_the_other_backends(box, backend):
-    tests = keras_jobs.__file__.rpartition("/support")[0]
-    counts = (1,) if IS_OLD_KERAS and backend == "torch" else (1, 4)
-    code = OTHER_BACKEND.format(tests=tests, counts=counts)
-    child = box.run(code, env={"KERAS_BACKEND": backend})
-    assert f"on the {backend} backend the callback cannot see layers" in child.stderr
-    found = box.alerts("runs", "--severity", "warning")
-    assert [(one["run"], one["step"], one["first"]["phase"]) for one in found] == [
-        (f"runs/{name}-{each}", BAD, FAULTY[name][1][2])
-        for name in ("nan_input_row", "log_zero_loss", "adam_state_overflow")
-        for each in counts
-    ]
-    raised, captured = child.stdout.splitlines()
-    assert f"at step {BAD}" in raised and captured == "['encoder', 'sampler', 'decoder']"

@@ -28,11 +28,10 @@ def test_a_tap_in_a_loss_prints_at_every_step(box):
     assert [line[0] for line in printed(child, "error")] == list("0123")
     assert "[nan]" in child.stderr.replace(" ", "")
     (incident,) = box.alerts("runs")
-    assert (incident["step"], incident["first"]["name"], incident["first"]["nan"]) == (
-        2,
-        "error",
-        1,
-    )
+    first = incident["first"]
+    assert (incident["step"], first["op"], first["nan"]) == (2, "Log", 1)
+    assert first["source"].endswith("tap_in_loss.py:14")
+    assert "error" in [one["name"] for one in incident["followed"]]
 
 
 def test_an_unused_tensor_of_integers_is_not_pruned(box):

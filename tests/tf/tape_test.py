@@ -7,7 +7,8 @@ import tensorflow as tf
 
 import summaryd
 from support import events
-from support.keras_jobs import BAD, FAULTY, Vae, build, chain
+from support.jobs import BAD
+from support.keras_jobs import FAULTY, Vae, build, chain
 from support.training import cause, incidents
 
 MODES = {"eager": lambda f: f, "graph": tf.function, "xla": tf.function(jit_compile=True)}
@@ -37,11 +38,11 @@ def train(name, mode, **options):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
-    "name", ["sqrt_zero_grad", "vae_exp_overflow", "log_zero_loss", "adam_state_overflow"]
+    "name", ["sqrt_zero_grad", "subclassed", "log_zero_loss", "adam_state_overflow"]
 )
 def test_a_tape_loop_places_a_fault(box, writer, name, mode):
     train(name, mode)
-    assert cause(box, writer) == FAULTY[name][1]
+    assert [FAULTY[name].misses(one) for one in incidents(box, writer)] == [{}]
     assert events.steps(writer.log_dir, "watch/weight_norm") == [0]
 
 
@@ -56,6 +57,36 @@ def test_ops_and_skip_in_a_tape_loop(box, writer):
     model = train("sqrt_zero_grad", "xla", ops=True, on_nonfinite="skip")
     assert incidents(box, writer)[0]["first"]["op"] == "Sqrt"
     assert all(np.isfinite(weight).all() for weight in model.get_weights())
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_skip_in_a_tape_loop_puts_back_a_batch_norms_statistics(box, writer, mode):
+    model = train("batchnorm_poisoned", mode, on_nonfinite="skip")
+    assert [one["skipped"] for one in incidents(box, writer)] == [1]
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_a_replay_leaves_no_trace_and_takes_no_batch(box, writer, draws):
+    model, optimizer, count = chain(keras.Input((1,))), keras.optimizers.SGD(), tf.Variable(0)
+    batches = iter(tf.data.Dataset.from_tensor_slices(np.float32([[[1]], [[-1]], [[2]]])))
+    watch = summaryd.watch(model, optimizer)
+
+    @tf.function
+    def step(x):
+        count.assign_add(1)
+        with tf.GradientTape() as tape:
+            x = next(x) if draws else x
+            loss = tf.reduce_sum(model(x, training=True) * tf.sqrt(x))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        return loss
+
+    for _ in range(3):
+        watch.step(step(batches if draws else next(batches)))
+    (incident,) = incidents(box, writer)
+    assert (count.numpy(), optimizer.iterations.numpy(), incident["step"]) == (3, 3, 1)
+    assert incident["first"].get("op") == (None if draws else "Sqrt")
+    assert ("from an iterator" in box.cli("explain", incident["id"]).stdout) == draws
 
 
 def test_a_watch_says_what_it_cannot_do(box, writer, capfd):

@@ -45,7 +45,7 @@ def test_skip_holds_for_a_step_that_was_traced_before(writer):
     for _ in range(2):
         fit(model, writer, ONES * np.nan, on_nonfinite="skip")
     assert np.isfinite(model.get_weights()[0]).all()
-    with pytest.raises(summaryd.NonFiniteError, match=r'"x" is not finite at step \d$'):
+    with pytest.raises(summaryd.NonFiniteError, match=r'"x" is not finite at step \d \(8 NaN'):
         fit(model, writer, ONES * np.nan, on_nonfinite="raise")
 
 

@@ -17,7 +17,6 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import summaryd
 from support import events
-from support.device import on_device
 from support.training import BAD, STEPS, Apply, cause, data, incidents, length, net, squared, train
 
 
@@ -250,64 +249,6 @@ def test_a_watch_that_comes_and_goes_recompiles_nothing(writer):
         watch.step(model(data()[0]))
     model(data()[0])
     assert backend.frame_count == (2 if torch.__version__ < "2.6" else 1)  # 2.5 guards on hooks.
-
-
-def move_to_device(model):
-    for module in model.modules():
-        for key, parameter in module._parameters.items():
-            if parameter is not None:
-                module._parameters[key] = on_device(parameter.detach()).requires_grad_()
-    return model
-
-
-@pytest.mark.parametrize(
-    ("row", "middle", "expected"),
-    [
-        (math.nan, torch.tanh, ("input", "input")),
-        (0.0, lambda x: x / x.sum(-1, keepdim=True), ("forward", "middle")),
-        (1e25, torch.relu, ("loss", "loss")),
-        (None, torch.tanh, None),
-    ],
-)
-def test_without_replay_a_device_is_never_waited_for_and_the_step_is_kept(
-    box, writer, device, row, middle, expected
-):
-    model = move_to_device(net(middle=middle))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    watch = summaryd.watch(model, optimizer, log_every=5, replay=False)
-    for step, x in enumerate(on_device(data(row))):
-        optimizer.zero_grad()
-        loss = squared(model(x))
-        loss.backward()
-        optimizer.step()
-        writer.add_scalar("loss", loss, 100 + step)
-        if step == 2:
-            device.catch_up()
-        watch.step(loss, 100 + step)
-    assert device.waits == 0 and box.alerts() == []
-    found = [
-        (i["step"], i["first"]["phase"], i["first"]["name"], "uncounted" in i["first"])
-        for i in incidents(box, writer)
-    ]
-    assert found == ([(100 + BAD, *expected, expected[0] != "loss")] if expected else [])
-    assert events.steps(writer.log_dir, "watch.weights/fc.weight") == [100, 105]
-
-
-@pytest.mark.parametrize("row", [None, 0.0])
-def test_a_device_is_waited_for_once_in_a_healthy_step(box, writer, device, row):
-    if row is not None and torch.__version__ < "2.6":
-        pytest.skip("2.5 cannot replay on a subclass of Tensor, and the simulated device is one")
-    model = move_to_device(net(unit=lambda x: x / x.sum(-1, keepdim=True)))
-    train(model, on_device(data(row)), log_every=0)
-    assert row is not None or device.waits <= STEPS + 1
-    found = [(i["step"], i["first"]["op"]) for i in incidents(box, writer)]
-    assert found == ([] if row is None else [(BAD, "div")])
-
-
-def test_skip_works_on_a_device(writer, device):
-    model = move_to_device(net())
-    train(model, on_device(data(math.nan)), on_nonfinite="skip")
-    assert all(parameter.isfinite().all() for parameter in model.parameters())
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 import summaryd
 from support import events
-from support.device import on_device
 from support.training import BAD, cause, data, incidents, net, train
 
 
@@ -85,14 +84,6 @@ def test_it_reports_to_its_own_writer_or_to_the_newest_open_one(box):
         ("new", "a"),
         ("old", "b"),
     ]
-
-
-def test_a_tap_on_a_device_does_not_wait(box, writer, device):
-    summaryd.tap(on_device(torch.tensor([1, math.nan])), "x", step=3)
-    summaryd.tap(on_device(torch.ones(2)), "y", step=3, histogram=True)
-    assert device.waits == 0
-    assert cause(box, writer) == ("critical", 3, "summary", "x")
-    assert events.steps(writer.log_dir, "y") == [3]
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

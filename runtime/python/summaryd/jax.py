@@ -2,20 +2,61 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
 import jax as _framework
 import numpy as np
 
+from summaryd import _native
 from summaryd._backends.floors import require as _require
+from summaryd._backends.jax import layout as _layout
 from summaryd._backends.jax import tap as _jax
+from summaryd._backends.jax.watch import WatchedStep as _WatchedStep
 from summaryd._watch import tap as _tap
+from summaryd._watch.engine import Options as _Options
 from summaryd._writer import port as _port
 from summaryd._writer.writer import SummaryWriter
 
-__all__ = ["check"]
+__all__ = ["check", "watch"]
 
 T = TypeVar("T")
+
+
+def watch(
+    train_step: Callable[..., Any],
+    *,
+    writer: SummaryWriter | None = None,
+    replay: bool = True,
+    on_nonfinite: Literal["alert", "skip", "raise"] = "alert",
+    log_every: int = 100,
+    evidence_mb: float = 64,
+) -> _WatchedStep:
+    """Returns a function with the same results, which reports the op that made a bad value.
+
+    Args:
+        train_step: A jitted function. Each call is one step.
+        on_nonfinite: With "skip", a step that would do damage returns the state that it was given.
+        evidence_mb: It also caps the donated arguments that are kept for a replay.
+        The rest: As for `summaryd.watch`.
+    """
+    _require("jax")
+    if not callable(train_step) or (
+        any(kind.__name__ == "Module" for kind in type(train_step).__mro__)
+        and not hasattr(train_step, "lower")
+    ):
+        raise TypeError(
+            f"watch takes the training step's function, not a {type(train_step).__name__}"
+        )
+    options = _Options(
+        writer,
+        on_nonfinite=on_nonfinite,
+        log_every=log_every,
+        evidence_mb=evidence_mb,
+        replay=replay,
+    )
+    options.check()
+    return _WatchedStep(train_step, options)
 
 
 def check(tree: T, name: str, *, step: Any = None, writer: SummaryWriter | None = None) -> T:
@@ -33,13 +74,14 @@ def check(tree: T, name: str, *, step: Any = None, writer: SummaryWriter | None 
     _require("jax")
     jnp = _framework.numpy
     leaves = {
-        "/".join([name, *map(_word_of, path)]): jnp.asarray(leaf)
+        f"{name}/{_layout.name_of(path)}" if path else name: jnp.asarray(leaf)
         for path, leaf in _framework.tree_util.tree_leaves_with_path(tree)
         if isinstance(leaf, float) or jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.inexact)
     }
     sizes = {tag: leaf.size * (1 + jnp.iscomplexobj(leaf)) for tag, leaf in leaves.items()}
 
     def receive(step: Any, order: int, counts: Any, rest: Any) -> None:
+        order = order or _native.next_order()  # The leaves have none among them.
         for (tag, size), *stats in zip(
             sizes.items(), np.asarray(counts), np.asarray(rest), strict=True
         ):
@@ -55,9 +97,3 @@ def check(tree: T, name: str, *, step: Any = None, writer: SummaryWriter | None 
 def _reduce(leaves: list[Any]) -> list[Any]:
     columns = zip(*map(_jax.stats_of, leaves), strict=True)
     return [_framework.numpy.stack(column) for column in columns]
-
-
-def _word_of(key: Any) -> str:
-    return next(
-        (str(getattr(key, part)) for part in ("key", "name", "idx") if hasattr(key, part)), str(key)
-    )

@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, Literal
 
-import keras as _framework
-
-from summaryd._backends.floors import require as _require
+from summaryd._backends import keras_callback as _callback
 from summaryd._backends.keras import logs as _logs
 from summaryd._watch.engine import Options as _Options
 from summaryd._writer import port as _port
@@ -16,14 +14,14 @@ from summaryd._writer.writer import SummaryWriter
 __all__ = ["Callback"]
 
 
-class Callback(_framework.callbacks.Callback):  # type: ignore[misc]
+class Callback(_callback.WatchCallback):
     """Logs what Keras's TensorBoard callback does, and reports which tensor went bad first.
 
     An incident's step is the optimizer's `iterations` before the update, so the first batch is 0.
 
     Args:
         writer: A `SummaryWriter`, or a folder for one. Default: the newest open one, or a new one.
-        ops, on_nonfinite, evidence_mb: As for `summaryd.watch`.
+        replay, ops, on_nonfinite, evidence_mb: As for `summaryd.watch`.
         The rest: As for `keras.callbacks.TensorBoard`.
     """
 
@@ -31,6 +29,7 @@ class Callback(_framework.callbacks.Callback):  # type: ignore[misc]
         self,
         writer: SummaryWriter | str | os.PathLike[str] | None = None,
         *,
+        replay: bool = True,
         ops: bool = False,
         on_nonfinite: Literal["alert", "skip", "raise"] = "alert",
         evidence_mb: float = 64,
@@ -41,8 +40,7 @@ class Callback(_framework.callbacks.Callback):  # type: ignore[misc]
         update_freq: int | Literal["epoch", "batch"] = "epoch",
         embeddings_freq: int = 0,
     ) -> None:
-        _require("keras")
-        super().__init__()
+        _callback.require_floors()
         every = {"epoch": 0, "batch": 1}.get(update_freq, update_freq)  # type: ignore[arg-type]
         if not isinstance(every, int) or every < 0:
             raise ValueError(
@@ -50,31 +48,18 @@ class Callback(_framework.callbacks.Callback):  # type: ignore[misc]
             )
         if isinstance(writer, (str, os.PathLike)):
             writer = SummaryWriter(writer)
-        options = _Options(writer, ops=ops, on_nonfinite=on_nonfinite, evidence_mb=evidence_mb)
+        options = _Options(
+            writer, replay=replay, ops=ops, on_nonfinite=on_nonfinite, evidence_mb=evidence_mb
+        )
         options.check()
         self._writer = _port.given_or_newest(writer)
-        self._options = options._replace(writer=self._writer)
+        super().__init__(options._replace(writer=self._writer))
         choices = (histogram_freq, write_graph, write_images, write_steps_per_second)
         self._logs = _logs.Logs(self._writer, _logs.Choices(*choices, every, embeddings_freq))
-        self._on_tensorflow = _framework.backend.backend() == "tensorflow"
-        self._watch: Any = None
-        self._reader: Any = None
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._logs.graph(self.model)
-        if self._on_tensorflow:
-            from summaryd._backends.tensorflow.fit import FitWatch
-
-            self._watch = FitWatch(self.model, self._options)
-        else:
-            from summaryd._backends.keras.other_backends import OtherBackend
-
-            self._watch = OtherBackend(self.model, self._options)
-
-    def on_train_end(self, logs: Any = None) -> None:
-        self._watch.close()
-        self._watch = None
-        self._finish()
+        super().on_train_begin(logs)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._logs.start_epoch(self.model)
@@ -86,42 +71,14 @@ class Callback(_framework.callbacks.Callback):  # type: ignore[misc]
         self._logs.start_batch()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        try:
-            self._watch.after_batch()
-        except BaseException:
-            # On JAX, `fit` holds the weights apart, and Keras 3.4 does not put them back.
-            if hasattr(self.model, "jax_state_sync"):
-                self.model.jax_state_sync()
-            raise
+        super().on_train_batch_end(batch, logs)
         self._logs.end_batch(logs or {})
-
-    def on_test_begin(self, logs: Any = None) -> None:
-        if self._on_tensorflow and self._reader is None:
-            from summaryd._backends.tensorflow.readback import TapReader
-
-            self._reader = TapReader()
-
-    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._reader is not None:
-            self._reader.read()
 
     def on_test_end(self, logs: Any = None) -> None:
         self._logs.end_evaluation(self.model, logs or {})
-        self.on_predict_end()
-
-    def on_predict_begin(self, logs: Any = None) -> None:
-        self.on_test_begin()
-
-    def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.on_test_batch_end(batch)
-
-    def on_predict_end(self, logs: Any = None) -> None:
-        if self._reader is not None:
-            self._reader.close()
-            self._reader = None
-        if self._watch is None:
-            self._finish()
+        super().on_test_end(logs)
 
     def _finish(self) -> None:
+        super()._finish()
         self._logs.close()
         self._writer.flush()

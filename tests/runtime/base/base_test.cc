@@ -12,6 +12,13 @@ namespace {
 TEST(ChecksumTest, GivesThePublishedCheckValues) {
   EXPECT_EQ(Crc32c("123456789"), 0xE3069283);
   EXPECT_EQ(Crc32c("6789", Crc32c("12345")), 0xE3069283);
+  // Short and long inputs take different paths.
+  std::string text;
+  for (uint32_t crc = 0; text.size() < 600;) {
+    text += static_cast<char>(text.size() * 7);
+    crc = Crc32c(text.substr(text.size() - 1), crc);
+    EXPECT_EQ(Crc32c(text), crc);
+  }
   EXPECT_EQ(StableHash("123456789"), 0x995DC9BBDF1939FA);
 }
 

@@ -65,6 +65,24 @@ TEST_F(SpoolTest, TheReaderTellsALiveWriterFromAGoneOne) {
   EXPECT_TRUE(reader_.WriterEnded());
 }
 
+TEST_F(SpoolTest, AWriterTakesTheSpareSegmentAndLosesNothing) {
+  job_->page().cap_bytes = 1024 * kMiB;
+  LaneReader lane = reader_.Unsynced(Lane::kData);
+  const std::string spare = job_->path() + "/spare";
+  int taken = 0;
+  for (char letter = 'A'; letter <= 'z'; ++letter) {
+    PrepareSpareSegment(*job_, lane.segment_bytes());
+    const bool had_spare = access(spare.c_str(), F_OK) == 0;
+    const std::string record(500 * kKiB, letter);
+    ASSERT_TRUE(Append(record, Weight::kBulky));
+    taken += had_spare && access(spare.c_str(), F_OK) != 0 ? 1 : 0;
+    ASSERT_TRUE(Read(lane) == std::vector{record});
+  }
+  EXPECT_GE(taken, 3);
+  writer_.reset();
+  EXPECT_EQ(ReadUnsynced().size(), 'z' - 'A' + 1);
+}
+
 TEST_F(SpoolTest, AReaderThatKeepsUpNeverLetsTheSpoolFill) {
   std::seed_seq seed = {1};
   std::mt19937 random(seed);

@@ -100,9 +100,9 @@ TEST(WatcherTest, ReportsTheLastOfTheseSteps) {
 TEST(WatcherTest, AScalerStallsAtThirtySkipsInARow) {
   WatchedBlock block;
   double scale = 1e12;
-  for (int skip = 1; skip <= Watcher::kMaxSkips + 5; ++skip) {
+  for (int skip = 1; skip <= kMaxSkips + 5; ++skip) {
     EXPECT_EQ(std::ranges::count(block.Run({"grad"}, scale /= 2), "grad stalled made saved"),
-              skip == Watcher::kMaxSkips ? 1 : 0)
+              skip == kMaxSkips ? 1 : 0)
         << skip;
   }
   EXPECT_THAT(block.Run({}, scale), testing::ElementsAre("grad stalled recovered"));

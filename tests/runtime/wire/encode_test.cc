@@ -89,9 +89,12 @@ TEST(EncodeTest, Finding) {
            .watched = watched,
            .timing = {.order = 9, .finite_after_order = 5, .finite_after_unix_seconds = 4},
            .attempt = 2,
-           .under_watch = true}),
+           .under_watch = true,
+           .spike = Spike{.value = 9, .usual = 2},
+           .skips = {.for_damage = 3, .for_spikes = 1}}),
       "finding { counts { nan: 1 pos_inf: 2 neg_inf: 3 size: 9 } occurrences: 4 "
       "timing { order: 9 finite_after_order: 5 finite_after_unix_seconds: 4 } attempt: 2 "
+      "spike { value: 9 usual: 2 } skips { for_damage: 3 for_spikes: 1 } "
       "under_watch: true inf_from_start: true streaks {} finite_unix_seconds: 6 "
       "streaks { length: 2 start_step: -1 start_unix_seconds: 3 start_order: 8 } "
       "recent { step: 7 value: 0.5 } receded: true harm: HARM_STALLED watched { "

@@ -23,6 +23,12 @@ std::vector<int64_t> Breaches(const std::string& rule, int64_t steps,
   for (int64_t step = 0; step < steps; ++step) {
     v1::Record record = ScalarAt(step);
     record.set_scalar(values(step));
+    // As in the daemon, the fast path comes first.
+    const PlainScalar plain = {.tag = record.tag(),
+                               .step = step,
+                               .wall_time_unix_seconds = record.wall_time_unix_seconds(),
+                               .value = record.scalar()};
+    if (monitor.TryObserve(plain, [] { return true; })) continue;
     monitor.Observe(
         record, [&](const Breach& breach) { found.push_back(breach.recovered ? -step : step); });
   }

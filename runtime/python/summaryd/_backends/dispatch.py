@@ -25,9 +25,11 @@ class Watch(Protocol):
 
     Attributes:
         next_step: The number of the step that is under way. Set it when you resume a run.
+        skipped: How many updates it has dropped.
     """
 
     next_step: int
+    skipped: int
 
     def inputs(self, batch: T) -> T:
         """Checks data that does not pass through the model, such as targets, and returns it."""
@@ -55,6 +57,7 @@ def watch(
     layers_every: int | None = None,
     ops: bool = False,
     on_nonfinite: Literal["alert", "skip", "raise"] = "alert",
+    skip_spikes: bool = False,
     log_every: int = 100,
     evidence_mb: float = 64,
     group: Any = None,
@@ -70,12 +73,15 @@ def watch(
         optimizer: One, or a list.
         writer: Default: the newest open one, or else a new one.
         scaler: PyTorch's `GradScaler`. Default: the one that steps the optimizer.
-        replay: With PyTorch, run a bad step again to name the op and the source line. Turn it off
-            for a model whose `forward` has side effects.
-        layers_every: With PyTorch, check the layers' outputs once in this many steps. Default: 1.
+        replay: Run a bad step again to name the op and the source line. Turn it off for a
+            model whose `forward` has side effects.
+        layers_every: With PyTorch, check the layers' outputs once in this many steps. Default: 1,
+            and on a GPU 20 after the first 100 steps.
         ops: Check every op as it runs, in place of a replay. That is slow.
         on_nonfinite: "alert" changes nothing. "skip" also drops an update that would do damage,
             and "raise" raises `NonFiniteError` in its place.
+        skip_spikes: With PyTorch, drop an update whose loss or gradient norm is far above the
+            recent ones.
         log_every: The steps between histograms and norms of the weights and gradients; 0 for none.
         evidence_mb: The cap on the batch and weights that are saved at the first trouble.
         group: The ranks that agree to skip or raise. Default: all of torch.distributed's.
@@ -85,26 +91,38 @@ def watch(
     if not is_torch and not all(map(_is_tensorflows, models)):
         raise TypeError(
             "the model must be a torch.nn.Module, or a ModuleDict of them, or a Keras model on "
-            f"TensorFlow, not {type(model).__name__}. For JAX there is summaryd.jax.check"
+            f"TensorFlow, not {type(model).__name__}. For JAX, wrap the training step: "
+            "train_step = summaryd.jax.watch(train_step)"
         )
     optimizers = list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
     optimizers = [one for one in optimizers if one is not None]
     with importing:
         from summaryd._watch.engine import Options
     options = Options(
-        writer, scaler, ops, on_nonfinite, log_every, evidence_mb, group, replay, layers_every
+        writer,
+        scaler,
+        ops,
+        on_nonfinite,
+        log_every,
+        evidence_mb,
+        group,
+        replay,
+        layers_every,
+        skip_spikes,
     )
     options.check()
     if on_nonfinite != "alert" and not optimizers:
         raise ValueError(
             f"on_nonfinite={on_nonfinite!r} needs the optimizer, whose update it stops"
         )
+    if skip_spikes and not (optimizers and is_torch):
+        raise ValueError("skip_spikes=True needs a PyTorch optimizer, whose update it stops")
     if is_torch:
         with importing_for("torch"):
             from summaryd._backends.torch.watch import TorchWatch
         return TorchWatch(model, optimizers, options)
     with importing_for("tensorflow", "keras"):
-        from summaryd._backends.tensorflow.watch import LoopWatch
+        from summaryd._backends.tensorflow.loop import LoopWatch
     return LoopWatch(models, optimizers, options)
 
 
@@ -116,24 +134,28 @@ def capture(
     Compiled code runs eagerly meanwhile, so that its modules can be seen.
 
     Args:
-        model: A PyTorch module, a Keras model, or a TensorFlow 1 session.
+        model: A PyTorch module, a Keras, Flax or Equinox model, or a TensorFlow 1 session.
         names: Only those whose name matches one of these globs, in which * and ? are special.
         types: Only instances of these classes; for a session, ops of these types, such as "Relu".
     """
+    if _is(model, "keras", "Layer"):  # On PyTorch it is a module too.
+        with importing_for("keras"):
+            from summaryd._backends.keras.capture import capture_layers
+        return capture_layers(model, names, types)
     if _is(model, "torch", "nn.Module"):
         with importing_for("torch"):
             from summaryd._backends.torch.capture import capture_modules
         return capture_modules(model, names, types)
-    if _is(model, "keras", "Layer"):
-        with importing_for("keras"):
-            from summaryd._backends.keras.capture import capture_layers
-        return capture_layers(model, names, types)
+    if any(_is(model, package, "Module") for package in ("flax.linen", "flax.nnx", "equinox")):
+        with importing_for("jax"):
+            from summaryd._backends.jax import capture as of_jax
+        return of_jax.capture_modules(model, names, types)
     if "tensorflow" in sys.modules and hasattr(model, "run") and hasattr(model, "graph"):
         with importing_for("tensorflow"):
             from summaryd._backends.tensorflow.capture import capture_ops
         return capture_ops(model, names, types)
     raise TypeError(
-        "the model must be a torch.nn.Module, a Keras model or a session, "
+        "the model must be a torch.nn.Module, a Keras, Flax or Equinox model, or a session, "
         f"not {type(model).__name__}"
     )
 

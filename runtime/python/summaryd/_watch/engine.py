@@ -20,6 +20,7 @@ from summaryd._writer.writer import SummaryWriter, writers
 W = TypeVar("W", bound="Engine")
 
 _MODES = ("alert", "skip", "raise")
+opened = 0  # How many watches this process has opened.
 
 
 class Options(NamedTuple):
@@ -34,6 +35,7 @@ class Options(NamedTuple):
     group: Any = None
     replay: bool = True
     layers_every: int | None = None
+    skip_spikes: bool = False
 
     @property
     def evidence_bytes(self) -> int:
@@ -50,19 +52,24 @@ class Options(NamedTuple):
         port.check_type(self.writer)
 
 
+def open_watches() -> list[Engine]:
+    every = [watch for writer in list(writers.values()) for watch in port.Port(writer).watches]
+    return [watch for watch in every if isinstance(watch, Engine)]
+
+
 class Engine:
     """A backend subclasses this, hooks its framework, and adds checks to `log`.
 
     It registers in `undo` whatever removes its hooks, and then calls `open`.
     """
 
-    evidence_format: evidence.Format
+    evidence_format = evidence.NPZ
     models: Sequence[Any]
 
     def __init__(self, models: Sequence[Any], options: Options, log: StepLog) -> None:
         # A second watch on a model replaces the first, as when a notebook runs a cell again.
-        for watch in [w for writer in list(writers.values()) for w in port.Port(writer).watches]:
-            if isinstance(watch, Engine) and any(a is b for a in watch.models for b in models):
+        for watch in open_watches():
+            if any(a is b for a in watch.models for b in models):
                 watch.close()
         self.models, self.options, self.log = models, options, log
         self.port = port.Port(port.given_or_newest(options.writer))
@@ -71,6 +78,7 @@ class Engine:
         self.undo = contextlib.ExitStack()
         self.is_open = self.is_scaled = False
         self.steps = 0  # How many it has seen.
+        self.skipped = 0  # How many updates it has dropped.
         self._pid = os.getpid()
         self._next_step, self._is_numbered = 0, False
         self._last_offset: tuple[int, int] | None = None
@@ -84,12 +92,16 @@ class Engine:
     def next_step(self, step: int) -> None:
         self._next_step, self._is_numbered = step, True
 
+    def shift_step(self, by: int) -> None:
+        """Unlike setting `next_step`, this leaves the watch free to follow the writer."""
+        self._next_step += by
+
     def follow_writer(self, steps_back: int) -> None:
         """Takes the writer's step numbers, once they have advanced together with the watch's own.
 
         What the job has logged since the last call belongs to the step `steps_back` before this.
         """
-        logged = None if self._is_numbered else _native.take_logged_step(self.port.writer)
+        logged = None if self._is_numbered else self.port.take_logged_step()
         if logged is not None:
             offset, at = logged + steps_back - self._next_step, self.steps - steps_back
             if self._last_offset and self._last_offset[0] == offset and self._last_offset[1] != at:
@@ -99,7 +111,8 @@ class Engine:
     def open(self) -> None:
         """The checks so far are of the model as it was before the first step."""
         self.log.first_order = _native.next_order(ORDERS_PER_STEP)
-        self.is_open = True
+        global opened
+        self.is_open, opened = True, opened + 1
         self.port.watches.append(self)
         _native.open_watch(self.port.writer)
 
@@ -109,10 +122,14 @@ class Engine:
         _native.watch_scaler(self.port.writer, True)
 
     def preview(self) -> tuple[_native.Preview, Check | None]:
-        """What the step has done so far, and its cause. Waits for the devices."""
+        """What the step has done so far, and its cause, by the results that have arrived."""
         checks = self.log.fill_trace(self.watcher)
         preview = self.watcher.preview(self.log.trace, scaled=self.is_scaled)
         return preview, None if preview.cause is None else checks[preview.cause]
+
+    def count_skip(self, log: StepLog, for_spike: bool = False) -> None:
+        self.skipped += 1
+        log.dropped[for_spike] += 1
 
     def is_due_to_log(self) -> bool:
         return self.options.log_every > 0 and self.steps % self.options.log_every == 0
@@ -121,11 +138,17 @@ class Engine:
         """Has the step judged. With `wait`, returns the cause of its damage if it did any."""
         number, ended = self._next_step, time.time()
         log.last_order = log.last_order or _native.next_order()
+        may_skip = self.options.on_nonfinite == "skip" or self.options.skip_spikes
+        if any(log.dropped) or (may_skip and self.is_due_to_log()):
+            self.port.add_scalars([("watch/skipped", self.skipped)], number)
         self._next_step, self.steps = number + 1, self.steps + 1
         if wait:
             return self._judge(log, number, ended)
-        self.port.defer((), log, lambda _: self._judge(log, number, ended))
+        self.port.defer((), log, lambda _: self.after_judging(self._judge(log, number, ended)))
         return ""
+
+    def after_judging(self, cause: str) -> None:
+        """Takes the cause of any damage in a step that was not waited for. Any thread may call."""
 
     def _judge(self, log: StepLog, number: int, ended: float) -> str:
         checks = log.fill_trace(self.watcher)
@@ -133,9 +156,10 @@ class Engine:
         def save_evidence() -> bytes:
             index = self.watcher.preview(log.trace, scaled=log.scale is not None).cause
             order = 0 if index is None else log.order_of(checks[index])
+            log.evidence.drop_clean_evaluations(log.verdicts())
             if index is not None and checks[index].op_inputs:
                 inputs = {f"op_input_{i}": x for i, x in enumerate(checks[index].op_inputs)}
-                log.evidence.batches.append(evidence.Batch(inputs, {}, order, 0, False, 0))
+                log.evidence.batches.append(evidence.Batch(inputs, {}, order))
             cap = self.options.evidence_bytes
             return os.fsencode(
                 log.evidence.save(self.port.folder, number, order, cap, self.evidence_format)
@@ -152,6 +176,8 @@ class Engine:
             replay=log.replay,
             note=log.note,
             save_evidence=save_evidence,
+            sizes=log.sizes,
+            dropped=(log.dropped[0], log.dropped[1]),
         )
         for kind, histograms in log.histograms.items():
             self._log_histograms(kind, histograms, number)
@@ -173,8 +199,9 @@ class Engine:
         self.port.writer.flush(10)
         raise NonFiniteError(cause)
 
-    def before_flush(self) -> None:
+    def before_flush(self, seconds: float | None) -> None:
         """The writer calls this before it flushes, which may be in the middle of a step."""
+        self.watcher.report_skips(self.port.writer)
 
     def unfinished_log(self) -> StepLog:
         """Returns what was seen of a step that is cut short. The hooks are still in place."""
@@ -186,20 +213,25 @@ class Engine:
             return
         self.is_open = False
         self.port.watches.remove(self)
-        writer = self.port.writer
         with self.undo:
             if self._pid != os.getpid():  # In a forked child, the parent reports the step.
                 return
-            self.undo.callback(_native.close_watch, writer)
-            if self.is_scaled:
-                self.undo.callback(_native.watch_scaler, writer, False)
             self.port.wait_for_devices()
-            log = self.unfinished_log().result()
+            log = self.unfinished_log()
+            log.updated, log.last_order = False, _native.next_order()
+            log.scale = 1 if self.is_scaled else None
+            self.port.defer((), log, self._finish)
+
+    def _finish(self, log: StepLog) -> None:
+        writer = self.port.writer
+        try:
             if log.bad:
-                log.updated, log.last_order = False, _native.next_order()
-                log.scale = 1 if self.is_scaled else None
                 self._judge(log, self._next_step, time.time())
             self.watcher.finish(writer, self._next_step - 1)
+        finally:
+            if self.is_scaled:
+                _native.watch_scaler(writer, False)
+            _native.close_watch(writer)
 
     def __enter__(self: W) -> W:
         return self

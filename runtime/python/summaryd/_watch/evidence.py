@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple
 
+import numpy as np
+
 from summaryd import _native
+from summaryd._watch import activations
 
 _MAX_BATCHES = 256
+# A training batch whose checks are still on a device is kept over the cap, up to this many bytes.
+_MAX_UNJUDGED_BYTES = 512 << 20
+# Whether all checks between two orders were finite. None while that is not known.
+Verdict = Callable[[float, float], bool | None]
 
 
 class Batch(NamedTuple):
-    """The inputs of one call of the model. They are kept by reference, not copied."""
+    """The inputs of one call of the model."""
 
     inputs: dict[str, Any]
     rng: dict[str, Any]
-    order: int
-    flagged: int  # How many checks of the step may have been bad before this batch.
-    evaluating: bool
-    size: int
+    order: int = 0
+    evaluating: bool = False
+    size: int = 0
 
 
 class Format(NamedTuple):
@@ -33,22 +40,59 @@ class Format(NamedTuple):
     write: Callable[[dict[str, Any], IO[bytes]], object]  # Takes the manifest.
 
 
+def _to_array(tensor: Any) -> Any:
+    try:
+        return np.asarray(tensor)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+
+
+def _size_of(tensor: Any) -> int:
+    return getattr(tensor if hasattr(tensor, "nbytes") else _to_array(tensor), "nbytes", 0)
+
+
+def _write_npz(manifest: dict[str, Any], file: IO[bytes]) -> None:
+    inputs = {name: x for batch in manifest["batches"] for name, x in batch["inputs"].items()}
+    weights = {f"weights/{name}": x for name, x in manifest["weights"].items()}
+    activations.save_arrays(file, inputs | weights)
+
+
+NPZ = Format(".npz", _to_array, _size_of, _write_npz)
+
+
 class Evidence:
     def __init__(self) -> None:
         self.batches: list[Batch] = []
         self.weights: dict[str, Any] = {}  # Copies from before the update, if they fit.
 
-    def keep(self, batch: Batch, cap: int) -> None:
+    def keep(self, batch: Batch, cap: int, verdicts: Callable[[], Verdict]) -> None:
         """Over the cap, the batches after which nothing went bad are the first to be dropped."""
         batches = self.batches
-        if batches and batches[-1].evaluating and batches[-1].flagged == batch.flagged:
-            batches.pop()
         batches.append(batch)
-        while len(batches) > 1 and (
-            len(batches) > _MAX_BATCHES or sum(b.size for b in batches) > cap
-        ):
-            healthy = (i for i, b in enumerate(batches[:-1]) if b.flagged == batches[i + 1].flagged)
-            del batches[next(healthy, -2)]
+        size = sum(b.size for b in batches)
+        is_over = size > cap or len(batches) > _MAX_BATCHES
+        if len(batches) == 1 or not (is_over or batches[-2].evaluating):
+            return
+        is_clean = verdicts()
+        rows = [(b, is_clean(b.order, later.order)) for b, later in itertools.pairwise(batches)]
+        dropped: set[Any] = set()
+        # The most dispensable first: clean ones, then unjudged ones, then the latest bad ones.
+        for b, verdict in sorted(rows, key=_dispensable):
+            limit = cap if verdict is not None or b.evaluating else max(cap, _MAX_UNJUDGED_BYTES)
+            too_many = len(batches) - len(dropped) > _MAX_BATCHES
+            if (verdict and b.evaluating) or too_many or size > limit:
+                dropped.add(b.order)
+                size -= b.size
+            elif verdict is None:
+                break
+        self.batches = [b for b in batches if b.order not in dropped]
+
+    def drop_clean_evaluations(self, is_clean: Verdict) -> None:
+        self.batches[:-1] = [
+            b
+            for b, later in itertools.pairwise(self.batches)
+            if not (b.evaluating and is_clean(b.order, later.order))
+        ]
 
     def save(self, folder: str, step: int, cause_order: int, cap: int, form: Format) -> str:
         """Returns the file's path, or an empty string. The batch of the cause goes first."""
@@ -88,3 +132,10 @@ class Evidence:
                 os.unlink(path)
             return ""
         return path
+
+
+def _dispensable(row: tuple[Batch, bool | None]) -> tuple[int, bool, int]:
+    batch, is_clean = row
+    if is_clean is False:
+        return 2, False, -batch.order
+    return int(is_clean is None), not batch.evaluating, batch.order

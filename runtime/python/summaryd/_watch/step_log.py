@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from summaryd import _native
 from summaryd._watch.checks import Check, Phase, Replay, Subject
-from summaryd._watch.evidence import Evidence
-from summaryd._writer.deferred import Copy
+from summaryd._watch.evidence import Evidence, Verdict
+from summaryd._writer.deferred import Copy, Lost
 from summaryd._writer.port import Counted
 
 # Traced code cannot ask for an order, so each step reserves this many for its traced checks.
@@ -33,6 +35,10 @@ class StepLog:
         self.last_order = 0
         self.scale: float | None = None  # A loss scaler's, after the step.
         self.updated = True
+        self.dropped = [0, 0]  # The updates that the watch dropped for damage, and for spikes.
+        # For each optimizer, its loss and its gradients' norm. NaN for one that is not known.
+        self.sizes: list[tuple[float, float]] = []
+        self.lost = ""  # Why some results will never arrive.
         self.replay, self.note = Replay.NONE, ""
         # The histograms to log, by "weight" or "gradient" and then by name.
         self.histograms: dict[str, dict[str, Counted]] = collections.defaultdict(dict)
@@ -58,23 +64,51 @@ class StepLog:
         """Has `receive` called with the copy's result before the step is judged."""
         self._copies.append((copy, receive))
 
-    def receive(self, wait: bool) -> None:
-        while self._copies and (wait or self._copies[0][0].ready()):
+    def receive(self) -> bool:
+        """Takes the results that have arrived, in order. Returns whether those are all."""
+        while self._copies and self._copies[0][0].ready():
             copy, receive = self._copies.popleft()
-            receive(copy.result())
+            try:
+                receive(copy.result())
+            except Lost as lost:
+                self.lost = str(lost)
+        return not self._copies
 
     def ready(self) -> bool:
-        return all(copy.ready() for copy, _ in self._copies)
+        return all(copy.ready() for copy, _ in tuple(self._copies))
+
+    def wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        return all(copy.wait(deadline - time.monotonic()) for copy, _ in tuple(self._copies))
+
+    def give_up(self) -> None:
+        for copy, _ in self._copies:
+            copy.give_up()
 
     def result(self) -> StepLog:
-        self.receive(wait=True)
+        self.receive()
         return self
+
+    def known_through(self) -> float:
+        """The results of all checks before this order have arrived."""
+        return math.inf
+
+    def verdicts(self) -> Verdict:
+        """For the evidence: tells whether all was finite between two orders, or None if unknown."""
+        known, orders = self.known_through(), sorted(map(self.order_of, self.bad))
+
+        def is_clean(start: float, end: float) -> bool | None:
+            if bisect.bisect_left(orders, start) != bisect.bisect_left(orders, end):
+                return False
+            return True if end <= known else None
+
+        return is_clean
 
     def order_of(self, check: Check) -> int:
         return check.order or self.first_order + check.position % ORDERS_PER_STEP
 
     def fill_trace(self, watcher: _native.Watcher) -> list[Check]:
-        """Waits for the devices, and gives C++ the bad checks. Returns them in execution order."""
+        """Gives C++ the bad checks that have arrived. Returns them in execution order."""
         self.result().trace.forget_checks()
         if not self.bad:
             return []
@@ -85,7 +119,7 @@ class StepLog:
             for c in self.bad
             if c.site.subject is not Subject.INNER or c.op or c.blamed or c in taken
         ]
-        checks.sort(key=lambda check: (check.is_last, self.order_of(check), not check.blamed))
+        checks.sort(key=lambda c: (c.is_last, self.order_of(c), not c.blamed, c.position))
         # A loss that was handed over late was computed before the backward pass.
         later = next(
             (

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from summaryd import _native
@@ -15,6 +17,18 @@ _UNNUMBERED_CALLS = 100
 _FREE_PRINTS = 10  # After this many lines, a tap prints once a second at most.
 
 _told_of_no_writer = False
+_replays = 0
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For a replay, whose values the taps have seen already."""
+    global _replays
+    _replays += 1
+    try:
+        yield
+    finally:
+        _replays -= 1
 
 
 class Tap(NamedTuple):
@@ -76,11 +90,14 @@ class Call:
             if due:
                 past.step = step
         self.shows_values = self._logs or self._prints
+        self.needs_values = self._prints or (self._logs and bool(tap.image))  # Not just a summary.
 
     @classmethod
     def start(cls, tap: Tap, step: Any, order: int = 0) -> Call | None:
         """Returns None if there is no writer. `order` is for a value that was computed earlier."""
         global _told_of_no_writer
+        if _replays:
+            return None
         writer = port.find(tap.writer_key)
         if writer is None:
             if not _told_of_no_writer:
@@ -102,12 +119,17 @@ class Call:
     def check(self, stats: _native.Stats, may_be_mask: bool = True) -> None:
         _native.tap(self.port.writer, self._tap.name, stats, self._step, self._order, may_be_mask)
 
-    def report(self, values: Any, stats: _native.Stats | None = None) -> None:
+    def report_counted(self, counted: port.Counted) -> None:
+        self.report(None, counted[0], counted)
+
+    def report(
+        self, values: Any, stats: _native.Stats | None = None, counted: port.Counted | None = None
+    ) -> None:
         """Takes values in main memory. Given the `stats` of all values, it needs only a sample."""
         tap, name, step = self._tap, self._tap.name, self._step
         self.check(stats or _native.check_array(name, values))
         if self._logs and tap.histogram:
-            self.port.add_histogram(name, _native.count(name, values), step)
+            self.port.add_histogram(name, counted or _native.count(name, values), step)
         if self._logs and tap.stats:
             moments = _moments(stats or _native.stats(name, values))
             self.port.add_scalars([(f"{name}/{k}", v) for k, v in moments.items()], step)

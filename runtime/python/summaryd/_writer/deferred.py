@@ -5,23 +5,61 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from summaryd import _native
-from summaryd._writer.errors import Stopped
+from summaryd._writer.errors import Stopped, warn_once
 
 # A device that is this far behind is waited for, so that memory stays bounded.
 _MAX_WAITING = 10_000
+PATIENCE_SECONDS = 10.0
+# While an exception is on its way out. It is enough for an idle device to hand over what it has.
+_HURRIED_SECONDS = 0.2
+is_failing = False  # An exception that ends the process is being reported.
+on_waiting: Callable[[], None] | None = None  # Has `catch_up` called until nothing waits.
+
+
+class Lost(RuntimeError):
+    """A result will never arrive."""
 
 
 class Copy(Protocol):
     """A copy to main memory that was started."""
 
-    def ready(self) -> bool: ...
+    def ready(self) -> bool:
+        """Whether it has arrived or is lost. Any thread may ask, and no device is asked."""
+
+    def wait(self, seconds: float) -> bool:
+        """Returns `ready()`."""
+
+    def give_up(self) -> None:
+        """What has not arrived counts as lost from now on."""
+
     def result(self) -> Any:
-        """Waits until the copy has arrived."""
+        """Call it once, when the copy is ready. May raise `Lost`."""
+
+
+# The last copy for which a wait ran out, and the length of that wait.
+_overdue: tuple[Copy, float] | None = None
+
+
+def wait_for(copy: Copy, seconds: float | None = None) -> bool:
+    """Once a wait has run out, those of no greater length end at once, until the device moves."""
+    global _overdue
+    if seconds is None:
+        is_hurried = is_failing or sys.exc_info()[1] is not None
+        seconds = _HURRIED_SECONDS if is_hurried else PATIENCE_SECONDS
+    if _overdue is not None and _overdue[0].ready():
+        _overdue = None
+    if _overdue is not None and _overdue[1] >= seconds:
+        return copy.wait(0)
+    if not (has_arrived := copy.wait(seconds)):
+        _overdue = copy, seconds
+    return has_arrived
 
 
 class _Entry(NamedTuple):
@@ -39,6 +77,9 @@ class Queue:
         self._lock = threading.RLock()
         self._stop: Stopped | None = None
         self._pid = os.getpid()
+        # A step counts as logged at its call, and not when its value arrives.
+        self._logged_step: int | None = None
+        self.waiting_step: int | None = None  # That of the last call whose value is on its way.
 
     def put(
         self,
@@ -46,6 +87,7 @@ class Queue:
         tags: tuple[str, ...],
         copy: Copy,
         log: Callable[[Any], object],
+        step: int | None = None,
     ) -> None:
         """Calls `log` with the copy's result once it has arrived, after all earlier entries."""
         with self._own_lock():
@@ -53,36 +95,72 @@ class Queue:
             self._tags.update(tags)
             writer._awaits_device = True
             _waiting[id(self)] = (self, writer)
-            self.catch_up(writer)
+            if step is not None:
+                _native.take_logged_step(writer)
+                self._logged_step = self.waiting_step = step
+        if on_waiting is not None:
+            on_waiting()
+        self._wait_while(writer, lambda: len(self._entries) > _MAX_WAITING)
 
     @contextlib.contextmanager
     def in_order(self, writer: _native.Writer, *tags: str) -> Iterator[None]:
         """For a call that logs at once: first logs the earlier values of its tags."""
         if writer._awaits_device:
-            self.catch_up(writer, tags)
+            self._wait_while(
+                writer, lambda: any(isinstance(t, str) and self._tags[t] for t in tags)
+            )
         yield
         self.raise_stop()
 
-    def catch_up(
-        self, writer: _native.Writer, tags: tuple[str, ...] = (), wait: bool = False
-    ) -> None:
-        """Logs what has arrived. Waits for `tags`, whose order matters, or with `wait` for all."""
-        with self._own_lock():
-            while self._entries and (
-                wait
-                or len(self._entries) > _MAX_WAITING
-                or any(isinstance(tag, str) and self._tags[tag] for tag in tags)
-                or self._entries[0].copy.ready()
+    def wait(self, writer: _native.Writer, seconds: float | None = None) -> bool:
+        """Returns whether all is logged. With no `seconds`, it waits while there is progress."""
+        return self._wait_while(writer, lambda: True, seconds)
+
+    def _wait_while(
+        self, writer: _native.Writer, is_needed: Callable[[], bool], seconds: float | None = None
+    ) -> bool:
+        started = time.monotonic()
+        while (copy := self.catch_up(writer)) is not None and is_needed():
+            if not (
+                wait_for(copy)
+                if seconds is None
+                else copy.wait(started + seconds - time.monotonic())
             ):
+                return False
+        return True
+
+    def catch_up(self, writer: _native.Writer) -> Copy | None:
+        """Logs what has arrived. Returns the first copy that has not."""
+        with self._own_lock():
+            while self._entries:
+                if not self._entries[0].copy.ready():
+                    return self._entries[0].copy
                 entry = self._entries.popleft()
                 self._tags.subtract(entry.tags)
+                logged = self.take_logged_step(writer)
                 try:
                     entry.log(entry.copy.result())
                 except Stopped as stop:
                     self._stop = stop
-            if not self._entries:
-                writer._awaits_device = self._stop is not None
-                _waiting.pop(id(self), None)
+                except Lost as lost:
+                    warn_once(f"logged values were lost, since {lost}")
+                finally:
+                    _native.take_logged_step(writer)
+                    self._logged_step = logged
+            writer._awaits_device, self.waiting_step = self._stop is not None, None
+            _waiting.pop(id(self), None)
+            return None
+
+    def give_up(self, writer: _native.Writer) -> None:
+        with self._own_lock():
+            for entry in self._entries:
+                entry.copy.give_up()
+            self.catch_up(writer)
+
+    def take_logged_step(self, writer: _native.Writer) -> int | None:
+        with self._own_lock():
+            step, own, self._logged_step = _native.take_logged_step(writer), self._logged_step, None
+            return own if step is None else step
 
     def raise_stop(self) -> None:
         """Raises a stop that came up while an earlier call's value was logged."""
@@ -108,12 +186,17 @@ def collect() -> None:
             collector()
 
 
-def finish() -> None:
+def catch_up() -> bool:
+    """Logs what has arrived, for every writer. Returns whether more is on its way."""
+    for queue, writer in list(_waiting.values()):
+        queue.catch_up(writer)
+    return bool(_waiting)
+
+
+def finish(is_final: bool) -> None:
     """For the end of the process. A device that has failed has nothing more to give."""
     with contextlib.suppress(Exception):
         collect()
     for queue, writer in list(_waiting.values()):
-        try:
-            queue.catch_up(writer, wait=True)
-        except RuntimeError:
-            continue
+        if not queue.wait(writer) and is_final:
+            queue.give_up(writer)

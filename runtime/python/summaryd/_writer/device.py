@@ -5,43 +5,29 @@ No operation here has a result whose shape depends on the data, since that would
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from summaryd import _native
+from summaryd._writer.device_copy import Copy as Copy
+from summaryd._writer.device_copy import in_capture as in_capture
+from summaryd._writer.errors import warn_once
 
 # Bounds the scratch memory that a reduction takes on the device.
 _CHUNK = 1 << 22
 
 
-class Copy:
-    """Copies tensors of one device to main memory, in the order of its stream."""
-
-    def __init__(self, *tensors: Tensor) -> None:
-        device = tensors[0].device
-        try:
-            module = torch.get_device_module(device)
-            self._event = module.Event()
-        except (RuntimeError, AttributeError):
-            self._event = None  # The device has no events, so copy synchronously.
-        later = self._event is not None
-        self._host = [t.detach().to("cpu", non_blocking=later, copy=True) for t in tensors]
-        if later:
-            stream = getattr(module, "current_stream", None)
-            self._event.record(*([stream(device)] if stream else []))
-
-    def ready(self) -> bool:
-        return self._event is None or bool(self._event.query())
-
-    def result(self) -> list[Tensor]:
-        if self._event is not None:
-            self._event.synchronize()
-        return [tensor.as_subclass(Tensor) for tensor in self._host]
+def is_only_captured(tensor: Tensor) -> bool:
+    """During a graph capture nothing runs, so a tensor has no values to log."""
+    if is_captured := in_capture(tensor.device):
+        warn_once(
+            "a tensor that is logged or tapped during a CUDA graph capture is passed over. Do that "
+            "after the graph has been replayed"
+        )
+    return is_captured
 
 
 def widest(device: torch.device) -> torch.dtype:
@@ -68,15 +54,33 @@ def scalars(tags: Sequence[str], tensors: Sequence[Tensor]) -> Copy:
     return Copy(flat[0] if len(flat) == 1 else torch.cat(flat))
 
 
-def _chunks(tensor: Tensor) -> Any:
-    for chunk in torch.split(tensor.reshape(-1), _CHUNK):
-        yield chunk.to(widest(tensor.device))
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """A view that is contiguous if the tensor has no gaps, as with `channels_last`."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
+def chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """The values as vectors, in any order. Only those of a tensor with gaps are copies."""
+    tensor = in_memory_order(tensor)
+    if tensor.is_contiguous() or tensor.numel() <= _CHUNK:
+        yield from torch.split(tensor.reshape(-1), _CHUNK)
+    elif len(tensor) == 1:
+        yield from chunks(tensor[0])
+    else:
+        for part in tensor.chunk(2):
+            yield from chunks(part)
+
+
+def _widened(tensor: Tensor) -> Iterator[Tensor]:
+    return (chunk.to(widest(tensor.device)) for chunk in chunks(tensor))
 
 
 def stats(tensor: Tensor) -> Tensor:
     """Computes the fields of a `_native.Stats` on the device. The tensor must not be empty."""
     rows = []
-    for x in _chunks(tensor):
+    for x in _widened(tensor):
         finite = x.isfinite()
         kept = x.where(finite, 0)
         counts = [x.isnan().sum(), x.isposinf().sum(), x.isneginf().sum(), x.new_full((), len(x))]
@@ -101,13 +105,7 @@ def to_counted(host: Sequence[Tensor]) -> tuple[_native.Stats, list[float], list
 
 
 def _upload(numbers: Sequence[float], device: torch.device) -> Tensor:
-    return torch.tensor(numbers, dtype=widest(device)).to(device, non_blocking=True)
-
-
-@functools.cache
-def _default_edges(device: torch.device) -> Tensor:
-    # Waits once, so that every stream may use it.
-    return torch.tensor(_native.default_edges(), dtype=widest(device)).to(device)
+    return torch.tensor(numbers, dtype=widest(device), device="cpu").to(device, non_blocking=True)
 
 
 def _equal_edges(totals: Tensor, count: int) -> Tensor:
@@ -126,9 +124,9 @@ def histogram(tensor: Tensor, edges: Sequence[float], equal_count: int) -> Copy:
     if equal_count:
         limits = _equal_edges(totals, equal_count)
     else:
-        limits = _upload(edges, tensor.device) if edges else _default_edges(tensor.device)
+        limits = _upload(edges or _native.default_edges(), tensor.device)
     counts = torch.zeros(len(limits) + 1, dtype=torch.int64, device=tensor.device)
-    for x in _chunks(tensor):
+    for x in _widened(tensor):
         buckets = torch.bucketize(x, limits, right=True) - (x == limits[-1]).long()
         counts.index_add_(0, buckets, x.isfinite().long())
     return Copy(totals, limits, counts)

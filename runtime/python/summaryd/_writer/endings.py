@@ -8,15 +8,16 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from summaryd import _native
 from summaryd._writer import deferred, frames
 from summaryd._writer.errors import Stopped
 
 _before_end: Callable[[], None] | None = None
+_exits_badly = False
 failure: BaseException | None = None  # The exception that is ending the process.
 
 
@@ -33,15 +34,46 @@ def install(before_end: Callable[[], None]) -> None:
     # Reports at once: a stuck thread can keep the interpreter from ever reaching its exit handlers.
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         # The interpreter sets last_value first. A program that calls the hook and goes on does not.
-        if error is getattr(sys, "last_value", None):
+        is_last = error is getattr(sys, "last_value", None)
+        # Python's own hook only prints. Another may never return, as a debugger's.
+        if prints_first := previous is sys.__excepthook__:
+            previous(kind, error, trace)
+        if is_last:
             _report_if_fatal(error, trace)
-        previous(kind, error, trace)
+        if not prints_first:
+            previous(kind, error, trace)
 
     sys.excepthook = hook
     atexit.register(_at_exit)
     _observe_stop_signals()
+    _observe_exit()
     if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
         _watch_child_process()
+
+
+@contextlib.contextmanager
+def closing() -> Iterator[None]:
+    """A writer that closes while an error is on its way out has not finished its run."""
+    error = sys.exc_info()[1]
+    is_error = bool(error.code) if isinstance(error, SystemExit) else error is not None
+    _native.set_cut_short(is_error)
+    try:
+        yield
+    finally:
+        _native.set_cut_short(False)
+
+
+def _observe_exit() -> None:
+    """Python does not tell its exit handlers the status."""
+    original = sys.exit
+
+    @functools.wraps(original)
+    def exit(status: Any = None, /) -> NoReturn:
+        global _exits_badly
+        _exits_badly = bool(status)
+        original(status)
+
+    sys.exit = exit
 
 
 def _observe_stop_signals() -> None:
@@ -88,10 +120,10 @@ def _watch_child_process() -> None:
     observe("format_exc", "torch.multiprocessing.spawn")
 
 
-def _wind_up() -> None:
+def _wind_up(is_final: bool) -> None:
     if _before_end is not None:
         _before_end()
-    deferred.finish()
+    deferred.finish(is_final)
 
 
 def _at_exit() -> None:
@@ -99,7 +131,8 @@ def _at_exit() -> None:
     error = getattr(sys, "last_value", None)
     if error is not None:
         _report_if_fatal(error, getattr(sys, "last_traceback", None))
-    _wind_up()
+    _wind_up(is_final=True)
+    _native.set_cut_short(_exits_badly or failure is not None)
     _native.finish()
     if isinstance(failure, KeyboardInterrupt):
         # Python ends with SIGINT if the last source text that it ran raised this. An import above
@@ -136,5 +169,9 @@ def _report(error: BaseException, trace: TracebackType | None) -> None:
         message = ""
     kind = "summaryd.Stopped" if isinstance(error, Stopped) else type(error).__qualname__
     parts = (kind, message, source)
-    _wind_up()
+    deferred.is_failing = True
+    try:
+        _wind_up(is_final=False)
+    finally:
+        deferred.is_failing = False
     _native.fail(*(part.encode(errors="replace") for part in parts))

@@ -3,6 +3,9 @@
 import functools
 import os
 import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
 
 OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -15,3 +18,27 @@ def is_library(path: str) -> bool:
         or not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
         or os.path.dirname(path) == os.path.dirname(sys.executable)  # A package's entry script.
     )
+
+
+def folders_of(*packages: Any) -> tuple[str, ...]:
+    """With our own, for `source_in`."""
+    return OURS, *(os.path.dirname(package.__file__) + os.sep for package in packages)
+
+
+def lines_of(frame: FrameType | None, stop: Any = None) -> Iterator[tuple[str, int]]:
+    """From the frame outwards, up to one that runs the code object `stop`."""
+    while frame is not None and frame.f_code is not stop:
+        yield frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+
+
+def source_in(lines: Iterable[tuple[str, int]], never: tuple[str, ...]) -> tuple[str, int] | None:
+    """The first line of the user's own code, or else of any library outside the folders `never`."""
+    in_library = None
+    for path, line in lines:
+        if not path.startswith(never):
+            if not is_library(path):
+                return path, line
+            if in_library is None and "-packages" in path:
+                in_library = path, line
+    return in_library

@@ -27,7 +27,14 @@ class Port:
         return self.writer._options["rank"] is not None or _native.rank(self.writer) > 0
 
     def current_step(self) -> int:
-        return self.watches[-1].next_step if self.watches else _native.latest_step(self.writer) or 0
+        if self.watches:
+            return self.watches[-1].next_step
+        waiting = self.writer._queue.waiting_step
+        return (_native.latest_step(self.writer) or 0) if waiting is None else waiting
+
+    def take_logged_step(self) -> int | None:
+        """The step of what the job has logged since the last call, if it has logged anything."""
+        return self.writer._queue.take_logged_step(self.writer)
 
     def defer(self, tags: tuple[str, ...], copy: Copy, log: Callable[[Any], object]) -> None:
         """Calls `log` with the copy's result once it, and all earlier values, have arrived."""
@@ -36,8 +43,13 @@ class Port:
         else:
             log(copy.result())
 
+    def catch_up(self) -> None:
+        """Logs the values that have arrived."""
+        if self.writer._awaits_device:
+            self.writer._queue.catch_up(self.writer)
+
     def wait_for_devices(self) -> None:
-        self.writer._queue.catch_up(self.writer, wait=True)
+        self.writer._queue.wait(self.writer)
 
     def raise_stop(self) -> None:
         """Raises `Stopped` if a rule asks the job to end."""

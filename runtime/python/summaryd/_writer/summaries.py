@@ -25,6 +25,8 @@ def scalar(
         _native.add_scalar(writer, tag, value, step, time, new_style)
 
     if is_on_device(value):
+        if lazy.device.is_only_captured(value):
+            return
         copy = lazy.device.scalars([tag], [value])
         _defer(writer, queue, (tag,), copy, step, walltime, lambda host, *when: log(host[0], *when))
     else:
@@ -50,6 +52,8 @@ def scalars(
     values = dict(mapping)
     tags = tuple(values) if main_tag is None else (main_tag,)
     remote = [key for key, value in values.items() if is_on_device(value)]
+    if remote and lazy.device.is_only_captured(values[remote[0]]):
+        return
     # Values on a second device are read at once, which waits for that device.
     remote = [key for key in remote if values[key].device == values[remote[0]].device]
     for key in values.keys() - remote:
@@ -100,6 +104,8 @@ def histogram(
         with queue.in_order(writer, tag):
             log(lazy.arrays.without_masked(values), step, walltime)
         return
+    if lazy.device.is_only_captured(values):
+        return
     values = lazy.device.dense(tag, values)
     edges, count = to_bins([0.0])
     _native.check_bins(tag, edges, count)
@@ -133,6 +139,8 @@ def image(
         )
 
     _native.check_image(tag, tuple(pixels.shape), dataformats)
+    if lazy.device.is_only_captured(pixels):
+        return
     copy = lazy.device.image(lazy.device.dense(tag, pixels))
     _defer(writer, queue, (tag,), copy, step, walltime, log)
 
@@ -149,7 +157,7 @@ def _defer(
     """Calls `log` with the copy's result, the step and the time, once the copy has arrived."""
     for tag in tags:
         step, walltime = _native.check_call(tag, step, walltime)
-    queue.put(writer, tags, copy, lambda result: log(result, step, walltime))
+    queue.put(writer, tags, copy, lambda result: log(result, step, walltime), step)
     queue.raise_stop()
 
 

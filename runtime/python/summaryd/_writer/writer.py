@@ -28,7 +28,7 @@ class OpenWatch(Protocol):
 
     @property
     def next_step(self) -> int: ...
-    def before_flush(self) -> None: ...
+    def before_flush(self, seconds: float | None) -> None: ...
     def close(self) -> None: ...
 
 
@@ -37,7 +37,7 @@ class SummaryWriter(_native.Writer):
 
     The arguments are those of PyTorch's writer, and three more. `max_queue` and `flush_secs` have
     no effect: when an `add_*` call returns, its summary already outlives this process. The
-    exception is a PyTorch tensor on a GPU, which is logged by a later call, once it has arrived.
+    exception is a PyTorch tensor on a GPU, which is logged a moment after the GPU has made it.
 
     Values are Python numbers and lists, or NumPy, PyTorch, TensorFlow or JAX arrays. A wrong type
     or shape raises at the call and names the tag. The values themselves, the daemon, the disk and
@@ -429,11 +429,17 @@ class SummaryWriter(_native.Writer):
         That includes what forked children logged. Returns False after `timeout` seconds, and at
         once while the daemon is known to be away.
         """
+        deadline = None if timeout is None else time.monotonic() + timeout
+
+        def left() -> float | None:
+            return None if deadline is None else max(deadline - time.monotonic(), 0)
+
         deferred.collect()
-        self._queue.catch_up(self, wait=True)
+        has_arrived = self._queue.wait(self, left())
         for watch in self._watches:
-            watch.before_flush()
-        return _native.flush(self, float("inf") if timeout is None else timeout)
+            watch.before_flush(left())
+        seconds = left()
+        return _native.flush(self, float("inf") if seconds is None else seconds) and has_arrived
 
     def close(self) -> None:
         """Closes the watches, and waits until all is on stable storage and alerts have been tried.
@@ -445,9 +451,10 @@ class SummaryWriter(_native.Writer):
             for watch in self._watches[::-1]:
                 watch.close()
             deferred.collect()
-            self._queue.catch_up(self, wait=True)
+            self._queue.wait(self)
         finally:
-            _native.close(self)
+            with endings.closing():
+                _native.close(self)
 
     def __enter__(self) -> SummaryWriter:
         return self
@@ -460,7 +467,7 @@ def _close_watches() -> None:
     """For the end of the process: a step that was cut short may hold the cause of a failure."""
     for writer in list(writers.values()):
         for watch in writer._watches[::-1]:
-            with contextlib.suppress(RuntimeError):  # A device that has failed cannot be read.
+            with contextlib.suppress(RuntimeError):  # The other watches must still close.
                 watch.close()
     # A `__del__` may log after this, when nothing can be imported any more.
     if writers:

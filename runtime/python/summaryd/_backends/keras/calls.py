@@ -38,16 +38,16 @@ class Listener:
         return self._thread.__dict__.setdefault("running", [])  # type: ignore[no-any-return]
 
     def around(self, name: str, layer: Any, call: Call, args: Any, kwargs: Any) -> Any:
-        raise NotImplementedError
+        return call(args, kwargs)
 
-    def listen(self) -> None:
+    def __enter__(self) -> None:
         global _original
         if _original is None:
             _original = keras.Layer.__call__
             keras.Layer.__call__ = functools.wraps(_original)(_call)
         _listeners.append(self)
 
-    def stop_listening(self) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         global _original
         _listeners.remove(self)
         if not _listeners and keras.Layer.__call__ is _call:

@@ -54,8 +54,5 @@ def capture_layers(
     model: Any, names: str | Sequence[str] | None, types: Any
 ) -> Iterator[_activations.Activations]:
     listener = _Capture(model, names, types)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(functions.eagerly())
-        listener.listen()
-        stack.callback(listener.stop_listening)
+    with functions.eagerly(), listener:
         yield listener.activations

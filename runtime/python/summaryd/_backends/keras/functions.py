@@ -40,6 +40,22 @@ def eagerly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def set_for_a_while(model: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(model, name)
+    setattr(model, name, value)
+    try:
+        yield
+    finally:
+        setattr(model, name, before)
+
+
+def made_anew(model: Any, kind: str) -> Any:
+    """The model's "train" or "test" function, with the step that the model has now."""
+    getattr(model, f"make_{kind}_function")(force=True)
+    return getattr(model, f"{kind}_function")
+
+
+@contextlib.contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Hides a method behind an attribute, which Keras's tracking does not see."""
     own = vars(owner)

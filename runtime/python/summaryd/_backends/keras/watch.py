@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import IO, Any
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 
 from summaryd import _native
-from summaryd._backends.keras import calls
-from summaryd._watch import activations, evidence
+from summaryd._backends.keras import calls, functions
+from summaryd._watch import activations, replays
 from summaryd._watch.checks import SMALL, Check, Phase, Subject
 from summaryd._watch.engine import Engine, Options
+from summaryd._watch.evidence import Batch
 from summaryd._watch.step_log import StepLog
 from summaryd._writer.errors import NonFiniteError, Stopped
 
 # The name, subject and phase of a check, and the variable or tensor to check.
 State = tuple[str, Subject, Phase, Any]
+# By default, the values from before each step are kept for a replay if they are no larger.
+KEPT_BYTES = 1 << 30
+NOT_KEPT = (
+    "the model is too large to keep its old weights by default. With ops=True, or with "
+    'on_nonfinite="skip" or "raise", the op is named'
+)
 
 
 def optimizers_of(model: Any) -> list[Any]:
@@ -43,29 +53,44 @@ def named_batch(data: Any) -> list[tuple[str, Any]]:
     return list(activations.leaves(dict(zip(("x", "y", "sample_weight"), parts, strict=False)), ""))
 
 
+def size_of(variables: Sequence[Any]) -> int:
+    bits = (re.search(r"\d+", str(x.dtype)) for x in variables)
+    return (
+        sum(
+            math.prod(x.shape) * int(n[0] if n else 8) for x, n in zip(variables, bits, strict=True)
+        )
+        // 8
+    )
+
+
 def is_float(value: Any) -> bool:
     return "float" in str(getattr(value, "dtype", ""))
 
 
-def _to_array(tensor: Any) -> Any:
-    try:
-        return np.asarray(tensor)
-    except (TypeError, ValueError, RuntimeError):
-        return None
+@contextlib.contextmanager
+def hearing_loss(model: Any, receive: Callable[[Any], object]) -> Iterator[None]:
+    """The logs have only the mean loss of the epoch so far. This hears that of each batch."""
+    with contextlib.ExitStack() as stack:
+        for tracker in (metric for metric in model.metrics if metric.name == "loss"):
+
+            def update(
+                loss: Any, *args: Any, _update: Any = tracker.update_state, **kwargs: Any
+            ) -> Any:
+                receive(loss)
+                return _update(loss, *args, **kwargs)
+
+            stack.enter_context(functions.patched(tracker, "update_state", update))
+        yield
 
 
-def _write_npz(manifest: dict[str, Any], file: IO[bytes]) -> None:
-    activations.save_arrays(
-        file, {name: x for batch in manifest["batches"] for name, x in batch["inputs"].items()}
-    )
+def losses_in(logs: Any, heard: Sequence[Any] = ()) -> dict[str, Any]:
+    """A model's own train_step may report its losses only in the logs."""
+    if heard or "loss" in logs:
+        return {"loss": heard[-1] if heard else logs["loss"]}
+    return {f"loss.{name}": value for name, value in logs.items() if "loss" in name}
 
 
 class KerasWatch(Engine):
-    evidence_format = evidence.Format(
-        ".npz", _to_array, lambda x: getattr(_to_array(x), "nbytes", 0), _write_npz
-    )
-    note = ""  # What would name the op of a cause.
-
     def __init__(self, models: Sequence[Any], optimizers: Sequence[Any], options: Options) -> None:
         super().__init__(models, options, StepLog())
         self.optimizers = optimizers
@@ -77,6 +102,8 @@ class KerasWatch(Engine):
         )
         self.scaler = next(scalers, None)
         self.failure: NonFiniteError | None = None
+        self.guards = options.on_nonfinite != "alert"
+        self.is_damaged = self.has_bad_evaluation = False
         for name, subject, phase, variable in self.state(frozen=True):
             self.check(name, subject, phase, keras.ops.convert_to_numpy(variable), at_start=True)
         if self.scaler is not None:
@@ -142,12 +169,41 @@ class KerasWatch(Engine):
         log, self.log = self.log, StepLog()
         return log
 
-    def finish(self, log: StepLog, scale: float | None, number: int | None = None) -> None:
-        if number is not None:
-            self.next_step = number
-        log.scale, log.note = scale, self.note
-        if (cause := self.end_step(log)) and self.options.on_nonfinite == "raise":
+    def keep_batch(self, named: Sequence[tuple[str, Any]]) -> None:
+        if batch := {name: x for name, x in named if hasattr(x, "shape")}:
+            self.log.evidence.batches = [Batch(batch, {})]
+
+    def finish(
+        self,
+        scale: float | None,
+        find: replays.Find,
+        put_back: Callable[[], object],
+        is_live: bool = False,
+    ) -> None:
+        """Ends the step in `log`. `put_back` undoes it."""
+        self.is_damaged = replays.examine(self, find, is_live)
+        if self.is_damaged and self.guards:
+            put_back()
+            self.count_skip(self.log)
+            self.is_damaged = False
+        self.log.scale = scale
+        if (cause := self.end_step(self.take_log())) and self.options.on_nonfinite == "raise":
             self.raise_error(cause)
+
+    def finish_evaluation(self, logs: Any, data: Any, find: replays.Find) -> None:
+        """Takes each batch. The first of an evaluation whose loss is not finite is replayed."""
+        if self.is_damaged or self.has_bad_evaluation:
+            return
+        for name, value in losses_in(logs).items():
+            if not np.isfinite(loss := np.asarray(keras.ops.convert_to_numpy(value), "f")).all():
+                self.has_bad_evaluation = True
+                self.check(f"val_{name}", Subject.LOSS, Phase.LOSS, loss)
+        if self.has_bad_evaluation:
+            self.keep_batch(named_batch(data))
+            replays.examine(self, find)
+            self.log.updated = False
+            self.end_step(self.take_log())
+            self.shift_step(-1)
 
     def after_batch(self) -> None:
         """Raises the errors that had to wait until `fit` had taken the step's results."""
@@ -159,8 +215,8 @@ class KerasWatch(Engine):
             self.close()
             raise
 
-    def replace_train_function(self, model: Any, function: Any) -> None:
-        """`fit` calls no callback when it fails, so the watch closes itself."""
+    def replace_function(self, model: Any, kind: str, function: Any) -> None:
+        """`kind` is "train" or "test". Keras calls no callback if it fails, so the watch closes."""
 
         def guarded(*args: Any) -> Any:
             try:
@@ -173,5 +229,5 @@ class KerasWatch(Engine):
                     self.close()
                 raise
 
-        model.train_function = guarded
-        self.undo.callback(setattr, model, "train_function", None)
+        setattr(model, f"{kind}_function", guarded)
+        self.undo.callback(setattr, model, f"{kind}_function", None)

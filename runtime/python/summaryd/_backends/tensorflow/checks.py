@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from summaryd._backends.keras.watch import KerasWatch
 from summaryd._backends.tensorflow import graphs, readback
 from summaryd._backends.tensorflow.min_max import Group, forward_checks
+from summaryd._backends.tensorflow.recorder import Recorder
 from summaryd._watch.checks import Check, Phase, Subject
 from summaryd._watch.step_log import CheckGroup, StepLog
+
+_INF = np.float64(math.inf)
+
+
+def is_on_device(x: Any) -> bool:
+    return "CPU" not in x.device
+
+
+def _magnitude(x: Any) -> Any:
+    return tf.cast(tf.maximum(tf.reduce_max(x), -tf.reduce_min(x)), tf.float64)
 
 
 class Checker:
@@ -23,16 +36,29 @@ class Checker:
         self._buffers = readback.ReadbackGroup()
         self._logs: dict[int, StepLog] = {}  # By slot.
         self._extras: dict[int, list[float]] = {}
+        self.recorder: Recorder | None = None  # It is told of each bad eager tensor.
 
     def check(self, name: str, subject: Subject, phase: Phase, x: Any, **more: Any) -> Check | None:
         if not graphs.is_float(x):
             return None
         x = graphs.dense(x)
         if tf.executing_eagerly():
-            return self._watch.check(name, subject, phase, x.numpy(), **more)
+            return self._check_now(name, subject, phase, x, **more)
         check = self._watch.traced_check(name, subject, phase, x, **more)
         with self.together():
             self._thread.group.add(check, x)
+        return check
+
+    def _check_now(self, name: str, subject: Subject, phase: Phase, x: Any, **more: Any) -> Check:
+        """Only a bad tensor leaves its device. Of a finite one, the largest magnitude does."""
+        if is_on_device(x) and x.shape.num_elements():
+            # The maximum may pass over a NaN.
+            largest = tf.where(tf.reduce_any(tf.math.is_nan(x)), _INF, _magnitude(x)).numpy()
+            if math.isfinite(largest):
+                return self._watch.check(name, subject, phase, largest, **more)
+        check = self._watch.check(name, subject, phase, x.numpy(), **more)
+        if self.recorder is not None and check in self._watch.log.bad:
+            self.recorder.mark(check.site, x)
         return check
 
     @contextlib.contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -29,10 +29,14 @@ class _Thread(threading.local):
 
 class Layers(calls.Listener):
     def __init__(
-        self, roots: Sequence[Any], checker: Checker, gradients: bool, in_fit: bool
+        self,
+        roots: Sequence[Any],
+        checker: Checker,
+        in_fit: bool,
+        on_training: Callable[[], object],
     ) -> None:
         super().__init__(roots)
-        self._checker, self._gradients, self._in_fit = checker, gradients, in_fit
+        self._checker, self._in_fit, self._on_training = checker, in_fit, on_training
         self._local = _Thread()
         self.calls = 0
 
@@ -56,6 +60,7 @@ class Layers(calls.Listener):
         self.calls += 1
         if not is_outermost:
             return self._watched(name, self.running[-2][0], layer, call, args, kwargs)
+        self._on_training()
         try:
             with self._checker.together(), graphs.as_root():
                 names = [*inspect.signature(layer.call).parameters, *[""] * len(args)]
@@ -87,8 +92,6 @@ class Layers(calls.Listener):
 
     def _stand_ins(self, value: Any, user: str) -> Any:
         """Gives each layer its own identity of a tensor, so that their gradients stay apart."""
-        if not self._gradients:
-            return value
         made: dict[int, Any] = {}
 
         def replace(x: Any) -> Any:

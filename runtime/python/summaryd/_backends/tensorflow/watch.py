@@ -1,74 +1,118 @@
-"""`summaryd.watch` for a GradientTape loop, and what it shares with the Keras callback."""
+"""What the watch of a GradientTape loop shares with that of Keras's `fit`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, TypeVar
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from summaryd import _native
 from summaryd._backends.keras import functions, internals
+from summaryd._backends.keras.kept import Kept
 from summaryd._backends.keras.watch import KerasWatch, layers_of
-from summaryd._backends.tensorflow import graphs, readback
+from summaryd._backends.tensorflow import graphs, ops, readback
 from summaryd._backends.tensorflow.checks import Checker
 from summaryd._backends.tensorflow.layers import Layers
-from summaryd._backends.tensorflow.ops import OpTracer, can_trace
+from summaryd._backends.tensorflow.recorder import Recorder
 from summaryd._watch import activations as _activations
-from summaryd._watch.checks import Phase, Subject
+from summaryd._watch.checks import Check, Phase, Subject
 from summaryd._watch.engine import Options
-from summaryd._watch.evidence import Batch
+from summaryd._watch.origins import Origin
+from summaryd._watch.replays import Deadline, Unavailable
 from summaryd._watch.step_log import StepLog
 from summaryd._writer import arrays
 
-T = TypeVar("T")
+
+def _reader(variables: list[Any]) -> Any:
+    """A read shares the variable's memory, until the next write makes the copy."""
+    own = [x if isinstance(x, tf.Variable) else x.value for x in variables]
+    return tf.function(
+        lambda: [x.read_value() for x in own], autograph=False
+    ).get_concrete_function()
 
 
 class TensorFlowWatch(KerasWatch):
     def __init__(
         self, models: Sequence[Any], optimizers: Sequence[Any], options: Options, in_fit: bool
     ) -> None:
-        if options.on_nonfinite != "alert" and (
-            tf.distribute.has_strategy()
-            or any(
-                hasattr(internals.step_counter(one).value, "distribute_strategy")
-                for one in optimizers
-            )
-        ):
+        self.is_distributed = tf.distribute.has_strategy() or any(
+            hasattr(internals.step_counter(one).value, "distribute_strategy") for one in optimizers
+        )
+        if options.on_nonfinite != "alert" and self.is_distributed:
             raise ValueError('under tf.distribute, on_nonfinite can only be "alert"')
         super().__init__(models, optimizers, options)
         self.guarding: list[Any] = []  # The losses that the next update depends on.
         # In a user's loop, a traced function may later be compiled by XLA as part of another.
         self.checker = Checker(self, may_be_xla=not in_fit)
         roots = [layer for model in models for layer in layers_of(model)]
-        ops = options.ops and can_trace()
-        self.layers = Layers(roots, self.checker, gradients=not ops, in_fit=in_fit)
+        self.layers = Layers(roots, self.checker, in_fit, self.on_training)
         self.has_layers = bool(roots)
-        self.note = "" if options.ops else "ops=True names the op and your line of code."
-        self.layers.listen()
-        self.undo.callback(self.layers.stop_listening)
+        self.undo.enter_context(self.layers)
         self.reader = readback.TapReader()
         self.undo.callback(self.reader.close)
-        self.tracer = OpTracer(self, self.layers) if ops else None
+        # Mirrored variables are not kept, and ops=True needs no old values of its own.
+        is_kept = not self.is_distributed and (self.guards or not options.ops)
+        self.kept = Kept(self, _reader if is_kept else lambda _: list, guards_optimizer=True)
+        self.is_replaying = False
+        self._recording = self.undo.enter_context(contextlib.ExitStack())
         for optimizer in optimizers:
             self.undo.enter_context(
                 functions.patched(optimizer, "apply", self._watched_apply(optimizer))
             )
 
+    def on_training(self) -> None:
+        """The model is about to run in a training step, or to be traced in one."""
+
+    def on_traced_update(self) -> None:
+        """The trace may have made variables, which have not been written yet."""
+        with tf.init_scope(), contextlib.suppress(tf.errors.OpError):  # It will be traced again.
+            self.kept.choose()
+            self.kept.take()
+
+    def record(self, at_once: bool) -> None:
+        """Starts to record eager ops, in place of any that were recorded."""
+        self.stop_recording()
+        recorder = self.checker.recorder = Recorder(self, self.layers, at_once)
+        self._recording.enter_context(ops.recording(recorder.add))
+
+    def stop_recording(self) -> Recorder | None:
+        self._recording.close()
+        recorder, self.checker.recorder = self.checker.recorder, None
+        return recorder
+
+    def replay(
+        self,
+        run: Callable[[], object],
+        cause: Check,
+        damaged: bool,
+        others: Iterable[Any] = (),
+        needs_old: bool = True,
+    ) -> Origin | None:
+        """`run` makes the step again. `others` are more variables that it may change."""
+        if self.is_distributed:
+            raise Unavailable("under tf.distribute a step is not replayed. ops=True names the op")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.kept.rewound(others, needs_old))
+            stack.enter_context(functions.eagerly())
+            stack.enter_context(tf.summary.record_if(False))
+            stack.enter_context(functions.set_for_a_while(self, "is_replaying", True))
+            stack.enter_context(functions.set_for_a_while(self, "log", StepLog()))
+            stack.callback(self.layers.forget)
+            stack.callback(self.stop_recording)
+            self.record(at_once=True)
+            recorder: Any = self.checker.recorder
+            recorder.deadline = Deadline()
+            run()
+        return recorder.find(cause, damaged)  # type: ignore[no-any-return]
+
     def check_batch(self, named: Sequence[tuple[str, Any]]) -> None:
-        kept = {}
         for name, x in named:
-            x = (
-                tf.convert_to_tensor(x)
-                if hasattr(x, "__array__") and not tf.is_tensor(x) and x.dtype.kind == "f"
-                else x
+            is_array = hasattr(x, "__array__") and not tf.is_tensor(x) and x.dtype.kind == "f"
+            self.layers.check(
+                name, Subject.INPUT, Phase.INPUT, tf.convert_to_tensor(x) if is_array else x
             )
-            self.layers.check(name, Subject.INPUT, Phase.INPUT, x)
-            if tf.executing_eagerly() and isinstance(x, tf.Tensor):
-                kept[name] = x
-        if kept:
-            self.log.evidence.batches = [Batch(kept, {}, 0, 0, False, 0)]
 
     def unfinished_log(self) -> StepLog:
         return self.checker.take_log()
@@ -82,7 +126,7 @@ class TensorFlowWatch(KerasWatch):
                 self.checker.check(
                     name if isinstance(losses, dict) else "loss", Subject.LOSS, Phase.LOSS, x
                 )
-                if guards and self.options.on_nonfinite != "alert" and graphs.is_float(x):
+                if guards and self.guards and graphs.is_float(x):
                     self.guarding.append(tf.stop_gradient(x))
 
     def check_state(self) -> None:
@@ -114,18 +158,21 @@ class TensorFlowWatch(KerasWatch):
                         Phase.BACKWARD,
                         gradient,
                     )
-            if self.tracer is not None:
-                self.tracer.phase = Phase.UPDATE
+            if self.checker.recorder is not None:
+                self.checker.recorder.phase = Phase.UPDATE
             given = None if trainable_variables is None else variables
             with self.checker.after_forward():
-                return update(grads, given, variables)
+                result = update(grads, given, variables)
+            if not tf.executing_eagerly():
+                self.on_traced_update()
+            return result
 
         def update(grads: Any, given: Any, variables: list[Any]) -> Any:
             floats = [graphs.dense(gradient) for gradient in grads if graphs.is_float(gradient)]
             losses, self.guarding = self.guarding, []
             here = None if tf.executing_eagerly() else graphs.current()
             floats += [x for x in losses if (x.graph if tf.is_symbolic_tensor(x) else None) is here]
-            if self.options.on_nonfinite == "alert" or optimizer is self.scaler or not floats:
+            if not self.guards or optimizer is self.scaler or not floats:
                 return apply(grads, given)
             if not optimizer.built:
                 with keras.name_scope(optimizer.name):
@@ -136,76 +183,3 @@ class TensorFlowWatch(KerasWatch):
             )
 
         return graphs.plain(watched)
-
-
-class LoopWatch(TensorFlowWatch):
-    """What `summaryd.watch` returns for a GradientTape loop."""
-
-    def __init__(self, models: Sequence[Any], optimizers: Sequence[Any], options: Options) -> None:
-        for one in optimizers:
-            if not isinstance(one, keras.Optimizer):
-                raise TypeError(f"the optimizer must be one of Keras 3, not {type(one).__name__}")
-        if options.scaler is not None or options.group is not None:
-            raise TypeError(
-                "scaler= and group= are for PyTorch. A LossScaleOptimizer needs neither"
-            )
-        super().__init__(models, optimizers, options, in_fit=False)
-        self._traced_state: Any = None
-        self._state_size = -1
-        if self.tracer is not None:
-            self.undo.enter_context(self.tracer.tracing())
-
-    @graphs.plain
-    def inputs(self, batch: T) -> T:
-        with self.checker.together():
-            self.check_batch(list(_activations.leaves(batch, "batch")))
-        self.layers.forget()
-        return batch
-
-    @graphs.plain
-    def loss(self, loss: T) -> T:
-        self.check_losses(loss, guards=True)
-        return loss
-
-    @graphs.plain
-    def step(self, loss: Any = None, step: Any = None) -> None:
-        if not tf.executing_eagerly():
-            raise TypeError(
-                "call watch.step() outside the tf.function, with the loss that it returns"
-            )
-        if not self.is_open:
-            return
-        if step is not None:
-            self.next_step = arrays.to_step("watch", step)
-        self.check_losses(loss)
-        self._check_state()
-        if self.steps == 0 and self.has_layers and self.layers.calls == 0:
-            _native.warn(
-                "the watch saw no layer run, and so checks only the loss, the weights and the "
-                "optimizer's state. A tf.function that was traced before the watch has no checks, "
-                "and skips no update"
-            )
-        if self.is_due_to_log():
-            self.log.histograms["weight"] = {
-                n: _native.count(n, w.numpy()) for n, w in self.weights() if w.trainable
-            }
-        self.guarding = []
-        self.reader.read()
-        if self.tracer is not None:
-            self.tracer.start_step()
-        scale = self.scale()
-        self.finish(self.checker.take_log(), None if scale is None else float(scale))
-        self.port.raise_stop()
-
-    def _check_state(self) -> None:
-        """Checks in traced code, so that a device sends back only three numbers for each tensor."""
-        models = {id(x): x for model in self.models for x in (model, *layers_of(model))}.values()
-        size = sum(len(owner.variables) for owner in (*models, *self.optimizers)) + sum(
-            len(model.trainable_variables) for model in models
-        )
-        if size != self._state_size:
-            self._traced_state, self._state_size = (
-                tf.function(self.check_state, autograph=False),
-                size,
-            )
-        self._traced_state()

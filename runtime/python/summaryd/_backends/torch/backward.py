@@ -18,7 +18,8 @@ from torch import Tensor
 
 from summaryd._backends.torch import internals, tensors
 from summaryd._backends.torch.session import Session
-from summaryd._watch.checks import NAN, Phase, Site, Subject
+from summaryd._watch.checks import NAN, Check, Phase, Site, Subject
+from summaryd._watch.step_log import StepLog
 
 # These only rearrange, mask or hand on a gradient, so they need no check of their own.
 _IDLE = frozenset(
@@ -129,27 +130,73 @@ def _after_node(
 ) -> None:
     if torch.compiler.is_compiling() or not session.is_open:
         return
-    bad = session.log.bad
+    log = session.log
     for edge in edges:
-        previous = next(reversed(bad), None)
+        previous = next(reversed(log.bad), None)
         gradient = made[edge]
         check = None if gradient is None else session.check(gradient, site, Phase.BACKWARD)
-        if check is None or check not in bad or (previous and previous.phase is Phase.BACKWARD):
+        if check is None:
             continue
-        if not tensors.kinds_in(given):
-            check.op = re.sub(
-                r"(?<=[a-z])(?=[A-Z])", "_", re.sub(r"Backward\d*$", "", name)
-            ).lower()
+        if check not in log.bad:
+            _name_op_later(session, check, name, given)
+        elif not (previous and previous.phase is Phase.BACKWARD) and not tensors.kinds_in(given):
+            check.op = _op_of(name)
             saved = internals.saved_by(internals.running_node())
             check.given_kinds = NAN if saved is None else tensors.kinds_in(saved)
-            earlier_nan = any(stats.nan for other, stats in bad.items() if other is not check)
-            if saved is not None and name in _PARTIAL and not earlier_nan:
-                _check_forward_result(
-                    session, site, check.op, _PARTIAL[name][1](saved[_PARTIAL[name][0]].detach())
-                )
+            result = _forward_result(name, saved)
+            if (
+                result is not None
+                and not _has_nan_beside(log, check)
+                and (stats := tensors.bad_stats(result))
+            ):
+                log.add(_forward_check(session, check, result), stats)
 
 
-def _check_forward_result(session: Session, flow: Site, op: str, result: Tensor) -> None:
+def _name_op_later(session: Session, check: Check, name: str, given: _Gradients) -> None:
+    """The same for a device, where it is not known yet whether the gradient is bad."""
+    log, result = session.log, None
+    if name in _PARTIAL:
+        result = _forward_result(name, internals.saved_by(internals.running_node()))
+    taken, remade = log.probe(given), log.probe(result)
+    forward = None if result is None else _forward_check(session, check, result)
+
+    def name_op() -> None:
+        backward = (other for other in log.bad if other.phase is Phase.BACKWARD)
+        if check in log.bad and not taken.stats.kinds and min(backward, key=log.order_of) is check:
+            check.op = _op_of(name)
+            # What the node saved is gone. If it was bad, an earlier check has most likely seen so.
+            has_nan = _has_nan_beside(log, check)
+            check.given_kinds = NAN if has_nan else remade.stats.kinds
+            if forward is not None and remade.stats.kinds and not has_nan:
+                forward.op, forward.uncounted = check.op, remade.stats.size != 1
+                log.add(forward, remade.stats)
+
+    log.when_arrived.append(name_op)
+
+
+def _op_of(node_name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", re.sub(r"Backward\d*$", "", node_name)).lower()
+
+
+def _has_nan_beside(log: StepLog, check: Check) -> bool:
+    return any(stats.nan and other.order < check.order for other, stats in log.bad.items())
+
+
+def _forward_result(name: str, saved: dict[str, Any] | None) -> Tensor | None:
+    if saved is None or name not in _PARTIAL:
+        return None
+    key, compute = _PARTIAL[name]
+    return compute(saved[key].detach())
+
+
+def _forward_check(session: Session, gradient: Check, result: Tensor) -> Check:
     """If the op's result was not finite already, the forward pass is to blame."""
-    if check := session.check(result, session.sites.get(flow.name, Subject.INNER), Phase.FORWARD):
-        check.op, check.order = op, (session.log.forward_ends or [check.order])[-1]
+    return Check(
+        session.sites.get(gradient.site.name, Subject.INNER),
+        Phase.FORWARD,
+        tensors.dtype_of(result),
+        tensors.shape_of(result),
+        gradient.position,
+        (session.log.forward_ends or [gradient.order])[-1],
+        op=gradient.op,
+    )

@@ -43,6 +43,12 @@ def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     ]
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module that torch.compile's wrapper or nn.DataParallel runs."""
+    module = internals.uncompiled(module)
+    return internals.uncompiled(module.module) if isinstance(module, nn.DataParallel) else module
+
+
 # Under torch.compile each hook is traced, finds nothing to do, and so leaves no guard or break.
 def _before(module: nn.Module, args: tuple[Any, ...]) -> None:
     if torch.compiler.is_compiling() or internals.is_jit_tracing():
@@ -58,8 +64,9 @@ def _after(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         listener.leave(module, args, sys._getframe(1), output)
 
 
-def listen(listener: Listener) -> None:
-    _listeners.append(listener)
+def listen(listener: Listener, first: bool = False) -> None:
+    """A listener that is `first` may add and remove the others while it is told of a call."""
+    _listeners.insert(0 if first else len(_listeners), listener)
     if not _handles:
         _handles.append(torch_module.register_module_forward_pre_hook(_before))
         _handles.append(torch_module.register_module_forward_hook(_after, always_call=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,23 +10,24 @@ from torch import Tensor
 
 from summaryd._backends.torch import internals, tensors
 from summaryd._watch.evidence import Format
+from summaryd._writer import deferred, device
 
 
-def rng_states(values: Any) -> dict[str, Tensor]:
-    """The states of the CPU's generator, and of those of the devices that hold the tensors."""
+def rng_states(devices: Iterable[torch.device], values: Iterable[Any] = ()) -> dict[str, Tensor]:
+    """The states of the generators of the CPU, the devices, and those that hold the tensors."""
     states = {"cpu": torch.get_rng_state()}
-    for device in {x.device for x in values if isinstance(x, Tensor) and x.is_cuda}:
-        if not torch.cuda.is_current_stream_capturing():
-            states[str(device)] = torch.cuda.get_rng_state(device)
+    for one in {*devices, *(x.device for x in values if isinstance(x, Tensor) and x.is_cuda)}:
+        if one.type == "cuda" and not device.in_capture(one):
+            states[str(one)] = torch.cuda.get_rng_state(one)
     return states
 
 
 def set_rng_states(states: dict[str, Tensor]) -> None:
-    for device, state in states.items():
-        if device == "cpu":
+    for name, state in states.items():
+        if name == "cpu":
             torch.set_rng_state(state)
         else:
-            torch.cuda.set_rng_state(state, device)
+            torch.cuda.set_rng_state(state, name)
 
 
 def plain(value: Any) -> Any:
@@ -36,11 +38,19 @@ def plain(value: Any) -> Any:
     return next(kind(value) for kind in (bool, int, float, str) if isinstance(value, kind))
 
 
+def is_plain_on_device(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in tensors.PLAIN and tensor.layout is torch.strided
+    return is_plain and not (tensor.is_cpu or tensor.is_meta or tensor.is_nested)
+
+
 def _copy_of(value: Any) -> Any:
     """A value that cannot be read any more must not fail the job, or lose the alert."""
     if isinstance(value, Tensor) and not tensors.has_memory(value):
         return None
     try:
+        if isinstance(value, Tensor) and is_plain_on_device(value):
+            copy = device.Copy(value)  # A device may hang.
+            return copy.result()[0] if deferred.wait_for(copy) else None
         return plain(value)
     except (RuntimeError, TypeError, ValueError):
         return None

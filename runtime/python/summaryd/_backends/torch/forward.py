@@ -20,6 +20,8 @@ from summaryd._watch.checks import SMALL, Check, Phase, Site, Subject
 from summaryd._watch.evidence import Batch
 
 _MAX_SEEN = 4096
+# On a device, where a replay can stand in for them: the steps on which the layers are checked.
+_FIRST_STEPS, _THEN_EVERY = 100, 20
 _MAY_BE_IDLE = (nn.Dropout, nn.Identity)
 
 
@@ -49,17 +51,27 @@ class Forward:
             for name, module in calls.named_modules(model)
         }
         self._root = self._modules[id(internals.uncompiled(model))]
+        self._originals = {internals.original_of(x.module): x for x in self._modules.values()}
         self._thread = _Thread()
         # By id: a tensor that was checked, its version then, and its check if it may be bad.
         self._seen: dict[int, tuple[weakref.ref[Tensor], int | None, Check | None]] = {}
-        self._checks_layers = True
+        self.checks_layers = True
         self.inner_calls = 0  # In this step.
+        self._outer_evaluates: bool | None = None  # None outside a call of the model.
 
     def start_step(self) -> None:
         self._seen.clear()
         self._thread.stack.clear()  # Ctrl-C leaves a call unfinished.
         self.inner_calls = 0
-        self._checks_layers = self._session.steps % (self._session.options.layers_every or 1) == 0
+        session = self._session
+        every = session.options.layers_every
+        if every is None and session.devices and session.can_replay:
+            is_usual = session.steps >= _FIRST_STEPS and not session.watcher.is_spiking()
+            every = _THEN_EVERY if is_usual else 1
+        self.checks_layers = session.steps % (every or 1) == 0
+
+    def _entry_of(self, module: nn.Module) -> _Module | None:
+        return self._modules.get(id(module)) or self._modules.get(id(calls.unwrapped(module)))
 
     def name_of(self, module: nn.Module) -> str | None:
         entry = self._modules.get(id(module))
@@ -78,10 +90,15 @@ class Forward:
                 if isinstance(x, (Tensor, int, float, str))
             }
             size = sum(map(evidence.size_of, inputs.values()))
-            rng = evidence.rng_states(inputs.values())
-            log.evidence.keep(
-                Batch(inputs, rng, _native.next_order(), log.flagged, evaluating, size), cap
-            )
+            if self._tape is None and size <= cap:
+                # The step is judged later, when the job may have refilled an input buffer.
+                inputs = {
+                    name: x.clone() if isinstance(x, Tensor) and not x.is_cpu else x
+                    for name, x in inputs.items()
+                }
+            rng = evidence.rng_states(session.devices, inputs.values())
+            batch = Batch(inputs, rng, _native.next_order(), evaluating, size)
+            log.evidence.keep(batch, cap, log.verdicts)
         for name, value in named:
             if isinstance(value, Tensor) and value.grad_fn is None:
                 site = session.sites.get(name, Subject.INPUT)
@@ -93,9 +110,16 @@ class Forward:
     def enter(self, module: nn.Module, args: tuple[Any, ...], frame: FrameType) -> None:
         thread = self._thread
         stack = thread.stack
-        if stack and not self._checks_layers:
+        if stack and not self.checks_layers:
             return
-        entry = self._modules.get(id(module)) or self._modules.get(id(internals.uncompiled(module)))
+        entry = self._entry_of(module)
+        if entry is None and internals.is_replica(module):
+            # nn.DataParallel runs it in another thread, inside a call that the watch has seen.
+            entry = self._originals.get(internals.original_of(module))
+            if entry is not None and self.checks_layers and self._outer_evaluates is not None:
+                thread.recomputing, thread.evaluating = False, self._outer_evaluates
+                stack.append((entry, _native.next_order()))
+            return
         if not stack:
             kwargs = frame.f_locals.get("kwargs", {})
             if entry is None:
@@ -113,10 +137,16 @@ class Forward:
     ) -> None:
         """Starts an outermost call of the model, or of one of its modules."""
         session, thread = self._session, self._thread
-        entry = self._modules[id(internals.uncompiled(module))]
+        if session.in_capture():
+            if self._tape is not None:
+                self._tape.pause()
+            return
+        entry = self._modules.get(id(module)) or self._modules[id(calls.unwrapped(module))]
         # A checkpoint's second run shows nothing new, but may build the graph that counts.
         thread.recomputing = internals.in_backward()
-        thread.evaluating = not self._root.module.training and not torch.is_grad_enabled()
+        # A ModuleDict only holds models, each of which has its own mode.
+        model = entry if type(self._root.module) is nn.ModuleDict else self._root
+        thread.evaluating = not model.module.training and not torch.is_grad_enabled()
         if not thread.recomputing:
             if self._tape is not None:
                 self._tape.pause()
@@ -137,9 +167,10 @@ class Forward:
             if self._tape is not None:
                 self._tape.enter(module, args, kwargs, frame)
         thread.stack.append((entry, _native.next_order()))
+        self._outer_evaluates = thread.evaluating
         # A replay, or ops=True, finds a bad gradient's maker without these hooks on the graph.
         thread.graph = None
-        if self._checks_layers and not session.can_replay and not session.options.ops:
+        if self.checks_layers and not session.can_replay and not session.options.ops:
             thread.graph = backward.Graph()
             thread.graph.turn_to(entry.flow)
 
@@ -151,7 +182,12 @@ class Forward:
                 self._tape.leave(module, output)
             return
         entry = stack[-1][0]
-        if entry.module is not module and entry.module is not internals.uncompiled(module):
+        is_replica = entry.module is not module and internals.is_replica(module)
+        if is_replica:
+            original = self._originals.get(internals.original_of(module))
+            if original is not entry or not self.checks_layers:
+                return
+        elif entry.module is not module and entry.module is not calls.unwrapped(module):
             return
         _, called = stack.pop()
         self.inner_calls += entry is not self._root
@@ -163,7 +199,7 @@ class Forward:
         parent, outputs = stack[-1][0] if stack else None, tensors.tensors_in(output)
         with session.own_work:
             if not is_idle:
-                self._check(entry, parent or self._root, called, args, frame, outputs)
+                self._check(entry, module, parent or self._root, called, args, frame, outputs)
             if thread.graph is not None:
                 thread.graph.add_results(outputs)
                 if parent is not None:
@@ -171,14 +207,37 @@ class Forward:
                 elif entry.module is module:  # A compiled graph is a single node.
                     is_final = entry is self._root and not thread.recomputing
                     backward.hook(session, thread.graph, outputs if is_final else [])
-        if parent is None:
-            thread.graph = None
+        if parent is None and not is_replica:
+            thread.graph = self._outer_evaluates = None
+            if session.devices:
+                with session.own_work:  # If the loss asserts on a NaN, these must have left.
+                    session.log.devices.send()
+                    session.log.receive()
             if not thread.recomputing and not thread.evaluating:
                 session.phase = Phase.LOSS
                 session.log.forward_ends.append(_native.next_order())
                 del session.log.forward_ends[:-1000]
             if self._tape is not None and not thread.recomputing:
                 self._tape.leave(module, output)
+
+    def recheck_enter(self, module: nn.Module, args: Any, frame: FrameType) -> None:
+        """For a replay: this and `recheck_leave` check the layers, and do nothing else."""
+        thread = self._thread
+        if (entry := self._modules.get(id(module))) is not None:
+            if not thread.stack:
+                thread.evaluating = False
+                for tensor in tensors.tensors_in((args, frame.f_locals.get("kwargs", {}))):
+                    site = self._session.log.input_sites.get(tensors.storage_of(tensor))
+                    self._remember(tensor, site and self._session.check(tensor, site, Phase.INPUT))
+            thread.stack.append((entry, _native.next_order()))
+
+    def recheck_leave(self, module: nn.Module, args: Any, frame: FrameType, output: Any) -> None:
+        stack = self._thread.stack
+        if stack and stack[-1][0].module is module:
+            entry, called = stack.pop()
+            parent = stack[-1][0] if stack else self._root
+            if not (entry.may_be_idle and args and output is args[0]):
+                self._check(entry, module, parent, called, args, frame, tensors.tensors_in(output))
 
     def _is_plainly_fine(self, entry: _Module, output: Any) -> bool:
         """A short way through `_check` for most calls: one finite output, and no buffers."""
@@ -196,6 +255,7 @@ class Forward:
     def _check(
         self,
         entry: _Module,
+        module: nn.Module,
         parent: _Module,
         called: int,
         args: Any,
@@ -203,7 +263,8 @@ class Forward:
         outputs: list[Tensor],
     ) -> None:
         session, evaluating = self._session, self._thread.evaluating
-        for name, buffer in internals.buffers_of(entry.module).items():
+        holder = module if internals.is_replica(module) else entry.module
+        for name, buffer in internals.buffers_of(holder).items():
             if buffer is not None and buffer.numel() <= SMALL:
                 session.check(
                     buffer,

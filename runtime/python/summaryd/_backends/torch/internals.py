@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -34,6 +35,12 @@ _dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 _pop_dispatch_mode, _push_dispatch_mode = _python_dispatch._pop_mode, _python_dispatch._push_mode
 # It packs two values into a byte, and has no NaN. It came with 2.8.
 FLOAT4 = getattr(torch, "float4_e2m1fn_x2", None)
+# For `custom_op`: keeps an op that runs Python out of CUDA graphs. From 2.8.
+OUTSIDE_GRAPHS: dict[str, Any] = (
+    {"tags": (torch.Tag.cudagraph_unsafe,)}
+    if "tags" in inspect.signature(torch.library.custom_op).parameters
+    else {}
+)
 
 
 def in_backward() -> bool:
@@ -72,6 +79,50 @@ def base_of(view: Tensor) -> Tensor | None:
 def local_part(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor. Any other tensor is returned as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
+    """The tensors in which a subclass keeps its values, as a quantized weight keeps its scales.
+
+    Returns None if the subclass does not say.
+    """
+    kind = type(tensor)
+    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__:  # It has memory of its own.
+        with torch._C.DisableTorchFunctionSubclass():
+            return [tensor.as_subclass(Tensor)]
+    if kind.__name__ == "AsyncCollectiveTensor" and not getattr(tensor, "completed", False):
+        return []  # Its values are on their way from other ranks.
+    if not _python_dispatch.is_traceable_wrapper_subclass(tensor):
+        return None
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [x for x in inner if isinstance(x, Tensor)]
+
+
+def norms(tensors: list[Tensor], order: float) -> list[Tensor]:
+    """This and the next two are one op on a GPU, for contiguous tensors of one type and device."""
+    return list(torch._foreach_norm(tensors, order))
+
+
+def largest_values(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_max(tensors))
+
+
+def copies_of(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_mul(tensors, 1))
+
+
+def original_of(replica: nn.Module) -> int:
+    """A number that a module shares with the replicas that nn.DataParallel makes of it."""
+    return id(replica._forward_hooks)
+
+
+def is_replica(module: nn.Module) -> bool:
+    return bool(vars(module).get("_is_replica"))
+
+
+def device_types_of(group: Any) -> list[str]:
+    """Those for which a process group has a backend."""
+    return [device.type for device in group._device_types]
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

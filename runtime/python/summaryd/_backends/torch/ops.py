@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
-import linecache
 import math
-import os
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -17,12 +15,13 @@ from torch import Tensor
 
 from summaryd import _native
 from summaryd._backends.torch import internals, tensors
-from summaryd._backends.torch.origins import Origin, Origins, Place, likeliest
+from summaryd._backends.torch.origins import TorchOrigins
 from summaryd._backends.torch.session import Session
-from summaryd._watch.checks import OUTSIDE_NAMES, Check, Phase, Site, Subject
+from summaryd._watch.checks import Check, Phase, Site, Subject
+from summaryd._watch.origins import Origin, Place, blame, likeliest
 from summaryd._writer import frames
 
-_NEVER_A_SOURCE = (os.path.dirname(torch.__file__) + os.sep, frames.OURS)
+_NEVER_A_SOURCE = frames.folders_of(torch)
 # These return memory that may hold any bytes.
 _UNINITIALIZED = ("empty", "new_empty")
 # These return views, although their schemas do not say so.
@@ -51,20 +50,7 @@ _MAX_NODES = 1_000_000
 
 
 def source_of(frame: FrameType | None, stop: Any = None) -> tuple[str, int] | None:
-    """The innermost line of the user's own code, or else of any library but PyTorch.
-
-    The search ends at a frame that runs the code object `stop`.
-    """
-    in_library = None
-    while frame is not None and frame.f_code is not stop:
-        path = frame.f_code.co_filename
-        if not path.startswith(_NEVER_A_SOURCE):
-            if not frames.is_library(path):
-                return path, frame.f_lineno
-            if in_library is None and "-packages" in path:
-                in_library = path, frame.f_lineno
-        frame = frame.f_back
-    return in_library
+    return frames.source_in(frames.lines_of(frame, stop), _NEVER_A_SOURCE)
 
 
 class _Op(NamedTuple):
@@ -104,7 +90,7 @@ class OpTracer(internals.DispatchMode):  # type: ignore[misc]
     def __init__(self, site_of: Callable[[Tensor], Site | None]) -> None:
         super().__init__()
         internals.let_higher_order_ops_pass(type(self))
-        self.origins = Origins(site_of)
+        self.origins = TorchOrigins(site_of)
         # For each autograd node: its number, and the place and any origin of its forward op.
         self._numbers: list[int] = []
         self._forward: list[tuple[Place, Origin | None]] = []
@@ -122,7 +108,7 @@ class OpTracer(internals.DispatchMode):  # type: ignore[misc]
     def before(self, func: Any, written: list[Tensor], arguments: dict[str, Any]) -> None:
         pass
 
-    def after(self, results: list[Tensor], origins: list[Origin]) -> None:
+    def after(self, results: list[Tensor], origins: list[Origin], place: Place) -> None:
         """`results` are the op's new tensors, and `origins` those of its bad values."""
 
     def __torch_dispatch__(
@@ -169,7 +155,7 @@ class OpTracer(internals.DispatchMode):  # type: ignore[misc]
             # The gradient is bad because the forward value was, although that value was erased.
             vars(own).update(vars(forward_origin))
         self._note_node(place, own)
-        self.after(new, found)
+        self.after(new, found, place)
         return result
 
     def _locate(self, op: str) -> tuple[Place, Origin | None]:
@@ -207,39 +193,6 @@ def _operands(arguments: dict[str, Any], index: int | None) -> list[Any]:
         elif name == "value" and isinstance(value, float) and not math.isfinite(value):
             operands.append(value)  # A fill value. A finite one only scales a term.
     return operands
-
-
-def blame(session: Session, origin: Origin, cause: Check | None, site: Site | None = None) -> Check:
-    """Adds a check that names the origin as the step's cause.
-
-    `cause` is what the other checks blamed. `site` is the state that the origin's op wrote, if any.
-    """
-    place = origin.place
-    subject = Subject.FLOW if place.phase is Phase.BACKWARD else Subject.INNER
-    site, phase = site or origin.site, place.phase
-    if not place.op and site is not None:
-        phases = {Subject.INPUT: Phase.INPUT, Subject.BUFFER: Phase.FORWARD}
-        phase = phases.get(site.subject, Phase.UPDATE)
-    elif not place.op and place.module is None:
-        site, phase = session.sites.get("target", Subject.INPUT), Phase.INPUT
-    elif phase is Phase.INPUT:
-        subject = Subject.INPUT
-    name = place.module or OUTSIDE_NAMES[Phase.LOSS if phase is Phase.BACKWARD else phase]
-    check = Check(
-        site or session.sites.get(name, subject),
-        phase,
-        origin.dtype,
-        origin.shape,
-        cause.position if cause else 0,
-        blamed=True,
-    )
-    check.order = min(place.order, cause.order) if cause else place.order
-    check.op, check.facts, check.batch = place.op, origin.facts, place.batch
-    if place.source is not None:
-        check.source = f"{place.source[0][-500:]}:{place.source[1]}"
-        check.code = linecache.getline(*place.source).strip()
-    session.log.add(check, origin.stats)
-    return check
 
 
 class LiveTracer(OpTracer):

@@ -7,7 +7,7 @@ import datetime
 import gc
 import time
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,11 @@ _MEETING = datetime.timedelta(seconds=30)
 _watches: collections.Counter[str] = collections.Counter()  # By the name of their group.
 
 
+class Trouble(NamedTuple):
+    damaged_rank: int | None = None
+    spikes: bool = False
+
+
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
@@ -33,6 +38,14 @@ def warn_if_unranked(port: Port) -> None:
             f"the writer of rank {dist.get_rank()} takes itself for rank 0. Give every rank's "
             "writer rank=torch.distributed.get_rank(), so that a NaN is one incident"
         )
+
+
+def wait_for_key(store: Any, key: str) -> bool:
+    # In PyTorch 2.5, a wait() that times out leaves the store's connection hung.
+    deadline = time.monotonic() + _MEETING.total_seconds()
+    while not (is_there := bool(store.check([key]))) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return is_there
 
 
 class Agreement:
@@ -53,10 +66,7 @@ class Agreement:
     def is_on(self) -> bool:
         """Whether every rank has this watch. Otherwise the all-reduce would hang."""
         if self._everyone is None:
-            # In PyTorch 2.5, a wait() that times out leaves the store's connection hung.
-            deadline = time.monotonic() + _MEETING.total_seconds()
-            while not self._store.check([f"{self._key}/all"]) and time.monotonic() < deadline:
-                time.sleep(0.02)
+            wait_for_key(self._store, f"{self._key}/all")
             # Whoever sets it first decides for all.
             self._everyone = self._store.compare_set(f"{self._key}/all", "", "no") == b"yes"
             if not self._everyone:
@@ -74,12 +84,15 @@ class Agreement:
             return False
         return self._everyone
 
-    def damaged_rank(self, damaged: bool, own: bool, device: torch.device) -> int | None:
-        """Returns a rank with damage, by one all-reduce. It prefers a rank that made the damage."""
+    def ask(self, damaged: bool, own: bool, spikes: bool, device: torch.device) -> Trouble:
+        """Asks all ranks in one all-reduce. It prefers a rank that made the damage."""
         world = dist.get_world_size()
-        flag = (world * (1 + own) + world - 1 - dist.get_rank()) * damaged
-        on_host = "gloo" in str(dist.get_backend(self._group))
-        tensor = torch.tensor([flag], dtype=torch.int32, device="cpu" if on_host else device)
+        flag = 2 * world * (1 + own) + world - 1 - dist.get_rank() if damaged else int(spikes)
+        # With offload the weights are in main memory, for which NCCL has no backend.
+        kinds = internals.device_types_of(self._group or dist.group.WORLD) or ["cpu"]
+        if "cpu" in kinds or device.type not in kinds:
+            device = torch.device("cpu" if "cpu" in kinds else kinds[0])
+        tensor = torch.tensor([flag], dtype=torch.int32, device=device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
         flag = int(tensor.item())
-        return world - 1 - flag % world if flag else None
+        return Trouble(world - 1 - flag % world if flag > 1 else None, flag == 1)

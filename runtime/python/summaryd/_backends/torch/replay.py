@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 import sys
-import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -17,20 +17,17 @@ from torch import Tensor, nn
 
 from summaryd import _native
 from summaryd._backends.torch import calls, evidence, internals, tensors
+from summaryd._backends.torch.forward import Forward
 from summaryd._backends.torch.ops import OpTracer, source_of
-from summaryd._backends.torch.origins import Origin, Place, likeliest
+from summaryd._backends.torch.recount import LayerRecount
 from summaryd._backends.torch.state import State
 from summaryd._backends.torch.tape import Entry, Given, Result, Tape, map_leaves
 from summaryd._watch.checks import Phase
+from summaryd._watch.origins import Origin, Place, likeliest
+from summaryd._watch.replays import Deadline, Unavailable
 
-_LONGEST_SECONDS = 60
 # A crash is put down to a bad value only if one of the step's last few calls took or gave it.
 _ENTRIES_BEFORE_A_CRASH = 10
-_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-
-
-class Unavailable(BaseException):
-    """The step cannot be replayed. It is no Exception, so that the model's code cannot catch it."""
 
 
 def holds_collectives(model: nn.Module) -> bool:
@@ -38,10 +35,10 @@ def holds_collectives(model: nn.Module) -> bool:
 
 
 class Replay(OpTracer):
-    def __init__(self, state: State, name_of: Callable[[nn.Module], str | None]) -> None:
+    def __init__(self, state: State, forward: Forward, layers: LayerRecount | None) -> None:
         super().__init__(state.site_of)
-        self._state, self._name_of = state, name_of
-        self._deadline = time.monotonic() + _LONGEST_SECONDS
+        self._state, self._name_of, self._layers = state, forward.name_of, layers
+        self._deadline = Deadline()
         self._place = Place(None, Phase.LOSS)
         self._modules: list[str] = []  # The names of those that are running.
         self._is_tracing = False
@@ -59,10 +56,24 @@ class Replay(OpTracer):
     def enter(self, module: nn.Module, args: tuple[Any, ...], frame: FrameType) -> None:
         if name := self._name_of(module):
             self._modules.append(name)
+            if self._layers is not None and not internals.in_backward():
+                with self._untraced():
+                    self._layers.enter(module, args, frame, self._place.order)
 
     def leave(self, module: nn.Module, args: Any, frame: FrameType, output: Any) -> None:
         if self._modules and self._modules[-1] == self._name_of(module):
             self._modules.pop()
+            if self._layers is not None and not internals.in_backward():
+                with self._untraced():
+                    self._layers.leave(module, args, frame, output)
+
+    @contextlib.contextmanager
+    def _untraced(self) -> Iterator[None]:
+        was_tracing, self._is_tracing = self._is_tracing, False
+        try:
+            yield
+        finally:
+            self._is_tracing = was_tracing
 
     def is_paused(self) -> bool:
         return not self._is_tracing
@@ -79,8 +90,7 @@ class Replay(OpTracer):
     def before(self, func: Any, written: list[Tensor], arguments: dict[str, Any]) -> None:
         if "c10d" in func.namespace:
             raise Unavailable("the step has a collective, which one rank cannot run alone")
-        if time.monotonic() > self._deadline:
-            raise Unavailable(f"the replay took more than {_LONGEST_SECONDS} s")
+        self._deadline.check()
         if isinstance(generator := arguments.get("generator"), torch.Generator):
             self._undo.callback(generator.set_state, generator.get_state())
         for tensor in written:
@@ -98,7 +108,7 @@ class Replay(OpTracer):
                 self._restored.add(key)
                 self._undo.callback(tensor.data.copy_, tensor.detach().clone())
 
-    def after(self, results: list[Tensor], origins: list[Origin]) -> None:
+    def after(self, results: list[Tensor], origins: list[Origin], place: Place) -> None:
         self._own_storages.update(map(tensors.storage_of, results))
         self._latest = (
             likeliest(origin for origin in origins if not origin.intended) or self._latest
@@ -110,7 +120,7 @@ class Replay(OpTracer):
         with self._undo as undo:
             undo.callback(
                 evidence.set_rng_states,
-                evidence.rng_states(x for m in modules for x in m.parameters(recurse=False)),
+                evidence.rng_states((), (x for m in modules for x in m.parameters(recurse=False))),
             )
             undo.callback(random.setstate, random.getstate())
             undo.callback(np.random.set_state, np.random.get_state())
@@ -227,15 +237,7 @@ class Replay(OpTracer):
 
     def _call(self, entry: Entry, args: Any, kwargs: Any) -> tuple[Any, bool]:
         """Returns the entry's output, and whether it raised."""
-        function = entry.function
-        while isinstance(function, nn.Module) and (
-            isinstance(function, _WRAPPERS) or internals.uncompiled(function) is not function
-        ):
-            function = (
-                function.module
-                if isinstance(function, _WRAPPERS)
-                else internals.uncompiled(function)
-            )
+        function = _unwrapped(entry.function)
         evidence.set_rng_states(entry.rng)
         try:
             with torch.set_grad_enabled(entry.grad_enabled), _autocast(entry.autocast):
@@ -288,6 +290,27 @@ class Replay(OpTracer):
         with self._without_a_trace([]):
             self._traced(copy.step)
             return self._origin_of([copy.state[stand_in], stand_in])
+
+
+def _unwrapped(function: Any) -> Any:
+    """What runs a module's own code, eagerly and in this thread."""
+    if not isinstance(function, nn.Module):
+        return function
+    module = internals.uncompiled(function)
+    if isinstance(module, nn.DataParallel) and module.device_ids:
+        return functools.partial(_share_by_share, module)
+    is_wrapper = isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel))
+    return _unwrapped(module.module) if is_wrapper else module
+
+
+def _share_by_share(parallel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs each device's share of the batch on the first device."""
+    first, run = parallel.device_ids[0], _unwrapped(parallel.module)
+    shares = zip(*parallel.scatter(args, kwargs, [first] * len(parallel.device_ids)), strict=True)
+    outputs = [run(*own_args, **own_kwargs) for own_args, own_kwargs in shares]
+    return (
+        parallel.gather(outputs, parallel.output_device) if parallel.device_ids[1:] else outputs[0]
+    )
 
 
 def _last_uses(entries: list[Entry]) -> dict[int, int]:

@@ -1,4 +1,4 @@
-"""Finds the GradScaler that steps an optimizer, so that the user need not name it."""
+"""Finds the loss scaler that steps an optimizer, so that the user need not name it."""
 
 from __future__ import annotations
 
@@ -14,6 +14,26 @@ Listener = Callable[[Any, Any], None]
 
 _listeners: list[Listener] = []
 _originals: dict[str, Any] = {}
+
+
+class DeepSpeedScaler:
+    """In float16, DeepSpeed's wrapper around an optimizer scales the loss and skips overflows."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+
+    def get_scale(self) -> float:
+        return float(self._wrapper.loss_scale)
+
+
+def layers_of(optimizer: Any) -> list[Any]:
+    """Libraries wrap an optimizer in ones of their own, which have no hooks. Outermost first."""
+    return [optimizer, *(layers_of(optimizer.optimizer) if hasattr(optimizer, "optimizer") else ())]
+
+
+def built_into(optimizers: list[Any]) -> DeepSpeedScaler | None:
+    wrappers = (layer for optimizer in optimizers for layer in layers_of(optimizer))
+    return next((DeepSpeedScaler(w) for w in wrappers if getattr(w, "dynamic_loss_scale", 0)), None)
 
 
 def _telling(method: Any) -> Any:

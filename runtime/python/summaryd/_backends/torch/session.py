@@ -5,19 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from summaryd._backends.torch import tensors
+from summaryd._backends.torch.sizes import Sizes
 from summaryd._backends.torch.step_log import TorchLog
 from summaryd._watch.checks import Check, Phase, Site
 from summaryd._watch.engine import Engine, Options
+from summaryd._writer import device
 
 
 class Session(Engine):
     log: TorchLog
 
     def __init__(self, models: Sequence[Any], options: Options) -> None:
-        super().__init__(models, options, TorchLog())
+        super().__init__(models, options, TorchLog(options.ops))
+        self.sizes = Sizes(self.log)
+        self.devices: list[torch.device] = []  # Those that hold weights, apart from the CPU.
+        self.has_graphs = False  # A graph's replay changes tensors, and not their versions.
         self.phase = Phase.INPUT  # Of the code that runs outside the model's modules.
         # Whether the last step could have been replayed. If not, more is checked as it runs.
         self.can_replay = False
@@ -33,15 +38,20 @@ class Session(Engine):
             self.on_flagged(check, tensor)
         return check
 
-    def check_many(self, many: list[Tensor], sites: list[Site], phase: Phase) -> dict[int, Check]:
-        """Like `check` for each, but faster. Returns the checks that may be bad, by index."""
-        log, first, checks = self.log, self.log.count, {}
-        for index in tensors.READER.check_many(many, log.trace, [site.number for site in sites]):
-            log.count = first + index
-            if check := self.check(many[index], sites[index], phase):
-                checks[index] = check
-        log.count = first + len(many)
+    def check_many(
+        self, many: list[Tensor], sites: list[Site], phase: Phase, measures: bool = False
+    ) -> list[tuple[int, Check]]:
+        checks = self.log.check_many(many, sites, phase, measures)
+        if self.on_flagged is not None:
+            for index, check in checks:
+                self.on_flagged(check, many[index])
         return checks
+
+    def in_capture(self) -> bool:
+        """Whether the job is recording a CUDA graph, so that nothing runs."""
+        is_capturing = bool(self.devices) and device.in_capture(self.devices[0])
+        self.has_graphs |= is_capturing
+        return is_capturing
 
 
 class OwnWork:

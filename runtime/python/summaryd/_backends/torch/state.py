@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from summaryd import _native
-from summaryd._backends.torch import calls, internals, ranks, tensors
+from summaryd._backends.torch import calls, evidence, internals, ranks, tensors
+from summaryd._backends.torch.device_checks import Probe
 from summaryd._backends.torch.session import Session
 from summaryd._watch.checks import NEG_INF, SMALL, Check, Phase, Site, Subject
+from summaryd._watch.step_log import StepLog
 
-# Optimizer state is half of the data. In main memory it is checked every 50 steps, and whenever a
-# gradient is large enough to overflow its square or anything else is not finite.
+# Optimizer state is half of the data. So it is checked every 50 steps, and whenever the update was
+# risky or is not known to have been safe.
 _STATE_EVERY = 50
-_LARGE_GRADIENT = 1e15
+_LARGE = 1e15  # Its square is near the end of float32.
 
 
 class _Parameter:
@@ -59,10 +61,17 @@ class State:
                     self._parameters[id(tensor)] = _Parameter(session, prefix + key, holder, key)
         self._buffer_holders = self._find_buffer_holders()
         self._is_hooked = self._state_was_bad = False
+        self._losses: list[Probe] = []  # On a device: those of this step's backward passes.
         # The small buffers, each with a copy from the start of the step.
         self.saved_buffers: dict[str, tuple[Tensor, Tensor]] = {}
-        for check in self.check():
+        self.find_devices()
+        for check in self.check(is_risky=True):
             check.at_start = True
+
+    def find_devices(self) -> None:
+        weights = (parameter.look_up() for parameter in self._parameters.values())
+        found = {x.device for x in weights if x is not None and not (x.is_cpu or x.is_meta)}
+        self._session.devices = list(found)
 
     def trainable(self) -> Iterator[tuple[str, Tensor]]:
         for parameter in self._parameters.values():
@@ -96,7 +105,7 @@ class State:
             sites.get(name, Subject.BUFFER) if name else self._session.log.input_sites.get(storage)
         )
 
-    def check_gradients(self, again: bool = False) -> None:
+    def check_gradients(self, again: bool = False, measures: bool = False) -> None:
         """Checks the gradients that have changed since their last check, or with `again` all."""
         gradients, sites = [], []
         for parameter in reversed(self._parameters.values()):
@@ -108,23 +117,51 @@ class State:
                 parameter.gradient_seen = (weakref.ref(gradient), version)
                 gradients.append(gradient)
                 sites.append(parameter.gradient)
-        for check in self._session.check_many(gradients, sites, Phase.BACKWARD).values():
+        for _, check in self._session.check_many(gradients, sites, Phase.BACKWARD, measures):
             check.exchanged = ranks.is_distributed()
 
-    def after_backward(self) -> None:
+    def after_backward(self, loss: Any) -> None:
         """Checks each micro-batch's gradients, before clipping can spread one NaN to all."""
-        if not self._is_hooked:
-            self.check_gradients(again=True)
+        if self._session.devices:
+            self._losses.append(self._session.log.probe(loss))
+        self._session.sizes.add_loss(loss, was_handed=False)
+        self.check_gradients(again=True, measures=True)
 
-    def check_buffers(self, limit: float) -> list[Check | None]:
+    def gradient_sites(self, weights: Iterable[Tensor] | None = None) -> list[int]:
+        known = self._parameters
+        chosen = known if weights is None else (key for key in map(id, weights) if key in known)
+        return [known[key].gradient.number for key in chosen]
+
+    def check_buffers(self, limit: float) -> list[Check]:
         session = self._session
+        named = [(name, x) for name, x in self.buffers() if x.numel() <= limit]
+        sites = [session.sites.get(name, Subject.BUFFER) for name, _ in named]
         return [
-            session.check(buffer, session.sites.get(name, Subject.BUFFER), Phase.FORWARD)
-            for name, buffer in self.buffers()
-            if buffer.numel() <= limit
+            check for _, check in session.check_many([x for _, x in named], sites, Phase.FORWARD)
         ]
 
-    def check(self) -> list[Check]:
+    def is_update_risky(self) -> bool:
+        """Whether a step may go bad after its gradients were checked, by what has arrived.
+
+        Otherwise an optimizer of torch.optim cannot make a value that is not finite.
+        """
+        log = self._session.log
+        losses, self._losses = self._losses, []
+        if any(probe.stats.kinds for probe in losses) or any(
+            check.site.subject in (Subject.GRADIENT, Subject.LOSS) for check in log.bad
+        ):
+            return True
+        if log.trace.largest(self.gradient_sites()) > _LARGE:
+            return True
+        for group in (group for optimizer in self._optimizers for group in optimizer.param_groups):
+            settings = [x for x in group.values() if isinstance(x, float)]
+            if group.get("eps") == 0 or not all(abs(x) < _LARGE for x in settings):
+                return True
+            if any(x.dtype is torch.float16 and x.requires_grad for x in group["params"]):
+                return True
+        return False
+
+    def check(self, is_risky: bool) -> list[Check]:
         """Checks what a step leaves behind. Returns the checks that may be bad."""
         session, log = self._session, self._session.log
         self._adopt_strays()
@@ -135,48 +172,51 @@ class State:
         # A frozen base model is most of the memory, so it is read only if it changes.
         due = [(p, x) for p, x in weights if x.requires_grad or p.weight_seen != _identity(x)]
         flagged = session.check_many([x for _, x in due], [p.weight for p, _ in due], Phase.UPDATE)
-        is_narrow = False
+        bad = {index for index, check in flagged if check in log.bad}
         for index, (parameter, weight) in enumerate(due):
-            is_narrow |= weight.dtype is torch.float16
             is_settled = (
-                not weight.requires_grad
-                and flagged.get(index) not in log.bad
-                and tensors.has_memory(weight)
+                not weight.requires_grad and index not in bad and tensors.has_memory(weight)
             )
             parameter.weight_seen = _identity(weight) if is_settled else None
-        bad_weights = list(flagged.values())
-        largest = log.trace.largest([parameter.gradient.number for parameter, _ in weights])
-        bad_gradients = any(check.site.subject is Subject.GRADIENT for check in log.bad)
-        is_unusual = bad_weights or bad_gradients or is_narrow or largest > _LARGE_GRADIENT
-        if is_unusual or self._state_was_bad or session.steps % _STATE_EVERY == 0:
+        bad_weights = [check for _, check in flagged]
+        if is_risky or bad or self._state_was_bad or session.steps % _STATE_EVERY == 0:
             # An optimizer writes its state before the weight, so these go first.
-            states = self._check_optimizer_state(weights)
-            checks += states
-            self._state_was_bad = any(states)
+            checks += self._check_optimizer_state(weights)
             for check in bad_weights:
                 check.order = _native.next_order()
-        return [check for check in checks if check] + bad_weights
+        return checks + bad_weights
 
-    def _check_optimizer_state(
-        self, weights: list[tuple[_Parameter, Tensor]]
-    ) -> list[Check | None]:
+    def note_results(self, log: StepLog) -> None:
+        self._state_was_bad = any(check.site.subject is Subject.STATE for check in log.bad)
+
+    def _check_optimizer_state(self, weights: list[tuple[_Parameter, Tensor]]) -> list[Check]:
         session = self._session
-        return [
-            session.check(
-                value, session.sites.get(f"{parameter.name}.{key}", Subject.STATE), Phase.UPDATE
-            )
+        named = [
+            (f"{parameter.name}.{key}", value)
             for parameter, weight in weights
             for optimizer in self._optimizers
             for key, value in optimizer.state.get(weight, {}).items()
-            if isinstance(value, Tensor) and key != "step"
+            # bitsandbytes' paged state poses as main memory. A read would evict it from the GPU.
+            if isinstance(value, Tensor) and key != "step" and not getattr(value, "is_paged", False)
+        ]
+        sites = [session.sites.get(name, Subject.STATE) for name, _ in named]
+        return [
+            check for _, check in session.check_many([x for _, x in named], sites, Phase.UPDATE)
         ]
 
     def save_buffers(self) -> None:
-        self.saved_buffers = {
-            name: (buffer, buffer.detach().clone())
-            for name, buffer in self.buffers()
-            if buffer.numel() <= SMALL and buffer.is_floating_point()
-        }
+        groups: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
+        for name, x in self.buffers():
+            if x.numel() <= SMALL and x.is_floating_point() and tensors.float_parts(x):
+                groups.setdefault((x.device, x.dtype), {})[name] = x
+        self.saved_buffers = {}
+        for group in groups.values():
+            buffers = [x.detach() for x in group.values()]
+            in_one_op = all(evidence.is_plain_on_device(x) and x.itemsize > 1 for x in buffers)
+            copies = internals.copies_of(buffers) if in_one_op else [x.clone() for x in buffers]
+            self.saved_buffers.update(
+                zip(group, zip(group.values(), copies, strict=True), strict=True)
+            )
 
     def restore_buffers(self) -> None:
         """Takes a dropped batch out of the running statistics that it spoiled."""
@@ -195,16 +235,23 @@ class State:
                     name = f"param_groups[{number}][{index}]"
                     self._parameters[id(tensor)] = _Parameter(self._session, name, {0: tensor}, 0)
 
+    @property
+    def sees_own_gradients(self) -> bool:
+        return self._is_hooked
+
     def set_hooks(self, on: bool) -> None:
         """A hook on each parameter sees its gradient before the ranks exchange it.
 
-        It also sees a backward pass that the watch does not record.
+        It also sees a backward pass that the watch does not record. A sharded parameter gets none:
+        FSDP calls it after the exchange, and with offload it would have to wait for each copy.
         """
         if not on and not self._is_hooked:
             return
         self._is_hooked = on
         for parameter in self._parameters.values():
             tensor = parameter.get() if on else None
+            if tensor is not None and internals.local_part(tensor) is not tensor:
+                continue
             if on and (
                 tensor is None
                 or tensor is parameter.hooked
@@ -225,10 +272,11 @@ class State:
             with self._session.own_work:
                 gradient = tensor.grad
                 parameter.gradient_seen = (weakref.ref(gradient), internals.version_of(gradient))
-                if check := self._session.check(gradient, parameter.gradient, Phase.BACKWARD):
-                    # FSDP calls the hook with a shard, after it has reduced the gradient.
-                    is_shard = internals.local_part(gradient) is not gradient
-                    check.exchanged = is_shard and ranks.is_distributed()
+                session, site = self._session, parameter.gradient
+                if session.options.replay and not session.options.ops:
+                    session.check(gradient, site, Phase.BACKWARD)
+                else:  # Nothing else sees it before it is clipped.
+                    session.check_many([gradient], [site], Phase.BACKWARD, measures=True)
 
 
 def _identity(tensor: Tensor) -> tuple[int, int | None]:

@@ -2,33 +2,50 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from summaryd import _native
-from summaryd._backends.torch import internals, tensors
+from summaryd._backends.torch import histograms, tensors
+from summaryd._backends.torch.device_checks import DeviceChecks, Member, Probe
 from summaryd._watch.checks import Check, Phase, Site
-from summaryd._watch.step_log import CheckGroup, StepLog
+from summaryd._watch.step_log import StepLog
 from summaryd._writer import device
-from summaryd._writer.port import Counted
 
-_CHECKS_PER_COPY = 2048
+
+class _Nothing:
+    """A copy that has arrived."""
+
+    def ready(self) -> bool:
+        return True
+
+    def wait(self, seconds: float) -> bool:
+        return True
+
+    def give_up(self) -> None:
+        pass
+
+    def result(self) -> None:
+        pass
 
 
 class TorchLog(StepLog):
-    def __init__(self) -> None:
+    def __init__(self, waits: bool = False) -> None:
+        """With `waits`, a tensor on a device is read at its check, like one in main memory."""
         super().__init__()
-        self.flagged = 0  # Counts the checks that were bad, or whose result is on a device.
+        self._waits = waits
+        self.devices = DeviceChecks(self)
         # For each outermost call of a training step, the order at which it returned.
         self.forward_ends: list[int] = []
         self.input_sites: dict[int, Site] = {}  # For the flagged inputs, by their storage.
-        self._unsent: dict[
-            tuple[torch.device, torch.dtype], list[tuple[Check, Tensor, Tensor]]
-        ] = {}
+        self.when_arrived: list[Callable[[], None]] = []
+
+    def _is_read_later(self, part: Tensor) -> bool:
+        return not (part.is_cpu or self._waits)
 
     def check(
         self, tensor: Tensor, site: Site, phase: Phase, evaluating: bool = False
@@ -37,78 +54,131 @@ class TorchLog(StepLog):
         self.count += not evaluating  # One rank may evaluate while the others do not.
         if tensors.READER.is_plain_and_finite(tensor, self.trace, site.number):
             return None
-        floats = tensors.floats_of(tensor)
-        if floats is None:
-            return None
-        if floats.is_cpu:
-            stats = tensors.READER.stats_of(floats)
-            if stats is None:
-                return None
-            if not stats.kinds:
+        check = None
+        for part in tensors.float_parts(tensor):
+            if not part.is_cpu and device.in_capture(part.device):
+                break
+            if self._is_read_later(part):
+                if tensors.is_readable(part):
+                    check = check or self._describe(tensor, site, phase, evaluating)
+                    self.devices.add(check, part, tensor)
+            elif (stats := tensors.quick_stats(part)) and stats.kinds:
+                check = check or self._describe(tensor, site, phase, evaluating)
+                self.add(check, stats)
+            elif stats:
                 self.trace.note_finite(site.number, stats.magnitude)
-                return None
-            check = self._describe(tensor, site, phase, evaluating)
-            self.add(check, stats)
-            return check
-        if floats.is_meta or floats.numel() == 0 or internals.is_transformed(floats):
-            return None
-        if not tensors.has_memory(floats):
-            return None
-        if floats.is_cuda and torch.cuda.is_current_stream_capturing():
-            return None
-        check = self._describe(tensor, site, phase, evaluating)
-        unsent = self._unsent.setdefault((floats.device, floats.dtype), [])
-        # A sum would overflow on finite data. This does not, and runs at the speed of memory.
-        unsent.append((check, *torch.aminmax(floats.detach())))
-        if len(unsent) >= _CHECKS_PER_COPY:
-            self.send()
-            self.receive(wait=False)
         return check
 
+    def check_many(
+        self, many: list[Tensor], sites: list[Site], phase: Phase, measures: bool = False
+    ) -> list[tuple[int, Check]]:
+        """Like `check` for each, but faster. Returns the checks that may be bad, with indexes.
+
+        One check may stand for several tensors on a device. With `measures`, the trace also gets
+        each one's sum of squares.
+        """
+        first, checks = self.count, []
+        groups: dict[tuple[torch.device, torch.dtype], list[Member]] = collections.defaultdict(list)
+        indexes = []
+        for index in tensors.READER.check_many(
+            many, self.trace, [site.number for site in sites], measures
+        ):
+            tensor = many[index]
+            parts = tensors.float_parts(tensor)
+            if parts and all(map(self._fits_a_group, parts)):
+                indexes.append(index)
+                for part in filter(tensors.is_readable, parts):
+                    member = Member(
+                        device.in_memory_order(part), tensor, sites[index], first + index + 1
+                    )
+                    groups[part.device, part.dtype].append(member)
+                continue
+            self.count = first + index
+            if check := self.check(tensor, sites[index], phase):
+                checks.append((index, check))
+        self.count = first + len(many)
+        if groups and not device.in_capture(next(iter(groups))[0]):
+            like = Check(sites[0], phase, "", (), 0, _native.next_order())
+            for members in groups.values():
+                self.devices.add_many(like, members, measures)
+            checks.append((indexes[0], like))
+        return checks
+
+    def _fits_a_group(self, part: Tensor) -> bool:
+        return (
+            self._is_read_later(part)
+            and part.element_size() > 1
+            and device.in_memory_order(part).is_contiguous()
+        )
+
+    def probe(self, values: object) -> Probe:
+        """Looks at tensors with no wait, and reports nothing."""
+        probe = Probe()
+        for tensor in tensors.tensors_in(values):
+            for part in filter(tensors.is_readable, tensors.float_parts(tensor)):
+                if not self._is_read_later(part):
+                    probe.stats = tensors.bad_stats(part) or probe.stats
+                elif not device.in_capture(part.device):
+                    self.devices.probe(probe, part)
+        return probe
+
+    def read(self, number: Tensor, take: Callable[[float], object]) -> None:
+        """Passes on the value of a tensor with one element, once it has arrived."""
+        for part in filter(tensors.is_readable, tensors.float_parts(number)[:1]):
+            if not self._is_read_later(part):
+                take(part.item())
+            elif not device.in_capture(part.device):
+                self.devices.read([part.detach().reshape(())], lambda values: take(values[0]))
+
+    def then(self, callback: Callable[[], object]) -> None:
+        """Calls it once the results of all checks so far have arrived."""
+        self.devices.send()
+        if self.receive():
+            callback()
+        else:
+            self.expect(_Nothing(), lambda _: callback())
+
     def _describe(self, tensor: Tensor, site: Site, phase: Phase, evaluating: bool) -> Check:
-        self.flagged += 1
         check = Check(site, phase, tensors.dtype_of(tensor), tensors.shape_of(tensor), self.count)
         check.order, check.evaluating = _native.next_order(), evaluating
         check.masked = type(tensor.grad_fn).__name__.startswith("MaskedFill")
         return check
 
-    def send(self) -> None:
-        """Starts to copy the results that the devices hold."""
-        unsent, self._unsent = self._unsent, {}
-        for rows in unsent.values():
-            checks, lows, highs = zip(*rows, strict=True)
-            copy = device.Copy(torch.stack([*highs, *lows]))
-            self.expect(copy, functools.partial(self._receive, CheckGroup(checks)))
+    def known_through(self) -> float:
+        self.devices.send()
+        self.receive()
+        return self.devices.known_through()
 
-    def _receive(self, group: CheckGroup, host: list[Tensor]) -> None:
-        highs, lows = host[0].view(2, -1).tolist()
-        self.add_min_max(
-            group, [*highs, *(-low for low in lows), *map(float, map(math.isnan, highs))]
-        )
+    def receive(self) -> bool:
+        has_all = super().receive()
+        if has_all and self.when_arrived and self.devices.is_idle():
+            callbacks, self.when_arrived = self.when_arrived, []
+            for callback in callbacks:
+                callback()
+        return has_all
 
-    def ready(self) -> bool:
-        self.send()
-        return super().ready()
-
-    def result(self) -> StepLog:
-        self.send()
-        return super().result()
-
-    def add_histograms(self, kind: str, named: Iterable[tuple[str, Tensor | None]]) -> None:
-        """Counts the values now. They are logged once the step's number is known."""
+    def add_histograms(
+        self, kind: str, named: Iterable[tuple[str, Tensor | None]], scale: Tensor | None = None
+    ) -> None:
+        """Counts the values, divided by `scale`, now. They are logged when the step is judged."""
         counted = self.histograms[kind]
+        groups: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
         for name, tensor in named:
             if tensor is None or not tensor.numel():
                 continue
             floats = tensors.floats_of(tensor.coalesce() if tensor.is_sparse else tensor)
-            if floats is None or floats.is_meta or not floats.numel():
+            if floats is None or not floats.numel():
                 continue
-            if floats.is_cpu:
-                counted[name] = _native.count(name, floats)
+            if not floats.is_cpu:
+                groups.setdefault((floats.device, floats.dtype), {})[name] = floats.detach()
             else:
-                keep = functools.partial(_keep_histogram, counted, name)
-                self.expect(device.histogram(floats.detach(), [], 0), keep)
+                counted[name] = _native.count(
+                    name, floats if scale is None else floats / scale.cpu()
+                )
 
+        def keep(names: list[str], host: list[Tensor]) -> None:
+            counted.update(zip(names, histograms.finish(host), strict=True))
 
-def _keep_histogram(counted: dict[str, Counted], name: str, host: list[Tensor]) -> None:
-    counted[name] = device.to_counted(host)
+        for group in groups.values():
+            copy = histograms.start(list(group.values()), scale)
+            self.expect(copy, functools.partial(keep, list(group)))

@@ -61,20 +61,31 @@ class _Handles(dict[str, Any]):
 
 
 def _report(x: Tensor, tap: Tap, step: Any) -> None:
+    if x.is_meta or x.is_quantized or calls.replaying:
+        return
     values = tensors.floats_of(x)
+    if values is None and type(x) not in tensors.PLAIN and x.is_floating_point():
+        for part in tensors.float_parts(x):  # They are not its values, so they are only checked.
+            _report(part, Tap(tap.name, tap.writer_key), step)
+        return
     values = (x if values is None else values).detach()
-    if values.is_meta or values.is_quantized or calls.replaying:
+    if not values.is_cpu and device.is_only_captured(values):
         return
     call = Call.start(tap, step)
     if call is None:
         return
     if values.is_cpu or values.numel() == 0:
         call.report(values if values.is_cpu else torch.zeros(0))
-    elif call.shows_values:
+    elif call.needs_values:
         call.port.defer((tap.name,), device.Copy(values), lambda host: call.report(host[0]))
+    elif call.shows_values and tap.histogram:
+        copy = device.histogram(values, [], 0)
+        call.port.defer(
+            (tap.name,), copy, lambda host: call.report_counted(device.to_counted(host))
+        )
     else:
         copy = device.Copy(device.stats(values))
-        call.port.defer((tap.name,), copy, lambda host: call.check(device.to_stats(host[0])))
+        call.port.defer((tap.name,), copy, lambda host: call.report(None, device.to_stats(host[0])))
 
 
 def number_of(tap: Tap) -> int:
@@ -87,12 +98,12 @@ def _run(x: Tensor, number: int, step: int, is_gradient: bool) -> None:
         _report(x, tap.of_gradient() if is_gradient else tap, None if step == _NO_STEP else step)
 
 
-@torch.library.custom_op("summaryd::tap", mutates_args=())
+@torch.library.custom_op("summaryd::tap", mutates_args=(), **internals.OUTSIDE_GRAPHS)
 def _tap_op(x: Tensor, number: int, step: int) -> None:
     _run(x, number, step, is_gradient=False)
 
 
-@torch.library.custom_op("summaryd::tap_gradient", mutates_args=())
+@torch.library.custom_op("summaryd::tap_gradient", mutates_args=(), **internals.OUTSIDE_GRAPHS)
 def _tap_gradient(gradient: Tensor, number: int, step: int) -> Tensor:
     _run(gradient, number, step, is_gradient=True)
     return gradient.clone()

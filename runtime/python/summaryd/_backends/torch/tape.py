@@ -28,6 +28,7 @@ from summaryd._watch.checks import SMALL, Phase
 # Past either limit, the tape starts again from the next call of the model.
 _MAX_ENTRIES = 20_000
 _MAX_BYTES = 512 << 20
+ORDERS_PER_ENTRY = 1 << 16  # For the checks that a replay makes inside it.
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 _UNRECORDED_CODE = "a part of the step ran in compiled code or a custom Function outside the model"
 
@@ -112,7 +113,7 @@ class _Mode(torch.overrides.TorchFunctionMode):
 class Tape:
     """It records the thread that made it."""
 
-    def __init__(self, session: Session, after_backward: Callable[[], None]) -> None:
+    def __init__(self, session: Session, after_backward: Callable[[Any], None]) -> None:
         self._session, self._after_backward = session, after_backward
         self._mode = _Mode(self)
         self._thread = threading.get_ident()
@@ -132,6 +133,7 @@ class Tape:
         self._results: dict[int, tuple[weakref.ref[Tensor], int, bool]] = {}
         self._running: tuple[nn.Module, Entry | None] | None = None
         self._after_backward_pass = False
+        self._last_without_gradients: Entry | None = None
 
     def pause(self) -> None:
         """Takes the function mode off the stack."""
@@ -166,7 +168,18 @@ class Tape:
             self._after_backward_pass = False
             self.first_current = self._updated_through
             entry = self._add(module, args, kwargs, frame, is_random=True)
+        else:
+            size, gap = self._bytes, self.gap
+            self._add(module, args, kwargs, frame, is_random=True)
+            self._last_without_gradients, self._bytes, self.gap = self.entries.pop(), size, gap
         self._running = module, entry
+
+    def add_last_call(self) -> None:
+        """For a job that has crashed, perhaps in a call that trains nothing, as an agent's does."""
+        last = self._last_without_gradients
+        if last is not None and all(entry.order < last.order for entry in self.entries[-1:]):
+            last.batch = max(last.batch, 0)
+            self.entries.append(last)
 
     def enter_other(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> None:
         """A module that is no part of the model is called, such as a criterion or a teacher."""
@@ -228,7 +241,7 @@ class Tape:
         with session.own_work:
             if is_backward:
                 self.has_backward = self._after_backward_pass = True
-                self._after_backward()
+                self._after_backward(args[0] if args else kwargs.get("tensors"))
             elif is_wanted and (entry is not None or tensors.tensors_in(result)):
                 entry = entry or self._add(function, args, kwargs, sys._getframe(1), False)
                 self._number_results(entry, args[0] if result is None and args else result)
@@ -278,13 +291,15 @@ class Tape:
         if internals.is_any_autocast_enabled():
             kinds = (kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
             autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
-        rng = evidence.rng_states(tensors.tensors_in((args, kwargs))) if is_random else {}
+        rng = {}
+        if is_random:
+            rng = evidence.rng_states(self._session.devices, tensors.tensors_in((args, kwargs)))
         arguments = map_leaves(self._refer_to, (tuple(args), dict(kwargs)))
         entry = Entry(
             function,
             arguments,
             ops.source_of(frame),
-            _native.next_order(),
+            _native.next_order(ORDERS_PER_ENTRY),
             self._calls - 1,
             torch.is_grad_enabled(),
             autocast,

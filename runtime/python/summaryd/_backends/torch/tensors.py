@@ -13,10 +13,12 @@ from torch import Tensor
 from summaryd import _native
 from summaryd._backends.torch import internals
 from summaryd._writer import device
+from summaryd._writer.errors import warn_once
 
 # In the order of kFloatTypes in torch_tensors.cc.
 _TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-READER = _native.TorchReader([Tensor, torch.nn.Parameter], _TYPES)
+PLAIN = (Tensor, torch.nn.Parameter)
+READER = _native.TorchReader(PLAIN, _TYPES)
 _MAX_DEPTH = 5
 _MAX_ITEMS = 1000
 
@@ -47,12 +49,14 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
-def floats_of(tensor: Tensor) -> Tensor | None:
-    """A plain tensor of this process's share of the values, or None if none can be non-finite."""
-    if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
-        tensor = internals.local_part(tensor)
+def float_parts(tensor: Tensor) -> list[Tensor]:
+    """Plain views of all that this process holds of a tensor, and that could be non-finite."""
+    if type(tensor) not in PLAIN and not tensor.is_nested:
         if torch.nn.parameter.is_lazy(tensor) or type(tensor).__name__ == "FakeTensor":
-            return None
+            return []
+        if (inner := internals.inner_tensors(tensor)) is None:
+            warn_once(f"a {type(tensor).__name__} does not show its values, so it is not checked")
+        return [part for x in inner or () for part in float_parts(x)]
     if tensor.layout is not torch.strided or tensor.is_nested:
         if tensor.is_mkldnn:
             tensor = tensor.to_dense()
@@ -60,24 +64,71 @@ def floats_of(tensor: Tensor) -> Tensor | None:
             tensor = (
                 internals.sparse_values(tensor) if tensor.is_sparse else tensor.detach().values()
             )
-    if tensor.dtype in _TYPES:
-        return tensor
     if tensor.is_complex():
-        return torch.view_as_real(tensor.detach().resolve_conj())
-    if not tensor.is_floating_point() or tensor.dtype is internals.FLOAT4:
+        tensor = torch.view_as_real(tensor.detach().resolve_conj())
+    is_float = tensor.is_floating_point() and tensor.dtype is not internals.FLOAT4
+    return [tensor] if is_float and not tensor.is_meta else []
+
+
+def is_readable(part: Tensor) -> bool:
+    return part.numel() > 0 and not internals.is_transformed(part) and has_memory(part)
+
+
+def floats_of(tensor: Tensor) -> Tensor | None:
+    """A plain tensor of this process's share of the values, unless they are stored encoded."""
+    tensor = internals.local_part(tensor)
+    parts = float_parts(tensor)
+    is_encoded = (
+        type(tensor) not in PLAIN
+        and tensor.layout is torch.strided
+        and not (
+            len(parts) == 1 and (parts[0].shape, parts[0].dtype) == (tensor.shape, tensor.dtype)
+        )
+    )
+    return None if not parts or is_encoded else _widened(parts[0])
+
+
+def _widened(part: Tensor) -> Tensor:
+    return part if part.dtype in _TYPES else part.detach().float()
+
+
+def quick_stats(part: Tensor) -> _native.Stats | None:
+    """The magnitude of one of `float_parts`, and its counts if it is bad. Waits for a device."""
+    if part.is_cpu and part.dtype in _TYPES:
+        return READER.stats_of(part)
+    if not is_readable(part):
         return None
-    return tensor.detach().float()
+    ends = _native.stats("ends", torch.stack(extremes(part)).cpu())
+    if not ends.kinds:
+        return ends
+    if part.is_cpu:
+        return READER.stats_of(_widened(part))
+    return device.to_stats(device.stats(part.detach()))
+
+
+def extremes(part: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest and the least value, with no copy of the tensor. NaN wins both.
+
+    A sum would overflow on finite data. This does not, and runs at the speed of memory.
+    """
+    part = device.in_memory_order(part.detach())
+    if part.dtype not in _TYPES:
+        # No op reduces 8-bit floats. But as integers they sort by size within each sign.
+        codes = [*_extremes(part.view(torch.int8)), part.view(torch.uint8).amax().view(torch.int8)]
+        part = torch.stack(codes).view(part.dtype).float()
+    return _extremes(part)
+
+
+def _extremes(x: Tensor) -> tuple[Tensor, Tensor]:
+    if not x.is_contiguous():  # aminmax would copy it.
+        return x.amax(), x.amin()
+    low, high = torch.aminmax(x)
+    return high, low
 
 
 def bad_stats(tensor: Tensor) -> _native.Stats | None:
     """Returns the stats of any tensor, or None if it is finite. Waits for a device."""
-    floats = floats_of(tensor)
-    if floats is None or floats.is_meta or floats.numel() == 0:
-        return None
-    stats = (
-        READER.stats_of(floats) if floats.is_cpu else device.to_stats(device.stats(floats.detach()))
-    )
-    return stats if stats and stats.kinds else None
+    return next((s for s in map(quick_stats, float_parts(tensor)) if s and s.kinds), None)
 
 
 def kinds_in(values: Any) -> int:

@@ -1,7 +1,7 @@
 """`summaryd run` puts this folder on PYTHONPATH, so each Python of the job starts here.
 
-It imports nothing of summaryd until a module with a TensorBoard writer is imported, and so must
-run on any Python 3.
+It imports nothing of summaryd until a module that it must change is imported, and so must run
+on any Python 3.
 """
 
 from __future__ import annotations
@@ -23,6 +23,8 @@ _REDIRECTS = {
     "tensorboardX.writer": "replace_event_files",
     "tensorflow": "",
 }
+# Under --watch or --ops, each of these has a function of its name in summaryd._run.watching.
+_WATCHED = ("torch", "tensorflow", "keras") if "_SUMMARYD_WATCH" in os.environ else ()
 
 
 def _import_summaryd() -> None:
@@ -57,6 +59,16 @@ def _redirect(module: ModuleType) -> None:
         )
 
 
+def _watch(module: ModuleType) -> None:
+    try:
+        _import_summaryd()
+        from summaryd._run import watching
+
+        getattr(watching, module.__name__)(module)
+    except Exception as error:
+        sys.stderr.write(f"summaryd: warning: {module.__name__} is not watched: {error}\n")
+
+
 class _Loader:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -67,12 +79,15 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _redirect(module)
+        if module.__name__ in _REDIRECTS:
+            _redirect(module)
+        if module.__name__ in _WATCHED:
+            _watch(module)
 
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _REDIRECTS:
+        if name not in _REDIRECTS and name not in _WATCHED:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None

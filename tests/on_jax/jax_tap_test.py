@@ -86,6 +86,14 @@ def test_check_names_the_leaf_by_its_path(box, writer, wrap):
     assert incidents(box, writer)[0]["first"]["neg_inf"] == 1
 
 
+def test_check_claims_no_order_among_its_leaves(box, writer):
+    jax.jit(lambda x: summaryd.jax.check({"b": x, "a": x}, "grads", step=0))(np.nan)
+    (incident,) = incidents(box, writer)
+    story = box.cli("explain", incident["id"]).stdout
+    assert "in no known order" in story and "went first" not in story
+    assert '"grads/a"' in story and '"grads/b"' in story
+
+
 def test_on_several_devices_the_order_of_tracing_holds(box):
     code = """
         import jax, jax.numpy as jnp

@@ -1,0 +1,216 @@
+"""Runs a step's jaxpr one primitive at a time, and follows each non-finite value."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from summaryd._backends.jax import equations, sums
+from summaryd._watch.array_origins import ArrayOrigins
+from summaryd._watch.checks import Phase, Site
+from summaryd._watch.origins import Origin, Place, likeliest
+from summaryd._watch.replays import Deadline, Unavailable
+from summaryd._writer import frames
+
+# Of the primitives on one line, these are the likeliest to have a bad derivative.
+_STEEP = frozenset(
+    """
+    acos acosh asin atan2 atanh cbrt div exp exp2 expm1 log log1p pow rsqrt sqrt tan
+    """.split()  # noqa: SIM905
+)
+_ELEMENTWISE = _STEEP | frozenset(
+    """
+    abs add add_any clamp convert_element_type copy cos cosh erf erf_inv integer_pow lgamma
+    logistic max min mul neg rem select_n sin sinh square stop_gradient sub tanh
+    """.split()  # noqa: SIM905
+)
+
+
+class _Context(NamedTuple):
+    """Of the equation that holds a jaxpr."""
+
+    stack: tuple[Any, ...] = ()
+    source: tuple[str, int] | None = None
+    for_backward: Sequence[bool] = ()  # For each output: only the backward pass needs it.
+
+
+def find_origin(
+    step: Callable[[list[Any]], list[Any]],
+    arrays: Sequence[Any],
+    sites: Sequence[Site | None],
+    wanted: Sequence[Sequence[int]],
+    own_scopes_only: bool = False,
+) -> Origin | None:
+    """`wanted` has groups of the step's outputs. The first group with a bad value counts."""
+    if not all(getattr(x, "is_fully_addressable", True) for x in arrays):
+        raise Unavailable("the step's arrays span several processes, so one cannot replay it alone")
+    jaxpr = jax.make_jaxpr(step)(list(arrays))
+    replay = _Replay(equations.has_backward(jaxpr), own_scopes_only)
+    given = [jnp.asarray(x) for x in arrays]
+    for array, site in zip(given, sites, strict=True):
+        if site is not None:
+            replay.origins.name(array, site)
+    # A library's own layer has no nearer line of the user's than the one that started the step.
+    caller = frames.source_in(frames.lines_of(sys._getframe()), replay.never_a_source)
+    outputs = replay.run(jaxpr, given, _Context(source=caller))
+    place = Place(None, Phase.LOSS)
+    found = (likeliest(replay.origins.of(outputs[i], place) for i in group) for group in wanted)
+    return next(filter(None, found), None)
+
+
+class _Replay:
+    def __init__(self, has_backward: bool, own_scopes_only: bool) -> None:
+        self.origins = ArrayOrigins()
+        self._own_scopes_only, self._deadline = own_scopes_only, Deadline()
+        # The phase of what is not differentiated.
+        self._outside = Phase.INPUT if has_backward else Phase.LOSS
+        libraries = ("jax", "flax", "equinox", "optax", "keras")
+        self.never_a_source = frames.folders_of(
+            *(sys.modules[x] for x in libraries if x in sys.modules)
+        )
+        # By module and line: the op to blame for a bad derivative, and any origin that it had.
+        self._forward: dict[tuple[Any, ...], tuple[Place, Origin | None]] = {}
+        self._compiled: dict[Any, Any] = {}
+
+    def run(self, closed: Any, args: Sequence[Any], context: _Context) -> list[Any]:
+        jaxpr, constants = equations.opened(closed)
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
+        is_slope = equations.slopes_in(jaxpr, context.for_backward or [False] * len(jaxpr.outvars))
+        users = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
+        last_use = {x: i for i, used in enumerate(users) for x in used if isinstance(x, core.Var)}
+
+        def read(atom: Any) -> Any:
+            if isinstance(atom, core.Var):
+                return values[atom]
+            literal = np.array(atom.val, atom.aval.dtype)
+            self.origins.forget(literal)
+            return literal
+
+        for index, eqn in enumerate(jaxpr.eqns):
+            self._deadline.check()
+            source = frames.source_in(equations.lines_of(eqn), self.never_a_source)
+            if context.source and (source is None or frames.is_library(source[0])):
+                source = context.source  # A library's own jit was traced for some other caller.
+            is_derivative = equations.gives_slopes(eqn, is_slope)
+            inner = _Context(
+                context.stack + equations.stack_of(eqn),
+                source,
+                [is_slope.get(x, is_derivative) for x in eqn.outvars],
+            )
+            results = self._evaluate(jaxpr, eqn, list(map(read, eqn.invars)), inner)
+            values.update(zip(eqn.outvars, results, strict=True))
+            for atom in eqn.invars:
+                if isinstance(atom, core.Var) and last_use[atom] == index:
+                    values.pop(atom, None)
+        return list(map(read, jaxpr.outvars))
+
+    def _evaluate(self, jaxpr: Any, eqn: Any, args: list[Any], context: _Context) -> Sequence[Any]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in equations.CALLS:
+            return self.run(params[equations.CALLS[name]], args, context)
+        if name == "cond":
+            branches = params["branches"]
+            return self.run(
+                branches[min(max(int(args[0]), 0), len(branches) - 1)], args[1:], context
+            )
+        if name == "scan":
+            return self._scan(eqn, args, context)
+        if name == "while":
+            return self._while(params, args, context)
+        if eqn.effects and not eqn.outvars:  # A print or a tap.
+            return []
+        if name == "io_callback":
+            raise Unavailable("the step has an io_callback, which must not run twice")
+        variables = {
+            x: arg for x, arg in zip(eqn.invars, args, strict=True) if isinstance(x, core.Var)
+        }
+        alone = jaxpr.replace(constvars=list(variables), invars=[], eqns=[eqn], outvars=eqn.outvars)
+        results: list[Any] = jax.core.eval_jaxpr(alone, list(variables.values()))
+        self._follow(name, args, results, context)
+        return results
+
+    def _follow(self, op: str, args: list[Any], results: list[Any], context: _Context) -> None:
+        module = equations.module_in(context.stack, self._own_scopes_only)
+        is_backward = equations.has_transform(context.stack, "transpose")
+        if is_backward:
+            self._outside = Phase.UPDATE
+        differentiated = equations.has_transform(context.stack, "jvp")
+        if self._outside is Phase.UPDATE and not differentiated:
+            module = None  # A scope here is the optimizer's.
+        phase = Phase.FORWARD if module else Phase.LOSS if differentiated else self._outside
+        place, key = Place(module, phase, op, context.source), (module, context.source)
+        forward, forward_origin = self._forward.get(key, (place, None))
+        is_derivative = is_backward or (bool(results) and all(context.for_backward))
+        if is_derivative:
+            place = forward._replace(phase=Phase.BACKWARD)
+        operands, used = [x for x in args if sums.is_float(x)], []
+        if op == "select_n" and self.origins.bad_stats(results[0]):
+            chosen = np.asarray(args[0])
+            used = [np.where(chosen == i, x, np.zeros((), x.dtype)) for i, x in enumerate(operands)]
+        found = self.origins.follow(results, operands, op in _ELEMENTWISE, place, used)
+        own = likeliest(origin for origin in found if origin.place is place)
+        if is_derivative and own and forward_origin and not forward_origin.intended:
+            vars(own).update(vars(forward_origin))  # The forward value was bad, and was discarded.
+        elif not is_derivative and (
+            own or (not forward_origin and op in _STEEP) or forward.op not in _STEEP
+        ):
+            self._forward[key] = place, own
+
+    def _iterate(self, body: Any, args: list[Any], context: _Context) -> Sequence[Any]:
+        """A loop may be long, so only an iteration in which a value is born is taken apart."""
+        if not body.effects:
+            if body not in self._compiled:  # The first also shows which ops each line has.
+                self._compiled[body] = jax.jit(core.jaxpr_as_fun(body))
+                return self.run(body, args, context)
+            self._deadline.check()
+            results: list[Any] = self._compiled[body](*args)
+            parent = likeliest(x for arg in args for x in self.origins.made_by_an_op(arg))
+            bad = [x for x in results if self.origins.bad_stats(x)]
+            if not bad or (parent and parent.place.op and parent.stats.nan):
+                self._copy_origins(results, args)
+                return results
+        return self.run(body, args, context)
+
+    def _copy_origins(self, results: Sequence[Any], sources: Sequence[Any]) -> None:
+        floats = [x for x in sources if sums.is_float(x)]
+        self.origins.follow(results, floats, False, Place(None, Phase.LOSS, "scan"))
+
+    def _scan(self, eqn: Any, args: list[Any], context: _Context) -> list[Any]:
+        params = eqn.params
+        fixed, carried = params["num_consts"], params["num_carry"]
+        carry, stacked = args[fixed : fixed + carried], args[fixed + carried :]
+        rows: dict[int, Sequence[Any]] = {}
+        for index in sorted(range(params["length"]), reverse=params["reverse"]):
+            slices = [jax.lax.dynamic_index_in_dim(x, index, keepdims=False) for x in stacked]
+            for part, whole in zip(slices, stacked, strict=True):
+                self._copy_origins([part], [whole])
+            results = self._iterate(params["jaxpr"], [*args[:fixed], *carry, *slices], context)
+            carry, rows[index] = list(results[:carried]), results[carried:]
+        for column, variable in enumerate(eqn.outvars[carried:]):
+            parts = [rows[index][column] for index in sorted(rows)]
+            carry.append(_stack(parts, variable.aval))
+            self._copy_origins(carry[-1:], parts)
+        return carry
+
+    def _while(self, params: Any, args: list[Any], context: _Context) -> Sequence[Any]:
+        tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        carry: Sequence[Any] = args[fixed:]
+        test = params["cond_jaxpr"]
+        if test.out_avals[0].shape:
+            raise Unavailable("the step has a while_loop under vmap")
+        while self._iterate(test, [*args[:tested], *carry], context._replace(for_backward=()))[0]:
+            carry = self._iterate(params["body_jaxpr"], [*args[tested:fixed], *carry], context)
+        return carry
+
+
+def _stack(parts: list[Any], like: Any) -> Any:
+    """jnp.stack would compile a program with one operand for each part."""
+    if jnp.issubdtype(like.dtype, jax.dtypes.extended):
+        return jnp.stack(parts)
+    return jnp.asarray(np.array(parts, like.dtype).reshape(like.shape))

@@ -1,0 +1,61 @@
+"""`summaryd run --ops` for PyTorch."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import sys
+import threading
+from typing import Any
+
+from torch import Tensor
+from torch.optim import optimizer as torch_optimizer
+
+from summaryd import _native
+from summaryd._backends.torch import calls, internals, ops
+from summaryd._run import op_reports, settings
+from summaryd._watch.checks import Phase
+from summaryd._watch.origins import Origin, Place
+
+_updates: collections.Counter[int] = collections.Counter()  # By the id of the optimizer.
+_note_found = functools.cache(settings.note_found)
+
+
+class _Tracer(ops.OpTracer):
+    def __init__(self) -> None:
+        super().__init__(lambda tensor: None)
+
+    def is_paused(self) -> bool:
+        return calls.replaying is not None
+
+    def here(self, op: str) -> Place:
+        source = ops.source_of(sys._getframe(1))
+        return Place(None, Phase.FORWARD, op, source, None, _native.next_order())
+
+    def after(self, results: list[Tensor], origins: list[Origin], place: Place) -> None:
+        _note_found()
+        if origins:
+            op_reports.report(origins, place, min(_updates.values(), default=None))
+
+
+def install() -> None:
+    internals.import_compiler()
+    internals.eagerly().__enter__()
+    torch_optimizer.register_optimizer_step_post_hook(lambda one, *_: _updates.update([id(one)]))
+    start = threading.Thread.start
+
+    # Each thread has its own stack of modes.
+    @functools.wraps(start)
+    def start_traced(thread: Any) -> None:
+        run = thread.run
+
+        def traced() -> None:
+            del thread.run
+            with _Tracer():
+                run()
+
+        thread.run = traced
+        start(thread)
+
+    threading.Thread.start = start_traced  # type: ignore[method-assign,assignment]
+    _Tracer().__enter__()

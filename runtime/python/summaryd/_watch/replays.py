@@ -1,0 +1,75 @@
+"""What every replay shares, and how one of a whole step is put into the step's log."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from summaryd._watch import tap
+from summaryd._watch.checks import Check, Phase, Replay, Subject
+from summaryd._watch.engine import Engine
+from summaryd._watch.origins import Origin, blame
+
+REPLAY_IS_OFF = "without replay=False, the watch names the op and your line of code."
+_STAYED_FINITE = (
+    "the step stayed finite when it ran again. So compiled and eager code differ, or a kernel is "
+    "not deterministic, or the hardware is at fault."
+)
+_LONGEST_SECONDS = 60
+STATE = (Subject.BUFFER, Subject.STATE, Subject.WEIGHT)
+# Takes what the checks blame, and whether the step did damage.
+Find = Callable[[Check, bool], Origin | None]
+
+
+class Unavailable(BaseException):
+    """The step cannot be replayed. It is no Exception, so that the model's code cannot catch it."""
+
+
+class Deadline:
+    def __init__(self) -> None:
+        self._end = time.monotonic() + _LONGEST_SECONDS
+
+    def check(self) -> None:
+        if time.monotonic() > self._end:
+            raise Unavailable(f"the replay took more than {_LONGEST_SECONDS} s")
+
+
+def reason_of(error: BaseException) -> str:
+    is_own = isinstance(error, Unavailable)
+    return (str(error) if is_own else f"the replay raised {type(error).__name__}: {error}")[:400]
+
+
+def examine(watch: Engine, find: Find, is_live: bool = False) -> bool:
+    """Blames the origin of a new cause in `watch.log`. Returns whether the step did damage.
+
+    With `is_live`, the ops were followed as they ran, so `find` is cheap and may take any cause.
+    """
+    log = watch.log
+    if not log.bad:
+        return False
+    preview, cause = watch.preview()
+    is_contained = not (preview.damaged or preview.skipped)
+    if cause is None or not (preview.has_new_cause or (is_live and is_contained)):
+        return preview.damaged
+    if not (watch.options.replay or is_live):
+        log.note = REPLAY_IS_OFF
+        return preview.damaged
+    try:
+        with tap.muted():
+            origin = find(cause, preview.damaged)
+    except (Exception, Unavailable) as error:  # It must never reach the job.
+        log.replay, log.note = Replay.UNAVAILABLE, f"{reason_of(error)}."
+        return preview.damaged
+    if not is_live:
+        log.replay = Replay.REPRODUCED if origin else Replay.NOT_REPRODUCED
+        log.note = "" if origin else _STAYED_FINITE
+    # Of given data that has no name, the checks know more.
+    if origin and (origin.place.op or origin.site):
+        subjects = {check.site.subject for check in log.bad}
+        is_own = cause.site.subject in STATE and (
+            origin.place.phase is Phase.UPDATE
+            or subjects.isdisjoint({Subject.LOSS, Subject.WEIGHT})
+        )
+        check = blame(watch, origin, cause, cause.site if is_own and origin.place.op else None)
+        check.order = log.first_order  # It comes before any tap that saw the value.
+    return preview.damaged

@@ -1,0 +1,149 @@
+// The part of IncidentBook that follows how training goes on: spikes, skips, stalls and its end.
+#include <algorithm>
+#include <ranges>
+
+#include "absl/strings/str_format.h"
+#include "summaryd/alerts/incident.h"
+#include "summaryd/alerts/incident_book.h"
+
+namespace summaryd {
+namespace {
+
+using v1::Incident;
+
+// A watch reports the spikes of this many steps as one. Its steps may be one ahead of the job's.
+constexpr int64_t kStepsOfOneSpike = 10;
+constexpr size_t kSpikesSearched = 16;
+// No record has this position, in either lane.
+constexpr uint64_t kFinishPosition = uint64_t{Incident::REASON_FINISHED} << 56U;
+
+bool IsOfAWatch(const Incident& spike) { return spike.rule().empty(); }
+
+}  // namespace
+
+Incident* IncidentBook::OnStall(const v1::StreamHeader& stream, const v1::Record& record,
+                                Reason reason, Rules rules) {
+  const Breach breach = {
+      .reason = reason,
+      .recovered = false,
+      .verdict = VerdictOf(FindRule(rules, reason, stream.run()), Incident::SEVERITY_CRITICAL),
+      .tensor = TensorOf(stream, record, {})};
+  return OnBreach(stream, breach, KeyOf(record), record.sequence(), record.wall_time_unix_seconds(),
+                  [&](Incident& incident) {
+                    AddSkips(incident, stream.stream_id(), record.sequence(),
+                             record.finding().skips().for_damage());
+                  });
+}
+
+// It is only recorded, and is over as soon as it is known.
+Incident* IncidentBook::OnWatchedSpike(const v1::StreamHeader& stream, const v1::Record& record,
+                                       Rules rules) {
+  const Rule* rule = FindRule(rules, Incident::REASON_SPIKE, stream.run(), record.tag());
+  if (rule != nullptr && rule->severity == Incident::SEVERITY_UNSPECIFIED) return nullptr;
+  const v1::Finding& finding = record.finding();
+  const double seen = record.wall_time_unix_seconds();
+  Incident* incident = index_.Latest(
+      List::WithReason(stream.job_id(), Incident::REASON_SPIKE),
+      [&](const Incident& other) {
+        return IsOfAWatch(other) && other.step() == record.step() &&
+               !Contains(other.ranks(), stream.rank());
+      },
+      kSpikesSearched);
+  const bool is_new = incident == nullptr;
+  if (is_new) {
+    incident = &Open(stream, Incident::REASON_SPIKE, record.sequence(), record.step(), seen);
+    incident->set_severity(Incident::SEVERITY_INFO);
+    MarkResolved(*incident, seen);
+  }
+  index_.EditMember(*incident, stream.stream_id(), record.sequence());
+  AddRank(*incident, stream.rank());
+  // The ranks share their gradients, so the one whose loss rose has the batch that matters.
+  if (is_new || finding.watched().phase() < incident->watched_spike().phase()) {
+    Incident::Tensor tensor;
+    tensor.set_name(record.tag());
+    tensor.set_step(record.step());
+    tensor.mutable_counts()->set_size(1);
+    tensor.set_value(finding.spike().value());
+    tensor.set_complaint(absl::StrFormat("a jump from about %.4g", finding.spike().usual()));
+    *incident->mutable_first() = WithOrigin(std::move(tensor), stream, seen);
+    *incident->mutable_watched_spike() = finding.watched();
+  }
+  ShareSpikeEvidence(stream);
+  return is_new ? incident : nullptr;
+}
+
+void IncidentBook::ShareSpikeEvidence(const v1::StreamHeader& stream) {
+  const auto all = index_.All(List::WithReason(stream.job_id(), Incident::REASON_SPIKE));
+  // Findings overtake data, so a rule's incident may come long after the watch's.
+  const auto recent = all.last(std::min(all.size(), kSpikesSearched));
+  for (Incident* ruled : recent) {
+    if (IsOfAWatch(*ruled) || ruled->has_watched_spike()) continue;
+    const auto watched =
+        std::ranges::find_if(all | std::views::reverse, [&](const Incident* other) {
+          const double later =
+              static_cast<double>(ruled->step()) - static_cast<double>(other->step());
+          return IsOfAWatch(*other) && later >= -1 && later <= kStepsOfOneSpike;
+        });
+    if (watched.base() != all.begin())
+      *index_.Edit(*ruled).mutable_watched_spike() = (*watched)->watched_spike();
+  }
+}
+
+void IncidentBook::CountSkips(const v1::StreamHeader& stream, const v1::Record& record) {
+  const v1::Finding::Skips& skips = record.finding().skips();
+  const uint64_t id = stream.stream_id();
+  if (skips.for_spikes() > 0) {
+    if (Incident* spike = index_.Latest(List::WithMember(id), [](const Incident& incident) {
+          return incident.reason() == Incident::REASON_SPIKE && IsOfAWatch(incident);
+        })) {
+      AddSkips(*spike, id, record.sequence(), skips.for_spikes());
+    }
+  }
+  if (skips.for_damage() == 0) return;
+  for (Incident* incident : index_.All(List::WithMember(id))) {
+    const bool is_damage = incident->reason() == Incident::REASON_NONFINITE && incident->diverged();
+    if (incident->state() == Incident::STATE_FIRING &&
+        (is_damage || incident->reason() == Incident::REASON_STALLED)) {
+      AddSkips(*incident, id, record.sequence(), skips.for_damage());
+    }
+  }
+}
+
+void IncidentBook::AddSkips(Incident& incident, uint64_t stream_id, uint64_t sequence,
+                            uint64_t count) {
+  Incident::Member& member = index_.EditMember(incident, stream_id, sequence);
+  member.set_skipped(member.skipped() + count);
+  incident.set_skipped(std::max(incident.skipped(), member.skipped()));
+}
+
+const Incident* IncidentBook::Finish(const v1::StreamHeader& stream, const v1::Record& exit,
+                                     std::span<const Incident::Tensor> last_scalars, Rules rules) {
+  const Rule* rule = FindRule(rules, Incident::REASON_FINISHED, stream.run());
+  if (rule == nullptr || rule->severity == Incident::SEVERITY_UNSPECIFIED ||
+      exit.exit().cut_short() || stream.rank() != 0 || !stream.subrun().empty() ||
+      AnnouncedAt(stream, kFinishPosition) != nullptr) {
+    return nullptr;
+  }
+  const bool goes_on = std::ranges::any_of(live_ | std::views::values, [&](const auto& other) {
+    return other.job_id() == stream.job_id() && other.rank() == 0 && other.subrun().empty();
+  });
+  const Incident* failure = index_.Latest(List::OfJob(stream.job_id()), [&](const Incident& other) {
+    return (other.has_exit() || !other.stop_rule().empty()) && Concerns(other, stream);
+  });
+  if (goes_on || failure != nullptr) return nullptr;
+  const double unix_seconds = exit.wall_time_unix_seconds();
+  Incident& incident =
+      Open(stream, Incident::REASON_FINISHED, kFinishPosition, exit.step(), unix_seconds);
+  incident.set_state(Incident::STATE_ENDED);
+  incident.set_severity(rule->severity.value_or(Incident::SEVERITY_INFO));
+  incident.set_rule(rule->name);
+  incident.set_routed_only(rule->notify.has_value());
+  if (rule->notify) incident.mutable_notify()->Add(rule->notify->begin(), rule->notify->end());
+  if (stream.started_unix_seconds() > 0)
+    incident.set_duration_seconds(std::max(unix_seconds - stream.started_unix_seconds(), 0.0));
+  incident.mutable_last_scalars()->Add(last_scalars.begin(), last_scalars.end());
+  index_.EditMember(incident, stream.stream_id()).set_exited(true);
+  return Announce(&incident, stream, kFinishPosition);
+}
+
+}  // namespace summaryd
