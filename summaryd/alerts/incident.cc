@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "runtime/base/checksum.h"
+#include "runtime/findings/tracker.h"
 #include "summaryd/alerts/grouping.h"
 
 namespace summaryd {
@@ -243,6 +244,35 @@ bool MarkActive(Incident& incident, int64_t step, double unix_seconds) {
 void MarkResolved(Incident& incident, double unix_seconds) {
   incident.set_state(Incident::STATE_RESOLVED);
   incident.set_resolved_unix_seconds(unix_seconds);
+}
+
+bool IsEnding(const Incident& incident) {
+  return incident.reason() == Incident::REASON_FAILED || incident.reason() == Incident::REASON_DIED;
+}
+
+bool IsNonfinite(const Incident& incident) {
+  return incident.reason() == Incident::REASON_NONFINITE;
+}
+
+bool CanExplain(const Incident& incident, Incident::Severity severity) {
+  if (incident.severity() < Incident::SEVERITY_WARNING) return false;
+  return IsEnding(incident) ||
+         (IsNonfinite(incident) && !incident.excused() && incident.severity() >= severity);
+}
+
+bool CanRelapse(const Incident& incident, double unix_seconds) {
+  return incident.state() == Incident::STATE_RESOLVED &&
+         unix_seconds - incident.resolved_unix_seconds() < kRelapseSeconds;
+}
+
+bool AreNeighbours(int64_t step, int64_t other) {
+  return static_cast<uint64_t>(std::max(step, other)) -
+             static_cast<uint64_t>(std::min(step, other)) <=
+         1;
+}
+
+uint64_t SequenceAt(double unix_seconds) {
+  return static_cast<uint64_t>(std::clamp(unix_seconds, 0.0, 1e10) * 1e6);
 }
 
 }  // namespace summaryd

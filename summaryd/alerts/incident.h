@@ -66,4 +66,15 @@ bool Escalate(v1::Incident& incident, const Verdict& verdict);
 bool MarkActive(v1::Incident& incident, int64_t step, double unix_seconds);
 void MarkResolved(v1::Incident& incident, double unix_seconds);
 
+// Whether the incident is about a job that failed or died.
+bool IsEnding(const v1::Incident& incident);
+bool IsNonfinite(const v1::Incident& incident);
+// Whether trouble of that severity may be put down to this incident.
+bool CanExplain(const v1::Incident& incident, v1::Incident::Severity severity);
+// Whether the incident resolved so recently that new trouble makes it fire again.
+bool CanRelapse(const v1::Incident& incident, double unix_seconds);
+bool AreNeighbours(int64_t step, int64_t other);
+// Where no record opens an incident, the time stands in for a sequence number.
+uint64_t SequenceAt(double unix_seconds);
+
 }  // namespace summaryd
