@@ -50,6 +50,8 @@ def test_it_is_off_until_a_rule_asks(box, configure, webhook):
         "raise KeyError",
         "with writer: raise KeyError",
         "sys.exit(3)",
+        "exit(3)",
+        "quit('no data')",
         "with writer: sys.exit(3)",
         "signal.signal(2, signal.default_int_handler); signal.raise_signal(signal.SIGINT)",
         "signal.signal(signal.SIGTERM, lambda *_: sys.exit()); signal.raise_signal(signal.SIGTERM)",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import atexit
+import builtins
 import contextlib
 import functools
 import os
@@ -65,15 +66,20 @@ def closing() -> Iterator[None]:
 
 def _observe_exit() -> None:
     """Python does not tell its exit handlers the status."""
-    original = sys.exit
 
-    @functools.wraps(original)
-    def exit(status: Any = None, /) -> NoReturn:
-        global _exits_badly
-        _exits_badly = bool(status)
-        original(status)
+    def observe(original: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:
+        @functools.wraps(original)
+        def exit(code: Any = None) -> NoReturn:
+            global _exits_badly
+            _exits_badly = bool(code)
+            original(code)
 
-    sys.exit = exit
+        return exit
+
+    for owner, name in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
+        # At a prompt, the builtins are also objects that the shell prints or runs by name.
+        if hasattr(owner, name) and (owner is sys or not hasattr(sys, "ps1")):
+            setattr(owner, name, observe(getattr(owner, name)))
 
 
 def _observe_stop_signals() -> None:
