@@ -29,7 +29,8 @@ add_folder_library(summaryd/view
   USES runtime/base runtime/watch summaryd/alerts summaryd/config summaryd/events summaryd/follow
        summaryd/store)
 add_folder_library(summaryd/provider
-  USES runtime/base summaryd/access summaryd/alerts summaryd/events summaryd/follow summaryd/view)
+  USES runtime/base summaryd/access summaryd/alerts summaryd/events summaryd/follow summaryd/view
+  PRIVATE spdlog::spdlog)
 add_folder_library(summaryd/server
   USES runtime/base summaryd/access summaryd/alerts summaryd/base summaryd/config summaryd/daemon
        summaryd/provider summaryd/shipper

@@ -55,13 +55,14 @@ bool JournalWriter::WasDeleted() {
   return true;
 }
 
-void JournalReader::ReadFolder(Disk& disk, const Location& location) {
+bool JournalReader::ReadFolder(Disk& disk, const Location& location) {
   const auto directory = disk.Open(location, Disk::IfMissing::kFail);
   const auto names = directory.ok() ? (*directory)->List() : directory.status();
   if (!names.ok()) {
     if (!absl::IsNotFound(names.status())) problems_.push_back(MessageOf(names.status()));
-    return;
+    return false;
   }
+  bool is_read = true;
   for (const std::string& name : *names) {
     if (!IsJournal(name)) continue;
     const absl::StatusOr<std::string> bytes = (*directory)->ReadFile(name, 1024 * kMiB);
@@ -69,8 +70,10 @@ void JournalReader::ReadFolder(Disk& disk, const Location& location) {
       Read(*bytes, location.Below(name).path());
     } else {
       problems_.push_back(MessageOf(bytes.status()));
+      is_read = false;
     }
   }
+  return is_read;
 }
 
 void JournalReader::Read(std::string_view bytes, const std::string& name) {

@@ -43,7 +43,8 @@ class JournalWriter {
 class JournalReader {
  public:
   // Reads the journals in one folder. What cannot be read is added to problems().
-  void ReadFolder(Disk& disk, const Location& location);
+  // Returns false if the folder or a journal could not be read. Damage does not count.
+  bool ReadFolder(Disk& disk, const Location& location);
   // Reads one journal, called `name` in problems().
   void Read(std::string_view bytes, const std::string& name);
 

@@ -162,6 +162,14 @@ std::string RunOf(const std::string& path) {
   return parts.empty() ? "." : absl::StrJoin(parts, "/");
 }
 
+FilesByFolder ListByFolder(Source& source) {
+  Listing listing = source.List().value_or(Listing());
+  std::ranges::sort(listing.files, {}, &SourceFile::path);
+  FilesByFolder folders;
+  for (SourceFile& file : listing.files) folders[FolderOf(file.path)].push_back(std::move(file));
+  return folders;
+}
+
 absl::Status ReadEvents(Source& source, const SourceFile& file, FrameScanner& scanner,
                         EventsOfFrames::OnEvent on_event, FrameScanner::OnDamage on_damage) {
   return scanner.ScanFile(

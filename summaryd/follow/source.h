@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -43,6 +44,10 @@ class Source {
   // Empty for the local host.
   virtual std::string host() const = 0;
 };
+
+// Each folder's files, in the order of their names. Empty if the source cannot be listed.
+using FilesByFolder = std::map<std::string, std::vector<SourceFile>>;
+FilesByFolder ListByFolder(Source& source);
 
 // Passes on the file's events from the scanner's offset to the file's listed size.
 absl::Status ReadEvents(Source& source, const SourceFile& file, FrameScanner& scanner,

@@ -95,10 +95,7 @@ DataProvider::Runs DataProvider::RunsFor(const Call& call) {
   if (!source_) source_ = OpenSource(logdir_, {}).value_or(nullptr);
   if (source_ && call.arrived >= listed_) {
     listed_ = Now();
-    Listing listing = source_->List().value_or(Listing());
-    std::ranges::sort(listing.files, {}, &SourceFile::path);
-    std::map<std::string, std::vector<SourceFile>> folders;
-    for (SourceFile& file : listing.files) folders[FolderOf(file.path)].push_back(std::move(file));
+    FilesByFolder folders = ListByFolder(*source_);
     std::erase_if(runs_, [&](const auto& entry) { return !folders.contains(entry.first); });
     for (auto& [folder, files] : folders) runs_[folder].SetFiles(std::move(files));
   }

@@ -1,8 +1,11 @@
 #include "summaryd/provider/run_series.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/base/status.h"
 #include "summaryd/provider/values.h"
 
 namespace summaryd {
@@ -37,11 +40,11 @@ void RunSeries::StartOver() {
   series_.clear();
   progress_ = std::vector<Progress>(files_.size());
   start_.reset();
-  is_thin_ = false;
+  must_reread_ = false;
 }
 
 void RunSeries::Update(Source& source, Instant deadline) {
-  if (!ReadFiles(source, deadline) || !is_thin_) return;
+  if (!ReadFiles(source, deadline) || !must_reread_) return;
   StartOver();
   ReadFiles(source, deadline);
 }
@@ -49,7 +52,8 @@ void RunSeries::Update(Source& source, Instant deadline) {
 bool RunSeries::ReadFiles(Source& source, Instant deadline) {
   for (uint32_t index = 0; index < files_.size(); ++index) {
     const SourceFile& file = files_[index];
-    if (progress_[index].size == file.size) continue;
+    Progress& progress = progress_[index];
+    if (progress.size == file.size) continue;
     const auto read = [&](uint64_t offset, size_t size) -> absl::StatusOr<std::string> {
       if (Now() > deadline) return absl::DeadlineExceededError("");
       return source.Read(file.path, offset, size);
@@ -57,11 +61,15 @@ bool RunSeries::ReadFiles(Source& source, Instant deadline) {
     const auto observe = [&](const Event& event, uint64_t begin, uint64_t) {
       Observe(event, {.file = index, .offset = begin});
     };
-    // What cannot be read is for `summaryd check` to report.
-    if (absl::IsDeadlineExceeded(
-            progress_[index].scanner.ScanFile(read, file.size, EventsOfFrames(observe))))
-      return false;
-    progress_[index].size = file.size;
+    const uint64_t offset = progress.scanner.offset();
+    const absl::Status status = progress.scanner.ScanFile(read, file.size, EventsOfFrames(observe));
+    // Points that come after those of a later file would remove them, as a resume does.
+    must_reread_ |= progress.has_failed && progress.scanner.offset() != offset;
+    if (absl::IsDeadlineExceeded(status)) return false;
+    if (!status.ok() && !progress.has_failed)
+      spdlog::warn("{}; its charts lack points until it can be read", MessageOf(status));
+    progress.has_failed = !status.ok();
+    if (status.ok()) progress.size = file.size;
   }
   return true;
 }
@@ -69,7 +77,8 @@ bool RunSeries::ReadFiles(Source& source, Instant deadline) {
 uint64_t RunSeries::BytesLeft() const {
   uint64_t left = 0;
   for (size_t i = 0; i < files_.size(); ++i) {
-    if (progress_[i].size != files_[i].size) left += files_[i].size - progress_[i].scanner.offset();
+    if (progress_[i].size != files_[i].size && !progress_[i].has_failed)
+      left += files_[i].size - progress_[i].scanner.offset();
   }
   return left;
 }
@@ -138,7 +147,7 @@ void RunSeries::Add(const Event& event, const EventValue& value, uint32_t index,
     return back.position <= position && back.step >= event.step;
   });
   steps_back.push_back({.position = position, .step = event.step});
-  is_thin_ = true;
+  must_reread_ = true;
 }
 
 std::optional<tb::Summary::Value> ReadValue(Source& source, const SourceFile& file, uint64_t offset,

@@ -70,7 +70,8 @@ class RunSeries {
  private:
   struct Progress {
     FrameScanner scanner;
-    uint64_t size = 0;  // What the file had when it was last read to its end.
+    uint64_t size = 0;        // What the file had when it was last read to its end.
+    bool has_failed = false;  // The last read did. Each update tries again.
   };
 
   void StartOver();
@@ -84,7 +85,7 @@ class RunSeries {
   absl::node_hash_map<std::string, Series> series_;
   // Those that left too thin a sample, by tag. The next reading leaves out what they remove.
   std::map<std::string, std::vector<StepBack>> steps_back_;
-  bool is_thin_ = false;
+  bool must_reread_ = false;
   size_t points_ = 1000;  // What TensorBoard asks for by default.
   std::optional<double> start_;
 };

@@ -20,8 +20,11 @@ v1::ListIncidentsResponse LogdirJournals::List(uint64_t known_version, Covers co
     Folder& folder = folders_[location.relative];
     if (const uint64_t size = SizeOfJournals(location.path()); size != folder.size) {
       JournalReader reader;
-      reader.ReadFolder(RealDisk(), location);
-      folder = {.size = size, .incidents = reader.Incidents(), .problems = reader.problems()};
+      // With no size, the next call tries again, and its version differs if that works.
+      const bool is_read = reader.ReadFolder(RealDisk(), location);
+      folder = {.size = is_read ? size : 0,
+                .incidents = reader.Incidents(),
+                .problems = reader.problems()};
     }
     version = StableHash(absl::StrCat(version, " ", folder.size, " ", location.relative)) | 1U;
     seen.push_back(&folder);

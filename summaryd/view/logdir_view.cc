@@ -66,12 +66,9 @@ Json LogdirView::Answer(const Json& question, Covers covers) try {
 
 void LogdirView::List() {
   if (Now() < listed_ + std::chrono::milliseconds(500)) return;
-  files_.clear();
   if (!source_) source_ = OpenSource(logdir_, {}).value_or(nullptr);
   if (!source_) return;  // TensorBoard may be started before the job.
-  Listing listing = source_->List().value_or(Listing());
-  std::ranges::sort(listing.files, {}, &SourceFile::path);
-  for (SourceFile& file : listing.files) files_[FolderOf(file.path)].push_back(std::move(file));
+  files_ = ListByFolder(*source_);
   listed_ = Now();
 }
 
@@ -79,8 +76,12 @@ const LogdirView::FileSummary& LogdirView::SummaryOf(const SourceFile& file) {
   FileSummary& summary = summaries_[file.path];
   if (std::exchange(summary.size, file.size) == file.size) return summary;
   const auto scan = [&](uint64_t offset, size_t size, EventsOfFrames::OnEvent on_event) {
-    FrameScanner(offset).Scan(source_->Read(file.path, offset, size).value_or(""),
-                              EventsOfFrames(on_event));
+    const absl::StatusOr<std::string> bytes = source_->Read(file.path, offset, size);
+    if (bytes.ok()) {
+      FrameScanner(offset).Scan(*bytes, EventsOfFrames(on_event));
+    } else {
+      summary.size = 0;  // The next call tries again.
+    }
   };
   if (!summary.header) {
     scan(0, 16 * kKiB, [&](const Event& event, uint64_t, uint64_t) {
@@ -105,7 +106,7 @@ const LogdirView::Journals& LogdirView::JournalsIn(const std::string& folder,
   if (const uint64_t size = SizeOfJournals(location.path());
       std::exchange(journals.size, size) != size) {
     JournalReader reader;
-    reader.ReadFolder(RealDisk(), location);
+    if (!reader.ReadFolder(RealDisk(), location)) journals.size = 0;  // The next call tries again.
     journals.incidents = reader.Incidents();
     journals.problems = reader.problems();
   }

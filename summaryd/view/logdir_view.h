@@ -58,7 +58,7 @@ class LogdirView {
 
   std::string logdir_;
   std::unique_ptr<Source> source_;
-  std::map<std::string, std::vector<SourceFile>> files_;  // By folder.
+  FilesByFolder files_;
   Instant listed_;
   std::map<std::string, FileSummary> summaries_;
   std::map<std::string, Journals> journals_;

@@ -1,8 +1,7 @@
 """The data provider, through TensorBoard's own client and against its own loader."""
 
-import base64
-import json
 import math
+import os
 
 import grpc
 import numpy as np
@@ -15,6 +14,7 @@ from tensorboard.data.provider import RunTagFilter
 from support import events
 from support.board import Board
 from support.provider import Provider
+from support.sandbox import SUMMARYD, Child
 from support.waiting import wait_for
 
 EVERY_KIND = """
@@ -185,6 +185,39 @@ def test_each_request_sees_the_files_as_they_are(box, provider):
     assert provider.call("list_runs") == []
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="it drops a capability of root's")
+def test_files_that_could_not_be_read_are_read_once_they_can(box):
+    box.run("summaryd.SummaryWriter('logs/bad').add_scalar('loss', nan, 0)")
+    locked = [write(box, range(5)), *box.logdir.glob("bad/*"), *box.logdir.glob("bad/.*journal*")]
+    write(box, [5, 6], first_step=5, name="2")
+    for path in locked:
+        path.chmod(0)
+    box.use_daemon()
+    bound = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    daemon = Child(
+        box, [*bound, SUMMARYD, "serve", "--logdir", box.logdir, "--listen", box.address]
+    )
+    assert "listening on" in daemon.read_line()
+    provider = Provider(box.address)
+
+    def seen():
+        (run,) = (x for x in provider.ask(what="overview")["runs"] if x["name"] == "bad")
+        listed = box.cli("alerts", "--address", box.address, expect=None).stdout
+        return (
+            list(provider.scalars("run")),
+            run["checked"],
+            len(run["incidents"]),
+            "loss" in listed,
+        )
+
+    assert seen() == seen() == ([5, 6], False, 0, False)
+    assert daemon.stderr.count("events.out.tfevents.1: Permission denied") == 1
+    assert provider.ask(what="progress")["bytes_left"] == 0
+    for path in locked:
+        path.chmod(0o644)
+    assert seen() == (list(range(7)), True, 1, True)
+
+
 def test_filters_and_limits(box, provider):
     write(box, [1], run="a")
     write(box, [1], run="b")
@@ -228,15 +261,13 @@ def test_a_token_reads_only_what_it_may_blobs_and_the_tab_included(box):
     with pytest.raises(errors.NotFoundError):
         limited.blob(keys["ab"])
 
-    def ask(**question):
-        key = base64.urlsafe_b64encode(json.dumps(question).encode()).decode()
-        return json.loads(limited.blob(f"ask.{key}"))
-
-    assert [run["name"] for run in ask(what="overview")["runs"]] == ["a/1"]
+    assert [run["name"] for run in limited.ask(what="overview")["runs"]] == ["a/1"]
     hidden = box.alerts("logs/ab")[0]["id"]
-    assert "may not" in ask(what="incident", run="ab", id=hidden)["error"]
-    assert "may not" in ask(what="heat_map", folder="ab")["error"]
-    assert ask(what="heat_map", folder="a/../ab") == {"kinds": []} and "error" in ask(what=3)
+    assert "may not" in limited.ask(what="incident", run="ab", id=hidden)["error"]
+    assert "may not" in limited.ask(what="heat_map", folder="ab")["error"]
+    assert limited.ask(what="heat_map", folder="a/../ab") == {
+        "kinds": []
+    } and "error" in limited.ask(what=3)
     with pytest.raises(errors.PermissionDeniedError, match="--read"):
         Provider(box.address, job).call("list_runs")
     trainer = box.trainer("run='a/2'", reader)

@@ -1,5 +1,6 @@
 """TensorBoard's own client of a data provider."""
 
+import base64
 import json
 from pathlib import Path
 
@@ -35,6 +36,11 @@ class Provider:
 
     def blob(self, key):
         return self._provider.read_blob(RequestContext(), key)
+
+    def ask(self, **question):
+        """As the Numerics tab does."""
+        key = base64.urlsafe_b64encode(json.dumps(question).encode()).decode()
+        return json.loads(self.blob(f"ask.{key}"))
 
     def scalars(self, run, tag="loss", points=1000):
         runs = self.call("read_scalars", plugin_name="scalars", downsample=points)
