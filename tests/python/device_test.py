@@ -84,7 +84,9 @@ def test_an_image_has_the_same_pixels_and_alerts_with_its_counts(box, writer, de
     assert writer.flush(30)
     writer.add_images("host", pixels, 4)
     assert writer.flush(30)
-    assert stored(writer, "device")[0].image == stored(writer, "host")[0].image
+    # ISA-L can compress the same pixels to other bytes from one call to the next.
+    ours, host = (events.pixels(stored(writer, tag)[0].image) for tag in ("device", "host"))
+    assert ours.tolist() == host.tolist()
     first = box.alerts()[0]["first"]
     assert [first[key] for key in ("name", "step", "nan", "neg_inf", "size")] == [
         "device",

@@ -2,17 +2,16 @@
 
 import decimal
 import fractions
-import io
 import math
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 from torch.utils.tensorboard import summary as torch_summary
 
 from support import events
+from support.events import pixels
 
 FLOAT_MAX = float(np.finfo(np.float32).max)
 DTYPES = "float64 float32 float16 bfloat16 int8 int16 int32 int64 uint8 bool".split()  # noqa: SIM905
@@ -37,12 +36,6 @@ def assert_same_histogram(ours, values, bins):
     assert ours.sum_squares == pytest.approx(theirs.sum_squares)
     # Terms that cancel leave a rounding error that scales with their size, not with the sum's.
     assert ours.sum == pytest.approx(theirs.sum, abs=1e-12 * math.sqrt(theirs.sum_squares))
-
-
-def pixels(image):
-    decoded = np.asarray(Image.open(io.BytesIO(image.encoded_image_string)))
-    assert decoded.shape == (image.height, image.width, image.colorspace)
-    return decoded
 
 
 def make_array(framework, exact, dtype):

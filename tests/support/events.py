@@ -1,12 +1,15 @@
 """Reads event files with TensorBoard's own messages, and verifies every checksum."""
 
+import io
 import struct
 import time
 from pathlib import Path
 
 import crc32c
+import numpy as np
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
+from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event
 
 
@@ -51,6 +54,12 @@ def scalars(folder, tag="loss"):
 
 def steps(folder, tag="loss"):
     return [step for step, _ in values(folder, tag)]
+
+
+def pixels(image):
+    decoded = np.asarray(Image.open(io.BytesIO(image.encoded_image_string)))
+    assert decoded.shape == (image.height, image.width, image.colorspace)
+    return decoded
 
 
 def alert_texts(folder):
