@@ -32,7 +32,9 @@ void SkipCounter::Dropped(const Skips& skips, const TaggedFinding& cause,
       std::abs(cause.unix_seconds - reported_unix_seconds_) >= kSecondsBetweenReports) {
     Report(out);
   }
-  if (stalls) out.emplace_back(stall_).finding.skips.for_damage = kMaxSkips;
+  if (!stalls) return;
+  stall_.unix_seconds = cause.unix_seconds;  // Its incident opens now, after that of the cause.
+  out.emplace_back(stall_).finding.skips.for_damage = kMaxSkips;
 }
 
 void SkipCounter::Updated(int64_t step, double unix_seconds, std::vector<TaggedFinding>& out) {
