@@ -70,20 +70,13 @@ void SpikeDetector::Add(const Rule& rule, double value) {
 }
 
 void SpikeDetector::Remember(const Rule& rule, double value) {
-  // A binary search with no branch on the values, which a processor could not predict.
-  const auto place_of = [&](double wanted) {
-    size_t begin = 0;
-    for (size_t size = sorted_.size() + 1; size > 1; size -= size / 2)
-      begin += (size / 2) * static_cast<size_t>(sorted_[begin + (size / 2) - 1] < wanted);
-    return sorted_.begin() + static_cast<ptrdiff_t>(begin);
-  };
   if (window_.size() < rule.window) {
     window_.push_back(value);
   } else {
-    sorted_.erase(place_of(std::exchange(window_[oldest_], value)));
+    sorted_.erase(std::ranges::lower_bound(sorted_, std::exchange(window_[oldest_], value)));
     if (++oldest_ == window_.size()) oldest_ = 0;
   }
-  sorted_.insert(place_of(value), value);
+  sorted_.insert(std::ranges::lower_bound(sorted_, value), value);
 }
 
 std::optional<double> SpikeDetector::Observe(const Rule& rule, double value) {
