@@ -55,7 +55,7 @@ def main() -> None:
             print()
         finally:
             daemon.terminate()
-    print(f"To look again: {SUMMARYD.with_name('tensorboard')} --logdir {logdir}")
+    print(f"To look again: {SUMMARYD} tensorboard {logdir}")
 
 
 if __name__ == "__main__":

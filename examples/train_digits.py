@@ -3,7 +3,7 @@
 The loss takes the log of a softmax. Once the model is sure enough of itself, a probability
 underflows to 0, and 0 * log(0) is NaN. `log_softmax` would have been safe.
 
-    python examples/train_digits.py && tensorboard --logdir runs
+    python examples/train_digits.py && summaryd tensorboard runs
 """
 
 import argparse
