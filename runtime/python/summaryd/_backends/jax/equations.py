@@ -66,6 +66,20 @@ def lines_of(eqn: Any) -> Iterator[tuple[str, int]]:
     )
 
 
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried.
+
+    JAX 0.11 has no such parameters. But only what is stacked has an axis that the body lacks.
+    """
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
+
+    body = opened(eqn.params["jaxpr"])[0]
+    carried = unstacked(eqn.outvars, body.outvars)
+    return unstacked(eqn.invars, body.invars) - carried, carried
+
+
 def has_backward(jaxpr: Any) -> bool:
     return any(map(_holds_backward, opened(jaxpr)[0].eqns))
 

@@ -183,7 +183,7 @@ class _Replay:
 
     def _scan(self, eqn: Any, args: list[Any], context: _Context) -> list[Any]:
         params = eqn.params
-        fixed, carried = params["num_consts"], params["num_carry"]
+        fixed, carried = equations.scan_counts(eqn)
         carry, stacked = args[fixed : fixed + carried], args[fixed + carried :]
         rows: dict[int, Sequence[Any]] = {}
         for index in sorted(range(params["length"]), reverse=params["reverse"]):
