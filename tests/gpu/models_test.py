@@ -166,6 +166,7 @@ model = net(unit=lambda x: x / x.sum(-1, keepdim=True)).to(device)
 writer = summaryd.SummaryWriter("run")
 train(model, data(0.0).to(device), on_nonfinite="skip", log_every=1)
 assert all(getattr(x, "_local_tensor", x).isfinite().all() for x in model.parameters())
+dist.barrier()
 dist.destroy_process_group()
 """
 SHARD = """

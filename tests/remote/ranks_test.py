@@ -151,6 +151,7 @@ def main(rank):
                 model(torch.ones(2)).sum().backward()
                 optimizer.step()
                 watch.step()
+    dist.barrier()
     dist.destroy_process_group()
 
 if __name__ == "__main__":
@@ -200,6 +201,8 @@ if torch.distributed.get_rank() == 0:
 for _ in range(3):
     model(torch.ones(2)).sum().backward()
     optimizer.step()
+# Gloo aborts the process if one of its threads frees a Python tensor while Python exits.
+torch.distributed.barrier()
 torch.distributed.destroy_process_group()
 """)
     job = Child(

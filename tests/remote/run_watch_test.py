@@ -221,6 +221,7 @@ def test_ranks_meet_in_the_run_of_rank_0(box, flags):
             (model(x) + 1 + 50 * (rank and step == 50)).square().mean().backward()
             optimizer.step()
         open(f"weights{rank}", "w").write(str(model.module[2].bias.item()))
+        torch.distributed.barrier()
         torch.distributed.destroy_process_group()
     """
     torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"
