@@ -208,7 +208,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("flags", [[], ["--on-nonfinite", "skip", "--skip-spikes"]], ids=str)
-def test_ranks_meet_in_the_run_of_rank_0(box, flags):
+def test_ranks_meet_in_the_run_of_rank_0(box, network, flags):
     code = """
         from torch.utils.tensorboard import SummaryWriter
         torch.distributed.init_process_group("gloo")
@@ -224,11 +224,9 @@ def test_ranks_meet_in_the_run_of_rank_0(box, flags):
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
     """
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"
-    address = "--master-addr", box.host, "--master-port", "7007"
-    start(
-        box, TORCH + textwrap.dedent(code), "--watch", *flags, launcher=(*torchrun, *address)
-    ).finish()
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+    launcher = *network.node.enter, *torchrun
+    start(box, TORCH + textwrap.dedent(code), "--watch", *flags, launcher=launcher).finish()
     incident = the_incident(box)
     assert place_of(incident)[:3] == (BAD, "1", "div")
     assert (incident["run"], incident["first"]["rank"]) == ("logs", 1)
