@@ -63,6 +63,9 @@ for x in batches():
     scaler.step(optimizer)
     scaler.update()
 """
+COMPILED_UPDATE = LOOP.replace("optimizer.step()", "update()").replace(
+    "for x", "update = torch.compile(lambda: optimizer.step(), backend='aot_eager')\nfor x"
+)
 TRAINER = f"""
 import transformers
 class Model(nn.Module):
@@ -114,6 +117,7 @@ JOBS = {
     "GAN": (GAN.format(every=1), "generator.1"),
     "GAN with several turns of the critic": (GAN.format(every=3), "generator.1"),
     "scaler and micro-batches": (SCALED, "1"),
+    "compiled update": (COMPILED_UPDATE, "1"),
     "Transformers": (TRAINER, "net.1"),
     "Lightning": (LIGHTNING, "net.1"),
     "Stable-Baselines3": (BASELINES, "features_extractor.net.1"),
@@ -148,6 +152,26 @@ def test_the_step_the_place_the_op_and_the_line(box, job):
 def test_a_healthy_twin_gives_nothing(box, job):
     done = start(box, TORCH + JOBS[job][0], "--watch", twin="healthy").finish()
     assert box.alerts(".", "--severity", "warning") == [] and "summaryd: warning" not in done.stderr
+
+
+@pytest.mark.parametrize("has_scaler", [False, True])
+def test_a_step_that_is_compiled_as_a_whole(box, has_scaler):
+    code = f"""
+        model, scaler = network(), torch.amp.GradScaler("cpu", enabled={has_scaler})
+        optimizer = torch.optim.Adam(model.parameters())
+        @torch.compile(backend="aot_eager")
+        def step(x):
+            optimizer.zero_grad()
+            scaler.scale(model(x).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        for x in batches(12):
+            step(x)
+    """
+    done = start(box, TORCH + textwrap.dedent(code), "--watch").finish()
+    assert "recompile_limit" not in done.stderr
+    (incident,) = box.alerts(".", "--tensor", "loss")
+    assert place_of(incident)[:2] == (BAD, "loss")
 
 
 def test_it_changes_no_result_and_names_its_run(box):

@@ -240,6 +240,57 @@ def test_compile_gets_no_break_and_no_recompilation(box, writer, capfd, how):
     assert capfd.readouterr().err.count("cannot see inside") == is_hidden
 
 
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_a_compiled_update_is_skipped_with_no_more_graphs(box, writer, whole_step):
+    def graphs_of(watched):
+        torch._dynamo.reset()
+        backend, model = CompileCounterWithBackend("aot_eager"), net(length=length)
+        optimizer = torch.optim.Adam(model.parameters())
+        watch = watched and summaryd.watch(model, optimizer, on_nonfinite="skip")
+
+        def update():
+            nn.utils.clip_grad_value_(model.parameters(), 1)
+            optimizer.step()
+
+        def step(x):
+            optimizer.zero_grad()
+            (loss := squared(model(x))).backward()
+            (update if whole_step else compiled)()
+            return loss
+
+        compiled = torch.compile(step if whole_step else update, backend=backend)
+        for x in data(0.0):
+            loss = (compiled if whole_step else step)(x)
+            if watch:
+                watch.step(loss)
+        assert model.fc.weight.isfinite().all() == watched
+        return backend.frame_count
+
+    assert graphs_of(watched=False) == graphs_of(watched=True)
+    assert cause(box, writer)[1:] == (BAD, "backward", "fc.weight" if whole_step else "length")
+
+
+def test_an_update_with_fullgraph_still_runs_and_is_warned_of(box, writer, capfd):
+    class Plain(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight -= 0.01 * weight.grad
+
+    torch._dynamo.reset()
+    model = net(length=length)
+    optimizer = Plain(model.parameters(), {})
+    watch = summaryd.watch(model, optimizer)
+    update = torch.compile(lambda: optimizer.step(), backend="eager", fullgraph=True)
+    for x in data(0.0):
+        optimizer.zero_grad()
+        (loss := squared(model(x))).backward()
+        update()
+        watch.step(loss)
+    assert cause(box, writer)[:2] == ("critical", BAD)
+    assert capfd.readouterr().err.count("compiled with fullgraph=True") == 1
+
+
 def test_a_watch_that_comes_and_goes_recompiles_nothing(writer):
     torch._dynamo.reset()
     backend = CompileCounterWithBackend("eager")

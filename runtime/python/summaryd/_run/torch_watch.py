@@ -17,7 +17,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import optimizer as torch_optimizer
 
 from summaryd._backends import dispatch
-from summaryd._backends.torch import calls, internals, ranks, tensors
+from summaryd._backends.torch import calls, compiled, internals, ranks, tensors
 from summaryd._run import settings, torch_models
 from summaryd._watch import engine
 from summaryd._writer import port
@@ -54,6 +54,7 @@ class _Steps:
         self._updated.add(id(optimizer))
         self._has_ended = False
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after_update(self) -> None:
         if not self._has_ended and (self._expected <= self._updated or self._watch.is_troubled):
             self._has_ended = True
@@ -74,8 +75,12 @@ class _AutoWatch:
         self._updating: Any = None
         self._scaled: weakref.ref[Tensor] | None = None
         self._starts, self._next_start, self._watches_opened = 0, 0.0, 0
-        torch_optimizer.register_optimizer_step_pre_hook(self._before_update)
-        torch_optimizer.register_optimizer_step_post_hook(self._after_update)
+        torch_optimizer.register_optimizer_step_pre_hook(
+            compiled.optimizer_hook(self._before_update)
+        )
+        torch_optimizer.register_optimizer_step_post_hook(
+            compiled.optimizer_hook(self._after_update)
+        )
         _wrap(torch.autograd, "backward", self._backward)
         _wrap(GradScaler, "scale", self._scale)
         _wrap(GradScaler, "step", self._scaler_step)
@@ -158,6 +163,7 @@ class _AutoWatch:
             self._is_listening = False
             calls.forget(self)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_loss(self, value: Any) -> None:
         self._catch_up()
         for loss in tensors.tensors_in(value) if self._watch is not None else ():
@@ -185,8 +191,9 @@ class _AutoWatch:
             self._scaled = weakref.ref(scaled)
         return scaled
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_update(self, optimizer: Any, *_: Any) -> None:
-        if torch.compiler.is_compiling() or calls.replaying or self._is_in_scaler:
+        if calls.replaying or self._is_in_scaler:
             return
         self._catch_up(optimizer)
         # A subclass's step() may call that of its base, with the hooks again.
@@ -195,7 +202,7 @@ class _AutoWatch:
             self._steps.before_update(optimizer)
 
     def _after_update(self, optimizer: Any, *_: Any) -> None:
-        if torch.compiler.is_compiling() or calls.replaying or self._is_in_scaler:
+        if calls.replaying or self._is_in_scaler:
             return
         self._updating = None
         if self._steps and id(optimizer) in self._watched:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,24 @@ from summaryd import _native
 from summaryd._backends.torch import calls, internals
 from summaryd._backends.torch.forward import Forward
 from summaryd._backends.torch.session import Session
+from summaryd._writer.errors import warn_once
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _hides_update() -> bool:
+    """The compiler runs this as it traces, and keeps the answer."""
+    if hides := internals.forbids_graph_breaks():
+        warn_once(
+            "a watch cannot see or stop an update that is compiled with fullgraph=True. Compile the "
+            "optimizer's step without it"
+        )
+    return hides
+
+
+def optimizer_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Has a hook run eagerly in a compiled `optimizer.step()`, which has graph breaks anyway."""
+    eager = torch.compiler.disable(hook)  # type: ignore[no-untyped-call]
+    return lambda *args: None if torch.compiler.is_compiling() and _hides_update() else eager(*args)
 
 
 class CompiledCalls:

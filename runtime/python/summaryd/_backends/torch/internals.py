@@ -43,6 +43,22 @@ OUTSIDE_GRAPHS: dict[str, Any] = (
 )
 
 
+def forbids_graph_breaks() -> bool:
+    """While torch.compile traces: whether it has `fullgraph=True`."""
+    tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    return bool(tracer.one_graph)
+
+
+def never_compile_alone(function: Any) -> None:
+    """torch.compile may inline it, but makes no graph of it or its callees after a graph break."""
+    from torch._dynamo import eval_frame
+
+    frames: Any = eval_frame
+    if hasattr(frames, "FrameExecStrategy"):  # PyTorch 2.5 has none.
+        skips = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP)
+        frames.set_code_exec_strategy(function.__code__, skips)
+
+
 def in_backward() -> bool:
     return _graph_task_id() != -1
 

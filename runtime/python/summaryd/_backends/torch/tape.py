@@ -110,6 +110,9 @@ class _Mode(torch.overrides.TorchFunctionMode):
         return self._tape.call(func, args, kwargs or {})
 
 
+internals.never_compile_alone(_Mode.__torch_function__)
+
+
 class Tape:
     """It records the thread that made it."""
 

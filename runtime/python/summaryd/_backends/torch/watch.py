@@ -84,9 +84,10 @@ class TorchWatch(Session):
         self.undo.callback(calls.forget, self._forward)
         self.undo.callback(self._state.set_hooks, False)
         self.undo.enter_context(scalers.listening(self._on_scaler))
+        before, after = map(compiled.optimizer_hook, (self._before_update, self._after_update))
         for optimizer in self._optimizers:
-            self.undo.enter_context(optimizer.register_step_pre_hook(self._before_update))
-            self.undo.enter_context(optimizer.register_step_post_hook(self._after_update))
+            self.undo.enter_context(optimizer.register_step_pre_hook(before))
+            self.undo.enter_context(optimizer.register_step_post_hook(after))
         if self._tape is not None:
             self.undo.callback(self._tape.clear)
             self.undo.callback(self._tape.pause)
@@ -270,8 +271,6 @@ class TorchWatch(Session):
                     self._tape.add_loss(loss)
 
     def _before_update(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling():
-            return None
         self._pause_tape()
         if self.in_capture():
             if self._stops_updates:
@@ -301,6 +300,7 @@ class TorchWatch(Session):
             return (args[0], guarded, *args[2:]), kwargs
         return args, {**kwargs, "closure": guarded}
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _guard(self, optimizer: Any, source: tuple[str, int] | None) -> None:
         """Runs between the backward pass and the update, while the weights are the old ones."""
         with self.own_work:
@@ -348,7 +348,7 @@ class TorchWatch(Session):
         return self._tape is not None and self._tape.has_backward
 
     def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling() and not self.in_capture():
+        if not self.in_capture():
             self.phase, self._updated_at = Phase.INPUT, _native.next_order()
             if self._tape is not None and self._tape.has_backward:
                 self._tape.note_update()
