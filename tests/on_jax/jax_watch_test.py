@@ -244,6 +244,56 @@ def test_arrays_sharded_over_several_devices(box):
     assert [FAULTY["zero_std"].misses(one) for one in box.alerts()] == [{}]
 
 
+def test_it_sees_inside_pmap_and_shard_map(box):
+    code = """
+        import jax, jax.numpy as jnp
+        from jax.sharding import Mesh, PartitionSpec as P
+        def loss_of(w, x):
+            return jax.lax.pmean(jnp.sqrt(x @ w).mean(), "d")
+        def step(w, x, loss_of=loss_of):
+            loss, gradient = jax.value_and_grad(loss_of)(w, x)
+            return w - 0.01 * gradient, loss
+        def sharded(function):
+            mesh = Mesh(jax.devices(), "d")
+            return jax.shard_map(function, mesh=mesh, in_specs=(P(), P("d")), out_specs=P())
+        for name, step, replicas, row in [
+            ("pmap", jax.pmap(step, "d"), (2,), -1),
+            ("whole", jax.jit(sharded(step)), (), -1),
+            ("loss", jax.jit(lambda w, x, step=step: step(w, x, sharded(loss_of))), (), 0),
+        ]:
+            with summaryd.SummaryWriter(name):
+                watched, w = summaryd.jax.watch(step), jnp.ones((*replicas, 4))
+                for value in (1, 1, row):
+                    w, _ = watched(w, jnp.ones((*replicas, 8, 4)).at[..., 7, :].set(value))
+    """
+    box.run(code, env={"XLA_FLAGS": "--xla_force_host_platform_device_count=2"})
+    found = {
+        x["run"]: (x["severity"], x["step"], x["first"]["phase"], x["first"].get("op"))
+        for x in box.alerts()
+    }
+    assert found == {
+        # JAX 0.6 has a pmap of its own, where later releases use shard_map.
+        "pmap": ("critical", 2, "loss", None if jax.__version_info__ < (0, 7) else "sqrt"),
+        "whole": ("critical", 2, "loss", "sqrt"),
+        "loss": ("critical", 2, "backward", "sqrt"),
+    }
+
+
+@pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="this JAX has no Ref")
+def test_a_step_that_writes_a_ref_does_not_run_twice(box, writer):
+    @summaryd.jax.watch
+    @jax.jit
+    def step(count, x):
+        count[...] += 1
+        return jnp.log(x).sum()
+
+    count = jax.new_ref(jnp.zeros(()))
+    for index in range(STEPS):
+        step(count, jnp.full(2, -1.0 if index == BAD else 1.0))
+    assert count[...] == STEPS
+    assert [(x["step"], x["replay"]) for x in incidents(box, writer)] == [(BAD, "unavailable")]
+
+
 def test_each_watch_points_to_the_other(writer):
     with pytest.raises(TypeError, match=r"summaryd\.jax\.watch\(train_step\)"):
         summaryd.watch(nn.Dense(1))

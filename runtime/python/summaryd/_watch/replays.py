@@ -36,7 +36,8 @@ class Deadline:
 
 def reason_of(error: BaseException) -> str:
     is_own = isinstance(error, Unavailable)
-    return (str(error) if is_own else f"the replay raised {type(error).__name__}: {error}")[:400]
+    reason = str(error) if is_own else f"the replay raised {type(error).__name__}: {error}"
+    return reason[:400].rstrip(".")
 
 
 def examine(watch: Engine, find: Find, is_live: bool = False) -> bool:

@@ -22,6 +22,7 @@ CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+_BODIES = CALLS | {"shard_map": "jaxpr", "xla_pmap": "call_jaxpr"}
 _OF_JAX = ("checkpoint", "rematted_computation", "while", "body", "cond")
 
 
@@ -105,8 +106,8 @@ def passes_of(jaxpr: Any, given: Sequence[Pass] = ()) -> list[Pass]:
     for eqn in jaxpr.eqns:
         if has_transform(stack_of(eqn), "transpose"):
             passes = [Pass.BACKWARD] * len(eqn.outvars)
-        elif eqn.primitive.name in CALLS:
-            passes = passes_of(eqn.params[CALLS[eqn.primitive.name]], of(eqn.invars))
+        elif key := _BODIES.get(eqn.primitive.name):
+            passes = passes_of(eqn.params[key], of(eqn.invars))
         else:
             is_later = any(of(eqn.invars)) or _holds_backward(eqn)
             passes = [Pass.LATER if is_later else Pass.FORWARD] * len(eqn.outvars)

@@ -57,7 +57,11 @@ class Layout:
         names = {i: name_of(leaves[i][0][1:]) for i in self.floats if i not in self.old}
         losses = [i for i, name in names.items() if "loss" in name.lower() and "scale" not in name]
         if not losses:
-            scalars = (i for i in names if leaves[i][1].ndim == 0)
+            # Under pmap or vmap, a scalar has the leading axis that all of the state has.
+            leading = {np.shape(leaves[i][1])[:1] for i in self.old}
+            scalars = [i for i in names if leaves[i][1].ndim == 0] or [
+                i for i in names if leading == {leaves[i][1].shape}
+            ]
             losses = sorted(scalars, key=lambda i: passes[i])[:1]
             names.update(dict.fromkeys(losses, "loss"))
         # The name, subject and phase of each float output.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from summaryd._backends.jax import equations, sums
+from summaryd._backends.jax import equations, shards, sums
 from summaryd._watch.array_origins import ArrayOrigins
 from summaryd._watch.checks import Phase, Site
 from summaryd._watch.origins import Origin, Place, likeliest
@@ -51,6 +51,8 @@ def find_origin(
     if not all(getattr(x, "is_fully_addressable", True) for x in arrays):
         raise Unavailable("the step's arrays span several processes, so one cannot replay it alone")
     jaxpr = jax.make_jaxpr(step)(list(arrays))
+    if any(type(x.aval).__name__ == "AbstractRef" for x in jaxpr.jaxpr.constvars):
+        raise Unavailable("the step uses a jax.Ref, whose old value is gone")
     replay = _Replay(equations.has_backward(jaxpr), own_scopes_only)
     given = [jnp.asarray(x) for x in arrays]
     for array, site in zip(given, sites, strict=True):
@@ -127,13 +129,27 @@ class _Replay:
             return []
         if name == "io_callback":
             raise Unavailable("the step has an io_callback, which must not run twice")
+        if name == "xla_pmap":
+            raise Unavailable("this release of JAX has a pmap that cannot be taken apart")
         variables = {
             x: arg for x, arg in zip(eqn.invars, args, strict=True) if isinstance(x, core.Var)
         }
         alone = jaxpr.replace(constvars=list(variables), invars=[], eqns=[eqn], outvars=eqn.outvars)
         results: list[Any] = jax.core.eval_jaxpr(alone, list(variables.values()))
-        self._follow(name, args, results, context)
+        if name == "shard_map":
+            self._follow_shards(eqn, args, results, context)
+        else:
+            self._follow(name, args, results, context)
         return results
+
+    def _follow_shards(
+        self, eqn: Any, args: list[Any], results: list[Any], context: _Context
+    ) -> None:
+        body, parts = shards.unsharded(eqn, args)
+        for part, whole in zip(parts, args, strict=True):
+            self._copy_origins([part], [whole])
+        for whole, part in zip(results, self.run(body, parts, context), strict=True):
+            self._copy_origins([whole], [part])
 
     def _follow(self, op: str, args: list[Any], results: list[Any], context: _Context) -> None:
         module = equations.module_in(context.stack, self._own_scopes_only)

@@ -22,8 +22,8 @@ def _hides_update() -> bool:
     """The compiler runs this as it traces, and keeps the answer."""
     if hides := internals.forbids_graph_breaks():
         warn_once(
-            "a watch cannot see or stop an update that is compiled with fullgraph=True. Compile the "
-            "optimizer's step without it"
+            "a watch cannot see or stop an update that is compiled with fullgraph=True. Compile "
+            "the optimizer's step without it"
         )
     return hides
 
