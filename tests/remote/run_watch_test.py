@@ -323,3 +323,22 @@ def test_ops_names_the_first_op_and_no_mask_or_constant(box, framework):
     assert (
         first["facts"] == "log of 1 value below 0, the least -1" and first["facts"] in done.stderr
     )
+
+
+def test_ops_passes_over_what_pytorch_makes_and_discards_inside_an_op(box):
+    code = """
+        import torch
+        from torch.nn import functional as F
+        zeros = torch.zeros(2, 3, requires_grad=True)
+        for function in (torch.norm, torch.std, lambda x: x.pow(torch.ones(3)), F.normalize):
+            function(zeros).sum().backward()
+        scores = torch.rand(5, 1, 4, requires_grad=True).log_softmax(2)
+        F.ctc_loss(scores, torch.tensor([[1, 2]]), [5], [2]).backward()
+        assert zeros.grad.isfinite().all()
+        zeros.sqrt().sum().backward()
+        torch.func.vmap(torch.func.grad(torch.sqrt))(torch.zeros(3))
+    """
+    start(box, textwrap.dedent(code), "--ops").finish()
+    assert [place_of(one)[2:] for one in box.alerts()] == [
+        ("sqrt", f"train.py:{n}") for n in (10, 11)
+    ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import re
 import sys
 import threading
 from typing import Any
@@ -12,12 +13,14 @@ from torch import Tensor
 from torch.optim import optimizer as torch_optimizer
 
 from summaryd import _native
-from summaryd._backends.torch import calls, internals, ops
+from summaryd._backends.torch import calls, internals, ops, tensors
 from summaryd._run import op_reports, settings
 from summaryd._watch.checks import Phase
 from summaryd._watch.origins import Origin, Place
 
 _updates: collections.Counter[int] = collections.Counter()  # By the id of the optimizer.
+# After its first result, such an op returns logarithms for its backward pass, which may be -Inf.
+_HAS_WORKSPACE = re.compile("ctc_loss|scaled_dot_product")
 _note_found = functools.cache(settings.note_found)
 
 
@@ -34,8 +37,23 @@ class _Tracer(ops.OpTracer):
 
     def after(self, results: list[Tensor], origins: list[Origin], place: Place) -> None:
         _note_found()
-        if origins:
-            op_reports.report(origins, place, min(_updates.values(), default=None))
+        if not origins or (
+            _HAS_WORKSPACE.search(place.op or "") and not tensors.kinds_in(results[:1])
+        ):
+            return
+        step = min(_updates.values(), default=None)
+        node = internals.running_node()
+        if node is None or place.phase is not Phase.BACKWARD or not node.next_functions:
+            op_reports.report(origins, place, step)
+            return
+
+        # A derivative such as that of norm() divides by 0, and then overwrites those places.
+        def report_if_it_lasts(gradients: Any, _: Any) -> None:
+            is_unreadable = any(map(internals.is_transformed, tensors.tensors_in(gradients)))
+            if is_unreadable or tensors.kinds_in(gradients):
+                op_reports.report(origins, place, step)
+
+        node.register_hook(report_if_it_lasts)
 
 
 def install() -> None:
