@@ -236,3 +236,9 @@ def test_the_recipe_that_lets_a_single_bad_batch_pass(box, bad_steps, stops):
         expect=int(stops),
     )
     assert [a["step"] for a in box.alerts(".", "--severity", "warning")] == [2] * stops
+
+
+def test_a_compiled_loss_does_not_hide_the_op_in_the_model(box, writer):
+    torch._dynamo.reset()
+    train(net(unit=unit), data(0.0), loss_of=torch.compile(squared, backend="aot_eager"))
+    assert found(box, writer) == (BAD, "unit", "div", "reproduced")

@@ -193,13 +193,19 @@ class Replay(OpTracer):
                         self.wrote_buffer = (
                             origin is not None and origin.storage == tensors.storage_of(values)
                         )
+                    # Where the loss cannot be followed, a NaN that the model gave is the best lead.
+                    if self.gap and is_current and isinstance(entry.function, nn.Module):
+                        made = self._origin_of(output) if suspect is None else None
+                        suspect = made if made and made.place.op and made.stats.nan else suspect
                     if is_near_end:
                         met = self._origin_of((args, kwargs, output)) or (
                             self._latest if failed else None
                         )
                         suspect = met if met and not met.intended else suspect
                 if origin is not None:
-                    return self._if_known(origin)
+                    if self._if_known(origin):
+                        return origin
+                    break
                 self._values = {n: x for n, x in self._values.items() if last_use.get(n, 0) > index}
         return suspect and self._if_known(suspect)
 
