@@ -11,6 +11,9 @@ def mlp():
     hidden = [layers.Dense(512, "relu") for _ in range(6)]
     return keras.Sequential([keras.Input((512,)), *hidden, layers.Dense(1)]), (256, 512)
 
+def large_batch():
+    return mlp()[0], (2048, 512)
+
 def convolutions():
     blocks = [[layers.Conv2D(32, 3), layers.BatchNormalization(), layers.ReLU()] for _ in range(3)]
     end = layers.GlobalAveragePooling2D(), layers.Dense(1)
@@ -49,7 +52,7 @@ model.fit(data, steps_per_epoch=12, epochs=1000, verbose=0, callbacks=[Turns(), 
 
 
 def keras(box):
-    for model in ("mlp", "convolutions"):
+    for model in ("mlp", "large_batch", "convolutions"):
         for backend, xla in (
             ("tensorflow", False),
             ("tensorflow", True),
