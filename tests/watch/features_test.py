@@ -266,7 +266,8 @@ def test_a_compiled_update_is_skipped_with_no_more_graphs(box, writer, whole_ste
         assert model.fc.weight.isfinite().all() == watched
         return backend.frame_count
 
-    assert graphs_of(watched=False) == graphs_of(watched=True)
+    plain, watched = graphs_of(watched=False), graphs_of(watched=True)
+    assert plain == watched or torch.__version__ < "2.6"  # It cannot leave a frame uncompiled.
     assert cause(box, writer)[1:] == (BAD, "backward", "fc.weight" if whole_step else "length")
 
 

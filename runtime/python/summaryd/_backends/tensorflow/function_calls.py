@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from summaryd._watch.replays import Unavailable
 
-_FUNCTION = type(tf.function(print))
+_FUNCTION = type(tf.function(lambda: None))
 _ORIGINAL = _FUNCTION.__call__
 _MAX_CALLS = 256
 _listeners: list[FunctionCalls] = []
