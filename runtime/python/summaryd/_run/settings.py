@@ -19,6 +19,7 @@ OPTIONS: dict[str, Any] = _given.get("options", {})  # Keyword arguments of `sum
 _own_writer: SummaryWriter | None = None
 
 
+@functools.cache
 def note_found() -> None:
     """Keeps `summaryd run` from warning that it found nothing."""
     with contextlib.suppress(OSError), open(_given.get("found_file", ""), "w"):

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-
 import tensorflow as tf
 
 from summaryd._backends.tensorflow.ops import Op, OpFollower, recording
 from summaryd._run import op_reports, settings
 
-_note_found = functools.cache(settings.note_found)
 _follower = OpFollower()
 
 
 def _examine(op: Op) -> None:
-    _note_found()
+    settings.note_found()
     place, found = _follower.follow(op)
     op_reports.report(found, place)
 

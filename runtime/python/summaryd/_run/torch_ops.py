@@ -21,7 +21,6 @@ from summaryd._watch.origins import Origin, Place
 _updates: collections.Counter[int] = collections.Counter()  # By the id of the optimizer.
 # After its first result, such an op returns logarithms for its backward pass, which may be -Inf.
 _HAS_WORKSPACE = re.compile("ctc_loss|scaled_dot_product")
-_note_found = functools.cache(settings.note_found)
 
 
 class _Tracer(ops.OpTracer):
@@ -36,7 +35,7 @@ class _Tracer(ops.OpTracer):
         return Place(None, Phase.FORWARD, op, source, None, _native.next_order())
 
     def after(self, results: list[Tensor], origins: list[Origin], place: Place) -> None:
-        _note_found()
+        settings.note_found()
         if not origins or (
             _HAS_WORKSPACE.search(place.op or "") and not tensors.kinds_in(results[:1])
         ):

@@ -31,6 +31,11 @@ def in_capture(device: torch.device) -> bool:
     return is_capturing is not None and bool(is_capturing())
 
 
+def describe_failure(error: RuntimeError) -> str:
+    first_line = str(error).partition("\n")[0]
+    return f"the device failed: {first_line}"
+
+
 class _Buffer:
     """Pinned memory, whose first byte is the flag."""
 
@@ -70,7 +75,7 @@ class Copy:
         buffer.tensor[:1].copy_(torch.ones(1, dtype=torch.uint8, device=device), non_blocking=True)
         self._event = module.Event()
         self._event.record(module.current_stream(device))
-        deferred.on_waiting = _courier.wake
+        deferred.on_waiting = _arrivals.wake
 
     def _has_arrived(self) -> bool:
         buffer = self._buffer
@@ -86,7 +91,7 @@ class Copy:
                 if not in_capture(self._device):
                     self._event.query()  # It raises if the device has failed.
             except RuntimeError as error:
-                self._loss = f"the device failed: {str(error).partition(chr(10))[0]}"
+                self._loss = describe_failure(error)
             waited = time.monotonic() - started
             if self.ready() or waited >= seconds:
                 break
@@ -106,7 +111,7 @@ class Copy:
         return self._host
 
 
-class _Courier:
+class _ArrivalThread:
     """A thread that logs values as they arrive, so that none needs a later call."""
 
     def __init__(self) -> None:
@@ -134,11 +139,11 @@ class _Courier:
 
 
 def _after_fork() -> None:
-    _Courier.__init__(_courier)
+    _ArrivalThread.__init__(_arrivals)
     _unusable.extend(_spare.values())
     _spare.clear()
 
 
-_courier = _Courier()
+_arrivals = _ArrivalThread()
 _unusable: list[Any] = []  # A forked child can neither use nor free its parent's pinned memory.
 os.register_at_fork(after_in_child=_after_fork)

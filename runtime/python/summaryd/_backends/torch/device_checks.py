@@ -18,6 +18,7 @@ from summaryd._backends.torch import internals, tensors
 from summaryd._watch.checks import Check, Site
 from summaryd._watch.step_log import StepLog
 from summaryd._writer import device
+from summaryd._writer.device_copy import describe_failure
 
 _GROUPS_PER_COPY = 256
 
@@ -143,7 +144,7 @@ class DeviceChecks:
                 stacks = [torch.stack([x for g in row for x in g.numbers]) for row in rows]
                 copy = device.Copy(*stacks)
             except RuntimeError as error:  # The job's own next op will raise it too.
-                self._log.lost = f"the device failed: {str(error).partition(chr(10))[0]}"
+                self._log.lost = describe_failure(error)
                 continue
             takers = [[(len(g.numbers), g.take, g.order) for g in row] for row in rows]
             self._log.expect(copy, functools.partial(self._receive, takers))
