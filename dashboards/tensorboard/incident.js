@@ -50,7 +50,7 @@ function facts(incident) {
     ['Facts', first.facts],
     ['Replay', incident.replay && [REPLAYS[incident.replay], incident.replay_note && `: ${incident.replay_note}`]],
     ['Skipped', incident.skipped > 0 && plural(incident.skipped, 'update')],
-    ['Host', [incident.host || 'unknown', hasRanks && `, rank ${first.rank}`]],
+    ['Host', [incident.host || 'unknown', hasRanks && incident.first && `, rank ${first.rank}`]],
     ['Ranks', hasRanks && `${ranges(incident.ranks)} (${plural(incident.ranks.length, 'rank')} affected)`],
     ['Batch', code(incident.evidence)],
     ['Rule', incident.rule !== 'default' && incident.rule],

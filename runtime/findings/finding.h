@@ -104,8 +104,14 @@ struct Spike {
 struct Skips {
   uint64_t for_damage = 0;
   uint64_t for_spikes = 0;
+  uint32_t of_updates = 0;
 
   uint64_t total() const { return for_damage + for_spikes; }
+};
+
+struct UncheckedPart {
+  std::string what;
+  std::string why;
 };
 
 struct Finding {
@@ -125,6 +131,8 @@ struct Finding {
   bool without_scaler = false;
   std::optional<Spike> spike;
   Skips skips;
+  std::optional<UncheckedPart> unchecked;
+  uint32_t watch = 0;
 };
 
 struct TaggedFinding {

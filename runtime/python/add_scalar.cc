@@ -53,6 +53,7 @@ PyObject* AddScalar(PyObject* self, PyObject* const* values, Py_ssize_t count, P
     PythonWriter& writer = *nb::inst_ptr<PythonWriter>(self);
     if (writer.awaits_device || (arguments[4] != nullptr && arguments[4] != Py_False) ||
         IsOnDevice(arguments[1])) [[unlikely]] {
+      if (is_replaying) Py_RETURN_NONE;  // A deferred value would be logged after the replay.
       return UnlessExiting([&] {
         return nb::handle(self)
             .attr("_add_scalar_slowly")(tag, OrNone(arguments[1]), OrNone(arguments[2]),

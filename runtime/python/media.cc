@@ -145,6 +145,7 @@ void AddMesh(PythonWriter& writer, nb::handle tag, const nb::tuple& parts,
 void AddHparams(PythonWriter& writer, const std::string& subrun, const std::vector<Hparam>& hparams,
                 const std::vector<std::string>& metrics, const std::vector<double>& values,
                 int64_t step) {
+  if (is_replaying) return;  // Open no sub-run.
   std::vector<WriterCore::TaggedScalar> scalars;
   for (size_t i = 0; i < metrics.size(); ++i) {
     RaiseIfError(CheckTag(metrics[i]));

@@ -70,6 +70,7 @@ void AddScalar(PythonWriter& writer, nb::handle tag, nb::handle value, nb::handl
 // a device.
 bool AddScalars(PythonWriter& writer, const nb::dict& values, nb::handle step, nb::handle walltime,
                 nb::handle main_tag) {
+  if (is_replaying) return true;  // Open no sub-run, and defer no value.
   // Converting a value runs Python code, which could change the dict and free its keys.
   const auto items = nb::steal<nb::dict>(PyDict_Copy(values.ptr()));
   std::vector<WriterCore::TaggedScalar> scalars;
@@ -168,6 +169,14 @@ void AddText(PythonWriter& writer, nb::handle tag, const nb::bytes& text, nb::ha
       writer.core->AddText(name, {text.c_str(), text.size()}, ToWhen(tag, step, walltime)));
 }
 
+// An error's text may hold lone surrogates, which have no UTF-8.
+void ReportUnchecked(PythonWriter& writer, const nb::str& what, const nb::str& why, int64_t step) {
+  const auto encoded = [](const nb::str& text) {
+    return ToString(nb::cast<nb::bytes>(text.attr("encode")("utf-8", "replace")));
+  };
+  writer.core->ReportUnchecked(encoded(what), encoded(why), step);
+}
+
 bool Flush(PythonWriter& writer, double timeout_seconds) {
   bool flushed = false;
   WaitInterruptibly(
@@ -239,6 +248,10 @@ void Define(nb::module_& module) {
         return nb::bytes(writer.core->log_dir().data(), writer.core->log_dir().size());
       });
 
+  module.def("report_unchecked", ReportUnchecked, "writer"_a, "what"_a, "why"_a, "step"_a)
+      .def(
+          "set_replaying", [](bool on) { is_replaying = on; }, "on"_a)
+      .def("is_replaying", [] { return is_replaying; });
   DefineFunction(module, "check_call", CheckCall);
   module.def("warn", [](const std::string& text) { Tell("warning: " + text); });
   module.def("check_bins", CheckEdges);

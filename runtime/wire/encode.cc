@@ -222,7 +222,14 @@ std::string EncodeFinding(const Point& point, const Finding& finding) {
       pbf_writer skips(message, 17);
       skips.add_uint64(1, finding.skips.for_damage);
       skips.add_uint64(2, finding.skips.for_spikes);
+      if (finding.skips.of_updates > 0) skips.add_uint32(3, finding.skips.of_updates);
     }
+    if (finding.unchecked) {
+      pbf_writer unchecked(message, 18);
+      unchecked.add_string(1, finding.unchecked->what);
+      AddBytes(unchecked, 2, finding.unchecked->why);
+    }
+    if (finding.watch != 0) message.add_uint32(19, finding.watch);
     pbf_writer timing(message, 12);
     timing.add_uint64(1, finding.timing.order);
     timing.add_uint64(2, finding.timing.finite_after_order);

@@ -18,6 +18,7 @@ constexpr double kMaintenanceSeconds = 0.05;
 // The longest that a finding waits for the end of a watch's step.
 constexpr double kLongestStepSeconds = 30;
 constexpr size_t kMaxWarnings = 20;
+constexpr size_t kMaxReportBytes = 600;
 constexpr size_t kKeptImageBytes = 8 * kMiB;
 
 std::string TooLarge(std::string_view tag) {
@@ -51,6 +52,8 @@ absl::Status WriterCore::AddScalar(std::string_view tag, double value, const Whe
 }
 
 absl::Status WriterCore::LogScalar(const Call& call, double value) {
+  if (is_replaying) [[unlikely]]
+    return absl::OkStatus();
   {
     const WritersLock lock;
     if (TryLogScalar(call, value)) [[likely]]
@@ -158,6 +161,7 @@ absl::Status WriterCore::AddText(std::string_view tag, std::string_view text, co
 }
 
 void WriterCore::Purge(int64_t step) {
+  if (is_replaying) return;
   const WritersLock lock;
   pending_purge_step_ = step;
   Maintain(UnixSeconds());
@@ -165,6 +169,7 @@ void WriterCore::Purge(int64_t step) {
 
 absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::string_view record,
                              Weight weight, std::string_view reason) {
+  if (is_replaying) return absl::OkStatus();
   const Point& point = call.point;
   if (!std::isfinite(point.wall_time_unix_seconds)) {
     return About(point.tag, Invalid("the wall time is %f", point.wall_time_unix_seconds));
@@ -204,6 +209,7 @@ absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::stri
 
 absl::Status WriterCore::Tap(std::string_view tag, const Stats& stats, int64_t step, uint64_t order,
                              bool may_be_mask) {
+  if (is_replaying) return absl::OkStatus();
   const WritersLock lock;
   SUMMARYD_ASSIGN_OR_RETURN(TagChecker::Tag* const state, tags_.FindOrAdd(tag, step));
   MaintainIfDue(UnixSeconds());
@@ -262,6 +268,22 @@ void WriterCore::ReportStep(std::span<const TaggedFinding> findings, int64_t ste
 void WriterCore::ReportFindings(std::span<const TaggedFinding> findings) {
   const WritersLock lock;
   ReportAll(findings);
+}
+
+void WriterCore::ReportUnchecked(std::string_view what, std::string_view why, int64_t step) {
+  Finding finding;
+  finding.harm = Harm::kNone;
+  finding.unchecked = {.what = RepairUtf8(what, kMaxReportBytes),
+                       .why = RepairUtf8(why, kMaxReportBytes)};
+  const Point point = {.tag = "watch", .step = step, .wall_time_unix_seconds = UnixSeconds()};
+  const WritersLock lock;
+  Maintain(point.wall_time_unix_seconds);
+  if (Append(EncodeFinding(point, finding), Weight::kUrgent)) {
+    stream_->link->dir()->RingUrgently();
+  } else {
+    WarnOnce(absl::StrFormat("the watch failed, so %s (%s)", Printable(what, kMaxReportBytes),
+                             Printable(why, kMaxReportBytes)));
+  }
 }
 
 void WriterCore::ReportAll(std::span<const TaggedFinding> findings) {

@@ -29,6 +29,10 @@ struct When {
 // A wrong call's error, with its tag in front.
 absl::Status About(std::string_view tag, const absl::Status& status);
 
+// While this is set, the thread's Add, Tap and Purge calls do nothing, on any writer. A watch sets
+// it while it runs a step's code again.
+inline thread_local bool is_replaying = false;
+
 struct StopRequest {
   std::string incident;
   std::string text;
@@ -84,6 +88,8 @@ class WriterCore final : public Process::Member {
                   bool skipped);
   // For the middle of a step.
   void ReportFindings(std::span<const TaggedFinding> findings);
+  // Reports that an error has turned a part of a watch off.
+  void ReportUnchecked(std::string_view what, std::string_view why, int64_t step);
   absl::Status AddMagnitudes(std::span<const Magnitudes> rows, double unix_seconds);
   // Reports the held values as harmless. For a flush within a step that the scaler is about to
   // skip.

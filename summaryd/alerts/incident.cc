@@ -250,6 +250,11 @@ bool IsEnding(const Incident& incident) {
   return incident.reason() == Incident::REASON_FAILED || incident.reason() == Incident::REASON_DIED;
 }
 
+bool HasLaterExit(const Incident& incident) {
+  return incident.has_exit() && (incident.has_first() || incident.has_unchecked() ||
+                                 incident.reason() == Incident::REASON_QUIET);
+}
+
 bool IsNonfinite(const Incident& incident) {
   return incident.reason() == Incident::REASON_NONFINITE;
 }

@@ -68,6 +68,8 @@ void MarkResolved(v1::Incident& incident, double unix_seconds);
 
 // Whether the incident is about a job that failed or died.
 bool IsEnding(const v1::Incident& incident);
+// Whether the job's exit followed the trouble that the incident is about.
+bool HasLaterExit(const v1::Incident& incident);
 bool IsNonfinite(const v1::Incident& incident);
 // Whether trouble of that severity may be put down to this incident.
 bool CanExplain(const v1::Incident& incident, v1::Incident::Severity severity);

@@ -60,6 +60,8 @@ IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const v1:
     news = Recover(stream, reason, KeyOf(record), seen, note_recovery);
   } else if (stalled) {
     news = OnStall(stream, record, reason, rules);
+  } else if (finding.has_unchecked()) {
+    news = OnUnchecked(stream, record, rules);
   } else if (finding.has_spike()) {
     news = OnWatchedSpike(stream, record, rules);
   } else if (finding.has_skips()) {

@@ -85,6 +85,7 @@ class IncidentBook {
                         Rules rules);
   v1::Incident* OnWatchedSpike(const v1::StreamHeader& stream, const v1::Record& record,
                                Rules rules);
+  v1::Incident* OnUnchecked(const v1::StreamHeader& stream, const v1::Record& record, Rules rules);
   // Gives the incidents of spike rules what a watch saw of the same spike.
   void ShareSpikeEvidence(const v1::StreamHeader& stream);
   void CountSkips(const v1::StreamHeader& stream, const v1::Record& record);

@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "absl/strings/str_format.h"
+#include "summaryd/alerts/grouping.h"
 #include "summaryd/alerts/incident.h"
 #include "summaryd/alerts/incident_book.h"
 
@@ -70,6 +71,31 @@ Incident* IncidentBook::OnWatchedSpike(const v1::StreamHeader& stream, const v1:
   }
   ShareSpikeEvidence(stream);
   return is_new ? incident : nullptr;
+}
+
+Incident* IncidentBook::OnUnchecked(const v1::StreamHeader& stream, const v1::Record& record,
+                                    Rules rules) {
+  constexpr Reason kReason = Incident::REASON_UNCHECKED;
+  const Verdict verdict =
+      VerdictOf(FindRule(rules, kReason, stream.run()), Incident::SEVERITY_WARNING);
+  if (verdict.ignored()) return nullptr;
+  const v1::Finding::Unchecked& report = record.finding().unchecked();
+  const double seen = record.wall_time_unix_seconds();
+  const uint64_t process = ProcessOf(stream);
+  Incident* incident =
+      index_.Latest(List::WithReason(stream.job_id(), kReason), [&](const Incident& other) {
+        return other.unchecked().what() == report.what() &&
+               (Concerns(other, stream) ||
+                std::ranges::count(other.members(), process, &Incident::Member::process) > 0);
+      });
+  if (incident == nullptr) {
+    incident = &Open(stream, kReason, record.sequence(), record.step(), seen);
+    *incident->mutable_unchecked() = report;
+  }
+  index_.EditMember(*incident, stream.stream_id(), record.sequence()).set_process(process);
+  AddRank(*incident, stream.rank());
+  MarkActive(*incident, record.step(), seen);
+  return ApplyVerdict(*incident, verdict) ? incident : nullptr;
 }
 
 void IncidentBook::ShareSpikeEvidence(const v1::StreamHeader& stream) {

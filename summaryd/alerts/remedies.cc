@@ -77,6 +77,11 @@ std::vector<std::string> Remedies(const v1::Incident& incident) {
         "CUDA_LAUNCH_BLOCKING=1, or on the CPU, to get the right one. If a NaN set it off, "
         "summaryd run --ops names the op that made the NaN."};
   }
+  if (incident.reason() == v1::Incident::REASON_UNCHECKED) {
+    return {
+        "The error is summaryd's, and the job goes on without that check. Logged values are still "
+        "checked. Try the latest summaryd, and report the error with your framework's version."};
+  }
   if (incident.has_watched_spike() && incident.skipped() == 0)
     return {"Look at the batch. With skip_spikes=True, the watch drops such an update."};
   if (incident.reason() != v1::Incident::REASON_NONFINITE &&

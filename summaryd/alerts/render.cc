@@ -186,6 +186,12 @@ std::string Headline(const Incident& incident, Quoting quoting) {
         "training has stalled: every update from step ", incident.step(), " on was skipped",
         incident.first().has_watched() ? ", since " + Describe(incident.first(), quoting) : "");
   }
+  if (incident.reason() == Incident::REASON_UNCHECKED) {
+    const v1::Finding::Unchecked& report = incident.unchecked();
+    // `what` may hold a module's name, so it is quoted like any other text from the job.
+    return absl::StrCat("the watch failed, so ", Prose(report.what(), quoting),
+                        report.why().empty() ? "" : " (" + Prose(report.why(), quoting) + ")");
+  }
   if (incident.has_first()) {
     if (incident.ranks_size() < 2 && RankOf(incident) == 0)
       return Describe(incident.first(), quoting);
@@ -242,8 +248,7 @@ std::vector<std::string> Details(const Incident& incident, Quoting quoting) {
     if (!incident.followed().empty()) lines.push_back(FollowersLine(incident, quoting));
     if (incident.followed_count() > kFollowersShown && incident.name_count() > 1)
       lines.push_back("Its tensors: " + NameLines(incident, 0, 700, 1, quoting).front());
-    const bool is_ending = !incident.has_first() && incident.reason() != Incident::REASON_QUIET;
-    if (incident.has_exit() && !is_ending) {
+    if (HasLaterExit(incident)) {
       lines.push_back("Then " + Describe(incident.exit(), "", quoting));
     } else if (!incident.stop_rule().empty()) {
       lines.push_back("Rule " + Name(incident.stop_rule(), quoting) + " asks the job to stop");

@@ -86,10 +86,7 @@ Lines WhatFollowed(const Incident& incident) {
   if (!incident.stop_rule().empty()) {
     lines.push_back("rule " + Quoted(incident.stop_rule()) + " asked the job to stop");
   }
-  if (incident.has_exit() &&
-      (incident.has_first() || incident.reason() == Incident::REASON_QUIET)) {
-    lines.push_back(Describe(incident.exit()));
-  }
+  if (HasLaterExit(incident)) lines.push_back(Describe(incident.exit()));
   if (incident.state() == Incident::STATE_RESOLVED) {
     const double at = incident.resolved_unix_seconds();
     lines.push_back(at > 0 ? "it resolved at " + Timestamp(at) : "it resolved");

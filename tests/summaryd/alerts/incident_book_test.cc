@@ -28,6 +28,12 @@ v1::Record Recovery(uint64_t sequence, int64_t step, const std::string& tag) {
   return record;
 }
 
+v1::Record CheckLost(uint64_t sequence, int64_t step, const std::string& what) {
+  v1::Record record = RecordAt(sequence, step);
+  record.mutable_finding()->mutable_unchecked()->set_what(what);
+  return record;
+}
+
 class IncidentBookTest : public testing::Test {
  protected:
   v1::StreamHeader Connect(uint64_t stream_id, uint32_t rank = 0, uint64_t job_id = 1) {
@@ -300,6 +306,22 @@ TEST_F(IncidentBookTest, ARelaunchWithTheSameJobIdDoesNotJoinAStaleIncident) {
   book_.Connect(relaunch, 0);
   EXPECT_TRUE(Apply(relaunch, NanFinding(1, 1005)));
   EXPECT_EQ(book_.index().incidents().size(), 2);
+}
+
+TEST_F(IncidentBookTest, ALostCheckIsOneIncidentApartFromANanAndAFailure) {
+  Configure("rule = {stop = true, tensors = 'watch'}");
+  EXPECT_TRUE(Apply(main_, CheckLost(1, 5, "outputs")));
+  EXPECT_EQ(book_.StopFor(main_), nullptr);
+  EXPECT_TRUE(Apply(main_, NanFinding(2, 5)));
+  EXPECT_FALSE(Apply(main_, CheckLost(3, 6, "outputs")));
+  EXPECT_FALSE(Apply(Connect(2, 1), CheckLost(1, 7, "outputs")));
+  EXPECT_TRUE(Apply(main_, CheckLost(4, 6, "weights")));
+  EXPECT_TRUE(Apply(Connect(3, 0, /*job_id=*/2), CheckLost(1, 8, "outputs")));
+  EXPECT_TRUE(Apply(Connect(3, 0, /*job_id=*/2), ExitAt(9, v1::Exit::KIND_FAILED)));
+  EXPECT_THAT(Summary(), ElementsAre("UNCHECKED@5 WARNING FIRING", "loss@5 CRITICAL FIRING",
+                                     "UNCHECKED@6 WARNING FIRING", "UNCHECKED@8 WARNING ENDED",
+                                     "FAILED@9 CRITICAL ENDED"));
+  EXPECT_THAT(book_.index().incidents()[0].ranks(), ElementsAre(0, 1));
 }
 
 TEST_F(IncidentBookTest, NamesFromUsersAreNoMarkup) {
