@@ -67,7 +67,7 @@ RunAlerts::RunAlerts(Owner& owner, DaemonContext& context, RunLocation& base, st
       base_(&base),
       label_(std::move(label)),
       journal_(*context.options.disk, [&base] { return base.Get(); }),
-      outbox_(*this, book_, ExitWaitOf(context.options)) {}
+      outbox_(*this, book_.ledger(), ExitWaitOf(context.options)) {}
 
 void RunAlerts::LoadJournal() {
   if (std::exchange(journal_loaded_, true)) return;
@@ -95,7 +95,7 @@ void RunAlerts::OnNewConfig() {
   outbox_.IncludeActive();
   for (Incident* incident : book_.index().Find([&](const Incident& one) {
          return one.state() == Incident::STATE_FIRING && jobs_.contains(one.job_id()) &&
-                (book_.IsLive(one) || one.reason() == Incident::REASON_LOST);
+                (book_.ledger().IsLive(one) || one.reason() == Incident::REASON_LOST);
        })) {
     outbox_.ForgetRefusals(*incident);
     outbox_.Include(*incident);
@@ -150,10 +150,10 @@ std::string RunAlerts::Connect(const v1::StreamHeader& stream, bool ends_when_id
   presence.save_step_at = {};
   Remember(presence, job.step);
   presence.save_step_at = {};  // Its first step is worth saving too.
-  Announce(book_.Connect(stream, UnixSeconds()));
+  Announce(book_.jobs().Connect(stream, UnixSeconds()));
   for (Incident* incident : book_.index().All(IncidentIndex::List::OfJob(stream.job_id()))) {
     if (std::ranges::any_of(incident->deliveries(), &Incident::Delivery::pending) ||
-        (incident->state() == Incident::STATE_FIRING && book_.IsLive(*incident))) {
+        (incident->state() == Incident::STATE_FIRING && book_.ledger().IsLive(*incident))) {
       outbox_.Include(*incident);
     }
   }
@@ -194,7 +194,7 @@ void RunAlerts::Expect(const v1::OpenStream& stream) {
 void RunAlerts::Disconnect(const v1::StreamHeader& stream, std::optional<int64_t> silent_at_step) {
   Presence& presence = streams_[stream.stream_id()];
   if (--presence.connections > 0) return;
-  book_.Disconnect(stream.stream_id());
+  book_.jobs().Disconnect(stream.stream_id());
   a_stream_has_ended_ = true;
   presence.save_step_at = {};
   Remember(presence, silent_at_step.value_or(jobs_[stream.job_id()].step));
@@ -221,10 +221,10 @@ void RunAlerts::AwaitReturn(Presence& presence, int64_t step) {
                 const Presence gone = std::move(streams_.extract(found).mapped());
                 if (context_->open_streams && context_->open_streams->HasMoved(id)) return;
                 if (gone.ends_when_idle) {
-                  book_.End(gone.header);
+                  book_.jobs().End(gone.header);
                 } else {
-                  Announce(book_.Lose(gone.header, step, UnixSeconds(),
-                                      PolicyOf(gone.header.job_id())->config.rules));
+                  Announce(book_.jobs().Lose(gone.header, step, UnixSeconds(),
+                                             PolicyOf(gone.header.job_id())->config.rules));
                 }
                 // The journal comes first, so that a kill in between loses nothing.
                 if (Commit().ok() && context_->open_streams) context_->open_streams->Remove(id);
@@ -266,23 +266,24 @@ const Incident* RunAlerts::NoteActivity(const v1::StreamHeader& stream, int64_t 
   Job& job = jobs_[stream.job_id()];
   job.heard = Now();
   job.step = step;
-  const Incident* resolved = book_.NoteActivity(stream, UnixSeconds());
+  const Incident* resolved = book_.jobs().NoteActivity(stream, UnixSeconds());
   if (resolved != nullptr) ++job.quiet_spells;
   return Announce(resolved);
 }
 
 void RunAlerts::Finish(const v1::StreamHeader& stream) {
-  if (streams_[stream.stream_id()].exited) book_.End(stream);
+  if (streams_[stream.stream_id()].exited) book_.jobs().End(stream);
 }
 
 void RunAlerts::TellOfFinish(const v1::StreamHeader& stream, const v1::Record& exit,
                              std::span<const Incident::Tensor> last_scalars) {
-  Announce(book_.Finish(stream, exit, last_scalars, PolicyOf(stream.job_id())->config.rules));
+  Announce(
+      book_.jobs().Finish(stream, exit, last_scalars, PolicyOf(stream.job_id())->config.rules));
   Commit().IgnoreError();
 }
 
 void RunAlerts::Release(const v1::StreamHeader& stream) {
-  book_.Release(stream.job_id());
+  book_.ledger().Release(stream.job_id());
   if (has_changes()) Commit().IgnoreError();
 }
 
@@ -304,7 +305,7 @@ void RunAlerts::WatchForQuiet() {
     if (Now() < job.heard + after) continue;
     const double seconds = std::chrono::duration<double>(after).count();
     if (const Incident* news =
-            Announce(book_.MarkQuiet(stream, job.step, UnixSeconds(), seconds, verdict))) {
+            Announce(book_.jobs().MarkQuiet(stream, job.step, UnixSeconds(), seconds, verdict))) {
       v1::Notice notice;
       notice.set_key(AlertLine(*news));
       notice.set_text(notice.key());
@@ -324,7 +325,7 @@ void RunAlerts::WatchForQuiet() {
 
 void RunAlerts::ReviewFollowUps() {
   const double now = UnixSeconds();
-  follow_ups_.Review(book_, now, a_stream_has_ended_);
+  follow_ups_.Review(book_.ledger(), now, a_stream_has_ended_);
   if (!follow_ups_.next_due()) return;
   // A short timer, because it keeps the run in memory.
   const double wake = std::min(*follow_ups_.next_due(), now + 2);
@@ -376,7 +377,7 @@ bool RunAlerts::HasRanks(uint64_t job_id) const {
 }
 
 std::optional<v1::Stop> RunAlerts::StopFor(const v1::StreamHeader& stream) {
-  const Incident* incident = book_.StopFor(stream);
+  const Incident* incident = book_.ledger().StopFor(stream);
   if (incident == nullptr) return std::nullopt;
   v1::Stop stop;
   stop.set_incident(incident->id());
@@ -391,12 +392,13 @@ std::shared_ptr<const Policy> RunAlerts::PolicyOf(uint64_t job_id) const {
 
 std::unique_ptr<ValueMonitor> RunAlerts::MonitorFor(const v1::StreamHeader& stream,
                                                     const Policy& policy) {
-  if (!ValueMonitor::IsNeeded(policy.config.rules, stream.run()) && !book_.HoldsBreachOf(stream)) {
+  if (!ValueMonitor::IsNeeded(policy.config.rules, stream.run()) &&
+      !book_.tensors().HoldsBreachOf(stream)) {
     return nullptr;
   }
   return std::make_unique<ValueMonitor>(
       policy.config.rules, stream.run(), [this, stream](Reason reason, const std::string& tag) {
-        return book_.HolderOf(stream, reason, StableHash(tag)) != nullptr;
+        return book_.tensors().HolderOf(stream, reason, StableHash(tag)) != nullptr;
       });
 }
 

@@ -59,7 +59,9 @@ class RunAlerts final : private Outbox::Host {
                     std::span<const v1::Incident::Tensor> last_scalars);
 
   // The incidents that the stream's job opens from now on are recorded, and nobody is told of them.
-  void HoldAsHistory(const v1::StreamHeader& stream) { book_.HoldAsHistory(stream.job_id()); }
+  void HoldAsHistory(const v1::StreamHeader& stream) {
+    book_.ledger().HoldAsHistory(stream.job_id());
+  }
   // Ends HoldAsHistory(), and notifies of the incidents that still fire.
   void Release(const v1::StreamHeader& stream);
 

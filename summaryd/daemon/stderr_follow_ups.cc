@@ -35,16 +35,16 @@ Incident UntoldNames(const Incident& incident, uint64_t told) {
 
 }  // namespace
 
-void StderrFollowUps::Review(const IncidentBook& book, double now_unix_seconds, bool all) {
-  std::vector<const Incident*> incidents(book.index().changed().begin(),
-                                         book.index().changed().end());
+void StderrFollowUps::Review(const Ledger& ledger, double now_unix_seconds, bool all) {
+  std::vector<const Incident*> incidents(ledger.index().changed().begin(),
+                                         ledger.index().changed().end());
   for (const auto& [due, incident] : waiting_) {
     if (due > now_unix_seconds && !all) break;
     incidents.push_back(incident);
   }
   for (const Incident* incident : incidents) {
     if (incident->severity() >= Incident::SEVERITY_WARNING)
-      ReviewIncident(*incident, book.IsLive(*incident), now_unix_seconds);
+      ReviewIncident(*incident, ledger.IsLive(*incident), now_unix_seconds);
   }
 }
 

@@ -5,7 +5,7 @@
 #include <set>
 #include <vector>
 
-#include "summaryd/alerts/incident_book.h"
+#include "summaryd/alerts/ledger.h"
 #include "summaryd/v1/ingest.pb.h"
 
 namespace summaryd {
@@ -14,9 +14,9 @@ namespace summaryd {
 // pace at which receivers get follow-ups. Reads no clock. Not thread-safe.
 class StderrFollowUps {
  public:
-  // Looks at the book's changed incidents, and at those whose time has come. With `all`, it looks
+  // Looks at the ledger's changed incidents, and at those whose time has come. With `all`, it looks
   // at every incident that is waiting, as when a stream has ended.
-  void Review(const IncidentBook& book, double now_unix_seconds, bool all);
+  void Review(const Ledger& ledger, double now_unix_seconds, bool all);
 
   // When Review() next has something to do.
   std::optional<double> next_due() const {

@@ -39,7 +39,7 @@ void Outbox::IncludeActive() {
 }
 
 void Outbox::Review() {
-  for (Incident* incident : book_->index().changed()) Include(*incident);
+  for (Incident* incident : ledger_->index().changed()) Include(*incident);
   for (const Instant now = Now(); !wakes_.empty() && wakes_.begin()->first <= now;
        wakes_.erase(wakes_.begin()))
     Include(*wakes_.begin()->second);
@@ -81,10 +81,10 @@ void Outbox::ReviewIncident(Incident& incident, Entry& entry) {
   if (!policy) return;
   if (const std::string link = host_->Link(policy->config, incident.id());
       !link.empty() && link != incident.link()) {
-    book_->index().Edit(incident).set_link(link);
+    ledger_->index().Edit(incident).set_link(link);
   }
   if (const std::string flags = host_->ExplainFlags(); flags != incident.explain_flags())
-    book_->index().Edit(incident).set_explain_flags(flags);
+    ledger_->index().Edit(incident).set_explain_flags(flags);
   // A queue that a new config retired has dropped its messages.
   std::erase_if(entry.slots, [&](const auto& slot) {
     const auto queue = policy->queues.find(slot.first);
@@ -97,7 +97,7 @@ void Outbox::ReviewIncident(Incident& incident, Entry& entry) {
   }
   const bool live = incident.reason() == Incident::REASON_LOST
                         ? UnixSeconds() < incident.updated_unix_seconds() + kLostIsLiveSeconds
-                        : book_->IsLive(incident);
+                        : ledger_->IsLive(incident);
   for (const Receiver& receiver : policy->config.receivers)
     ReviewReceiver(incident, receiver, *policy, live, entry);
 }
@@ -145,7 +145,7 @@ bool Outbox::IsMuted(Incident& incident) {
       *silences_, [&](const v1::Silence& candidate) { return Mutes(candidate, incident); });
   const std::string id = silence == silences_->end() ? "" : silence->id();
   if (id != incident.silenced_by()) {
-    book_->index().Edit(incident).set_silenced_by(id);
+    ledger_->index().Edit(incident).set_silenced_by(id);
     if (!id.empty())
       spdlog::info("incident {} is held back: {}", incident.id(), Describe(*silence));
   }
@@ -213,7 +213,7 @@ void Outbox::Cancel(Incident& incident, const std::string& receiver, Entry& entr
 
 void Outbox::SetPending(Incident& incident, const std::string& receiver, bool pending) {
   if (DeliveryOf(incident, receiver).pending() == pending) return;
-  Incident::Delivery& delivery = MutableDeliveryOf(book_->index().Edit(incident), receiver);
+  Incident::Delivery& delivery = MutableDeliveryOf(ledger_->index().Edit(incident), receiver);
   delivery.set_pending(pending);
   if (pending) delivery.set_embedded(host_->embedded());
 }
@@ -227,7 +227,7 @@ void Outbox::OnTried(Incident& incident, const std::string& receiver, const Mess
   // Journalling each of Alertmanager's renewals would only make the journal grow.
   const bool routine =
       sent.event == Event::kRepeated && UnixSeconds() - delivery.told_unix_seconds() < 300;
-  if (news || reached_some || (settled && !routine)) book_->index().Edit(incident);
+  if (news || reached_some || (settled && !routine)) ledger_->index().Edit(incident);
   delivery.set_error(MessageOf(outcome.status));
   if ((settled || reached_some) && sent.recipients.empty()) NoteTold(delivery, sent, UnixSeconds());
   if (settled || reached_some) delivery.clear_unfinished();
@@ -254,7 +254,7 @@ void Outbox::OnTried(Incident& incident, const std::string& receiver, const Mess
 void Outbox::ForgetRefusals(Incident& incident) {
   for (Incident::Delivery& delivery : *incident.mutable_deliveries()) {
     if (delivery.error().empty() || delivery.pending()) continue;
-    book_->index().Edit(incident);
+    ledger_->index().Edit(incident);
     delivery.clear_severity();
     delivery.clear_error();
   }

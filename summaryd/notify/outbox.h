@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "summaryd/alerts/incident_book.h"
+#include "summaryd/alerts/ledger.h"
 #include "summaryd/base/executor.h"
 #include "summaryd/notify/pending.h"
 #include "summaryd/notify/policies.h"
@@ -47,8 +47,8 @@ class Outbox {
     std::optional<Duration> in_all;
   };
 
-  Outbox(Host& host, IncidentBook& book, ExitWait exit_wait)
-      : host_(&host), book_(&book), exit_wait_(exit_wait) {}
+  Outbox(Host& host, Ledger& ledger, ExitWait exit_wait)
+      : host_(&host), ledger_(&ledger), exit_wait_(exit_wait) {}
 
   // Has the next Review() look at an incident that has not changed, such as one from a journal.
   void Include(v1::Incident& incident);
@@ -94,7 +94,7 @@ class Outbox {
   void SetTimer();
 
   Host* host_;
-  IncidentBook* book_;
+  Ledger* ledger_;
   ExitWait exit_wait_;
   std::map<v1::Incident*, Entry> active_;
   std::set<std::pair<Instant, v1::Incident*>> wakes_;

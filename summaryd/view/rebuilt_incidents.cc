@@ -16,7 +16,7 @@ void RebuiltIncidents::Observe(const Event& event, FileState& file) {
   if (event.stream_id != 0) file.stream_id = event.stream_id;
   if (v1::StreamHeader header;
       !event.stream.empty() && header.ParseFromString(std::string(event.stream))) {
-    book_.Connect(streams_[header.stream_id()] = header, event.wall_time_unix_seconds);
+    book_.jobs().Connect(streams_[header.stream_id()] = header, event.wall_time_unix_seconds);
   }
   v1::Record fact;
   if (event.fact.empty() || !fact.ParseFromString(std::string(event.fact)) ||

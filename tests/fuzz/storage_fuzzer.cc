@@ -30,7 +30,7 @@ void Fuzz(std::string_view input) {
   reader.Read(WithAFrame<v1::JournalEntry>(input), "journal");
   IncidentBook book;
   for (const v1::Incident& incident : reader.Incidents()) book.index().Add(incident);
-  book.Connect(HeaderOf(1, 0), 0);
+  book.jobs().Connect(HeaderOf(1, 0), 0);
   book.Apply(HeaderOf(1, 0), NanFinding(1, 0), {});
   book.Apply(HeaderOf(1, 0), ExitAt(0, v1::Exit::KIND_DIED), {});
   for (const v1::Incident& incident : book.index().incidents()) {

@@ -33,7 +33,7 @@ class Simulation {
     receiver_.repeat = {};
     for (uint32_t rank = 0; rank < ranks; ++rank) {
       ranks_[rank].header = HeaderOf(rank + 1, /*job_id=*/1, rank);
-      book_.Connect(ranks_[rank].header, now_);
+      book_.jobs().Connect(ranks_[rank].header, now_);
     }
   }
 
@@ -111,7 +111,8 @@ class Simulation {
 
   void Notify() {
     for (Incident* incident : book_.index().Find([](const Incident&) { return true; })) {
-      while (const auto pending = PendingFor(receiver_, *incident, book_.IsLive(*incident), now_)) {
+      while (const auto pending =
+                 PendingFor(receiver_, *incident, book_.ledger().IsLive(*incident), now_)) {
         if (pending->due_unix_seconds > now_) break;
         heard_.push_back({.message = MakeMessage(*pending, *incident, ""), .seconds = now_});
         NoteTold(MutableDeliveryOf(*incident, ""), heard_.back().message, now_);

@@ -38,7 +38,7 @@ class IncidentBookTest : public testing::Test {
  protected:
   v1::StreamHeader Connect(uint64_t stream_id, uint32_t rank = 0, uint64_t job_id = 1) {
     v1::StreamHeader header = HeaderOf(stream_id, job_id, rank);
-    book_.Connect(header, 0);
+    book_.jobs().Connect(header, 0);
     return header;
   }
 
@@ -96,7 +96,7 @@ TEST_F(IncidentBookTest, AReplayIntoARestartedBookChangesNothing) {
   for (const v1::Record& record : records) Apply(main_, record);
   IncidentBook restarted;
   for (const Incident& saved : book_.index().TakeChanges()) restarted.index().Add(saved);
-  restarted.Connect(main_, 0);
+  restarted.jobs().Connect(main_, 0);
   for (const v1::Record& record : records) {
     const IncidentBook::News news = restarted.Apply(main_, record, {});
     EXPECT_TRUE(news.replayed);
@@ -206,10 +206,10 @@ TEST_F(IncidentBookTest, AMetricsRouteDoesNotKeepALossOrAFailureFromTheDefaultRe
 
 TEST_F(IncidentBookTest, ALostHostEndsItsIncidentsUntilItReturns) {
   Apply(main_, NanFinding(1, 5));
-  book_.Disconnect(main_.stream_id());
-  book_.Lose(main_, 9, 2000, {});
+  book_.jobs().Disconnect(main_.stream_id());
+  book_.jobs().Lose(main_, 9, 2000, {});
   EXPECT_THAT(Summary(), ElementsAre("loss@5 CRITICAL ENDED", "LOST@9 WARNING FIRING"));
-  book_.Connect(main_, 2001);
+  book_.jobs().Connect(main_, 2001);
   EXPECT_THAT(Summary(), ElementsAre("loss@5 CRITICAL FIRING", "LOST@9 WARNING RESOLVED"));
 }
 
@@ -300,10 +300,10 @@ TEST_F(IncidentBookTest, DeathsAFailureAndALateNanAcrossRanksAreOneIncident) {
 
 TEST_F(IncidentBookTest, ARelaunchWithTheSameJobIdDoesNotJoinAStaleIncident) {
   Apply(main_, NanFinding(1, 5));
-  book_.Disconnect(main_.stream_id());
+  book_.jobs().Disconnect(main_.stream_id());
   v1::StreamHeader relaunch = HeaderOf(2);
   relaunch.set_started_unix_seconds(2000);
-  book_.Connect(relaunch, 0);
+  book_.jobs().Connect(relaunch, 0);
   EXPECT_TRUE(Apply(relaunch, NanFinding(1, 1005)));
   EXPECT_EQ(book_.index().incidents().size(), 2);
 }
@@ -311,7 +311,7 @@ TEST_F(IncidentBookTest, ARelaunchWithTheSameJobIdDoesNotJoinAStaleIncident) {
 TEST_F(IncidentBookTest, ALostCheckIsOneIncidentApartFromANanAndAFailure) {
   Configure("rule = {stop = true, tensors = 'watch'}");
   EXPECT_TRUE(Apply(main_, CheckLost(1, 5, "outputs")));
-  EXPECT_EQ(book_.StopFor(main_), nullptr);
+  EXPECT_EQ(book_.ledger().StopFor(main_), nullptr);
   EXPECT_TRUE(Apply(main_, NanFinding(2, 5)));
   EXPECT_FALSE(Apply(main_, CheckLost(3, 6, "outputs")));
   EXPECT_FALSE(Apply(Connect(2, 1), CheckLost(1, 7, "outputs")));

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <span>
+
+#include "summaryd/alerts/ledger.h"
+
+namespace summaryd {
+
+// Follows a job's life: its streams connect, go quiet, are lost, fail or finish. Not thread-safe.
+// A method that returns an incident does so if it has news.
+class JobIncidents {
+ public:
+  explicit JobIncidents(Ledger& ledger) : ledger_(&ledger), index_(&ledger.index()) {}
+
+  // Notes that a stream is live, until its exit or Disconnect(). This resolves a `lost` incident.
+  const v1::Incident* Connect(const v1::StreamHeader& stream, double unix_seconds);
+  void Disconnect(uint64_t stream_id) { ledger_->RemoveLive(stream_id); }
+
+  // Takes an exit that is not a normal one.
+  v1::Incident* OnFailure(const v1::StreamHeader& stream, const v1::Record& record, Rules rules);
+  // The stream has exited. Its data may open incidents after that, so this can be repeated.
+  void End(const v1::StreamHeader& stream, uint64_t sequence = 0);
+  // The stream has ended with that normal exit, and all of its data has arrived.
+  const v1::Incident* Finish(const v1::StreamHeader& stream, const v1::Record& exit,
+                             std::span<const v1::Incident::Tensor> last_scalars, Rules rules);
+
+  // The stream went away without an exit and has not come back.
+  const v1::Incident* Lose(const v1::StreamHeader& stream, int64_t step, double unix_seconds,
+                           Rules rules);
+  // The stream's job has logged nothing for `quiet_seconds`.
+  const v1::Incident* MarkQuiet(const v1::StreamHeader& stream, int64_t step, double unix_seconds,
+                                double quiet_seconds, const Verdict& verdict);
+  // The stream has logged something, which resolves a `quiet` incident.
+  const v1::Incident* NoteActivity(const v1::StreamHeader& stream, double unix_seconds);
+
+ private:
+  using List = IncidentIndex::List;
+
+  v1::Incident* IncidentForFailure(const v1::StreamHeader& stream, const v1::Record& record,
+                                   Severity severity) const;
+  void EndIfOver(v1::Incident& incident);
+
+  Ledger* ledger_;
+  IncidentIndex* index_;
+};
+
+}  // namespace summaryd
