@@ -1,13 +1,18 @@
 import contextlib
+import os
 import sys
 
 import numpy as np
 import pytest
 
 import summaryd
+from summaryd._process import guard
 from support.hosts import Network
 from support.sandbox import Sandbox
 from support.webhook import Webhook
+
+# In this process and in the jobs that it starts, an error inside the watch fails the test.
+os.environ["_SUMMARYD_STRICT"], guard.is_strict = "1", True
 
 
 @pytest.fixture(autouse=True)

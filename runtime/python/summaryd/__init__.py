@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from summaryd._backends.dispatch import capture, tap, watch
+from summaryd._dispatch import capture, tap, watch
 from summaryd._native import VERSION as __version__
-from summaryd._writer.errors import NonFiniteError, Stopped
+from summaryd._process.errors import NonFiniteError, Stopped
 from summaryd._writer.writer import SummaryWriter
 
 __all__ = ["NonFiniteError", "Stopped", "SummaryWriter", "__version__", "capture", "tap", "watch"]

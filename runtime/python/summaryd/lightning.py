@@ -7,8 +7,8 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from summaryd._backends.dispatch import watch as _watch
 from summaryd._backends.floors import require as _require
+from summaryd._dispatch import watch as _watch
 from summaryd._writer.writer import SummaryWriter
 
 # The two packages have classes of their own, and a Trainer takes only those of its own package.

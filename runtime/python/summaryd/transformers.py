@@ -10,8 +10,8 @@ from typing import Any
 import transformers as _transformers
 
 from summaryd import _native
-from summaryd._backends.dispatch import watch as _watch
 from summaryd._backends.floors import require as _require
+from summaryd._dispatch import watch as _watch
 from summaryd._writer.writer import SummaryWriter
 
 __all__ = ["Callback"]

@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from summaryd._writer.import_lock import importing
+from summaryd._process.import_lock import importing
 
 FLOORS = {
     "torch": (2, 5),

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 
 from summaryd._backends.keras_callback import WatchCallback, require_floors
+from summaryd._process.errors import warn_once
 from summaryd._run import settings
 from summaryd._watch.engine import Options
-from summaryd._writer.errors import warn_once
 
 _OPTIONS = ("ops", "on_nonfinite", "evidence_mb", "replay")
 

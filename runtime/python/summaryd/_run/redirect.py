@@ -6,8 +6,8 @@ import os
 from typing import Any
 
 from summaryd import _native
+from summaryd._process.errors import warn_once
 from summaryd._writer import options, port, writer
-from summaryd._writer.errors import warn_once
 
 # The attributes of a writer that mean nothing in another process.
 _OURS = {

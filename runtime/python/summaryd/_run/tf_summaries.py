@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from summaryd import _native
 from summaryd._backends.tensorflow import graphs
+from summaryd._process.errors import warn_once
 from summaryd._run import redirect
 from summaryd._writer import options as writer_options
-from summaryd._writer.errors import warn_once
 from summaryd._writer.writer import SummaryWriter
 
 

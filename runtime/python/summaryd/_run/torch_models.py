@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from summaryd._backends.torch import calls
-from summaryd._writer import frames
+from summaryd._process import frames
 
 
 def trained_by(optimizers: list[Any]) -> set[int]:

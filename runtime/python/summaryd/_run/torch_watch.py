@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import optimizer as torch_optimizer
 
-from summaryd._backends import dispatch
+from summaryd import _dispatch as dispatch
 from summaryd._backends.torch import calls, compiled, internals, ranks, tensors
+from summaryd._process.errors import warn_once
 from summaryd._run import settings, torch_models
 from summaryd._watch import engine
 from summaryd._writer import port
-from summaryd._writer.errors import warn_once
 from summaryd._writer.writer import SummaryWriter
 
 # A script may make an optimizer in each step. After this many starts, a start waits until the

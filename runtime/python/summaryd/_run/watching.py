@@ -6,8 +6,8 @@ import functools
 from typing import Any
 
 from summaryd._backends.floors import importing_for
+from summaryd._process.errors import warn_once
 from summaryd._run import settings
-from summaryd._writer.errors import warn_once
 
 
 def torch(module: Any) -> None:

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from summaryd import _native
+from summaryd._process.errors import NonFiniteError
 from summaryd._watch import evidence
 from summaryd._watch.checks import Check, Sites
 from summaryd._watch.step_log import ORDERS_PER_STEP, StepLog
 from summaryd._writer import port
-from summaryd._writer.errors import NonFiniteError
 from summaryd._writer.writer import SummaryWriter, writers
 
 W = TypeVar("W", bound="Engine")

@@ -25,7 +25,7 @@ def to_array(tag: str, values: Any) -> tuple[NDArray[Any], bool]:
         if torch is not None and isinstance(values, torch.Tensor):
             return _from_torch(torch, values)
         return _from_numpy(_as_numpy(values))
-    except (TypeError, ValueError, RuntimeError, NotImplementedError) as error:
+    except (TypeError, ValueError, RuntimeError, NotImplementedError, BufferError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         name = type(values).__name__
         raise kind(f'tag "{tag}": cannot read a {name} as real numbers: {error}') from None
@@ -110,10 +110,19 @@ def _from_torch(torch: Any, tensor: Any) -> tuple[NDArray[Any], bool]:
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     if tensor.dtype is torch.bfloat16:
-        return tensor.resolve_neg().view(torch.int16).numpy(force=True), True
+        return _numpy_of(torch, tensor.resolve_neg().view(torch.int16)), True
     if tensor.is_floating_point() and tensor.element_size() == 1:
         tensor = tensor.float()
-    return _from_numpy(tensor.numpy(force=True))
+    return _from_numpy(_numpy_of(torch, tensor))
+
+
+def _numpy_of(torch: Any, tensor: Any) -> Any:
+    """`Tensor.numpy` would make the storage unresizable for good, which breaks offloading."""
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.is_complex():
+        return tensor.numpy(force=True)
+    if tensor.dtype is torch.bool:  # NumPy before 1.25 takes none through DLPack.
+        return np.from_dlpack(tensor.view(torch.uint8)).view(bool)
+    return np.from_dlpack(tensor.resolve_neg())
 
 
 def _as_numpy(values: Any) -> NDArray[Any]:

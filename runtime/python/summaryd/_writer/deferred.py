@@ -12,15 +12,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from summaryd import _native
-from summaryd._writer.errors import Stopped, warn_once
+from summaryd._process import endings, thread
+from summaryd._process.errors import Stopped, warn_once
 
 # A device that is this far behind is waited for, so that memory stays bounded.
 _MAX_WAITING = 10_000
 PATIENCE_SECONDS = 10.0
 # While an exception is on its way out. It is enough for an idle device to hand over what it has.
 _HURRIED_SECONDS = 0.2
-is_failing = False  # An exception that ends the process is being reported.
-on_waiting: Callable[[], None] | None = None  # Has `catch_up` called until nothing waits.
+arrives_unasked = False  # Set by the first copy that lands with no call of the job's.
 
 
 class Lost(RuntimeError):
@@ -51,7 +51,7 @@ def wait_for(copy: Copy, seconds: float | None = None) -> bool:
     """Once a wait has run out, those of no greater length end at once, until the device moves."""
     global _overdue
     if seconds is None:
-        is_hurried = is_failing or sys.exc_info()[1] is not None
+        is_hurried = endings.is_failing or sys.exc_info()[1] is not None
         seconds = _HURRIED_SECONDS if is_hurried else PATIENCE_SECONDS
     if _overdue is not None and _overdue[0].ready():
         _overdue = None
@@ -98,8 +98,8 @@ class Queue:
             if step is not None:
                 _native.take_logged_step(writer)
                 self._logged_step = self.waiting_step = step
-        if on_waiting is not None:
-            on_waiting()
+        if arrives_unasked:
+            thread.poll(catch_up)
         self._wait_while(writer, lambda: len(self._entries) > _MAX_WAITING)
 
     @contextlib.contextmanager
@@ -195,8 +195,10 @@ def catch_up() -> bool:
 
 def finish(is_final: bool) -> None:
     """For the end of the process. A device that has failed has nothing more to give."""
-    with contextlib.suppress(Exception):
+    try:
         collect()
+    except Exception as error:
+        warn_once(f"the last values of the taps were not read: {error}")
     for queue, writer in list(_waiting.values()):
         if not queue.wait(writer) and is_final:
             queue.give_up(writer)

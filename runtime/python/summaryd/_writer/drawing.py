@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from summaryd import _native
+from summaryd._process.import_lock import importing
 from summaryd._writer import arrays
-from summaryd._writer.import_lock import importing
 
 Pixels = NDArray[np.uint8]
 

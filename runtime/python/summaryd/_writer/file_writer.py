@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from summaryd import _native
+from summaryd._process.import_lock import importing
 from summaryd._writer import plugins
-from summaryd._writer.import_lock import importing
 
 _NO_STATS = _native.Stats()
 _DT_FLOAT, _DT_STRING = 1, 7

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from summaryd import _native
+from summaryd._process.errors import warn_once
+from summaryd._process.import_lock import importing
 from summaryd._writer import lazy
-from summaryd._writer.errors import warn_once
-from summaryd._writer.import_lock import importing
 from summaryd._writer.summaries import check_str
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from summaryd import _native
+from summaryd._process.import_lock import importing
 from summaryd._writer import lazy
 from summaryd._writer.deferred import Copy, Queue
-from summaryd._writer.import_lock import importing
 
 
 def scalar(

@@ -11,9 +11,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from summaryd import _native
-from summaryd._writer import deferred, endings, lazy, media, options, program, summaries
-from summaryd._writer.errors import Stopped
-from summaryd._writer.import_lock import importing
+from summaryd._process import endings
+from summaryd._process.errors import Stopped
+from summaryd._process.import_lock import importing
+from summaryd._writer import deferred, lazy, media, options, program, summaries
 from summaryd._writer.summaries import check_str
 
 _native.set_up(lazy, Stopped)
@@ -90,7 +91,7 @@ class SummaryWriter(_native.Writer):
         )
         self._folder = os.path.abspath(os.fsdecode(_native.log_dir(self)))
         self._key = str(next(_keys))
-        endings.install(_close_watches)
+        endings.install(_wind_up)
         writers[self._key] = self
 
     def add_scalar_dict(
@@ -463,7 +464,7 @@ class SummaryWriter(_native.Writer):
         self.close()
 
 
-def _close_watches() -> None:
+def _wind_up(is_final: bool) -> None:
     """For the end of the process: a step that was cut short may hold the cause of a failure."""
     for writer in list(writers.values()):
         for watch in writer._watches[::-1]:
@@ -472,3 +473,4 @@ def _close_watches() -> None:
     # A `__del__` may log after this, when nothing can be imported any more.
     if writers:
         _ = lazy.arrays, lazy.plugins, lazy.file_writer
+    deferred.finish(is_final)

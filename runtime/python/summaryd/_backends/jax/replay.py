@@ -12,11 +12,11 @@ import numpy as np
 from jax.extend import core
 
 from summaryd._backends.jax import equations, shards, sums
+from summaryd._process import frames
 from summaryd._watch.array_origins import ArrayOrigins
 from summaryd._watch.checks import Phase, Site
 from summaryd._watch.origins import Origin, Place, likeliest
 from summaryd._watch.replays import Deadline, Unavailable
-from summaryd._writer import frames
 
 # Of the primitives on one line, these are the likeliest to have a bad derivative.
 _STEEP = frozenset(

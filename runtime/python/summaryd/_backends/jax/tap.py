@@ -14,10 +14,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from summaryd import _native
+from summaryd._process.errors import warn_once
 from summaryd._watch.step_log import ORDERS_PER_STEP
 from summaryd._watch.tap import Call, Tap
 from summaryd._writer import deferred
-from summaryd._writer.errors import warn_once
 
 _positions = itertools.count()
 # For the latest step: when its first callback came, and the order of position 0.

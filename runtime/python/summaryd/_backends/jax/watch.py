@@ -14,13 +14,13 @@ import numpy as np
 from summaryd import _native
 from summaryd._backends.jax import equations, modules, replay, steps, sums
 from summaryd._backends.jax.layout import Layout
+from summaryd._process.errors import warn_once
 from summaryd._watch import replays
 from summaryd._watch.checks import Check, Phase, Site, Subject
 from summaryd._watch.engine import Engine, Options
 from summaryd._watch.evidence import Batch
 from summaryd._watch.origins import Origin
 from summaryd._watch.step_log import StepLog
-from summaryd._writer.errors import warn_once
 
 _DAMAGE = ((Subject.LOSS,), (Subject.GRADIENT,), replays.STATE)
 

@@ -21,12 +21,12 @@ from summaryd._backends.keras.watch import (
     optimizers_of,
     size_of,
 )
+from summaryd._process.errors import NonFiniteError
 from summaryd._watch.checks import Check, Phase, Site, Subject
 from summaryd._watch.engine import Options
 from summaryd._watch.origins import Origin
 from summaryd._watch.replays import Unavailable
 from summaryd._watch.step_log import StepLog
-from summaryd._writer.errors import NonFiniteError
 
 
 class _Scopes(calls.Listener):

@@ -24,11 +24,11 @@ from summaryd._backends.keras.watch import (
 )
 from summaryd._backends.torch import internals, ops, tensors
 from summaryd._backends.torch.step_log import TorchLog
+from summaryd._process import frames
 from summaryd._watch.checks import Check, Phase, Site, Subject
 from summaryd._watch.engine import Options
 from summaryd._watch.origins import Origin, Place, likeliest
 from summaryd._watch.replays import STATE, Deadline, Unavailable
-from summaryd._writer import frames
 
 _NEVER_A_SOURCE = frames.folders_of(torch, keras)
 

@@ -14,12 +14,12 @@ import numpy as np
 
 from summaryd import _native
 from summaryd._backends.keras import calls, functions
+from summaryd._process.errors import NonFiniteError, Stopped
 from summaryd._watch import activations, replays
 from summaryd._watch.checks import SMALL, Check, Phase, Subject
 from summaryd._watch.engine import Engine, Options
 from summaryd._watch.evidence import Batch
 from summaryd._watch.step_log import StepLog
-from summaryd._writer.errors import NonFiniteError, Stopped
 
 # The name, subject and phase of a check, and the variable or tensor to check.
 State = tuple[str, Subject, Phase, Any]

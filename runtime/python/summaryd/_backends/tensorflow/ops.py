@@ -11,10 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from summaryd._backends.tensorflow import graphs, internals
+from summaryd._process import frames
 from summaryd._watch.array_origins import ArrayOrigins
 from summaryd._watch.checks import Phase, Site
 from summaryd._watch.origins import Origin, Place, likeliest
-from summaryd._writer import frames
 
 # These make no value: they fetch one, or hand out memory that is yet to be filled.
 _IDLE = ("Iterator", "Optional", "Empty", "TensorList", "_EagerConst")

@@ -11,8 +11,8 @@ import tensorflow as tf
 from summaryd import _native
 from summaryd._backends.tensorflow import graphs, internals
 from summaryd._backends.tensorflow import tap as tapping
+from summaryd._process.errors import warn_once
 from summaryd._watch.tap import Call, Tap, channels_last_layout
-from summaryd._writer.errors import warn_once
 from summaryd._writer.writer import SummaryWriter
 
 v1 = tf.compat.v1

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from summaryd import _native
 from summaryd._backends.tensorflow import graphs, internals, readback
+from summaryd._process.errors import warn_once
 from summaryd._watch.tap import Call, Tap
-from summaryd._writer.errors import warn_once
 
 # Under XLA the values go to a variable, whose size has to be fixed before theirs is known.
 _PRINTED, _SHOWN = 1000, 1 << 16

@@ -14,7 +14,7 @@ from summaryd import _native
 from summaryd._backends.torch import calls, internals
 from summaryd._backends.torch.forward import Forward
 from summaryd._backends.torch.session import Session
-from summaryd._writer.errors import warn_once
+from summaryd._process.errors import warn_once
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 
 from summaryd import _native
-from summaryd._backends.torch import internals, tensors
+from summaryd._backends.torch import device, internals, tensors
+from summaryd._backends.torch.device_copy import describe_failure
 from summaryd._watch.checks import Check, Site
 from summaryd._watch.step_log import StepLog
-from summaryd._writer import device
-from summaryd._writer.device_copy import describe_failure
 
 _GROUPS_PER_COPY = 256
 

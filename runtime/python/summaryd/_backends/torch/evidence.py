@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from summaryd._backends.torch import internals, tensors
+from summaryd._backends.torch import device, internals, tensors
 from summaryd._watch.evidence import Format
-from summaryd._writer import deferred, device
+from summaryd._writer import deferred
 
 
 def rng_states(devices: Iterable[torch.device], values: Iterable[Any] = ()) -> dict[str, Tensor]:

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from summaryd import _native
-from summaryd._backends.torch import tensors
-from summaryd._writer import device
+from summaryd._backends.torch import device, tensors
 from summaryd._writer.port import Counted
 
 

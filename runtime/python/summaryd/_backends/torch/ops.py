@@ -17,9 +17,9 @@ from summaryd import _native
 from summaryd._backends.torch import internals, tensors
 from summaryd._backends.torch.origins import TorchOrigins
 from summaryd._backends.torch.session import Session
+from summaryd._process import frames
 from summaryd._watch.checks import Check, Phase, Site, Subject
 from summaryd._watch.origins import Origin, Place, blame, likeliest
-from summaryd._writer import frames
 
 _NEVER_A_SOURCE = frames.folders_of(torch)
 # These return memory that may hold any bytes.

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from summaryd import _native
-from summaryd._backends.torch import tensors
+from summaryd._backends.torch import device, tensors
 from summaryd._watch.checks import NAN, NEG_INF, POS_INF, Site
 from summaryd._watch.origins import Origins
-from summaryd._writer import device
 
 _TESTS = {NAN: torch.isnan, POS_INF: torch.isposinf, NEG_INF: torch.isneginf}
 

@@ -15,7 +15,7 @@ from torch.distributed.algorithms.join import Joinable
 
 from summaryd import _native
 from summaryd._backends.torch import internals
-from summaryd._writer.errors import warn_once
+from summaryd._process.errors import warn_once
 from summaryd._writer.port import Port
 
 _MEETING = datetime.timedelta(seconds=30)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from summaryd._backends.torch import device
 from summaryd._backends.torch.sizes import Sizes
 from summaryd._backends.torch.step_log import TorchLog
 from summaryd._watch.checks import Check, Phase, Site
 from summaryd._watch.engine import Engine, Options
-from summaryd._writer import device
 
 
 class Session(Engine):

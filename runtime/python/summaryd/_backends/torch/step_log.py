@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from summaryd import _native
-from summaryd._backends.torch import histograms, tensors
+from summaryd._backends.torch import device, histograms, tensors
 from summaryd._backends.torch.device_checks import DeviceChecks, Member, Probe
 from summaryd._watch.checks import Check, Phase, Site
 from summaryd._watch.step_log import StepLog
-from summaryd._writer import device
 
 
 class _Nothing:

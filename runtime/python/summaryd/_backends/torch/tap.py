@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from summaryd._backends.torch import calls, internals, tensors
+from summaryd._backends.torch import calls, device, internals, tensors
 from summaryd._watch.tap import Call, Tap
-from summaryd._writer import device
 
 # What each tap of a compiled graph was asked to do, by the number that its ops carry.
 _compiled: dict[Tap, int] = {}

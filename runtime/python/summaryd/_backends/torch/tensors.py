@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from summaryd import _native
-from summaryd._backends.torch import internals
-from summaryd._writer import device
-from summaryd._writer.errors import warn_once
+from summaryd._backends.torch import device, internals
+from summaryd._process.errors import warn_once
 
 # In the order of kFloatTypes in torch_tensors.cc.
 _TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

@@ -28,11 +28,12 @@ from summaryd._backends.torch.sizes import Sizes
 from summaryd._backends.torch.state import State
 from summaryd._backends.torch.step_log import TorchLog
 from summaryd._backends.torch.tape import Tape
+from summaryd._process import endings
+from summaryd._process.errors import NonFiniteError, Stopped, warn_once
 from summaryd._watch.checks import SMALL, Phase, Replay, Subject
 from summaryd._watch.engine import Options
 from summaryd._watch.step_log import StepLog
-from summaryd._writer import arrays, deferred, endings
-from summaryd._writer.errors import NonFiniteError, Stopped, warn_once
+from summaryd._writer import arrays, deferred
 
 T = TypeVar("T")
 

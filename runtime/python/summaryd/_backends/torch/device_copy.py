@@ -7,10 +7,8 @@ Such a call fails after a device-side assert, and from any thread it would spoil
 from __future__ import annotations
 
 import collections
-import contextlib
 import math
 import os
-import threading
 import time
 from typing import Any
 
@@ -18,11 +16,9 @@ import torch
 from torch import Tensor
 
 from summaryd._writer import deferred
-from summaryd._writer.errors import warn_once
 
 _ALIGNMENT = 16
 _LARGEST_KEPT = 1 << 20
-_POLL_SECONDS = 0.05
 
 
 def in_capture(device: torch.device) -> bool:
@@ -75,7 +71,7 @@ class Copy:
         buffer.tensor[:1].copy_(torch.ones(1, dtype=torch.uint8, device=device), non_blocking=True)
         self._event = module.Event()
         self._event.record(module.current_stream(device))
-        deferred.on_waiting = _arrivals.wake
+        deferred.arrives_unasked = True
 
     def _has_arrived(self) -> bool:
         buffer = self._buffer
@@ -111,39 +107,10 @@ class Copy:
         return self._host
 
 
-class _ArrivalThread:
-    """A thread that logs values as they arrive, so that none needs a later call."""
-
-    def __init__(self) -> None:
-        self._has_work = threading.Event()
-        self._is_started = False
-
-    def wake(self) -> None:
-        if not self._has_work.is_set():
-            self._has_work.set()
-        if not self._is_started:
-            self._is_started = True
-            with contextlib.suppress(RuntimeError):  # The interpreter is ending, and waits itself.
-                threading.Thread(target=self._run, name="summaryd", daemon=True).start()
-
-    def _run(self) -> None:
-        while self._has_work.wait():
-            self._has_work.clear()
-            time.sleep(_POLL_SECONDS)
-            try:
-                if deferred.catch_up():
-                    self._has_work.set()
-            except Exception as error:
-                warn_once(f"a value from a device was not logged: {error!r}")
-                self._has_work.set()
-
-
 def _after_fork() -> None:
-    _ArrivalThread.__init__(_arrivals)
     _unusable.extend(_spare.values())
     _spare.clear()
 
 
-_arrivals = _ArrivalThread()
 _unusable: list[Any] = []  # A forked child can neither use nor free its parent's pinned memory.
 os.register_at_fork(after_in_child=_after_fork)

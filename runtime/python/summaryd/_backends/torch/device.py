@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from summaryd import _native
-from summaryd._writer.device_copy import Copy as Copy
-from summaryd._writer.device_copy import in_capture as in_capture
-from summaryd._writer.errors import warn_once
+from summaryd._backends.torch.device_copy import Copy as Copy
+from summaryd._backends.torch.device_copy import in_capture as in_capture
+from summaryd._process.errors import warn_once
 
 # Bounds the scratch memory that a reduction takes on the device.
 _CHUNK = 1 << 22

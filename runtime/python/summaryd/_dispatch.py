@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast
 
 from summaryd._backends.floors import importing_for
+from summaryd._process.import_lock import importing
 from summaryd._watch.tap import Call, Tap
 from summaryd._writer import port
-from summaryd._writer.import_lock import importing
 from summaryd._writer.writer import SummaryWriter
 
 if TYPE_CHECKING:

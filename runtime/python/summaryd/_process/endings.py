@@ -6,7 +6,6 @@ import _signal  # type: ignore[import-not-found]
 import atexit
 import builtins
 import contextlib
-import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -14,26 +13,29 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from summaryd import _native
-from summaryd._writer import deferred, frames
-from summaryd._writer.errors import Stopped
+from summaryd._process import frames, patches
+from summaryd._process.errors import Stopped
 
-_before_end: Callable[[], None] | None = None
+# Logs what the writers still hold. Its argument is whether this is the last chance to.
+_wind_up: Callable[[bool], None] | None = None
 _exits_badly = False
 failure: BaseException | None = None  # The exception that is ending the process.
+is_failing = False  # That exception is being reported right now.
 
 
-def install(before_end: Callable[[], None]) -> None:
+def install(wind_up: Callable[[bool], None]) -> None:
     """Called for each new writer, so that merely importing summaryd changes nothing."""
-    global _before_end
+    global _wind_up
     if "ipykernel" in sys.modules and hasattr(sys, "ps1"):
         _native.excuse_ending()
-    if _before_end is not None:
+    if _wind_up is not None:
         return
-    _before_end = before_end
-    previous = sys.excepthook
+    _wind_up = wind_up
 
     # Reports at once: a stuck thread can keep the interpreter from ever reaching its exit handlers.
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    def hook(
+        previous: Any, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
         # The interpreter sets last_value first. A program that calls the hook and goes on does not.
         is_last = error is getattr(sys, "last_value", None)
         # Python's own hook only prints. Another may never return, as a debugger's.
@@ -44,7 +46,7 @@ def install(before_end: Callable[[], None]) -> None:
         if not prints_first:
             previous(kind, error, trace)
 
-    sys.excepthook = hook
+    patches.wrap(sys, "excepthook", hook)
     atexit.register(_at_exit)
     _observe_stop_signals()
     _observe_exit()
@@ -67,19 +69,15 @@ def closing() -> Iterator[None]:
 def _observe_exit() -> None:
     """Python does not tell its exit handlers the status."""
 
-    def observe(original: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:
-        @functools.wraps(original)
-        def exit(code: Any = None) -> NoReturn:
-            global _exits_badly
-            _exits_badly = bool(code)
-            original(code)
-
-        return exit
+    def exit(original: Callable[[Any], NoReturn], code: Any = None) -> NoReturn:
+        global _exits_badly
+        _exits_badly = bool(code)
+        original(code)
 
     for owner, name in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
         # At a prompt, the builtins are also objects that the shell prints or runs by name.
         if hasattr(owner, name) and (owner is sys or not hasattr(sys, "ps1")):
-            setattr(owner, name, observe(getattr(owner, name)))
+            patches.wrap(owner, name, exit)
 
 
 def _observe_stop_signals() -> None:
@@ -87,14 +85,13 @@ def _observe_stop_signals() -> None:
 
     `signal.signal` removes the runtime's handler, so it has to be put back after each call.
     """
-    set_handler = _signal.signal
 
-    def set_handler_and_observe(number: int, handler: Any, /) -> Any:
+    def set_handler_and_observe(set_handler: Any, number: int, handler: Any, /) -> Any:
         previous = set_handler(number, handler)
         _native.observe_stop_signals()
         return previous
 
-    _signal.signal = set_handler_and_observe
+    patches.wrap(_signal, "signal", set_handler_and_observe)
 
 
 def _watch_child_process() -> None:
@@ -111,25 +108,16 @@ def _watch_child_process() -> None:
     pid = os.getpid()
 
     def observe(name: str, catcher: str) -> None:
-        original = getattr(traceback, name)
-
-        @functools.wraps(original)
-        def report_and_format(*args: Any, **kwargs: Any) -> Any:
-            error, caller = sys.exc_info()[1], sys._getframe(1).f_globals.get("__name__")
+        def report_and_format(original: Any, *args: Any, **kwargs: Any) -> Any:
+            error, caller = sys.exc_info()[1], sys._getframe(2).f_globals.get("__name__")
             if error is not None and caller == catcher and os.getpid() == pid:
                 _report(error, error.__traceback__)
             return original(*args, **kwargs)
 
-        setattr(traceback, name, report_and_format)
+        patches.wrap(traceback, name, report_and_format)
 
     observe("print_exc", "multiprocessing.process")
     observe("format_exc", "torch.multiprocessing.spawn")
-
-
-def _wind_up(is_final: bool) -> None:
-    if _before_end is not None:
-        _before_end()
-    deferred.finish(is_final)
 
 
 def _at_exit() -> None:
@@ -137,7 +125,8 @@ def _at_exit() -> None:
     error = getattr(sys, "last_value", None)
     if error is not None:
         _report_if_fatal(error, getattr(sys, "last_traceback", None))
-    _wind_up(is_final=True)
+    if _wind_up is not None:
+        _wind_up(True)
     _native.set_cut_short(_exits_badly or failure is not None)
     _native.finish()
     if isinstance(failure, KeyboardInterrupt):
@@ -156,7 +145,7 @@ def _report_if_fatal(error: BaseException, trace: TracebackType | None) -> None:
 
 
 def _report(error: BaseException, trace: TracebackType | None) -> None:
-    global failure
+    global failure, is_failing
     if trace is None or isinstance(error, SystemExit):
         return
     failure, lines = error, []
@@ -175,9 +164,10 @@ def _report(error: BaseException, trace: TracebackType | None) -> None:
         message = ""
     kind = "summaryd.Stopped" if isinstance(error, Stopped) else type(error).__qualname__
     parts = (kind, message, source)
-    deferred.is_failing = True
+    is_failing = True
     try:
-        _wind_up(is_final=False)
+        if _wind_up is not None:
+            _wind_up(False)
     finally:
-        deferred.is_failing = False
+        is_failing = False
     _native.fail(*(part.encode(errors="replace") for part in parts))

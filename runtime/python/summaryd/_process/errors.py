@@ -27,3 +27,7 @@ class NonFiniteError(FloatingPointError):
     """A watch with `on_nonfinite="raise"` found damage. Its incident is already recorded."""
 
     __module__ = "summaryd"
+
+
+class Refused(ValueError):
+    """The watch cannot do what it was asked to. The guard lets this error through to the job."""

@@ -1,0 +1,113 @@
+"""The only code that changes an attribute of another library, and that undoes the change.
+
+docs/architecture.md lists what is patched. Undoing a patch never removes another library's: if that
+library has since put its own wrapper around ours, ours stays inside it and only passes calls on.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from types import CellType, ModuleType
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_ABSENT = object()
+_UNSEEN = " (importlib._bootstrap)"
+
+
+def unseen(function: F) -> F:
+    """Keeps the function's frames from counting in the `stacklevel` of a warning or a log line.
+
+    Python passes over the frames of its import system, which it knows by their file's name.
+    """
+    code = getattr(function, "__func__", function).__code__
+    if not code.co_filename.endswith(_UNSEEN):
+        renamed = code.replace(co_filename=code.co_filename + _UNSEEN)
+        getattr(function, "__func__", function).__code__ = renamed
+    return function
+
+
+def _own_value(owner: Any, name: str) -> Any:
+    return owner.cell_contents if type(owner) is CellType else vars(owner).get(name, _ABSENT)
+
+
+def _set_own_value(owner: Any, name: str, value: Any) -> None:
+    """Passes by any `__setattr__` of the owner's, with which Keras and Equinox track attributes."""
+    if isinstance(owner, (type, ModuleType, CellType)):
+        base: Any = type if isinstance(owner, type) else type(owner)
+        if value is _ABSENT:
+            base.__delattr__(owner, name)
+        else:
+            base.__setattr__(owner, name, value)
+    elif value is _ABSENT:
+        del vars(owner)[name]
+    else:
+        vars(owner)[name] = value
+
+
+class _Layer:
+    """What a patch has covered. The patch's function holds this, so it dies with the owner."""
+
+    def __init__(self, function: Any, covered: Any) -> None:
+        self.function_id, self.covered, self.is_on = id(function), covered, True
+
+
+def _layer_of(value: Any) -> _Layer | None:
+    layer: _Layer | None = getattr(value, "__dict__", {}).get("_summaryd_layer")
+    # functools.wraps copies the attribute to another library's wrapper.
+    return layer if layer is not None and layer.function_id == id(value) else None
+
+
+class Patch:
+    """Puts a function in place of an attribute of a class, a module, an object or a closure's cell.
+
+    It does not keep the owner alive. Leaving a `with` block undoes it.
+    """
+
+    def __init__(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
+        layer = vars(function)["_summaryd_layer"] = _Layer(function, _own_value(owner, name))
+        self._owner = (lambda: owner) if type(owner) is CellType else weakref.ref(owner)
+        self._name, self._layer = name, weakref.ref(layer)
+        self.is_on = True
+        _set_own_value(owner, name, function)
+
+    def undo(self) -> None:
+        self.is_on = False
+        owner, layer = self._owner(), self._layer()
+        if owner is None or layer is None:
+            return
+        layer.is_on = False
+        while (top := _layer_of(_own_value(owner, self._name))) is not None and not top.is_on:
+            _set_own_value(owner, self._name, top.covered)
+
+    def __enter__(self) -> Patch:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.undo()
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Patch:
+    """Sends each call to `around`, which takes the original function and then the arguments.
+
+    `around` is a plain function or method. It runs the job's code, so it is not guarded itself, and
+    does its own work through guarded methods.
+    """
+    original = getattr(owner, name)
+    unseen(around)
+
+    @functools.wraps(original)
+    @unseen
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs) if patch.is_on else original(*args, **kwargs)
+
+    patch = Patch(owner, name, wrapper)
+    return patch
+
+
+def replace(module: ModuleType, name: str, value: Any) -> None:
+    """Puts a class or an object of ours in a library's module, for the life of the process."""
+    setattr(module, name, value)
