@@ -1,0 +1,114 @@
+"""Runs healthy programs alone and under `summaryd run`, and prints what differs."""
+
+import argparse
+import dataclasses
+import fnmatch
+import importlib.metadata
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from zoo import catalog, comparing, running
+
+
+@dataclasses.dataclass
+class Outcome:
+    differences: list[comparing.Difference]
+    growth_mib: float | None
+    time_ratio: float | None
+
+    @property
+    def verdict(self):
+        return ",".join(dict.fromkeys(one.kind for one in self.differences)) or "ok"
+
+
+def check(program, modes):
+    """Returns the outcome of each mode."""
+    outcomes = {}
+    for mode, alone, other in running.run_pairs(program, modes):
+        outcomes[mode] = Outcome(
+            comparing.differences(program, mode, alone, other),
+            comparing.memory_growth_mib(alone, other),
+            other.cpu_seconds / alone.cpu_seconds
+            if alone.cpu_seconds and other.cpu_seconds
+            else None,
+        )
+    verdicts = "; ".join(f"{mode} {one.verdict}" for mode, one in outcomes.items())
+    print(f"{program.name}: {verdicts}", file=sys.stderr, flush=True)
+    return outcomes
+
+
+def with_version(library):
+    try:
+        return f"{library} {importlib.metadata.version(library)}"
+    except importlib.metadata.PackageNotFoundError:
+        return f"{library} (missing)"
+
+
+def print_table(outcomes, modes):
+    def joined(values, form):
+        return "/".join("-" if value is None else format(value, form) for value in values)
+
+    watched = [mode for mode in modes if mode != "again"]
+    rows = [["program", "library", *modes, "peak growth, MiB", "CPU time ratio"]]
+    for program, by_mode in outcomes.items():
+        rows.append(
+            [
+                program.name,
+                ", ".join(map(with_version, program.libraries)),
+                *(by_mode[mode].verdict for mode in modes),
+                joined((by_mode[mode].growth_mib for mode in watched), "+.0f"),
+                joined((by_mode[mode].time_ratio for mode in watched), ".2f"),
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def print_differences(outcomes):
+    for program, by_mode in outcomes.items():
+        for mode, outcome in by_mode.items():
+            if outcome.differences:
+                title = "two runs alone, so the program is at fault" if mode == "again" else mode
+                print(f"\n{program.name}, {title}:")
+                print(textwrap.indent("\n".join(map(str, outcome.differences)), "  "))
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="programs, or globs of them; default all")
+    parser.add_argument(
+        "--mode", action="append", choices=running.MODES, help="may be repeated; default all"
+    )
+    parser.add_argument("--jobs", type=int, default=2, help="programs at a time; default 2")
+    arguments = parser.parse_args()
+    names = []
+    for pattern in arguments.names or ["*"]:
+        if not (matches := fnmatch.filter(catalog.PROGRAMS, pattern)):
+            parser.error(f"no program is named {pattern}. There are: {' '.join(catalog.PROGRAMS)}")
+        names += matches
+    programs = [catalog.PROGRAMS[name] for name in dict.fromkeys(names)]
+    return programs, list(dict.fromkeys(arguments.mode or running.MODES)), arguments.jobs
+
+
+def main():
+    programs, modes, jobs = parse_arguments()
+    print(f"testing {running.PACKAGE}", file=sys.stderr)
+    with ThreadPoolExecutor(jobs) as pool:
+        checked = pool.map(lambda program: check(program, modes), programs)
+        outcomes = dict(zip(programs, checked, strict=True))
+    print_table(outcomes, modes)
+    print_differences(outcomes)
+    agreeing = sum(
+        not any(one.differences for one in by_mode.values()) for by_mode in outcomes.values()
+    )
+    print(f"\n{agreeing} of {len(programs)} programs agree")
+    return 0 if agreeing == len(programs) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
