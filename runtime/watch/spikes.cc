@@ -8,40 +8,74 @@ namespace {
 
 constexpr size_t kWindow = 128;
 constexpr size_t kWarmUp = 32;
-constexpr double kDeviations = 6;
-// A smaller spike joins the mean and the deviation, which so adapt to values with a long tail.
-constexpr double kOutlierMargins = 2;
+constexpr double kSpreads = 6;
+// An outlier is this many times as far out as a spike must be. The detector learns the smaller
+// spikes, and so adapts to values with a long tail.
+constexpr double kOutlierTimes = 2;
 // This many outliers among the last kWarmUp values are a new level.
-constexpr int kLasting = 16;
+constexpr int kNewLevelOutliers = 16;
+// This many outliers in the window are a second level, as of a mix of easy and hard batches. Fewer
+// will do where the other values are constant, since those teach the model nothing.
+constexpr int kSecondLevelOutliers = 20;
+constexpr int kSecondLevelOutliersIfFlat = 4;
+// A second level is at most this many times the median, or twice the largest value so far.
+constexpr double kHighestSecondLevel = 100;
+// While the zeros leave too few values for the detector, a spike is this many times the largest of
+// at least kFewestValues.
+constexpr double kEarlySpikeFactor = 20;
+constexpr size_t kFewestValues = 3;
 
 }  // namespace
 
+SpikeWindow::SpikeWindow(double least_rise)
+    : detector_({.factor = kSpreads,
+                 .window = kWindow,
+                 .warm_up = kWarmUp,
+                 .least_spread = least_rise / kSpreads,
+                 .counts_rare_values = true}) {}
+
 std::optional<Spike> SpikeWindow::Test(double value) const {
-  if (entries_.size() < kWarmUp || !std::isfinite(value) || value - mean_ <= margin_)
-    return std::nullopt;
-  return Spike{.value = value, .usual = mean_};
+  if (value == 0 || !std::isfinite(value)) return std::nullopt;
+  if (detector_.size() >= kWarmUp) return detector_.Test(value);
+  const bool can_judge = zeros_ + nonzeros_ >= kWarmUp && detector_.size() >= kFewestValues;
+  if (!can_judge || value <= kEarlySpikeFactor * largest_) return std::nullopt;
+  return Spike{.value = value, .usual = detector_.median()};
 }
 
 void SpikeWindow::Add(double value) {
   if (!std::isfinite(value)) return;
-  const bool is_outlier = Test(value) && value - mean_ > kOutlierMargins * margin_;
-  entries_.push_back({.value = value, .is_outlier = is_outlier});
-  if (entries_.size() > kWindow) entries_.pop_front();
-  if (is_outlier) {
-    const auto recent = std::ranges::subrange(entries_.end() - kWarmUp, entries_.end());
-    if (std::ranges::count(recent, true, &Entry::is_outlier) < kLasting) return;
-    for (Entry& entry : recent) entry.is_outlier = false;
+  // A 0 is a batch with nothing to learn. It says nothing of how large the other batches' values
+  // are.
+  if (value == 0) {
+    ++zeros_;
+    return;
   }
-  double count = 0;
-  double squares = 0;
-  mean_ = 0;
-  for (const Entry& entry : entries_) {
-    if (entry.is_outlier) continue;
-    const double distance = entry.value - mean_;
-    mean_ += distance / ++count;
-    squares += distance * (entry.value - mean_);
+  const bool is_outlier =
+      (detector_.size() >= kWarmUp ? detector_.Test(value, kOutlierTimes) : Test(value))
+          .has_value();
+  ++nonzeros_;
+  if (!is_outlier) return Learn(value);
+
+  outliers_.push_back({.value = value, .position = nonzeros_});
+  while (nonzeros_ - outliers_.front().position >= kWindow) outliers_.pop_front();
+  LearnIfMany(kNewLevelOutliers,
+              [&](const Outlier& outlier) { return nonzeros_ - outlier.position < kWarmUp; });
+  const double highest = std::max(kHighestSecondLevel * std::abs(detector_.median()), 2 * largest_);
+  LearnIfMany(detector_.is_flat() ? kSecondLevelOutliersIfFlat : kSecondLevelOutliers,
+              [&](const Outlier& outlier) { return outlier.value <= highest; });
+}
+
+void SpikeWindow::Learn(double value) {
+  detector_.Add(value);
+  largest_ = std::max(largest_, std::abs(value));
+}
+
+void SpikeWindow::LearnIfMany(int count, absl::FunctionRef<bool(const Outlier&)> matches) {
+  if (std::ranges::count_if(outliers_, matches) < count) return;
+  for (const Outlier& outlier : outliers_) {
+    if (matches(outlier)) Learn(outlier.value);
   }
-  margin_ = std::max(kDeviations * std::sqrt(squares / count), least_rise_ * std::abs(mean_));
+  std::erase_if(outliers_, matches);
 }
 
 }  // namespace summaryd

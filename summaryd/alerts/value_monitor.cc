@@ -12,8 +12,14 @@ namespace {
 
 using v1::Incident;
 
-constexpr size_t kWarmUp = 20;
-constexpr double kLeastSpread = 0.05;  // Of the median.
+SpikeDetector DetectorFor(const Rule& rule) {
+  return SpikeDetector({.factor = rule.factor,
+                        .window = rule.window,
+                        .warm_up = std::min<size_t>(20, rule.window),
+                        .least_spread = 0.05,
+                        .finds_rises = rule.direction != Rule::Direction::kDown,
+                        .finds_falls = rule.direction != Rule::Direction::kUp});
+}
 
 struct Complaint {
   double value;
@@ -38,56 +44,11 @@ Breach Recovery(Reason reason, const std::string& tag) {
 
 }  // namespace
 
-double SpikeDetector::Spread() const {
-  std::vector<double> deviations = sorted_;
-  for (double& value : deviations) value = std::abs(value - Median());
-  std::ranges::sort(deviations);
-  // Each term estimates a standard deviation. The second serves a tag that mostly holds one value
-  // and often another, such as a count; the third, one that is smooth or constant.
-  return std::max({1.4826 * deviations[deviations.size() / 2],
-                   deviations[(deviations.size() * 9 / 10) - 1] / 1.645,
-                   kLeastSpread * std::abs(Median())});
-}
-
-bool SpikeDetector::Jumps(const Rule& rule, double value, double spread) const {
-  const double limit = rule.factor * spread;
-  return (rule.direction != Rule::Direction::kDown && value - Median() > limit) ||
-         (rule.direction != Rule::Direction::kUp && Median() - value > limit);
-}
-
-bool SpikeDetector::MayBeSpike(const Rule& rule, double value) const {
-  if (sorted_.size() < std::min(kWarmUp, rule.window)) return false;
-  // Half of the values are at least as far from the median as the nearer quartile is.
-  const size_t middle = sorted_.size() / 2;
-  const double nearer = std::min(Median() - sorted_[middle - (middle / 2)],
-                                 sorted_[middle + (middle / 2)] - Median());
-  return Jumps(rule, value, std::max(nearer, kLeastSpread * std::abs(Median())));
-}
-
-void SpikeDetector::Add(const Rule& rule, double value) {
-  streak_ = 0;
-  Remember(rule, value);
-}
-
-void SpikeDetector::Remember(const Rule& rule, double value) {
-  if (window_.size() < rule.window) {
-    window_.push_back(value);
-  } else {
-    sorted_.erase(std::ranges::lower_bound(sorted_, std::exchange(window_[oldest_], value)));
-    if (++oldest_ == window_.size()) oldest_ = 0;
-  }
-  sorted_.insert(std::ranges::lower_bound(sorted_, value), value);
-}
-
-std::optional<double> SpikeDetector::Observe(const Rule& rule, double value) {
-  if (!MayBeSpike(rule, value) || !Jumps(rule, value, Spread())) {
-    Add(rule, value);
-    return std::nullopt;
-  }
-  const double median = Median();
-  // Spikes in a row must not shift the median before a rule has counted the streak.
-  if (++streak_ >= rule.in_a_row) Remember(rule, value);
-  return median;
+// A spike joins the window, so that a new level stops being news. But spikes in a row must not
+// shift the median before the rule has counted the streak.
+void ValueMonitor::Check::Remember(double value, bool is_spike) {
+  spikes_in_a_row = is_spike ? spikes_in_a_row + 1 : 0;
+  if (spikes && (!is_spike || spikes_in_a_row >= rule->in_a_row)) spikes->Add(value);
 }
 
 bool ValueMonitor::IsNeeded(Rules rules, const std::string& run) {
@@ -105,6 +66,8 @@ ValueMonitor::Checks& ValueMonitor::ChecksOf(const std::string& tag) {
     if (check.rule != nullptr && check.rule->severity == Incident::SEVERITY_UNSPECIFIED) {
       check.rule = nullptr;
     }
+    if (check.rule != nullptr && reason == Incident::REASON_SPIKE)
+      check.spikes = DetectorFor(*check.rule);
     check.health.occurrences = is_held_(reason, tag) ? 1 : 0;
     if (check.rule != nullptr || check.health.occurrences > 0) {
       place->second.emplace_back(reason, std::move(check));
@@ -124,12 +87,14 @@ void ValueMonitor::Observe(const v1::Record& record, OnBreach on_breach) {
 
   for (auto& [reason, check] : ChecksOf(record.tag())) {
     std::optional<Complaint> complaint;
-    if (check.rule != nullptr && reason == Incident::REASON_BOUND) {
-      complaint = CheckBound(*check.rule, low, high);
+    if (check.spikes) {
+      const std::optional<Spike> spike = check.spikes->Test(value);
+      check.Remember(value, spike.has_value());
+      if (spike)
+        complaint = {.value = value,
+                     .text = absl::StrFormat("a jump from about %.4g", spike->usual)};
     } else if (check.rule != nullptr) {
-      if (const std::optional<double> median = check.spikes.Observe(*check.rule, value)) {
-        complaint = {.value = value, .text = absl::StrFormat("a jump from about %.4g", *median)};
-      }
+      complaint = CheckBound(*check.rule, low, high);
     }
     // Track a breach as if it were a NaN, so that streaks and recovery work the same way.
     const std::optional<Finding> finding = Track(check.health, Reading::Of(complaint ? NAN : value),
@@ -166,15 +131,13 @@ bool ValueMonitor::TryObserve(const PlainScalar& scalar, absl::FunctionRef<bool(
   for (const auto& [reason, check] : checks->second) {
     if (check.health.occurrences > 0) return false;
     if (check.rule == nullptr) continue;
-    if (reason == Incident::REASON_BOUND
-            ? CheckBound(*check.rule, scalar.value, scalar.value).has_value()
-            : check.spikes.MayBeSpike(*check.rule, scalar.value))
+    if (check.spikes ? check.spikes->Test(scalar.value).has_value()
+                     : CheckBound(*check.rule, scalar.value, scalar.value).has_value())
       return false;
   }
   if (!store()) return false;
   for (auto& [reason, check] : checks->second) {
-    if (check.rule != nullptr && reason == Incident::REASON_SPIKE)
-      check.spikes.Add(*check.rule, scalar.value);
+    check.Remember(scalar.value, /*is_spike=*/false);
     TrackFinite(check.health, scalar.step, scalar.value, scalar.wall_time_unix_seconds);
   }
   return true;

@@ -8,6 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
+#include "runtime/findings/spike_detector.h"
 #include "runtime/findings/tracker.h"
 #include "summaryd/alerts/verdict.h"
 #include "summaryd/events/event_encoder.h"
@@ -20,30 +21,6 @@ struct Breach {
   bool recovered;
   Verdict verdict;
   v1::Incident::Tensor tensor;  // Its name, step, counts, value, complaint and recent values.
-};
-
-// Keeps a tag's recent values, and measures how far a new one lies from them. It uses medians, so
-// earlier spikes do not distort it.
-class SpikeDetector {
- public:
-  // If `value` is a spike, returns the median that it jumped from. Either way it joins the window,
-  // so that a new level stops being news.
-  std::optional<double> Observe(const Rule& rule, double value);
-  // A quick test. If it is false, the value is no spike.
-  bool MayBeSpike(const Rule& rule, double value) const;
-  // For a value that is no spike.
-  void Add(const Rule& rule, double value);
-
- private:
-  double Median() const { return sorted_[sorted_.size() / 2]; }
-  double Spread() const;
-  bool Jumps(const Rule& rule, double value, double spread) const;
-  void Remember(const Rule& rule, double value);
-
-  std::vector<double> window_;
-  std::vector<double> sorted_;  // The same values.
-  size_t oldest_ = 0;
-  uint64_t streak_ = 0;
 };
 
 // Applies the `bound` and `spike` rules to one stream's values. Not thread-safe.
@@ -70,9 +47,13 @@ class ValueMonitor {
  private:
   static constexpr std::array kReasons = {v1::Incident::REASON_BOUND, v1::Incident::REASON_SPIKE};
   struct Check {
+    // Adds a value to the window of a spike rule.
+    void Remember(double value, bool is_spike);
+
     const Rule* rule = nullptr;  // Null if the rule that opened its incident is gone.
     TagHealth health;
-    SpikeDetector spikes;
+    std::optional<SpikeDetector> spikes;  // Set if `rule` is a spike rule.
+    uint64_t spikes_in_a_row = 0;
   };
   using Checks = std::vector<std::pair<Reason, Check>>;
 

@@ -94,6 +94,20 @@ def test_a_level_that_lasts_stops_being_a_spike(box, writer):
     assert sum(x["skipped"] for x in box.alerts()) == 16
 
 
+@pytest.mark.parametrize("period", [4, 20])
+def test_skip_spikes_learns_from_a_loss_that_is_often_zero(box, writer, period):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    x = torch.full((400, 1), 2.0)
+    x[40::period], x[301] = 0.5, -500
+    optimizer = slowly(model)
+    with summaryd.watch(model, optimizer, skip_spikes=True) as watch:
+        hinge = lambda output: (1 - output).relu().sum()  # noqa: E731
+        train(model, x, hinge, optimizer, watched=False, after_step=watch.step)
+    assert watch.skipped == 1
+    assert [(x["reason"], x["step"]) for x in recorded(box, writer)] == [("spike", 301)]
+
+
 def test_a_spike_rule_gets_the_watchs_evidence(box, configure):
     configure({"on": "spike", "tensors": "train/loss"})
     box.run(
