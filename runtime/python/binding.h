@@ -33,6 +33,12 @@ void DefineMedia(nb::module_& module);
 // Defines the classes and functions that `watch` and `tap` use.
 void DefineWatching(nb::module_& module);
 
+// Defines the walk through nested values.
+void DefineNested(nb::module_& module);
+
+// Defines the callback of PyTorch's modes.
+void DefineRelay(nb::module_& module);
+
 // Defines the class that checks PyTorch tensors in main memory.
 void DefineTorchTensors(nb::module_& module);
 

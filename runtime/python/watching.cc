@@ -1,9 +1,13 @@
 // The part of summaryd._native that `watch` and `tap` use.
 #include <cmath>
 
+#include "absl/container/flat_hash_set.h"
 #include "runtime/base/text.h"
 #include "runtime/python/binding.h"
 #include "runtime/watch/facts.h"
+#include "runtime/watch/order.h"
+#include "runtime/watch/schedule.h"
+#include "runtime/watch/step_numbers.h"
 #include "runtime/watch/watcher.h"
 
 namespace summaryd::python {
@@ -87,6 +91,69 @@ void AddCheck(Watcher& watcher, Trace& trace, nb::handle from, const Stats& stat
     watched.facts = RepairUtf8(facts->text, 400);
   }
   watcher.AddCheck(trace, std::move(check));
+}
+
+Moment MomentOf(nb::handle check) {
+  const auto flag = [&](const char* name) { return nb::cast<bool>(check.attr(name)); };
+  return {.order = nb::cast<uint64_t>(check.attr("order")),
+          .position = nb::cast<uint64_t>(check.attr("position")),
+          .phase = static_cast<Phase>(nb::cast<int>(check.attr("phase"))),
+          .at_start = flag("at_start"),
+          .blamed = flag("blamed"),
+          .is_last = flag("is_last"),
+          .is_late = flag("is_late")};
+}
+
+// Fills `trace.checks` from `step.bad`, which maps each bad check to its stats. Returns the Python
+// checks in the same order.
+std::vector<nb::object> Arrange(Watcher& watcher, nb::handle step, Trace& trace) {
+  trace.checks.clear();
+  // A copy, since the job's other threads may add to the dict.
+  const auto bad = nb::cast<nb::dict>(step.attr("bad").attr("copy")());
+  absl::flat_hash_set<PyObject*> taken;
+  for (const auto [check, stats] : bad) {
+    for (const nb::handle given : check.attr("given")) taken.insert(given.ptr());
+  }
+  std::vector<nb::object> checks;
+  std::vector<Moment> moments;
+  for (const auto [check, stats] : bad) {
+    // A value between two modules matters only if a module that took it gave a bad output.
+    const auto subject = static_cast<Subject>(nb::cast<int>(check.attr("site").attr("subject")));
+    const Moment moment = MomentOf(check);
+    const bool is_between = subject == Subject::kInner && !nb::bool_(check.attr("op"));
+    if (is_between && !moment.blamed && !taken.contains(check.ptr())) continue;
+    checks.push_back(nb::borrow(check));
+    moments.push_back(moment);
+  }
+  std::vector<nb::object> arranged;
+  for (const auto [index, order] :
+       InExecutionOrder(moments, nb::cast<uint64_t>(step.attr("first_order")))) {
+    const nb::object& check = arranged.emplace_back(checks[index]);
+    auto given = nb::cast<unsigned>(check.attr("given_kinds"));
+    for (const nb::handle other : check.attr("given")) {
+      if (bad.contains(other)) given |= nb::cast<const Stats&>(bad[other]).counts.kinds();
+    }
+    AddCheck(watcher, trace, check, nb::cast<const Stats&>(bad[check]), order, given);
+  }
+  return arranged;
+}
+
+// What a step has done so far.
+struct Verdict {
+  bool damaged = false;
+  bool skipped = false;
+  bool has_new_cause = false;
+  nb::object cause = nb::none();
+};
+
+Verdict VerdictOn(Watcher& watcher, nb::handle step, bool scaled) {
+  Trace trace;
+  const std::vector<nb::object> checks = Arrange(watcher, step, trace);
+  const Diagnosis diagnosis = watcher.Preview(trace, scaled);
+  return {.damaged = diagnosis.harm == Harm::kDamage,
+          .skipped = diagnosis.skipped,
+          .has_new_cause = watcher.HasNewCause(trace, diagnosis),
+          .cause = diagnosis.cause ? checks[*diagnosis.cause] : nb::none()};
 }
 
 struct Preview {
@@ -197,6 +264,19 @@ void DefineWatching(nb::module_& module) {
       .def_ro("skipped", &Preview::skipped)
       .def_ro("has_new_cause", &Preview::has_new_cause)
       .def_ro("cause", &Preview::cause);
+  nb::class_<Verdict>(module, "Verdict")
+      .def_ro("damaged", &Verdict::damaged)
+      .def_ro("skipped", &Verdict::skipped)
+      .def_ro("has_new_cause", &Verdict::has_new_cause)
+      .def_ro("cause", &Verdict::cause);
+  nb::class_<StepNumbers>(module, "StepNumbers")
+      .def(nb::init<>())
+      .def_prop_rw("next", &StepNumbers::next, &StepNumbers::Set)
+      .def_prop_ro("count", &StepNumbers::count)
+      .def_prop_ro("is_set", &StepNumbers::is_set)
+      .def("shift", &StepNumbers::Shift)
+      .def("end", &StepNumbers::End)
+      .def("follow", &StepNumbers::Follow);
   nb::class_<Facts>(module, "Facts")
       .def(
           "__init__",
@@ -220,6 +300,16 @@ void DefineWatching(nb::module_& module) {
            })
       .def("add_check", AddCheck, "trace"_a, "check"_a, "stats"_a, "order"_a, "given"_a)
       .def("preview", PreviewStep, "trace"_a, "scaled"_a)
+      .def("verdict_on", VerdictOn, "step"_a, "scaled"_a)
+      .def("arrange",
+           [](Watcher& watcher, nb::handle step, Trace& trace) { Arrange(watcher, step, trace); })
+      .def(
+          "checks_layers",
+          [](const Watcher& watcher, uint64_t step, std::optional<uint64_t> every,
+             bool may_thin_out) {
+            return ChecksLayers(step, every, may_thin_out, watcher.is_spiking());
+          },
+          "step"_a, "every"_a.none(), "may_thin_out"_a)
       .def("judge", Judge, "writer"_a, "trace"_a, "number"_a, "time"_a, "order"_a, "scale"_a.none(),
            "updated"_a, "replay"_a, "note"_a, "save_evidence"_a, "sizes"_a, "dropped"_a)
       .def("is_spike",
@@ -233,6 +323,13 @@ void DefineWatching(nb::module_& module) {
            })
       .def("finish", FinishWatch);
 
+  DefineNested(module);
+  DefineRelay(module);
+  module.attr("ORDERS_PER_STEP") = kOrdersPerStep;
+  module.attr("STATE_EVERY") = kStateEvery;
+  module.def("max_bad_checks", [](int phase, bool evaluating) {
+    return MaxBadChecks(static_cast<Phase>(phase), evaluating);
+  });
   DefineFunction(module, "check_array", CheckArray);
   DefineFunction(module, "count", Count);
   DefineFunction(module, "tap", Tap);

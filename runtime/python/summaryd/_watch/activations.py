@@ -5,11 +5,12 @@ from __future__ import annotations
 import collections
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from summaryd._watch import nested
 from summaryd._writer import port
 from summaryd._writer.writer import SummaryWriter
 
@@ -59,15 +60,8 @@ class Activations(dict[str, Any]):
         self[name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"] = output
 
 
-def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, (tuple, list)):
-        for index, item in enumerate(value):
-            yield from leaves(item, f"{name}[{index}]")
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from leaves(item, f"{name}.{key}" if name else str(key))
-    else:
-        yield name, value
+def leaves(value: Any, name: str) -> list[tuple[str, Any]]:
+    return nested.leaves(value, name, object)
 
 
 def save_arrays(file: Any, arrays: Mapping[str, Any]) -> None:

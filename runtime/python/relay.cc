@@ -1,0 +1,48 @@
+// The callback of a PyTorch mode. It runs the job's op with no Python frame of ours above it, so a
+// warning from the op keeps the job's own file and line.
+#include "runtime/python/binding.h"
+
+namespace summaryd::python {
+namespace {
+
+// `mode` has two attributes. `ignored` is a set of functions that are only to be run. `before`
+// takes any other function with its args and kwargs, and returns a tuple of:
+// - what to call in its place, and the args and the kwargs for that;
+// - None, or a function that takes the result and the exception, and returns the job's result.
+nb::object Relay(nb::handle mode, nb::handle function, nb::handle /*types*/, nb::handle given_args,
+                 nb::handle given_kwargs) {
+  static PyObject* const kIgnored = PyUnicode_InternFromString("ignored");
+  static PyObject* const kBefore = PyUnicode_InternFromString("before");
+  const auto call = [](nb::handle callee, nb::handle args, nb::handle kwargs) {
+    PyObject* const result =
+        UnlessExiting([&] { return PyObject_Call(callee.ptr(), args.ptr(), kwargs.ptr()); });
+    if (result == nullptr) throw nb::python_error();
+    return nb::steal(result);
+  };
+
+  const nb::tuple args(given_args);
+  const nb::dict kwargs = given_kwargs.is_none() ? nb::dict() : nb::cast<nb::dict>(given_kwargs);
+  if (nb::borrow<nb::set>(mode.attr(kIgnored)).contains(function))
+    return call(function, args, kwargs);
+
+  const auto plan = nb::cast<nb::tuple>(
+      UnlessExiting([&] { return mode.attr(kBefore)(function, args, kwargs); }));
+  const nb::object after = plan[3];
+  nb::object result;
+  try {
+    result = call(nb::object(plan[0]), nb::cast<nb::tuple>(plan[1]), nb::cast<nb::dict>(plan[2]));
+  } catch (const nb::python_error& error) {
+    if (!after.is_none()) UnlessExiting([&] { return after(nb::none(), error.value()); });
+    throw;
+  }
+  return after.is_none() ? result : UnlessExiting([&] { return after(result, nb::none()); });
+}
+
+}  // namespace
+
+void DefineRelay(nb::module_& module) {
+  module.def("relay", Relay, nb::arg("mode"), nb::arg("function"), nb::arg("types"),
+             nb::arg("args") = nb::tuple(), nb::arg("kwargs") = nb::none());
+}
+
+}  // namespace summaryd::python
