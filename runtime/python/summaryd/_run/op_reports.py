@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from summaryd._run import settings
-from summaryd._watch import origins
+from summaryd._watch import origins, replays
 from summaryd._watch.engine import Engine, Options
 from summaryd._watch.step_log import StepLog
 from summaryd._writer import port
@@ -29,4 +29,4 @@ def report(found: list[origins.Origin], place: origins.Place, step: int | None =
     with Engine([], Options(writer), StepLog()) as watch:
         watch.next_step = port.Port(writer).current_step() if step is None else step
         watch.open()
-        origins.blame(watch, origin, None).fatal = True
+        replays.blame(watch, origin, None).fatal = True

@@ -41,6 +41,9 @@ class Subject(enum.IntEnum):
     STATE = 8
 
 
+STATE = (Subject.BUFFER, Subject.STATE, Subject.WEIGHT)  # What a step leaves behind.
+
+
 class Replay(enum.IntEnum):
     """As in records.proto."""
 

@@ -13,18 +13,19 @@ import numpy as np
 
 from summaryd import _native
 from summaryd._watch import activations
+from summaryd._watch.keeping import Kept
 
 _MAX_BATCHES = 256
 # A training batch whose checks are still on a device is kept over the cap, up to this many bytes.
 _MAX_UNJUDGED_BYTES = 512 << 20
 # Whether all checks between two orders were finite. None while that is not known.
-Verdict = Callable[[float, float], bool | None]
+IsClean = Callable[[float, float], bool | None]
 
 
 class Batch(NamedTuple):
     """The inputs of one call of the model."""
 
-    inputs: dict[str, Any]
+    inputs: dict[str, Any]  # A value may be a `Kept`.
     rng: dict[str, Any]
     order: int = 0
     evaluating: bool = False
@@ -65,7 +66,7 @@ class Evidence:
         self.batches: list[Batch] = []
         self.weights: dict[str, Any] = {}  # Copies from before the update, if they fit.
 
-    def keep(self, batch: Batch, cap: int, verdicts: Callable[[], Verdict]) -> None:
+    def keep(self, batch: Batch, cap: int, cleanness: Callable[[], IsClean]) -> None:
         """Over the cap, the batches after which nothing went bad are the first to be dropped."""
         batches = self.batches
         batches.append(batch)
@@ -73,7 +74,7 @@ class Evidence:
         is_over = size > cap or len(batches) > _MAX_BATCHES
         if len(batches) == 1 or not (is_over or batches[-2].evaluating):
             return
-        is_clean = verdicts()
+        is_clean = cleanness()
         rows = [(b, is_clean(b.order, later.order)) for b, later in itertools.pairwise(batches)]
         dropped: set[Any] = set()
         # The most dispensable first: clean ones, then unjudged ones, then the latest bad ones.
@@ -87,7 +88,10 @@ class Evidence:
                 break
         self.batches = [b for b in batches if b.order not in dropped]
 
-    def drop_clean_evaluations(self, is_clean: Verdict) -> None:
+    def replace(self, batch: Batch, *new: Batch) -> None:
+        self.batches = [x for old in self.batches for x in (new if old is batch else (old,))]
+
+    def drop_clean_evaluations(self, is_clean: IsClean) -> None:
         self.batches[:-1] = [
             b
             for b, later in itertools.pairwise(self.batches)
@@ -103,10 +107,11 @@ class Evidence:
 
         def copies_of(values: Mapping[str, Any]) -> dict[str, Any]:
             nonlocal cap
+            values = {name: x.get() if type(x) is Kept else x for name, x in values.items()}
             copies = {}
             for name in sorted(values, key=lambda name: form.size_of(values[name])):
-                size = form.size_of(values[name])
-                if size <= cap and (copy := form.copy_of(values[name])) is not None:
+                size, is_gone = form.size_of(values[name]), values[name] is None
+                if size <= cap and not is_gone and (copy := form.copy_of(values[name])) is not None:
                     copies[name], cap = copy, cap - size
                 else:
                     left_out.append(name)

@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import linecache
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from summaryd import _native
-from summaryd._watch.checks import NAN, NEG_INF, OUTSIDE_NAMES, POS_INF, Check, Phase, Site, Subject
-from summaryd._watch.engine import Engine
+from summaryd._watch.checks import NAN, NEG_INF, POS_INF, Phase, Site
 
 _KINDS = (NAN, POS_INF, NEG_INF)
 _serials = itertools.count()
@@ -42,7 +40,8 @@ class Origin:
     shape: tuple[int, ...]
     storage: int
     facts: _native.Facts | None = None
-    site: Site | None = None  # For a given tensor, if it is a known input, weight or buffer.
+    # With no op: the input, weight or buffer that held the value. Else the state that the op wrote.
+    site: Site | None = None
     intended: bool = False  # It is the infinity of a mask.
     inputs: Sequence[Any] = ()  # Those of the op, for the evidence.
     serial: int = dataclasses.field(default_factory=_serials.__next__)
@@ -52,6 +51,28 @@ def likeliest(origins: Iterable[Origin | None]) -> Origin | None:
     """A mask is the last to be blamed, and given data next to last, since it may be harmless."""
     known = (origin for origin in origins if origin is not None)
     return min(known, key=lambda o: (o.intended, not o.place.op, o.serial), default=None)
+
+
+class ForwardOp(NamedTuple):
+    """An op of the forward pass, to which its derivative's bad values are put down."""
+
+    place: Place
+    origin: Origin | None = None  # Of the bad value that it made, if any.
+
+    def place_of_derivative(self, **changes: Any) -> Place:
+        return self.place._replace(phase=Phase.BACKWARD, **changes)
+
+
+def made_at(place: Place, found: Iterable[Origin], forward: ForwardOp | None) -> Origin | None:
+    """The bad value that the op at `place` made itself, given the origins of all its bad values.
+
+    If that op is the derivative of `forward`, whose own result was bad and was then discarded, the
+    forward op takes the blame.
+    """
+    own = likeliest(origin for origin in found if origin.place is place)
+    if own and forward and forward.origin and not forward.origin.intended:
+        vars(own).update(vars(forward.origin))
+    return own
 
 
 class Origins:
@@ -228,37 +249,3 @@ def _is_number(value: Any) -> bool:
 
 def _looks_like_mask(stats: _native.Stats) -> bool:
     return stats.kinds == NEG_INF and stats.magnitude == 0
-
-
-def blame(session: Engine, origin: Origin, cause: Check | None, site: Site | None = None) -> Check:
-    """Adds a check that names the origin as the step's cause.
-
-    `cause` is what the other checks blamed. `site` is the state that the origin's op wrote, if any.
-    """
-    place = origin.place
-    subject = Subject.FLOW if place.phase is Phase.BACKWARD else Subject.INNER
-    site, phase = site or origin.site, place.phase
-    if not place.op and site is not None:
-        phases = {Subject.INPUT: Phase.INPUT, Subject.BUFFER: Phase.FORWARD}
-        phase = phases.get(site.subject, Phase.UPDATE)
-    elif not place.op and place.module is None:
-        site, phase = session.sites.get("target", Subject.INPUT), Phase.INPUT
-    elif phase is Phase.INPUT:
-        subject = Subject.INPUT
-    name = place.module or OUTSIDE_NAMES[Phase.LOSS if phase is Phase.BACKWARD else phase]
-    check = Check(
-        site or session.sites.get(name, subject),
-        phase,
-        origin.dtype,
-        origin.shape,
-        cause.position if cause else 0,
-        blamed=True,
-    )
-    check.order = min(place.order, cause.order) if cause else place.order
-    check.op, check.facts, check.batch = place.op, origin.facts, place.batch
-    check.op_inputs = origin.inputs
-    if place.source is not None:
-        check.source = f"{place.source[0][-500:]}:{place.source[1]}"
-        check.code = linecache.getline(*place.source).strip()
-    session.log.add(check, origin.stats)
-    return check

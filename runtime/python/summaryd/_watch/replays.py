@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import linecache
 import time
 from collections.abc import Callable
 
 from summaryd._watch import tap
-from summaryd._watch.checks import Check, Phase, Replay, Subject
+from summaryd._watch.checks import OUTSIDE_NAMES, Check, Phase, Replay, Site, Subject
 from summaryd._watch.engine import Engine
-from summaryd._watch.origins import Origin, blame
+from summaryd._watch.origins import Origin
 
 REPLAY_IS_OFF = "without replay=False, the watch names the op and your line of code."
 _STAYED_FINITE = (
@@ -74,3 +75,37 @@ def examine(watch: Engine, find: Find, is_live: bool = False) -> bool:
         check = blame(watch, origin, cause, cause.site if is_own and origin.place.op else None)
         check.order = log.first_order  # It comes before any tap that saw the value.
     return preview.damaged
+
+
+def blame(session: Engine, origin: Origin, cause: Check | None, site: Site | None = None) -> Check:
+    """Adds a check that names the origin as the step's cause.
+
+    `cause` is what the other checks blamed. `site` is the state that the origin's op wrote, if any.
+    """
+    place = origin.place
+    subject = Subject.FLOW if place.phase is Phase.BACKWARD else Subject.INNER
+    site, phase = site or origin.site, place.phase
+    if not place.op and site is not None:
+        phases = {Subject.INPUT: Phase.INPUT, Subject.BUFFER: Phase.FORWARD}
+        phase = phases.get(site.subject, Phase.UPDATE)
+    elif not place.op and place.module is None:
+        site, phase = session.sites.get("target", Subject.INPUT), Phase.INPUT
+    elif phase is Phase.INPUT:
+        subject = Subject.INPUT
+    name = place.module or OUTSIDE_NAMES[Phase.LOSS if phase is Phase.BACKWARD else phase]
+    check = Check(
+        site or session.sites.get(name, subject),
+        phase,
+        origin.dtype,
+        origin.shape,
+        cause.position if cause else 0,
+        blamed=True,
+    )
+    check.order = min(place.order, cause.order) if cause else place.order
+    check.op, check.facts, check.batch = place.op, origin.facts, place.batch
+    check.op_inputs = origin.inputs
+    if place.source is not None:
+        check.source = f"{place.source[0][-500:]}:{place.source[1]}"
+        check.code = linecache.getline(*place.source).strip()
+    session.log.add(check, origin.stats)
+    return check

@@ -11,7 +11,7 @@ from typing import Any
 
 from summaryd import _native
 from summaryd._watch.checks import Check, Phase, Replay, Subject
-from summaryd._watch.evidence import Evidence, Verdict
+from summaryd._watch.evidence import Evidence, IsClean
 from summaryd._writer.deferred import Copy, Lost
 from summaryd._writer.port import Counted
 
@@ -93,7 +93,7 @@ class StepLog:
         """The results of all checks before this order have arrived."""
         return math.inf
 
-    def verdicts(self) -> Verdict:
+    def verdicts(self) -> IsClean:
         """For the evidence: tells whether all was finite between two orders, or None if unknown."""
         known, orders = self.known_through(), sorted(map(self.order_of, self.bad))
 

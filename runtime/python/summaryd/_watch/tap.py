@@ -17,18 +17,15 @@ _UNNUMBERED_CALLS = 100
 _FREE_PRINTS = 10  # After this many lines, a tap prints once a second at most.
 
 _told_of_no_writer = False
-_replays = 0
 
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """For a replay, whose values the taps have seen already."""
-    global _replays
-    _replays += 1
+    _native.set_replaying(True)
     try:
         yield
     finally:
-        _replays -= 1
+        _native.set_replaying(False)
 
 
 class Tap(NamedTuple):
@@ -96,7 +93,7 @@ class Call:
     def start(cls, tap: Tap, step: Any, order: int = 0) -> Call | None:
         """Returns None if there is no writer. `order` is for a value that was computed earlier."""
         global _told_of_no_writer
-        if _replays:
+        if _native.is_replaying():
             return None
         writer = port.find(tap.writer_key)
         if writer is None:

@@ -26,6 +26,11 @@ class Port:
     def knows_its_rank(self) -> bool:
         return self.writer._options["rank"] is not None or _native.rank(self.writer) > 0
 
+    def put_last(self, watch: OpenWatch) -> None:
+        """Of several open watches, the one that stepped last gives taps their step."""
+        if self.watches[-1] is not watch:
+            self.watches.sort(key=lambda other: other is watch)
+
     def current_step(self) -> int:
         if self.watches:
             return self.watches[-1].next_step

@@ -13,8 +13,7 @@ from summaryd._backends.torch.session import Session
 from summaryd._backends.torch.state import State
 from summaryd._backends.torch.tape import Tape
 from summaryd._watch.checks import Check, Phase, Replay, Subject
-from summaryd._watch.origins import blame
-from summaryd._watch.replays import REPLAY_IS_OFF, Unavailable, reason_of
+from summaryd._watch.replays import REPLAY_IS_OFF, Unavailable, blame, reason_of
 
 _COLLECTIVES = (
     "the model has collectives (FSDP or SyncBatchNorm), so one rank cannot replay it alone"

@@ -19,7 +19,8 @@ from summaryd._backends.torch.origins import TorchOrigins
 from summaryd._backends.torch.session import Session
 from summaryd._process import frames
 from summaryd._watch.checks import Check, Phase, Site, Subject
-from summaryd._watch.origins import Origin, Place, blame, likeliest
+from summaryd._watch.origins import Origin, Place, likeliest
+from summaryd._watch.replays import blame
 
 _NEVER_A_SOURCE = frames.folders_of(torch)
 # These return memory that may hold any bytes.

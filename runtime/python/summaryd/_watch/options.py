@@ -1,0 +1,52 @@
+"""The options of a watch. Their names, defaults and checks stand here alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from typing import Any, Literal, get_args
+
+from summaryd._writer import port
+from summaryd._writer.writer import SummaryWriter
+
+Mode = Literal["alert", "skip", "raise"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """`summaryd.watch` describes them."""
+
+    writer: SummaryWriter | None = None
+    scaler: Any = None
+    replay: bool = True
+    layers_every: int | None = None
+    ops: bool = False
+    on_nonfinite: Mode = "alert"
+    skip_spikes: bool = False
+    log_every: int = 100
+    evidence_mb: float = 64
+    group: Any = None
+
+    def __post_init__(self) -> None:
+        if self.on_nonfinite not in (modes := get_args(Mode)):
+            raise ValueError(f"on_nonfinite must be one of {modes}, not {self.on_nonfinite!r}")
+        if not isinstance(self.log_every, int) or self.log_every < 0:
+            raise ValueError(f"log_every must be a number of steps, or 0, not {self.log_every!r}")
+        every = self.layers_every
+        if every is not None and (not isinstance(every, int) or not 0 < every < 2**63):
+            raise ValueError(f"layers_every must be a positive number of steps, not {every!r}")
+        if not isinstance(self.evidence_mb, numbers.Real) or not float(self.evidence_mb) >= 0:
+            raise ValueError(f"evidence_mb must be a size, or 0, not {self.evidence_mb!r}")
+        port.check_type(self.writer)
+
+    @property
+    def evidence_bytes(self) -> int:
+        return int(min(self.evidence_mb * 2**20, 2**62))
+
+    @property
+    def stops_damage(self) -> bool:
+        return self.on_nonfinite != "alert"
+
+    @property
+    def stops_updates(self) -> bool:
+        return self.stops_damage or self.skip_spikes

@@ -1,0 +1,411 @@
+"""The watch. A step reads from top to bottom: `begin`, `before_update`, `after_update`, `end`.
+
+A backend's hooks add checks to `step` at any time. A trainer, or the user, says when a step ends.
+Where a framework runs a whole step in one call, only `end` is called, and it undoes a bad update.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from summaryd import _native
+from summaryd._process import endings
+from summaryd._process.errors import NonFiniteError, Stopped
+from summaryd._process.guard import EVERYTHING, Guard, guarded
+from summaryd._watch.backend import FINDING, HISTOGRAMS, RANKS, STOPPING, Backend, Trouble, Update
+from summaryd._watch.checks import Sites
+from summaryd._watch.examine import Examiner
+from summaryd._watch.options import Options
+from summaryd._watch.reports import Reporter
+from summaryd._watch.step import Step
+from summaryd._writer import deferred, port
+from summaryd._writer.writer import writers
+
+# Under "alert", the longest wait for a device before an update. After it there is no replay.
+_REPLAY_WAIT_SECONDS = 60
+# The errors with which a job may crash on a NaN, as BCELoss and torch.distributions do.
+_CRASHES = (RuntimeError, ValueError, AssertionError, FloatingPointError)
+# The watches whose models the job has dropped. The collector may notice that in the middle of any
+# code, so they are closed later.
+dropped: collections.deque[Watch] = collections.deque()
+
+
+def open_watches() -> list[Watch]:
+    every = [watch for writer in list(writers.values()) for watch in port.Port(writer).watches]
+    return [watch for watch in every if isinstance(watch, Watch)]
+
+
+def close_dropped() -> None:
+    with contextlib.suppress(IndexError):
+        while True:
+            dropped.popleft().close()
+
+
+class Watch:
+    """Any thread may call it. It holds the job's models weakly, and so must its backend."""
+
+    def __init__(
+        self, models: Iterable[Any], options: Options, make_backend: Callable[[Watch], Backend]
+    ) -> None:
+        """`make_backend` hooks the framework, and puts in `undo` whatever removes its hooks.
+
+        It may set `step`, with checks of the model as it is before the first step.
+        """
+        close_dropped()
+        self._models = [weakref.ref(model) for model in models]
+        # A second watch on a model replaces the first, as when a notebook runs a cell again.
+        own = set(map(id, self.models))
+        for other in open_watches():
+            if not own.isdisjoint(map(id, other.models)):
+                other.close()
+        self.options = options
+        self.port = port.Port(port.given_or_newest(options.writer))
+        self.guard = Guard(self._tell_of_failure)
+        self.watcher = _native.Watcher()
+        self.sites = Sites(self.watcher)
+        self.numbers = _native.StepNumbers()
+        self.undo = contextlib.ExitStack()
+        self.step: Any = Step()
+        self.skipped = 0  # How many updates it has dropped.
+        self.is_scaled = False  # A loss scaler discards the updates whose gradients are not finite.
+        self._lock, self._pid = threading.RLock(), os.getpid()
+        self._lives: list[set[weakref.ref[Any]]] = []
+        self._unraised = ""  # A cause that came too late to be raised in its own step.
+        self._use(Backend())
+        self.is_open = True
+        self.port.watches.append(self)
+        _native.open_watch(self.port.writer)
+        try:
+            self._open(make_backend)
+        except BaseException:
+            self.step = Step()
+            self.close()
+            raise
+        if not self.guard.is_on(EVERYTHING):
+            self._remove_hooks()
+
+    @guarded(EVERYTHING)
+    def _open(self, make_backend: Callable[[Watch], Backend]) -> None:
+        self._use(make_backend(self))
+        at_start = self.step
+        self.begin(at_start if at_start.count or at_start.bad else None)
+        self.step.first_order = _native.next_order(_native.ORDERS_PER_STEP)
+
+    def _use(self, backend: Backend) -> None:
+        self.backend = backend
+        self._examiner = Examiner(backend, self.sites, self.guard)
+        form, cap = backend.evidence_format, self.options.evidence_bytes
+        self._reporter = Reporter(self.port, self.watcher, self.guard, form, cap)
+        # Whether a step's results are needed before its update.
+        self.waits = self.options.stops_updates or backend.finders[0].needs_old_weights
+
+    # A step.
+
+    def begin(self, step: Step | None = None) -> None:
+        self.step = step = step or self.backend.checker.new_step()
+        for finder in self.backend.finders:
+            if self.guard.run(FINDING, finder.begin, step):
+                break
+
+    @guarded(EVERYTHING)
+    def check_inputs(self, batch: Any) -> None:
+        if self.is_open:
+            self.backend.checker.check_inputs(self.step, batch)
+
+    @guarded(EVERYTHING)
+    def check_losses(self, losses: Any) -> None:
+        if self.is_open:
+            self.backend.checker.check_losses(self.step, losses)
+
+    def before_update(self, update: Update) -> None:
+        """Runs between the backward pass and the update, while the weights are the old ones."""
+        with self._lock:
+            if not self.is_open:
+                return
+            step = self.step
+            trouble = self._look_before_update(step, update) or Trouble()
+            if not self.options.stops_updates:
+                return
+            trouble = self._agree(step, trouble)
+            if trouble.damaged and self.options.on_nonfinite == "raise":
+                self._finish(step, trouble)
+            elif trouble.damaged or trouble.spikes:
+                self._drop(step, update, for_spike=not trouble.damaged)
+
+    @guarded(EVERYTHING)
+    def _look_before_update(self, step: Step, update: Update) -> Trouble:
+        self.backend.checker.check_gradients(step, update)
+        if self.waits:
+            step.is_vetted = self._wait_and_examine(step, self.options.stops_damage)
+        sizes = step.sizes[update.slot : update.slot + 1]
+        spikes = bool(sizes) and self.watcher.is_spike(update.slot, *sizes[0])
+        step.is_troubled |= spikes
+        if not self.options.stops_updates:
+            return Trouble()
+        return self._trouble_of(step)._replace(spikes=spikes and self.options.skip_spikes)
+
+    @guarded(STOPPING)
+    def _drop(self, step: Step, update: Update, for_spike: bool) -> None:
+        self.backend.snapshot.drop(step, update)
+        self._count_skip(step, for_spike)
+
+    def after_update(self) -> None:
+        self.step.updated_at = _native.next_order()
+
+    def end(self, losses: Any = None) -> None:
+        """May raise `NonFiniteError`. The caller then asks `port.raise_stop()`, when it can."""
+        with self._lock:
+            if not self.is_open:
+                return
+            step = self.step
+            trouble = self._look_at_end(step, losses) or Trouble()
+            must_agree = self.options.on_nonfinite == "raise" and not step.has_agreed
+            self._finish(step, self._agree(step, trouble) if must_agree else Trouble())
+        if dropped:
+            close_dropped()
+
+    @guarded(EVERYTHING)
+    def _look_at_end(self, step: Step, losses: Any) -> Trouble:
+        checker = self.backend.checker
+        if losses is not None:
+            checker.check_losses(step, losses)
+        checker.check_state(step)
+        step.send()
+        if self.waits and (step.is_risky or step.is_troubled or not step.is_vetted):
+            self._wait_and_examine(step)
+        elif step.receive():
+            self._examine(step)
+        else:
+            self._examiner.note_lateness(step)
+        return self._trouble_of(step) if self.options.stops_damage else Trouble()
+
+    def _finish(self, step: Step, agreed: Trouble) -> None:
+        """Has the step judged, begins the next, and raises if it was asked to."""
+        number = self.numbers.next
+        cause = self._judge_and_begin(step)
+        if cause is None or self.options.on_nonfinite != "raise":
+            return
+        unraised, self._unraised = self._unraised, ""
+        cause = unraised or cause
+        if step.has_agreed and not agreed.damaged:
+            self._unraised = cause  # To raise alone would leave the other ranks in a collective.
+        elif agreed.other_rank is not None:
+            self._raise(f"a tensor on rank {agreed.other_rank} is not finite at step {number}")
+        elif agreed.damaged or cause:
+            self._raise(cause)
+
+    @guarded(EVERYTHING)
+    def _judge_and_begin(self, step: Step) -> str:
+        """Returns the cause of the step's damage, if it did any and its results have arrived."""
+        checker, options = self.backend.checker, self.options
+        checker.read_scale(step)
+        # The evidence is saved when the step is judged, so that must precede the next batch.
+        if step.is_troubled and self.waits and self._wait(step) and step.is_examined:
+            checker.count_exactly(step)
+        is_damaged = options.stops_damage and step.receive() and self.is_damaged(step)
+        has_undone = is_damaged and self.guard.run(STOPPING, self.backend.snapshot.put_back, step)
+        if has_undone and options.on_nonfinite == "skip":
+            self._count_skip(step, for_spike=False)
+        is_due_to_log = self.is_due_to_log()
+        if is_due_to_log:
+            self.guard.run(HISTOGRAMS, checker.count_histograms, step)
+        step.send()
+
+        number, ended = self.numbers.end(), time.time()
+        step.last_order = step.last_order or _native.next_order()
+        self.begin()
+        self.port.put_last(self)
+        may_skip = options.on_nonfinite == "skip" or options.skip_spikes
+        if any(step.dropped) or (may_skip and is_due_to_log):
+            self.port.add_scalars([("watch/skipped", self.skipped)], number)
+        if options.stops_damage and step.receive():
+            return self._reporter.judge(step, number, ended)
+        self.port.defer((), step, lambda _: self._judge_on_arrival(step, number, ended))
+        return ""
+
+    @guarded(EVERYTHING)
+    def _judge_on_arrival(self, step: Step, number: int, ended: float) -> None:
+        cause = self._reporter.judge(step, number, ended)
+        if self.options.on_nonfinite == "raise":
+            self._unraised = self._unraised or cause
+
+    # What those share.
+
+    def _wait(self, step: Step) -> bool:
+        """Returns whether all results have arrived. An update must not be let through unchecked."""
+        step.send()
+        if not step.receive():
+            deferred.wait_for(
+                step, math.inf if self.options.stops_updates else _REPLAY_WAIT_SECONDS
+            )
+        self.port.catch_up()
+        return step.receive() and not step.lost
+
+    def _wait_and_examine(self, step: Step, is_last_chance: bool = True) -> bool:
+        if has_arrived := self._wait(step):
+            self._examine(step, is_last_chance)
+        else:
+            self._examiner.give_up(step, self.verdict_on(step))
+        return has_arrived
+
+    @guarded(FINDING)
+    def _examine(self, step: Step, is_last_chance: bool = True, crashed: bool = False) -> None:
+        if (step.bad or crashed) and not step.is_examined:
+            verdict = self.verdict_on(step)
+            self._examiner.examine(step, verdict, self.is_scaled, is_last_chance, crashed)
+
+    def verdict_on(self, step: Step) -> _native.Verdict:
+        """What the step has done so far, by the results that have arrived."""
+        step.receive()
+        return self.watcher.verdict_on(step, scaled=self.is_scaled)
+
+    def is_damaged(self, step: Step) -> bool:
+        return bool(step.bad) and self.verdict_on(step).damaged
+
+    def _trouble_of(self, step: Step) -> Trouble:
+        verdict = self.verdict_on(step)
+        damaged = self.options.stops_damage and (verdict.damaged or bool(self._unraised))
+        return Trouble(damaged, is_own=not (verdict.cause and verdict.cause.exchanged))
+
+    def _agree(self, step: Step, own: Trouble) -> Trouble:
+        """A rank goes on answering after its checks have failed, or the others would hang."""
+        if RANKS in self.guard.off:
+            return own
+        agreed = self.guard.attempt(RANKS, self.backend.peers.ask, own)
+        step.has_agreed = agreed is not None
+        return agreed or own
+
+    def _count_skip(self, step: Step, for_spike: bool) -> None:
+        self.skipped += 1
+        step.dropped[for_spike] += 1
+
+    def _raise(self, cause: str) -> None:
+        self.port.writer.flush(10)  # The incident is recorded first.
+        raise NonFiniteError(cause)
+
+    def is_due_to_log(self) -> bool:
+        return self.options.log_every > 0 and self.numbers.count % self.options.log_every == 0
+
+    def use_scaler(self) -> None:
+        if not self.is_scaled:
+            self.is_scaled = True
+            _native.watch_scaler(self.port.writer, True)
+
+    @property
+    def next_step(self) -> int:
+        return self.numbers.next
+
+    def follow_writer(self, steps_back: int) -> None:
+        """What the job has logged since the last call belongs to the step `steps_back` ago."""
+        if not self.numbers.is_set and (logged := self.port.take_logged_step()) is not None:
+            self.numbers.follow(logged, steps_back)
+
+    @guarded(EVERYTHING)
+    def before_flush(self, seconds: float | None) -> None:
+        """The writer calls this before it flushes, which may be in the middle of a step."""
+        self.watcher.report_skips(self.port.writer)
+        if self.is_scaled:
+            step = self.step
+            step.send()
+            step.wait(deferred.PATIENCE_SECONDS if seconds is None else seconds)
+            if self.verdict_on(step).skipped:  # The values that wait for this step are harmless.
+                _native.excuse_held(self.port.writer)
+
+    # The end of the watch.
+
+    @property
+    def models(self) -> list[Any]:
+        return [model for reference in self._models if (model := reference()) is not None]
+
+    def ends_with(self, objects: Iterable[Any]) -> None:
+        """Ends the watch once the job has dropped all of these."""
+        alive: set[weakref.ref[Any]] = set()
+
+        def note_death(reference: weakref.ref[Any]) -> None:
+            alive.discard(reference)
+            if not alive and self.is_open:
+                self.step.let_go()
+                dropped.append(self)
+
+        alive.update(_Life(one, note_death) for one in objects)
+        self._lives.append(alive)
+
+    def _tell_of_failure(self, part: str, why: str) -> None:
+        _native.report_unchecked(self.port.writer, part, why, self.numbers.next)
+        if part in (EVERYTHING, FINDING):
+            self.step.let_go()
+
+    def raise_late_error(self) -> None:
+        """For a watch that has closed, and so has no next step in which to raise."""
+        if self._unraised:
+            self._raise(self._unraised)
+
+    def close(self) -> None:
+        """Reports what it has seen since the last step, and removes every hook."""
+        is_forked = self._pid != os.getpid()  # The parent reports the step, and may hold the lock.
+        with contextlib.nullcontext() if is_forked else self._lock:
+            if not self.is_open:
+                return
+            self.is_open = False
+            self.port.watches.remove(self)
+            self._lives.clear()
+            step = self.step
+            try:
+                if not is_forked:
+                    self._look_at_unfinished(step)
+                    self.port.defer((), step, self._report_last)
+            finally:
+                self._remove_hooks()
+                step.let_go()
+                self.step = Step()
+
+    @guarded(EVERYTHING)
+    def _look_at_unfinished(self, step: Step) -> None:
+        self.port.wait_for_devices()
+        error = sys.exc_info()[1] or endings.failure
+        crashed = isinstance(error, _CRASHES) and not isinstance(error, (NonFiniteError, Stopped))
+        crashed &= "OutOfMemory" not in type(error).__name__
+        self.backend.checker.check_unfinished(step, crashed)
+        step.updates, step.last_order = False, _native.next_order()
+        step.scale = 1 if self.is_scaled else None
+        step.send()
+        if isinstance(error, KeyboardInterrupt):
+            return
+        deferred.wait_for(step)
+        if step.receive() and not step.lost:
+            self._examine(step, crashed=crashed)
+        else:
+            self._examiner.give_up(step, self.verdict_on(step), crashed)
+
+    def _report_last(self, step: Step) -> None:
+        try:
+            self._judge_last(step)
+        finally:
+            if self.is_scaled:
+                _native.watch_scaler(self.port.writer, False)
+            _native.close_watch(self.port.writer)
+
+    @guarded(EVERYTHING)
+    def _judge_last(self, step: Step) -> None:
+        if step.bad:
+            self._reporter.judge(step, self.numbers.next, time.time())
+        self.watcher.finish(self.port.writer, self.numbers.next - 1)
+
+    def _remove_hooks(self) -> None:
+        self.guard.attempt(EVERYTHING, self.undo.close)
+
+
+class _Life(weakref.ref[Any]):
+    """It is hashed by its own identity, since a model's class may define equality."""
+
+    __slots__ = ()
+    __hash__, __eq__ = object.__hash__, object.__eq__
