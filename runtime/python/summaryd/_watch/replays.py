@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from summaryd._watch import tap
+from summaryd._watch.backend import NotSeen
 from summaryd._watch.checks import OUTSIDE_NAMES, Check, Phase, Replay, Site, Subject
 from summaryd._watch.engine import Engine
 from summaryd._watch.origins import Origin
@@ -22,8 +23,7 @@ STATE = (Subject.BUFFER, Subject.STATE, Subject.WEIGHT)
 Find = Callable[[Check, bool], Origin | None]
 
 
-class Unavailable(BaseException):
-    """The step cannot be replayed. It is no Exception, so that the model's code cannot catch it."""
+Unavailable = NotSeen
 
 
 class Deadline:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +14,10 @@ from jax.extend import core
 from summaryd._backends.jax import equations, shards, sums
 from summaryd._process import frames
 from summaryd._watch.array_origins import ArrayOrigins
-from summaryd._watch.checks import Phase, Site
-from summaryd._watch.origins import Origin, Place, likeliest
-from summaryd._watch.replays import Deadline, Unavailable
+from summaryd._watch.backend import NotSeen, Question
+from summaryd._watch.checks import Phase, Site, Subject
+from summaryd._watch.examine import Deadline
+from summaryd._watch.origins import ForwardOp, Origin, Place, likeliest, made_at
 
 # Of the primitives on one line, these are the likeliest to have a bad derivative.
 _STEEP = frozenset(
@@ -44,15 +45,16 @@ def find_origin(
     step: Callable[[list[Any]], list[Any]],
     arrays: Sequence[Any],
     sites: Sequence[Site | None],
-    wanted: Sequence[Sequence[int]],
+    question: Question,
+    suspects: Mapping[int, Subject],
     own_scopes_only: bool = False,
 ) -> Origin | None:
-    """`wanted` has groups of the step's outputs. The first group with a bad value counts."""
+    """`sites` names the arrays. `suspects` has the outputs that may be blamed, by their index."""
     if not all(getattr(x, "is_fully_addressable", True) for x in arrays):
-        raise Unavailable("the step's arrays span several processes, so one cannot replay it alone")
+        raise NotSeen("the step's arrays span several processes, so one cannot replay it alone")
     jaxpr = jax.make_jaxpr(step)(list(arrays))
     if any(type(x.aval).__name__ == "AbstractRef" for x in jaxpr.jaxpr.constvars):
-        raise Unavailable("the step uses a jax.Ref, whose old value is gone")
+        raise NotSeen("the step uses a jax.Ref, whose old value is gone")
     replay = _Replay(equations.has_backward(jaxpr), own_scopes_only)
     given = [jnp.asarray(x) for x in arrays]
     for array, site in zip(given, sites, strict=True):
@@ -62,8 +64,13 @@ def find_origin(
     caller = frames.source_in(frames.lines_of(sys._getframe()), replay.never_a_source)
     outputs = replay.run(jaxpr, given, _Context(source=caller))
     place = Place(None, Phase.LOSS)
-    found = (likeliest(replay.origins.of(outputs[i], place) for i in group) for group in wanted)
-    return next(filter(None, found), None)
+    return question.first_origin(
+        lambda group: (
+            replay.origins.of(outputs[i], place)
+            for i, subject in suspects.items()
+            if subject in group
+        )
+    )
 
 
 class _Replay:
@@ -76,8 +83,8 @@ class _Replay:
         self.never_a_source = frames.folders_of(
             *(sys.modules[x] for x in libraries if x in sys.modules)
         )
-        # By module and line: the op to blame for a bad derivative, and any origin that it had.
-        self._forward: dict[tuple[Any, ...], tuple[Place, Origin | None]] = {}
+        # By module and line: the op to blame for a bad derivative.
+        self._forward: dict[tuple[Any, ...], ForwardOp] = {}
         self._compiled: dict[Any, Any] = {}
 
     def run(self, closed: Any, args: Sequence[Any], context: _Context) -> list[Any]:
@@ -128,9 +135,9 @@ class _Replay:
         if eqn.effects and not eqn.outvars:  # A print or a tap.
             return []
         if name == "io_callback":
-            raise Unavailable("the step has an io_callback, which must not run twice")
+            raise NotSeen("the step has an io_callback, which must not run twice")
         if name == "xla_pmap":
-            raise Unavailable("this release of JAX has a pmap that cannot be taken apart")
+            raise NotSeen("this release of JAX has a pmap that cannot be taken apart")
         variables = {
             x: arg for x, arg in zip(eqn.invars, args, strict=True) if isinstance(x, core.Var)
         }
@@ -161,22 +168,19 @@ class _Replay:
             module = None  # A scope here is the optimizer's.
         phase = Phase.FORWARD if module else Phase.LOSS if differentiated else self._outside
         place, key = Place(module, phase, op, context.source), (module, context.source)
-        forward, forward_origin = self._forward.get(key, (place, None))
+        forward = self._forward.get(key) or ForwardOp(place)
         is_derivative = is_backward or (bool(results) and all(context.for_backward))
         if is_derivative:
-            place = forward._replace(phase=Phase.BACKWARD)
+            place = forward.place_of_derivative()
         operands, used = [x for x in args if sums.is_float(x)], []
         if op == "select_n" and self.origins.bad_stats(results[0]):
             chosen = np.asarray(args[0])
             used = [np.where(chosen == i, x, np.zeros((), x.dtype)) for i, x in enumerate(operands)]
         found = self.origins.follow(results, operands, op in _ELEMENTWISE, place, used)
-        own = likeliest(origin for origin in found if origin.place is place)
-        if is_derivative and own and forward_origin and not forward_origin.intended:
-            vars(own).update(vars(forward_origin))  # The forward value was bad, and was discarded.
-        elif not is_derivative and (
-            own or (not forward_origin and op in _STEEP) or forward.op not in _STEEP
-        ):
-            self._forward[key] = place, own
+        own = made_at(place, found, forward if is_derivative else None)
+        is_likelier = forward.place.op not in _STEEP or (op in _STEEP and not forward.origin)
+        if not is_derivative and (own or is_likelier):
+            self._forward[key] = ForwardOp(place, own)
 
     def _iterate(self, body: Any, args: list[Any], context: _Context) -> Sequence[Any]:
         """A loop may be long, so only an iteration in which a value is born is taken apart."""
@@ -219,7 +223,7 @@ class _Replay:
         carry: Sequence[Any] = args[fixed:]
         test = params["cond_jaxpr"]
         if test.out_avals[0].shape:
-            raise Unavailable("the step has a while_loop under vmap")
+            raise NotSeen("the step has a while_loop under vmap")
         while self._iterate(test, [*args[:tested], *carry], context._replace(for_backward=()))[0]:
             carry = self._iterate(params["body_jaxpr"], [*args[tested:fixed], *carry], context)
         return carry

@@ -20,10 +20,6 @@ def size_of(tree: Any) -> int:
     return sum(x.nbytes for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
 
 
-def is_deleted(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and leaf.is_deleted()
-
-
 def with_sums(result: Any) -> tuple[Any, Any]:
     """The barrier keeps XLA from fusing the step's own ops in another way."""
     leaves, structure = jax.tree.flatten(result)
@@ -135,8 +131,8 @@ class Step:
         arrays = [call.old[i] for i in kept]
         copies = _copies_of(arrays) if arrays and size_of(arrays) <= self._cap else []
         outputs = call.apply(self.function, call.arguments), call.variables
-        self._donated[call.structure] = [i for i in kept if is_deleted(call.old[i])]
+        self._donated[call.structure] = [i for i in kept if sums.is_deleted(call.old[i])]
         for index, copy in zip(kept, copies, strict=False):
-            call.old[index] = copy if is_deleted(call.old[index]) else call.old[index]
+            call.old[index] = copy if sums.is_deleted(call.old[index]) else call.old[index]
         floats = [x for x in jax.tree.leaves(outputs) if sums.is_float(x)]
         return outputs, sums.compiled_sums_of(floats)

@@ -12,9 +12,8 @@ import numpy as np
 
 from summaryd import _native
 from summaryd._backends.jax import tap
-from summaryd._watch.checks import Check, Phase, Site, Subject
-from summaryd._watch.replays import STATE
-from summaryd._watch.step_log import StepLog
+from summaryd._watch.checks import STATE, Check, Phase, Site, Subject
+from summaryd._watch.step import Step
 
 _IN_ORDER = (Subject.OUTPUT, Subject.LOSS, Subject.FLOW, Subject.GRADIENT, *STATE)
 _count = jax.jit(tap.stats_of)
@@ -26,6 +25,10 @@ def is_array(leaf: Any) -> bool:
 
 def is_float(leaf: Any) -> bool:
     return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def is_deleted(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and leaf.is_deleted()
 
 
 def is_random_state(leaf: Any) -> bool:
@@ -48,24 +51,24 @@ def sums_of(arrays: Sequence[Any]) -> Any:
 compiled_sums_of = jax.jit(sums_of)
 
 
-def add_exact(log: StepLog, site: Site, phase: Phase, array: Any, order: int = 0) -> Check:
+def add_exact(step: Step, site: Site, phase: Phase, array: Any, order: int = 0) -> Check:
     """Counts on the array's own devices."""
     counts, rest = jax.device_get(_count(array))
     check = Check(site, phase, array.dtype.name, array.shape, site.number)
     check.order = order or _native.next_order()
-    log.add(check, tap.to_stats(counts, rest, array.size * (1 + jnp.iscomplexobj(array))))
+    step.add(check, tap.to_stats(counts, rest, array.size * (1 + jnp.iscomplexobj(array))))
     return check
 
 
-def add_bad(log: StepLog, entries: Iterable[tuple[Site, Phase, Any]], order: int) -> list[Check]:
+def add_bad(step: Step, entries: Iterable[tuple[Site, Phase, Any]], order: int) -> list[Check]:
     """For arrays that the step was given."""
     floats = [entry for entry in entries if is_float(entry[2])]
     sums = np.asarray(compiled_sums_of([entry[2] for entry in floats]))
-    return [add_exact(log, *floats[i], order) for i in np.flatnonzero(~np.isfinite(sums))]
+    return [add_exact(step, *floats[i], order) for i in np.flatnonzero(~np.isfinite(sums))]
 
 
 class Sums:
-    """Puts the results of `sums_of` into a log. A root mean square stands for a magnitude."""
+    """Puts the results of `sums_of` into a step. A root mean square stands for a magnitude."""
 
     def __init__(self, places: Sequence[tuple[Site, Phase]], arrays: Sequence[Any]) -> None:
         self._places = places
@@ -75,17 +78,17 @@ class Sums:
         self._is_scalar = np.array([not x.ndim for x in arrays], bool)
         self._rest = [-math.inf] * len(places) + [0.0] * len(places)
 
-    def add(self, log: StepLog, sums: Any, arrays: Sequence[Any]) -> list[int]:
+    def add(self, step: Step, sums: Any, arrays: Sequence[Any]) -> list[int]:
         """Returns the indexes of the bad arrays."""
         sizes = np.abs(sums)
         magnitudes = np.where(self._is_scalar, sizes, np.sqrt(sizes / self._divisors))
         suspects = np.flatnonzero(~np.isfinite(magnitudes)).tolist()  # A sum may overflow.
         magnitudes[suspects] = -math.inf
-        log.trace.note_min_max(self._sites, self._sizes, magnitudes.tolist() + self._rest)
+        step.trace.note_min_max(self._sites, self._sizes, magnitudes.tolist() + self._rest)
         first = _native.next_order(len(_IN_ORDER))  # Leaves of one kind have no order among them.
         bad = []
         for index in suspects:
             site, phase = self._places[index]
             order = first + _IN_ORDER.index(site.subject)
-            bad += [index] * (add_exact(log, site, phase, arrays[index], order) in log.bad)
+            bad += [index] * (add_exact(step, site, phase, arrays[index], order) in step.bad)
         return bad

@@ -15,7 +15,6 @@ from jax.interpreters import ad, batching, mlir
 
 from summaryd import _native
 from summaryd._process.errors import warn_once
-from summaryd._watch.step_log import ORDERS_PER_STEP
 from summaryd._watch.tap import Call, Tap
 from summaryd._writer import deferred
 
@@ -62,8 +61,8 @@ def _order_of(step: Any, position: int) -> int:
     key, now = None if step is None else int(step), time.time()
     if key not in _started or now > _started[key][0] + 1:
         _started.clear()
-        _started[key] = now, _native.next_order(ORDERS_PER_STEP)
-    return _started[key][1] + position % ORDERS_PER_STEP
+        _started[key] = now, _native.next_order(_native.ORDERS_PER_STEP)
+    return _started[key][1] + position % _native.ORDERS_PER_STEP
 
 
 def _report(x: Any, asked: Tap, step: Any) -> None:

@@ -16,6 +16,7 @@ from summaryd._backends.jax import equations, modules, replay, steps, sums
 from summaryd._backends.jax.layout import Layout
 from summaryd._process.errors import warn_once
 from summaryd._watch import replays
+from summaryd._watch.backend import Question
 from summaryd._watch.checks import Check, Phase, Site, Subject
 from summaryd._watch.engine import Engine, Options
 from summaryd._watch.evidence import Batch
@@ -48,7 +49,8 @@ class _JaxWatch(Engine):
         self.open()
 
     def train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, log = steps.Call(self._step, args, kwargs), StepLog()
+        call = steps.Call(self._step, args, kwargs)
+        log: Any = StepLog()
         if any(isinstance(x, jax.core.Tracer) for x in call.old):
             warn_once("a watched step does not check inside jit or scan. Watch the outer function")
             return self._step.function(*args, **kwargs)
@@ -91,14 +93,14 @@ class _JaxWatch(Engine):
             step: Any = getattr(state, "step", None)
             if sums.is_array(step) and np.ndim(step) == 0 and not self.next_step:
                 self.shift_step(int(np.asarray(step)))
-        log = StepLog()
+        log: Any = StepLog()
         entries = ((Site("", Subject.INPUT, i), Phase.UPDATE, x) for i, x in enumerate(call.old))
         sums.add_bad(log, entries, self.log.first_order)
         return {check.site.number: (check, stats) for check, stats in log.bad.items()}
 
     def _make_plan(self, call: steps.Call, outputs: Any, new: list[Any]) -> _Plan:
         arrays = [
-            jax.ShapeDtypeStruct(x.shape, x.dtype) if steps.is_deleted(x) else x
+            jax.ShapeDtypeStruct(x.shape, x.dtype) if sums.is_deleted(x) else x
             for x in call.old
             if sums.is_array(x)
         ]
@@ -115,9 +117,10 @@ class _JaxWatch(Engine):
         return _Plan(self, layout, new)
 
     def _keep_evidence(self, call: steps.Call, plan: _Plan, with_weights: bool) -> None:
-        names, log = plan.layout.input_names, self.log
+        names = plan.layout.input_names
+        log: Any = self.log
         alive = (i for i in plan.batch if sums.is_array(call.old[i]))
-        batch = {names[i]: call.old[i] for i in alive if not steps.is_deleted(call.old[i])}
+        batch = {names[i]: call.old[i] for i in alive if not sums.is_deleted(call.old[i])}
         log.evidence.batches = [Batch(batch, {})] if batch else []
         if with_weights:
             entries = ((self.sites.get(n, Subject.INPUT), Phase.INPUT, x) for n, x in batch.items())
@@ -125,13 +128,13 @@ class _JaxWatch(Engine):
             log.evidence.weights = {
                 site.name: call.old[i]
                 for i, site in plan.state.items()
-                if site.subject is not Subject.STATE and not steps.is_deleted(call.old[i])
+                if site.subject is not Subject.STATE and not sums.is_deleted(call.old[i])
             }
 
     def _replay(
         self, call: steps.Call, plan: _Plan, bad: list[int], cause: Check, damaged: bool
     ) -> Origin | None:
-        if any(map(steps.is_deleted, call.old)):
+        if any(map(sums.is_deleted, call.old)):
             raise replays.Unavailable(
                 "the step donates its arguments, and to keep them would double their memory. With "
                 'on_nonfinite="skip" or "raise", or an evidence_mb above their size, they are kept'
@@ -141,10 +144,13 @@ class _JaxWatch(Engine):
             plan.state.get(i) or self.sites.get(plan.layout.input_names[i], Subject.INPUT)
             for i in indexes
         ]
-        wanted = [[i for i in bad if plan.sites[i].subject in kinds] for kinds in _DAMAGE]
+        question = Question(cause, damaged, False, _DAMAGE)
+        suspects = {i: plan.sites[i].subject for i in bad}
         with modules.hearing_calls(modules.in_scope):
             pure = call.as_pure(self._step.uncompiled())
-            return replay.find_origin(pure, [call.old[i] for i in indexes], sites, wanted)
+            return replay.find_origin(
+                pure, [call.old[i] for i in indexes], sites, question, suspects
+            )
 
     def _count_histograms(self, plan: _Plan, new: list[Any]) -> None:
         for index, site in plan.sites.items():

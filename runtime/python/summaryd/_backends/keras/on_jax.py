@@ -9,7 +9,7 @@ import jax
 import keras
 import numpy as np
 
-from summaryd._backends.jax import modules, replay, steps, sums
+from summaryd._backends.jax import modules, replay, sums
 from summaryd._backends.keras import calls, functions, internals
 from summaryd._backends.keras.watch import (
     KEPT_BYTES,
@@ -22,7 +22,8 @@ from summaryd._backends.keras.watch import (
     size_of,
 )
 from summaryd._process.errors import NonFiniteError
-from summaryd._watch.checks import Check, Phase, Site, Subject
+from summaryd._watch.backend import Question
+from summaryd._watch.checks import STATE, Check, Phase, Site, Subject
 from summaryd._watch.engine import Options
 from summaryd._watch.origins import Origin
 from summaryd._watch.replays import Unavailable
@@ -102,7 +103,7 @@ class JaxFitWatch(KerasWatch):
     def _train(self, before: Any, data: Any) -> Any:
         if self.failure is not None:  # The rest of an execution of several steps.
             return self._logs, before
-        log = self.log
+        log: Any = self.log
         self._logs, after, (losses, small) = self._compiled_train(before, data)
         new, structure = jax.tree.flatten(after)
         arrays = [*losses.values(), *(new[i] for i in self._places)]
@@ -139,7 +140,7 @@ class JaxFitWatch(KerasWatch):
         self, step: Any, state: Any, data: Any, log: StepLog, cause: Check, damaged: bool
     ) -> Origin | None:
         old = jax.tree.leaves(state)
-        if any(map(steps.is_deleted, old)):
+        if any(map(sums.is_deleted, old)):
             raise Unavailable(NOT_KEPT)
         arrays, structure = jax.tree.flatten((state, data))
         own = len(self._model.variables) if step is self._test_step else len(old)
@@ -154,6 +155,8 @@ class JaxFitWatch(KerasWatch):
             _, after, losses = self._with_losses(step, *structure.unflatten(arrays))
             return [sum(x.sum() for x in losses.values()), *jax.tree.leaves(after)]
 
-        wanted = [[0], [1 + i for i, (site, _) in self._places.items() if site in bad]]
+        question = Question(cause, damaged, False, [(Subject.LOSS,), STATE])
+        suspects = {0: Subject.LOSS}
+        suspects |= {1 + i: site.subject for i, (site, _) in self._places.items() if site in bad}
         with _Scopes([self._model]):
-            return replay.find_origin(pure, arrays, sites, wanted, own_scopes_only=True)
+            return replay.find_origin(pure, arrays, sites, question, suspects, own_scopes_only=True)
