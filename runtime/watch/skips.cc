@@ -3,6 +3,8 @@
 #include <cmath>
 #include <utility>
 
+#include "runtime/base/text.h"
+
 namespace summaryd {
 namespace {
 
@@ -11,7 +13,62 @@ constexpr const char* kTag = "watch/skipped";
 constexpr uint64_t kPromptReports = 100;
 constexpr double kSecondsBetweenReports = 10;
 
+TaggedFinding RecoveryFrom(TaggedFinding trouble, int64_t step, double unix_seconds) {
+  trouble.step = step;
+  trouble.unix_seconds = unix_seconds;
+  trouble.finding.recovered = true;
+  return trouble;
+}
+
 }  // namespace
+
+void SkipStreak::SetCause(TaggedFinding cause) {
+  if (stall_) {
+    cause.step = stall_->step;
+    cause.unix_seconds = stall_->unix_seconds;
+  }
+  cause.finding.occurrences = 1;
+  cause.finding.harm = Harm::kStalled;
+  stall_ = std::move(cause);
+}
+
+TaggedFinding* SkipStreak::Extend() {
+  return stall_ && !has_stalled() && ++length_ == kMaxSkips ? &*stall_ : nullptr;
+}
+
+void SkipStreak::End(int64_t step, double unix_seconds, std::vector<TaggedFinding>& out) {
+  if (stall_ && has_stalled()) out.push_back(RecoveryFrom(*stall_, step, unix_seconds));
+  stall_.reset();
+  length_ = 0;
+}
+
+void ScalerSkips::Skipped(const EndedStep& step, const Check& cause, const std::string& name,
+                          SaveEvidence save_evidence, std::vector<TaggedFinding>& out) {
+  // The stall has the cause of the first skip, unless a replay finds a better one.
+  if (!streak_.has_cause() || cause.blamed) {
+    Finding finding;
+    finding.counts = cause.counts;
+    finding.attempt = step.attempt;
+    finding.watched.emplace(cause.watched).made = true;
+    streak_.SetCause({.tag = name,
+                      .step = step.number,
+                      .unix_seconds = step.unix_seconds,
+                      .finding = std::move(finding)});
+  }
+  // Count skips by the scale, since several of the caller's steps may go into one update.
+  const std::optional<double> before = std::exchange(scale_, step.scale);
+  const bool has_backed_off = !before || step.scale < before || step.scale == 0;
+  TaggedFinding* const stall = has_backed_off ? streak_.Extend() : nullptr;
+  if (stall == nullptr) return;
+  stall->finding.watched->replay = step.replay;
+  stall->finding.watched->evidence = RepairUtf8(save_evidence());
+  out.push_back(*stall);
+}
+
+void ScalerSkips::NotSkipped(const EndedStep& step, std::vector<TaggedFinding>& out) {
+  scale_ = step.scale;
+  if (step.updated) streak_.End(step.number, step.unix_seconds, out);
+}
 
 void SkipCounter::Dropped(const Skips& skips, const TaggedFinding& cause,
                           std::vector<TaggedFinding>& out) {
@@ -19,32 +76,23 @@ void SkipCounter::Dropped(const Skips& skips, const TaggedFinding& cause,
   unreported_.unix_seconds = cause.unix_seconds;
   unreported_.finding.skips.for_damage += skips.for_damage;
   unreported_.finding.skips.for_spikes += skips.for_spikes;
-  if (in_a_row_ == 0) {
-    stall_ = cause;
-    if (stall_.tag.empty()) stall_.tag = kTag;
-    stall_.finding.occurrences = 1;
-    stall_.finding.harm = Harm::kStalled;
-    stall_.finding.without_scaler = true;
-  }
-  const bool stalls = in_a_row_ == kMaxSkips - 1;
-  if (in_a_row_ < kMaxSkips) ++in_a_row_;
-  if (stalls || reports_ < kPromptReports ||
+  if (!streak_.has_cause()) streak_.SetCause(cause);
+  TaggedFinding* const stall = streak_.Extend();
+  if (stall != nullptr || reports_ < kPromptReports ||
       std::abs(cause.unix_seconds - reported_unix_seconds_) >= kSecondsBetweenReports) {
     Report(out);
   }
-  if (!stalls) return;
-  stall_.unix_seconds = cause.unix_seconds;  // Its incident opens now, after that of the cause.
-  out.emplace_back(stall_).finding.skips.for_damage = kMaxSkips;
+  if (stall == nullptr) return;
+  if (stall->tag.empty()) stall->tag = kTag;
+  stall->finding.without_scaler = true;
+  stall->unix_seconds = cause.unix_seconds;  // Its incident opens now, after that of the cause.
+  out.emplace_back(*stall).finding.skips.for_damage = kMaxSkips;
 }
 
 void SkipCounter::Updated(int64_t step, double unix_seconds, std::vector<TaggedFinding>& out) {
-  if (in_a_row_ == kMaxSkips || unix_seconds - reported_unix_seconds_ >= kSecondsBetweenReports)
+  if (streak_.has_stalled() || unix_seconds - reported_unix_seconds_ >= kSecondsBetweenReports)
     Report(out);
-  if (std::exchange(in_a_row_, 0) < kMaxSkips) return;
-  stall_.step = step;
-  stall_.unix_seconds = unix_seconds;
-  stall_.finding.recovered = true;
-  out.push_back(stall_);
+  streak_.End(step, unix_seconds, out);
 }
 
 void SkipCounter::Report(std::vector<TaggedFinding>& out) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/base/text.h"
+
 namespace summaryd {
 namespace {
 
@@ -24,6 +26,11 @@ constexpr double kHighestSecondLevel = 100;
 // at least kFewestValues.
 constexpr double kEarlySpikeFactor = 20;
 constexpr size_t kFewestValues = 3;
+
+// After this many spikes, one is reported each minute at most. Its batch is then saved only if it
+// is twice as high as any before.
+constexpr uint64_t kPromptSpikes = 10;
+constexpr double kSecondsBetweenSpikes = 60;
 
 }  // namespace
 
@@ -76,6 +83,52 @@ void SpikeWindow::LearnIfMany(int count, absl::FunctionRef<bool(const Outlier&)>
     if (matches(outlier)) Learn(outlier.value);
   }
   std::erase_if(outliers_, matches);
+}
+
+bool SpikeReporter::IsSpike(size_t optimizer, const UpdateSizes& sizes) const {
+  return optimizer < windows_.size() &&
+         (windows_[optimizer].loss.Test(sizes.loss) ||
+          windows_[optimizer].gradient_norm.Test(sizes.gradient_norm));
+}
+
+std::optional<TaggedFinding> SpikeReporter::Follow(const EndedStep& step,
+                                                   SaveEvidence save_evidence) {
+  windows_.resize(std::max(windows_.size(), step.sizes.size()));
+  std::optional<Spike> spike;
+  bool is_loss = false;
+  for (size_t i = 0; i < step.sizes.size(); ++i) {
+    const auto& [loss, gradient_norm] = step.sizes[i];
+    if (const auto found = windows_[i].loss.Test(loss); found && !is_loss) {
+      spike = found;
+      is_loss = true;
+    }
+    if (!spike) spike = windows_[i].gradient_norm.Test(gradient_norm);
+    windows_[i].loss.Add(loss);
+    windows_[i].gradient_norm.Add(gradient_norm);
+  }
+  const bool was_spiking = is_spiking();
+  steps_since_spike_ = spike ? 0 : std::min(steps_since_spike_ + 1, kSpikeSteps);
+  if (!spike) return std::nullopt;
+  const double height = (spike->value - spike->usual) / std::abs(spike->usual);
+  const bool is_highest = height > 2 * highest_spike_;
+  const bool is_prompt = spikes_reported_ < kPromptSpikes;
+  const bool is_due = step.unix_seconds - spike_reported_unix_seconds_ >= kSecondsBetweenSpikes;
+  if (!is_highest && (was_spiking || !(is_prompt || is_due))) return std::nullopt;
+  ++spikes_reported_;
+  spike_reported_unix_seconds_ = step.unix_seconds;
+
+  Finding finding;
+  finding.harm = Harm::kNone;
+  finding.spike = spike;
+  finding.attempt = step.attempt;
+  Watched& watched = finding.watched.emplace();
+  watched.phase = is_loss ? Phase::kLoss : Phase::kBackward;
+  if (is_prompt || is_highest) watched.evidence = RepairUtf8(save_evidence());
+  highest_spike_ = std::max(highest_spike_, height);
+  return TaggedFinding{.tag = is_loss ? "loss" : "gradient norm",
+                       .step = step.number,
+                       .unix_seconds = step.unix_seconds,
+                       .finding = std::move(finding)};
 }
 
 }  // namespace summaryd

@@ -7,16 +7,11 @@
 #include "runtime/base/limits.h"
 #include "runtime/base/names.h"
 #include "runtime/base/text.h"
+#include "runtime/watch/growth.h"
 
 namespace summaryd {
 namespace {
 
-constexpr size_t kMaxLeadUp = 6;
-constexpr double kNotableGrowth = 10;
-// After this many spikes, one is reported each minute at most. Its batch is then saved only if it
-// is twice as high as any before.
-constexpr uint64_t kPromptSpikes = 10;
-constexpr double kSecondsBetweenSpikes = 60;
 constexpr std::array kHarms = {Harm::kDamage, Harm::kContained, Harm::kNone};
 
 size_t At(Harm harm) { return static_cast<size_t>(harm); }
@@ -70,6 +65,7 @@ uint32_t Watcher::AddSite(const std::string& name, Subject subject) {
   // A quantization observer marks an empty range with infinities.
   if (subject == Subject::kBuffer && (name.ends_with("min_val") || name.ends_with("max_val")))
     site.from_start = kPosInf | kNegInf;
+  heat_map_.AddPlace(site.name, subject);
   return sites_.size() - 1;
 }
 
@@ -90,7 +86,8 @@ Diagnosis Watcher::Preview(const Trace& trace, bool scaled) const {
 }
 
 bool Watcher::HasNewCause(const Trace& trace, const Diagnosis& diagnosis) const {
-  if (diagnosis.harm != Harm::kDamage) return diagnosis.skipped && skips_ == kMaxSkips - 1;
+  if (diagnosis.harm != Harm::kDamage)
+    return diagnosis.skipped && scaler_skips_.is_one_short_of_a_stall();
   const Check& cause = trace.checks[*diagnosis.cause];
   return !state_is_bad_ && !cause.at_start &&
          sites_[cause.site].health[At(Harm::kDamage)].occurrences == 0;
@@ -99,11 +96,13 @@ bool Watcher::HasNewCause(const Trace& trace, const Diagnosis& diagnosis) const 
 Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step, SaveEvidence save_evidence) {
   has_judged_ = true;
   const Diagnosis diagnosis = Preview(trace, step.scale.has_value());
-  Outcome outcome = {.harm = diagnosis.harm,
-                     .skipped = diagnosis.skipped,
-                     .cause = "",
-                     .findings = {},
-                     .rows = HeatMapRows(trace, diagnosis, step)};
+  Outcome outcome = {
+      .harm = diagnosis.harm,
+      .skipped = diagnosis.skipped,
+      .cause = "",
+      .findings = {},
+      .rows = heat_map_.Add(step.number, step.unix_seconds, heat_map_.ValuesOf(trace, diagnosis),
+                            diagnosis.harm != Harm::kNone)};
   Reported reported(sites_.size());
   if (step.scale) FollowScaler(trace, diagnosis, step, save_evidence, outcome);
   if (diagnosis.harm != Harm::kDamage) lasting_cause_.reset();
@@ -164,7 +163,7 @@ void Watcher::DescribeCause(Check& cause, Harm harm, const Trace& trace, const S
   if (!watched.exchanged && !std::exchange(evidence_saved_[At(harm)], true))
     watched.evidence = RepairUtf8(save_evidence());
   if (sites_[cause.site].health[At(harm)].occurrences < kMaxStreak)
-    watched.lead_up = LeadUp(trace, step.number);
+    watched.lead_up = LeadUpToHarm(Histories(trace, step.number));
   watched.replay = step.replay;
   if (watched.op.empty() && watched.phase != Phase::kInput && !cause.at_start)
     watched.note = step.note;
@@ -220,93 +219,20 @@ TaggedFinding Watcher::Recovery(const Site& site, Harm harm, Finding finding, co
           .finding = std::move(finding)};
 }
 
-// Skips are counted by the scale, since several of the caller's steps may go into one update.
 void Watcher::FollowScaler(const Trace& trace, const Diagnosis& diagnosis, const Step& step,
                            SaveEvidence save_evidence, Outcome& outcome) {
-  const std::optional<double> before = std::exchange(scale_, step.scale);
-  if (!diagnosis.skipped) {
-    if (!step.updated || !first_skip_) return;
-    if (skips_ >= kMaxSkips) {
-      TaggedFinding& recovery = outcome.findings.emplace_back(*first_skip_);
-      recovery.step = step.number;
-      recovery.unix_seconds = step.unix_seconds;
-      recovery.finding.recovered = true;
-    }
-    first_skip_.reset();
-    skips_ = 0;
-    return;
-  }
+  if (!diagnosis.skipped) return scaler_skips_.NotSkipped(step, outcome.findings);
   const Check& cause = trace.checks[*diagnosis.cause];
-  if (!first_skip_)
-    first_skip_ = {
-        .tag = "", .step = step.number, .unix_seconds = step.unix_seconds, .finding = {}};
-  // The incident has the step of the first skip, and its cause unless a replay finds a better one.
-  if (first_skip_->tag.empty() || cause.blamed) {
-    first_skip_->tag = sites_[cause.site].name;
-    first_skip_->finding.counts = cause.counts;
-    first_skip_->finding.occurrences = 1;
-    first_skip_->finding.harm = Harm::kStalled;
-    first_skip_->finding.attempt = step.attempt;
-    first_skip_->finding.watched = cause.watched;
-    first_skip_->finding.watched->made = true;
-  }
-  const bool backed_off = !before || *step.scale < *before || *step.scale == 0;
-  if (!backed_off || skips_ == kMaxSkips) return;
-  if (++skips_ < kMaxSkips) return;
-  first_skip_->finding.watched->replay = step.replay;
-  first_skip_->finding.watched->evidence = RepairUtf8(save_evidence());
-  outcome.findings.push_back(*first_skip_);
-}
-
-bool Watcher::IsSpike(size_t optimizer, const Sizes& sizes) const {
-  return optimizer < windows_.size() &&
-         (windows_[optimizer].loss.Test(sizes.loss) ||
-          windows_[optimizer].gradient_norm.Test(sizes.gradient_norm));
+  scaler_skips_.Skipped(step, cause, sites_[cause.site].name, save_evidence, outcome.findings);
 }
 
 void Watcher::FollowSizes(const Trace& trace, const Step& step, SaveEvidence save_evidence,
                           Outcome& outcome) {
-  windows_.resize(std::max(windows_.size(), step.sizes.size()));
-  std::optional<Spike> spike;
-  bool is_loss = false;
-  for (size_t i = 0; i < step.sizes.size(); ++i) {
-    const auto& [loss, gradient_norm] = step.sizes[i];
-    if (const auto found = windows_[i].loss.Test(loss); found && !is_loss) {
-      spike = found;
-      is_loss = true;
-    }
-    if (!spike) spike = windows_[i].gradient_norm.Test(gradient_norm);
-    windows_[i].loss.Add(loss);
-    windows_[i].gradient_norm.Add(gradient_norm);
-  }
-  const bool was_spiking = is_spiking();
-  steps_since_spike_ = spike ? 0 : std::min(steps_since_spike_ + 1, kSpikeSteps);
+  std::optional<TaggedFinding> spike = spikes_.Follow(step, save_evidence);
   if (!spike) return;
-  const double height = (spike->value - spike->usual) / std::abs(spike->usual);
-  const bool is_highest = height > 2 * highest_spike_;
-  const bool is_prompt = spikes_reported_ < kPromptSpikes;
-  const bool is_due = step.unix_seconds - spike_reported_unix_seconds_ >= kSecondsBetweenSpikes;
-  if (!is_highest && (was_spiking || !(is_prompt || is_due))) return;
-  ++spikes_reported_;
-  spike_reported_unix_seconds_ = step.unix_seconds;
-  skip_counter_.Report(outcome.findings);  // Those belong to the spike before.
-
-  Finding finding;
-  finding.harm = Harm::kNone;
-  finding.spike = spike;
-  finding.attempt = step.attempt;
-  Watched& watched = finding.watched.emplace();
-  watched.phase = is_loss ? Phase::kLoss : Phase::kBackward;
-  if (is_prompt || is_highest) watched.evidence = RepairUtf8(save_evidence());
-  highest_spike_ = std::max(highest_spike_, height);
-  for (Growth& growth : Grown(trace, step.number, 1)) {
-    if (growth.subject == Subject::kGradient && watched.lead_up.size() < kMaxLeadUp)
-      watched.lead_up.push_back(std::move(growth));
-  }
-  outcome.findings.push_back({.tag = is_loss ? "loss" : "gradient norm",
-                              .step = step.number,
-                              .unix_seconds = step.unix_seconds,
-                              .finding = std::move(finding)});
+  skip_counter_.Report(outcome.findings);  // The skips so far belong to the previous spike.
+  spike->finding.watched->lead_up = LeadUpToSpike(Histories(trace, step.number));
+  outcome.findings.push_back(*std::move(spike));
 }
 
 void Watcher::FollowSkips(const Step& step, Outcome& outcome) {
@@ -331,85 +257,26 @@ std::vector<TaggedFinding> Watcher::UnreportedSkips() {
   return findings;
 }
 
-std::vector<Growth> Watcher::Grown(const Trace& trace, int64_t step, double factor) const {
-  std::vector<std::pair<double, Growth>> grown;
-  for (uint32_t site = 0; site < sites_.size(); ++site) {
-    const Site& place = sites_[site];
-    std::vector<Sample> recent = RecentValues(place.health[At(Harm::kDamage)]);
-    if (site < trace.magnitudes.size() && trace.magnitudes[site] >= 0) {
-      recent.push_back({.step = step, .value = trace.magnitudes[site]});
-    }
-    if (recent.empty() || place.subject == Subject::kInner) continue;
-    const double usual =
-        std::ranges::max(std::span(recent).first((recent.size() + 2) / 3), {}, &Sample::value)
-            .value;
-    if (usual == 0 || recent.back().value < factor * usual) continue;
-    const double growth = recent.back().value / usual;
-    grown.emplace_back(
-        growth, Growth{.name = place.name, .subject = place.subject, .recent = std::move(recent)});
+std::vector<Growth> Watcher::Histories(const Trace& trace, int64_t step) const {
+  std::vector<Growth> histories;
+  for (uint32_t number = 0; number < sites_.size(); ++number) {
+    const Site& site = sites_[number];
+    std::vector<Sample> recent = RecentValues(site.health[At(Harm::kDamage)]);
+    if (number < trace.magnitudes.size() && trace.magnitudes[number] >= 0)
+      recent.push_back({.step = step, .value = trace.magnitudes[number]});
+    histories.push_back({.name = site.name, .subject = site.subject, .recent = std::move(recent)});
   }
-  std::ranges::sort(grown, std::greater(), &std::pair<double, Growth>::first);
-  std::vector<Growth> sorted;
-  sorted.reserve(grown.size());
-  for (auto& [growth, entry] : grown) sorted.push_back(std::move(entry));
-  return sorted;
-}
-
-std::vector<Growth> Watcher::LeadUp(const Trace& trace, int64_t step) const {
-  // Take two of each subject at most, or the gradients alone would fill the list.
-  std::multimap<Subject, Growth> chosen;
-  for (Growth& entry : Grown(trace, step, kNotableGrowth)) {
-    const Subject subject = entry.subject;
-    if (chosen.size() < kMaxLeadUp && chosen.count(subject) < 2)
-      chosen.emplace(subject, std::move(entry));
-  }
-  std::vector<Growth> lead_up;
-  lead_up.reserve(chosen.size());
-  for (auto& [subject, entry] : chosen) lead_up.push_back(std::move(entry));
-  return lead_up;
-}
-
-std::vector<Magnitudes> Watcher::HeatMapRows(const Trace& trace, const Diagnosis& diagnosis,
-                                             const Step& step) {
-  const auto narrow = [](double magnitude) {
-    return std::isnan(magnitude)
-               ? -1
-               : static_cast<float>(std::min<double>(magnitude, std::numeric_limits<float>::max()));
-  };
-  std::vector<float> values(std::max(sites_.size(), trace.magnitudes.size()), -1);
-  std::ranges::transform(trace.magnitudes, values.begin(), narrow);
-  for (size_t i = 0; i < trace.checks.size(); ++i) {
-    const Check& check = trace.checks[i];
-    float& value = values[check.site];
-    if (diagnosis.harms[i] == Harm::kNone) {
-      if (std::isfinite(value)) value = std::max(value, narrow(check.magnitude));
-    } else if (!std::isnan(value)) {
-      value = check.counts.pos_inf > 0 ? INFINITY : -INFINITY;
-      if (check.counts.nan > 0) value = NAN;
-    }
-  }
-  return WithSiteNames(heat_map_.Add(step.number, step.unix_seconds, std::move(values),
-                                     diagnosis.harm != Harm::kNone));
-}
-
-// The names are repeated now and then, in case a full spool dropped the row that had them.
-std::vector<Magnitudes> Watcher::WithSiteNames(std::vector<Magnitudes> rows) {
-  for (Magnitudes& row : rows) {
-    if (++rows_ % 200 != 0 && sites_named_ == sites_.size()) continue;
-    sites_named_ = sites_.size();
-    for (const Site& place : sites_) row.places.emplace_back(place.name, place.subject);
-  }
-  return rows;
+  return histories;
 }
 
 Watcher::Outcome Watcher::Finish(const Step& step) {
   Outcome outcome;
-  outcome.rows = WithSiteNames(heat_map_.Finish());
+  outcome.rows = heat_map_.Finish();
   outcome.findings = UnreportedSkips();
-  for (Site& place : sites_) {
+  for (Site& site : sites_) {
     for (const Harm harm : kHarms) {
-      if (auto finding = RecoverIfFinite(place.health[At(harm)])) {
-        outcome.findings.push_back(Recovery(place, harm, *std::move(finding), step));
+      if (auto finding = RecoverIfFinite(site.health[At(harm)])) {
+        outcome.findings.push_back(Recovery(site, harm, *std::move(finding), step));
       }
     }
   }
