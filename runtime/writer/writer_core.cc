@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 
 #include "runtime/base/limits.h"
 #include "runtime/base/names.h"
+#include "runtime/base/posix.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/numerics/image.h"
@@ -14,12 +16,12 @@ namespace {
 
 using spool::Weight;
 
-constexpr double kMaintenanceSeconds = 0.05;
 // The longest that a finding waits for the end of a watch's step.
 constexpr double kLongestStepSeconds = 30;
-constexpr size_t kMaxWarnings = 20;
 constexpr size_t kMaxReportBytes = 600;
 constexpr size_t kKeptImageBytes = 8 * kMiB;
+// Past this many sub-runs, raise the limit on open files. Each sub-run holds a descriptor.
+constexpr size_t kManySubRuns = 64;
 
 std::string TooLarge(std::string_view tag) {
   return absl::StrFormat("%s is over the summary size limit of %d MiB", Quoted(tag),
@@ -32,9 +34,76 @@ absl::Status About(std::string_view tag, const absl::Status& status) {
   return Invalid("tag %s: %s", Quoted(tag), status.message());
 }
 
-StopRequest ParseStop(const std::string& message) {
-  const size_t space = message.find(' ');
-  return {.incident = message.substr(0, space), .text = message.substr(space + 1)};
+absl::StatusOr<std::unique_ptr<WriterCore>> WriterCore::Create(const WriterOptions& options) {
+  SUMMARYD_ASSIGN_OR_RETURN(Destination destination, ResolveDestination(options));
+  if (destination.header.address.empty()) {
+    // Scripts save their own files there right away. The daemon reports a failure.
+    std::error_code ignored;
+    std::filesystem::create_directories(destination.header.log_dir, ignored);
+  }
+  return Open(std::move(destination), options.purge_step, std::make_shared<Watches>());
+}
+
+WriterCore::WriterCore(Destination destination, Attempts& attempts,
+                       std::shared_ptr<Watches> watches)
+    : log_dir_(destination.log_dir),
+      has_address_(!destination.header.address.empty()),
+      rank_(destination.header.rank),
+      outlet_(std::move(destination)),
+      attempts_(&attempts),
+      watches_(std::move(watches)),
+      tags_(attempts, [this](const Point& point, const Finding& finding)
+                          ABSL_NO_THREAD_SAFETY_ANALYSIS { Report(point, finding); }) {}
+
+std::unique_ptr<WriterCore> WriterCore::Open(Destination destination,
+                                             std::optional<int64_t> purge_step,
+                                             std::shared_ptr<Watches> watches) {
+  Process& process = Process::Get();
+  const WritersLock lock;
+  Attempts& attempts = process.AttemptsAt(destination.header);
+  std::unique_ptr<WriterCore> writer(
+      new WriterCore(std::move(destination), attempts, std::move(watches)));
+  process.Add(writer.get(), writer->outlet_.destination().header);
+  writer->outlet_.RequestPurge(purge_step);
+  writer->Maintain(UnixSeconds());
+  return writer;
+}
+
+WriterCore::~WriterCore() {
+  subruns_.clear();
+  const WritersLock lock;
+  EndStream("");
+  Process::Get().Remove(this);
+}
+
+absl::StatusOr<std::unique_ptr<WriterCore>> WriterCore::OpenSubRun(std::string_view name) {
+  const absl::StatusOr<RunName> path = RunName::Parse(name);
+  SUMMARYD_RETURN_IF_ERROR(path.status());
+  Destination destination;
+  {
+    const WritersLock lock;
+    // A flush() or a close() reaches the sub-runs by way of this writer's own stream.
+    if (!outlet_.stream()) Maintain(UnixSeconds());
+    destination = outlet_.destination();
+    if (subruns_.size() == kManySubRuns) RaiseFileLimit();
+  }
+  destination.header.subrun = path->path();
+  return Open(std::move(destination), std::nullopt, watches_);
+}
+
+absl::StatusOr<WriterCore*> WriterCore::SubRun(const std::string& name) {
+  {
+    const WritersLock lock;
+    if (const auto known = subruns_.find(name); known != subruns_.end()) {
+      if (!outlet_.stream()) Maintain(UnixSeconds());
+      return known->second.get();
+    }
+  }
+  SUMMARYD_ASSIGN_OR_RETURN(std::unique_ptr<WriterCore> opened, OpenSubRun(name));
+  const WritersLock lock;
+  std::unique_ptr<WriterCore>& subrun = subruns_[name];
+  if (!subrun) subrun = std::move(opened);  // Another thread may have come first.
+  return subrun.get();
 }
 
 WriterCore::Call WriterCore::MakeCall(std::string_view tag, const When& when) {
@@ -65,12 +134,12 @@ absl::Status WriterCore::LogScalar(const Call& call, double value) {
 bool WriterCore::TryLogScalar(const Call& call, double value) {
   const Point& point = call.point;
   TagChecker::Tag* const tag = tags_.Find(point.tag);
-  if (tag == nullptr || !tag->is_healthy() || !call.has_step || !stream_ ||
+  if (tag == nullptr || !tag->is_healthy() || !call.has_step || !outlet_.stream() ||
       !std::isfinite(value + point.wall_time_unix_seconds) ||
-      std::abs(call.now_unix_seconds - maintained_unix_seconds_) > kMaintenanceSeconds) {
+      outlet_.IsMaintenanceDue(call.now_unix_seconds)) {
     return false;
   }
-  spool::StreamWriter& spool = *stream_->writer;
+  spool::StreamWriter& spool = *outlet_.stream()->writer;
   if (spool.control().stop_requested.load(std::memory_order_relaxed) != 0 ||
       !spool.lane(Weight::kSmall)
            .TryAppendInPlace(point.tag.size() + kScalarOverheadBytes,
@@ -163,7 +232,7 @@ absl::Status WriterCore::AddText(std::string_view tag, std::string_view text, co
 void WriterCore::Purge(int64_t step) {
   if (is_replaying) return;
   const WritersLock lock;
-  pending_purge_step_ = step;
+  outlet_.RequestPurge(step);
   Maintain(UnixSeconds());
 }
 
@@ -178,7 +247,7 @@ absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::stri
     const WritersLock lock;
     SUMMARYD_ASSIGN_OR_RETURN(TagChecker::Tag* const tag, tags_.FindOrAdd(point.tag, point.step));
     MaintainIfDue(call.now_unix_seconds);
-    if (stream_) stream_->writer->control().last_step.store(point.step, std::memory_order_relaxed);
+    outlet_.SetLastStep(point.step);
     if (call.checked) {
       if (call.has_step) logged_step_ = point.step;
       tags_.Check(
@@ -187,20 +256,22 @@ absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::stri
           reading);
     }
     const bool storable = !tags_.IsOverLimit(*tag) && !record.empty();
-    if (storable && !call.has_step && std::exchange(tag->logged_without_step, true) &&
-        warnings_.size() < kMaxWarnings) {
-      WarnOnce(absl::StrFormat("%s is logged again with no step, so its points pile up at step 0",
-                               Quoted(point.tag)));
+    if (storable && !call.has_step && std::exchange(tag->logged_without_step, true)) {
+      outlet_.WarnOnce(
+          absl::StrFormat("%s is logged again with no step, so its points pile up at step 0",
+                          Quoted(point.tag)),
+          /*is_minor=*/true);
     }
-    if (!storable || !MustWaitForRoom(record.size(), weight)) {
+    if (!storable || !outlet_.MustWaitForRoom(record.size(), weight)) {
       if (storable) {
-        Append(record, weight);
+        outlet_.Append(record, weight);
       } else if (tags_.IsOverLimit(*tag)) {
-        Refuse(point, absl::StrFormat("the run is at its limit of %d tags", kMaxTagsPerRun));
+        outlet_.Refuse(point,
+                       absl::StrFormat("the run is at its limit of %d tags", kMaxTagsPerRun));
       } else {
-        Refuse(point, reason);
+        outlet_.Refuse(point, reason);
       }
-      return call.checked ? TakeStop() : absl::OkStatus();
+      return call.checked ? outlet_.TakeStop() : absl::OkStatus();
     }
   }
   SUMMARYD_RETURN_IF_ERROR(AppendAfterWait(record, weight));
@@ -224,24 +295,39 @@ absl::Status WriterCore::Tap(std::string_view tag, const Stats& stats, int64_t s
   return absl::OkStatus();
 }
 
+absl::Status WriterCore::AppendAfterWait(std::string_view record, Weight weight) {
+  // WaitForRoom() takes the lock itself, and releases it to wait.
+  absl::Status status = ABSL_TS_UNCHECKED_READ(outlet_).WaitForRoom(record.size(), weight);
+  const WritersLock lock;
+  Maintain(UnixSeconds());
+  outlet_.AppendAfterWait(record, weight);
+  return status;
+}
+
+void WriterCore::Maintain(double now_unix_seconds) {
+  outlet_.Maintain(now_unix_seconds);
+  if (outlet_.stream())
+    tags_.ReleaseHeld(now_unix_seconds - SkipGate::kLongestHoldSeconds, /*skipped=*/false);
+}
+
+void WriterCore::MaintainIfDue(double now_unix_seconds) {
+  if (outlet_.IsMaintenanceDue(now_unix_seconds)) Maintain(now_unix_seconds);
+}
+
 void WriterCore::OpenWatch() {
   const WritersLock lock;
-  ++watches_->open;
-  watches_->last_step.reset();
-  watches_->start = StartingPoint(*attempts_);
+  watches_->Open(*attempts_);
 }
 
 void WriterCore::CloseWatch() {
   const WritersLock lock;
-  watches_->open = std::max(watches_->open - 1, 0);  // A forked child's count starts at 0.
+  watches_->Close();
   ReleaseFindings();
 }
 
 uint32_t WriterCore::AttemptOfStep(int64_t step, bool is_first_step) {
   const WritersLock lock;
-  if (is_first_step) watches_->start.NoteFirstStep(kWatchSteps, step, *attempts_);
-  attempts_->last_steps[kWatchSteps] = step;
-  return attempts_->current;
+  return watches_->AttemptOfStep(step, is_first_step, *attempts_);
 }
 
 void WriterCore::WatchScaler(bool watching) {
@@ -258,10 +344,10 @@ void WriterCore::ReportStep(std::span<const TaggedFinding> findings, int64_t ste
                             double unix_seconds, bool skipped) {
   const WritersLock lock;
   MaintainIfDue(UnixSeconds());
-  if (stream_) stream_->writer->control().last_step.store(step, std::memory_order_relaxed);
+  outlet_.SetLastStep(step);
   ReportAll(findings);
   tags_.OnStepEnd(step, unix_seconds, skipped);
-  watches_->last_step = step;
+  watches_->NoteStepEnd(step);
   ReleaseFindings();
 }
 
@@ -278,11 +364,12 @@ void WriterCore::ReportUnchecked(std::string_view what, std::string_view why, in
   const Point point = {.tag = "watch", .step = step, .wall_time_unix_seconds = UnixSeconds()};
   const WritersLock lock;
   Maintain(point.wall_time_unix_seconds);
-  if (Append(EncodeFinding(point, finding), Weight::kUrgent)) {
-    stream_->link->dir()->RingUrgently();
+  if (outlet_.Append(EncodeFinding(point, finding), Weight::kUrgent)) {
+    outlet_.stream()->link->dir()->RingUrgently();
   } else {
-    WarnOnce(absl::StrFormat("the watch failed, so %s (%s)", Printable(what, kMaxReportBytes),
-                             Printable(why, kMaxReportBytes)));
+    outlet_.WarnOnce(absl::StrFormat("the watch failed, so %s (%s)",
+                                     Printable(what, kMaxReportBytes),
+                                     Printable(why, kMaxReportBytes)));
   }
 }
 
@@ -298,9 +385,9 @@ absl::Status WriterCore::AddMagnitudes(std::span<const Magnitudes> rows, double 
     const std::string record = EncodeMagnitudes(row, unix_seconds);
     {
       const WritersLock lock;
-      if (!open_) break;
-      if (!MustWaitForRoom(record.size(), Weight::kBulky)) {
-        Append(record, Weight::kBulky);
+      if (!outlet_.is_open()) break;
+      if (!outlet_.MustWaitForRoom(record.size(), Weight::kBulky)) {
+        outlet_.Append(record, Weight::kBulky);
         continue;
       }
     }
@@ -310,63 +397,40 @@ absl::Status WriterCore::AddMagnitudes(std::span<const Magnitudes> rows, double 
 }
 
 void WriterCore::Report(const Point& point, Finding finding) {
-  finding.under_watch = watches_->open > 0;
+  finding.under_watch = watches_->any_open();
   const bool is_onset =
       !finding.recovered && finding.occurrences <= 1 && finding.harm != Harm::kNone;
-  if (is_onset && open_) EnsureStream();
-  const bool held = watches_->open > 0 && !finding.recovered && finding.harm != Harm::kNone &&
-                    (finding.watched || point.step != watches_->last_step);
-  if (held) HoldFindings(UnixSeconds() + kLongestStepSeconds);
-  const bool spooled = Append(EncodeFinding(point, finding), Weight::kUrgent);
+  if (is_onset && outlet_.is_open()) outlet_.EnsureStream();
+  const bool held = watches_->Hold(finding, point.step);
+  if (held) outlet_.HoldFindings(UnixSeconds() + kLongestStepSeconds);
+  const bool spooled = outlet_.Append(EncodeFinding(point, finding), Weight::kUrgent);
   if (!is_onset || (finding.watched && !finding.watched->made)) return;
   if (!spooled) {
     // The spool had no room for the finding, so stderr is the only place to report it.
     Tell(absl::StrFormat("ALERT in run %s: %s is not finite at step %d (%s)",
-                         Quoted(destination_.header.run), Quoted(point.tag), point.step,
+                         Quoted(outlet_.destination().header.run), Quoted(point.tag), point.step,
                          Describe(finding.counts)));
   } else if (!held) {
-    stream_->link->dir()->RingUrgently();
+    outlet_.stream()->link->dir()->RingUrgently();
   }
-}
-
-// A hold that has run out is not renewed until a step ends.
-void WriterCore::HoldFindings(double until_unix_seconds) {
-  if (!stream_) return;
-  std::atomic<double>& held_until = stream_->writer->control().findings_held_until_unix_seconds;
-  if (held_until == 0) held_until = until_unix_seconds;
-  watches_->is_holding = true;
 }
 
 void WriterCore::ReleaseFindings() {
-  if (!std::exchange(watches_->is_holding, false)) return;
-  for (const auto& [name, subrun] : subruns_) {
-    if (subrun->stream_) subrun->stream_->writer->control().findings_held_until_unix_seconds = 0;
-  }
-  if (!stream_) return;
-  stream_->writer->control().findings_held_until_unix_seconds = 0;
-  stream_->link->dir()->RingUrgently();
+  if (!watches_->Release()) return;
+  for (const auto& [name, subrun] : subruns_) subrun->outlet_.ReleaseFindings();
+  outlet_.ReleaseFindings();
+  if (outlet_.stream()) outlet_.stream()->link->dir()->RingUrgently();
 }
 
 absl::Status WriterCore::CheckStop() {
   const WritersLock lock;
-  return TakeStop();
-}
-
-absl::Status WriterCore::TakeStop() {
-  if (!stream_ || stream_->writer->control().stop_requested == 0) return absl::OkStatus();
-  spool::StreamControl& control = stream_->writer->control();
-  control.stop_requested = 0;
-  const std::string stop = RepairUtf8(control.stop.Load());
-  stream_->link->PrintNotices();
-  // Stop only once, so that a handler can still log, through any of the process's writers.
-  return Process::Get().IsNewStop(ParseStop(stop).incident) ? absl::AbortedError(stop)
-                                                            : absl::OkStatus();
+  return outlet_.TakeStop();
 }
 
 std::optional<int64_t> WriterCore::LatestStep() const {
   const WritersLock lock;
-  if (!open_) return std::nullopt;
-  return stream_ ? stream_->writer->control().last_step.load() : 0;
+  if (!outlet_.is_open()) return std::nullopt;
+  return outlet_.stream() ? outlet_.stream()->writer->control().last_step.load() : 0;
 }
 
 std::optional<int64_t> WriterCore::TakeLoggedStep() {
@@ -374,83 +438,82 @@ std::optional<int64_t> WriterCore::TakeLoggedStep() {
   return std::exchange(logged_step_, std::nullopt);
 }
 
-bool WriterCore::MustWaitForRoom(size_t record_bytes, Weight weight) {
-  if (!stream_ || !IsWorthWaitingFor(*stream_)) return false;
-  spool::LaneWriter& lane = stream_->writer->lane(weight);
-  // Asked first: once the lane is synced, it may exceed the spool's allowance.
-  const bool has_unsynced = lane.HasUnsynced();
-  return !lane.MakeRoomFor(record_bytes, weight) && has_unsynced &&
-         absl::IsResourceExhausted(lane.refusal());
-}
-
-absl::Status WriterCore::AppendAfterWait(std::string_view record, Weight weight) {
+bool WriterCore::Flush(double timeout_seconds, Interrupted interrupted) {
+  if (WritersLock::Reentered()) return false;
+  constexpr double kForeverSeconds = 1e9;
+  const std::chrono::duration<double> timeout(std::min(kForeverSeconds, timeout_seconds));
+  const Instant deadline = Now() + std::chrono::duration_cast<Duration>(std::max(timeout, {}));
   std::shared_ptr<OpenStream> stream;
+  uint32_t request = 0;
   {
     const WritersLock lock;
-    EnsureStream();
-    stream = stream_;
+    if (outlet_.is_open()) Maintain(UnixSeconds());
+    tags_.ReleaseHeld(HUGE_VAL, /*skipped=*/false);
+    ReleaseFindings();
+    stream = outlet_.is_open() ? outlet_.stream() : outlet_.closed_stream();
+    if (!stream) return !outlet_.is_open();
+    request = stream->writer->RequestFlush();
   }
-  bool cancelled = false;
-  if (stream) {
-    run_wait([&](Interrupted interrupted) {
-      AwaitRoom(
-          *stream,
-          [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-            return stream_ != stream || !MustWaitForRoom(record.size(), weight);
-          },
-          [&] { return cancelled = interrupted(); });
-    });
-  }
+  if (AwaitFlush(*stream, request, deadline, interrupted)) return true;
+  const spool::StreamControl& control = stream->writer->control();
   const WritersLock lock;
-  Maintain(UnixSeconds());
-  // A signal may have ended the wait, or another thread may have taken the room. The daemon is
-  // still taking data then, so the record gets room beyond the allowance.
-  const bool has_room = stream_ && IsWorthWaitingFor(*stream_) &&
-                        stream_->writer->lane(weight).MakeRoomFor(record.size(), Weight::kUrgent);
-  if (has_room) {
-    stream_->writer->lane(weight).Append(record, Weight::kUrgent);
-  } else {
-    Append(record, weight);
+  if (timeout_seconds > 0 && Now() >= deadline && !std::exchange(told_of_timeout_, true)) {
+    Tell(absl::StrFormat("flush timed out with %s still in the spool",
+                         Plural(spool::Backlog(control), "record")));
   }
-  return cancelled ? absl::CancelledError() : absl::OkStatus();
-}
-
-void WriterCore::MaintainIfDue(double now_unix_seconds) {
-  // The absolute value keeps this going when the clock is set back.
-  if (std::abs(now_unix_seconds - maintained_unix_seconds_) > kMaintenanceSeconds) {
-    Maintain(now_unix_seconds);
-  }
-}
-
-bool WriterCore::Append(std::string_view record, Weight weight) {
-  if (!stream_) {
-    Drop(no_stream_cause_);
-    return false;
-  }
-  spool::LaneWriter& lane = stream_->writer->lane(weight);
-  if (lane.Append(record, weight)) return true;
-  Drop({lane.refusal().message().data(), lane.refusal().message().size()});
   return false;
 }
 
-void WriterCore::Refuse(const Point& point, std::string_view reason) {
-  // Append() has counted the drop.
-  if (!Append(EncodeRefusal(point, reason), Weight::kSmall)) return;
-  ++stream_->writer->control().dropped;
-  Drop(reason);
-}
-
-void WriterCore::Drop(std::string_view cause) {
-  ++dropped_;
-  if (cause == drop_cause_) return;
-  drop_cause_ = cause;
-  WarnOnce("dropping summaries: " + drop_cause_);
-}
-
-void WriterCore::WarnOnce(const std::string& warning) {
-  if (warnings_.size() < 2 * kMaxWarnings && warnings_.insert(warning).second) {
-    Tell("warning: " + warning);
+void WriterCore::Close(Interrupted interrupted) {
+  if (WritersLock::Reentered()) return;
+  std::vector<std::shared_ptr<OpenStream>> streams;
+  {
+    const WritersLock lock;
+    const auto end = [&](WriterCore& writer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) {
+      if (!writer.EndStream("")) return;
+      if (auto stream = writer.outlet_.closed_stream();
+          stream && !std::exchange(stream->awaited, true))
+        streams.push_back(std::move(stream));
+    };
+    for (const auto& [name, subrun] : subruns_) end(*subrun);
+    end(*this);
   }
+  // Wait first for the run's own stream, whose warning covers the sub-runs.
+  std::ranges::reverse(streams);
+  AwaitDelivery(streams, Now(), interrupted);
+  const WritersLock lock;
+  Process::Get().Prune();
+}
+
+bool WriterCore::EndStream(std::string_view exit) {
+  if (!outlet_.is_open()) return false;
+  if (outlet_.stream()) {
+    outlet_.EnsureStream();
+    tags_.ReleaseHeld(HUGE_VAL, /*skipped=*/false);
+  }
+  // A job that fails has not recovered, whatever its last values were.
+  if (outlet_.stream() && exit.empty())
+    tags_.ReportRecoveries(outlet_.stream()->writer->control().last_step);
+  outlet_.Close(exit.empty() ? "" : WithAttempt(std::string(exit), tags_.attempt()));
+  ShareLastSteps(*attempts_);
+  return true;
+}
+
+void WriterCore::ShareLastSteps(const Attempts& attempts) const {
+  if (&attempts == attempts_) tags_.ShareLastSteps();
+}
+
+bool WriterCore::CollidesWith(const StreamHeader& header) const {
+  const StreamHeader& own = outlet_.destination().header;
+  return outlet_.is_open() && header.explicit_run && !header.address.empty() &&
+         header.address == own.address && header.run == own.run && header.rank == own.rank &&
+         header.log_dir != own.log_dir;
+}
+
+void WriterCore::ForgetStream() {
+  outlet_.ForgetStream();
+  tags_.ForgetHeld();
+  *watches_ = {};
 }
 
 }  // namespace summaryd

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -13,8 +12,10 @@
 #include "runtime/numerics/histogram.h"
 #include "runtime/wire/encode.h"
 #include "runtime/writer/destination.h"
+#include "runtime/writer/outlet.h"
 #include "runtime/writer/process.h"
 #include "runtime/writer/tag_checker.h"
+#include "runtime/writer/watches.h"
 
 namespace summaryd {
 
@@ -33,14 +34,9 @@ absl::Status About(std::string_view tag, const absl::Status& status);
 // it while it runs a step's code again.
 inline thread_local bool is_replaying = false;
 
-struct StopRequest {
-  std::string incident;
-  std::string text;
-};
-// Takes the message of an Aborted status.
-StopRequest ParseStop(const std::string& message);
-
 // The Writer behind the C++ and Python APIs. Safe to use from any thread and in forked children.
+// It encodes each summary, has its TagChecker look at the value, and hands the records to its
+// Outlet.
 //
 // Aborted means that the call worked, and that a rule asks the job to end. Cancelled means that
 // `run_wait` interrupted the call's wait for room in the spool. Any other error is the caller's
@@ -119,14 +115,6 @@ class WriterCore final : public Process::Member {
   int64_t rank() const { return rank_; }
 
  private:
-  // What a writer and its sub-runs know of the writer's watches.
-  struct Watches {
-    int open = 0;
-    bool is_holding = false;  // A finding is waiting for the end of the step.
-    std::optional<int64_t> last_step;
-    StartingPoint start;  // Of the latest watch.
-  };
-
   // One call's worth of logging.
   struct Call {
     Point point;
@@ -150,36 +138,17 @@ class WriterCore final : public Process::Member {
   // The fast path, for a finite value of a healthy tag. Returns false, with nothing done, in any
   // other case.
   bool TryLogScalar(const Call& call, double value) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  absl::Status AppendAfterWait(std::string_view record, spool::Weight weight)
+      ABSL_LOCKS_EXCLUDED(WritersMutex());
+
+  // Keeps the outlet going, and reports the values that have waited too long for a scaler.
+  void Maintain(double now_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void MaintainIfDue(double now_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
-  absl::Status TakeStop() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void Report(const Point& point, Finding finding) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void ReportAll(std::span<const TaggedFinding> findings)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
-
-  // Has the Shipper leave the findings in the spool until that time, or until they are released.
-  void HoldFindings(double until_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void ReleaseFindings() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
-
-  // Whether the spool lacks room for the record, and delivery is about to make some.
-  bool MustWaitForRoom(size_t record_bytes, spool::Weight weight)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
-  absl::Status AppendAfterWait(std::string_view record, spool::Weight weight)
-      ABSL_LOCKS_EXCLUDED(WritersMutex());
-  // Drops the record if there is no room.
-  bool Append(std::string_view record, spool::Weight weight)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
-  // Leaves a gap in place of a summary that cannot be stored.
-  void Refuse(const Point& point, std::string_view reason)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
-  // Counts a dropped record, and warns if the cause is a new one.
-  void Drop(std::string_view cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
-  void WarnOnce(const std::string& warning) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
-  // Makes sure of a stream and a helper, and prints notices. Runs a few times a second at most.
-  void Maintain(double now_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
-
-  // Starts a stream if there is none, or if someone deleted a file that the present one needs.
-  void EnsureStream() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
   void ShareLastSteps(const Attempts& attempts) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) override;
@@ -191,18 +160,7 @@ class WriterCore final : public Process::Member {
   const std::string log_dir_;
   const bool has_address_;
   const int64_t rank_;
-  Destination destination_ ABSL_GUARDED_BY(WritersMutex());
-  bool open_ ABSL_GUARDED_BY(WritersMutex()) = false;
-  // Null while closed, while no spool works, and in a forked child that has not logged.
-  std::shared_ptr<OpenStream> stream_ ABSL_GUARDED_BY(WritersMutex());
-  // The stream that Close() ended, until it is delivered.
-  std::weak_ptr<OpenStream> closed_stream_ ABSL_GUARDED_BY(WritersMutex());
-  // Keeps a forked child in its parent's job.
-  std::shared_ptr<JobLink> inherited_link_ ABSL_GUARDED_BY(WritersMutex());
-  std::string no_stream_cause_ ABSL_GUARDED_BY(WritersMutex());
-  std::optional<int64_t> pending_purge_step_ ABSL_GUARDED_BY(WritersMutex());
-  double maintained_unix_seconds_ ABSL_GUARDED_BY(WritersMutex()) = 0;
-
+  Outlet outlet_ ABSL_GUARDED_BY(WritersMutex());
   absl::flat_hash_map<std::string, std::unique_ptr<WriterCore>> subruns_
       ABSL_GUARDED_BY(WritersMutex());
 
@@ -211,10 +169,7 @@ class WriterCore final : public Process::Member {
   TagChecker tags_ ABSL_GUARDED_BY(WritersMutex());
 
   std::optional<int64_t> logged_step_ ABSL_GUARDED_BY(WritersMutex());
-  uint64_t dropped_ ABSL_GUARDED_BY(WritersMutex()) = 0;
-  std::string drop_cause_ ABSL_GUARDED_BY(WritersMutex());
   bool told_of_timeout_ ABSL_GUARDED_BY(WritersMutex()) = false;
-  std::set<std::string> warnings_ ABSL_GUARDED_BY(WritersMutex());
 };
 
 }  // namespace summaryd

@@ -1,4 +1,4 @@
-// The C++ API of summaryd. Link summaryd::runtime.
+// The C++ API of summaryd. Needs C++20. Link summaryd::runtime.
 #pragma once
 
 #include <chrono>
@@ -34,8 +34,9 @@ class __attribute__((visibility("default"))) Stopped : public std::runtime_error
 //
 // When an Add call returns, its summary outlives this process. A wrong call (a bad tag, shape or
 // option) throws std::invalid_argument. The values themselves, the daemon, the disk and the network
-// never make a call throw or wait, unless a rule asks for Stopped. Safe to use from any thread and
-// in forked children.
+// never make a call throw, unless a rule asks for Stopped. An Add call waits only if the spool is
+// full while the daemon is taking data; that wait ends after 10 s without progress. Safe to use
+// from any thread and in forked children.
 //
 // An array is a span or another contiguous range, or an Eigen matrix, array or tensor, expressions
 // included. Its elements are double, float, Eigen::half, Eigen::bfloat16, integers or bool.
