@@ -1,5 +1,6 @@
 #include "runtime/watch/skips.h"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -12,6 +13,9 @@ constexpr const char* kTag = "watch/skipped";
 // Each report is an entry in the journal. So after the first ones, skips are reported together.
 constexpr uint64_t kPromptReports = 100;
 constexpr double kSecondsBetweenReports = 10;
+// Skips among the last 100 updates.
+constexpr size_t kHighShare = 25;
+constexpr size_t kLowShare = 10;
 
 TaggedFinding RecoveryFrom(TaggedFinding trouble, int64_t step, double unix_seconds) {
   trouble.step = step;
@@ -70,12 +74,52 @@ void ScalerSkips::NotSkipped(const EndedStep& step, std::vector<TaggedFinding>& 
   if (step.updated) streak_.End(step.number, step.unix_seconds, out);
 }
 
+void SkipShare::Add(bool for_damage, bool for_spike) {
+  (for_damage_ <<= 1).set(0, for_damage);
+  (for_spikes_ <<= 1).set(0, for_spike);
+  updates_ = std::min(updates_ + 1, kUpdates);
+}
+
+void SkipShare::Dropped(const Skips& skips, uint32_t attempt) {
+  Add(skips.for_damage > 0, skips.for_damage == 0);
+  attempt_ = attempt;
+}
+
+std::optional<TaggedFinding> SkipShare::Updated(int64_t step, double unix_seconds) {
+  Add(/*for_damage=*/false, /*for_spike=*/false);
+  const std::bitset<kUpdates> dropped = for_damage_ | for_spikes_;
+  if (reported_) {
+    if (dropped.count() > kLowShare) return std::nullopt;
+    TaggedFinding recovery = RecoveryFrom(*std::move(reported_), step, unix_seconds);
+    *this = {};  // The incident has counted the skips that are left.
+    return recovery;
+  }
+  // A single streak that has ended is no share that stays high.
+  const size_t streaks = (dropped & ~(dropped << 1)).count();
+  if (dropped.count() < kHighShare || streaks < 2) return std::nullopt;
+  Finding finding;
+  finding.harm = Harm::kStalled;
+  finding.without_scaler = true;
+  finding.attempt = attempt_;
+  finding.skips = {
+      .for_damage = for_damage_.count(), .for_spikes = for_spikes_.count(), .of_updates = updates_};
+  return reported_ = {.tag = kTag,
+                      .step = step,
+                      .unix_seconds = unix_seconds,
+                      .finding = std::move(finding)};
+}
+
+void SkipShare::ForgetIfUnreported() {
+  if (!reported_) *this = {};
+}
+
 void SkipCounter::Dropped(const Skips& skips, const TaggedFinding& cause,
                           std::vector<TaggedFinding>& out) {
   unreported_.step = cause.step;
   unreported_.unix_seconds = cause.unix_seconds;
   unreported_.finding.skips.for_damage += skips.for_damage;
   unreported_.finding.skips.for_spikes += skips.for_spikes;
+  share_.Dropped(skips, cause.finding.attempt);
   if (!streak_.has_cause()) streak_.SetCause(cause);
   TaggedFinding* const stall = streak_.Extend();
   if (stall != nullptr || reports_ < kPromptReports ||
@@ -90,9 +134,14 @@ void SkipCounter::Dropped(const Skips& skips, const TaggedFinding& cause,
 }
 
 void SkipCounter::Updated(int64_t step, double unix_seconds, std::vector<TaggedFinding>& out) {
-  if (streak_.has_stalled() || unix_seconds - reported_unix_seconds_ >= kSecondsBetweenReports)
+  if (streak_.has_stalled()) share_.ForgetIfUnreported();  // The stall has told of those skips.
+  std::optional<TaggedFinding> share = share_.Updated(step, unix_seconds);
+  if (share || streak_.has_stalled() ||
+      unix_seconds - reported_unix_seconds_ >= kSecondsBetweenReports) {
     Report(out);
+  }
   streak_.End(step, unix_seconds, out);
+  if (share) out.push_back(*std::move(share));
 }
 
 void SkipCounter::Report(std::vector<TaggedFinding>& out) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bitset>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -49,7 +50,31 @@ class ScalerSkips {
   SkipStreak streak_;
 };
 
-// Follows the updates that the watch itself drops. Its findings count them, and tell of a stall.
+// Tells when a high share of the recent updates was dropped, and when that share has fallen.
+class SkipShare {
+ public:
+  void Dropped(const Skips& skips, uint32_t attempt);
+  // Returns a finding if the share has become high, or low again. Only an update that was made can
+  // bring that news, so that a streak is left to become a stall.
+  std::optional<TaggedFinding> Updated(int64_t step, double unix_seconds);
+  // Forgets the skips so far, unless their share has been reported.
+  void ForgetIfUnreported();
+
+ private:
+  static constexpr uint32_t kUpdates = 100;
+
+  void Add(bool for_damage, bool for_spike);
+
+  // The latest update is the lowest bit. No update is in both.
+  std::bitset<kUpdates> for_damage_;
+  std::bitset<kUpdates> for_spikes_;
+  uint32_t updates_ = 0;  // At most kUpdates.
+  uint32_t attempt_ = 0;
+  std::optional<TaggedFinding> reported_;
+};
+
+// Follows the updates that the watch itself drops. Its findings count them, and tell of a stall and
+// of a high share.
 class SkipCounter {
  public:
   // For a step that dropped an update. `cause` is where its damage began, if that is known, and in
@@ -65,6 +90,7 @@ class SkipCounter {
   uint64_t reports_ = 0;
   double reported_unix_seconds_ = 0;
   SkipStreak streak_;
+  SkipShare share_;
 };
 
 }  // namespace summaryd

@@ -1,6 +1,7 @@
 #include "runtime/watch/watcher.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 
 #include "absl/strings/str_format.h"
@@ -116,6 +117,7 @@ Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step, SaveEviden
     FollowSizes(trace, step, save_evidence, outcome);
   FollowSkips(step, outcome);
   NoteFiniteSites(trace, reported, step, outcome);
+  Sign(outcome.findings);
   return outcome;
 }
 
@@ -210,6 +212,15 @@ void Watcher::Report(const Check& check, Harm harm, const Step& step, Outcome& o
                               .finding = *std::move(finding)});
 }
 
+uint32_t Watcher::NextNumber() {
+  static std::atomic<uint32_t> latest = 0;
+  return ++latest;
+}
+
+void Watcher::Sign(std::vector<TaggedFinding>& findings) const {
+  for (TaggedFinding& tagged : findings) tagged.finding.watch = number_;
+}
+
 TaggedFinding Watcher::Recovery(const Site& site, Harm harm, Finding finding, const Step& step) {
   finding.harm = harm;
   finding.watched.emplace().subject = site.subject;
@@ -254,6 +265,7 @@ void Watcher::FollowSkips(const Step& step, Outcome& outcome) {
 std::vector<TaggedFinding> Watcher::UnreportedSkips() {
   std::vector<TaggedFinding> findings;
   skip_counter_.Report(findings);
+  Sign(findings);
   return findings;
 }
 
@@ -280,6 +292,7 @@ Watcher::Outcome Watcher::Finish(const Step& step) {
       }
     }
   }
+  Sign(outcome.findings);
   return outcome;
 }
 

@@ -85,8 +85,12 @@ class Watcher {
   void FollowSkips(const Step& step, Outcome& outcome);
   // Each site's recent magnitudes, up to this step's.
   std::vector<Growth> Histories(const Trace& trace, int64_t step) const;
+  // Marks the findings as this watch's.
+  void Sign(std::vector<TaggedFinding>& findings) const;
+  static uint32_t NextNumber();
   static TaggedFinding Recovery(const Site& site, Harm harm, Finding finding, const Step& step);
 
+  uint32_t number_ = NextNumber();  // See Finding.watch.
   std::deque<Site> sites_;  // A deque, so that a reference survives a callback that adds a site.
   std::array<bool, 2> evidence_saved_{};  // For damage, and for a NaN that was contained.
   // The cause of the damage, for as long as each step does damage.

@@ -398,8 +398,8 @@ absl::Status WriterCore::AddMagnitudes(std::span<const Magnitudes> rows, double 
 
 void WriterCore::Report(const Point& point, Finding finding) {
   finding.under_watch = watches_->any_open();
-  const bool is_onset =
-      !finding.recovered && finding.occurrences <= 1 && finding.harm != Harm::kNone;
+  const bool is_onset = !finding.recovered && finding.occurrences <= 1 &&
+                        finding.harm != Harm::kNone && finding.skips.of_updates == 0;
   if (is_onset && outlet_.is_open()) outlet_.EnsureStream();
   const bool held = watches_->Hold(finding, point.step);
   if (held) outlet_.HoldFindings(UnixSeconds() + kLongestStepSeconds);

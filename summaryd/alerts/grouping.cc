@@ -63,6 +63,22 @@ uint64_t BeganInProcess(const v1::Incident& incident, uint64_t process) {
   return began;
 }
 
+// Whether the tensor is of one watched model, and the incident of others in the same process.
+// Models share an incident only if one can have handed its bad values to the other, and if the
+// incident does not count one model's skipped updates.
+bool IsAboutOtherModels(const v1::Incident& incident, const Tensor& tensor) {
+  if (tensor.watch() == 0) return false;
+  bool has_other_watch = false;
+  for (const v1::Incident::Member& member : incident.members()) {
+    if (member.process() != tensor.process()) continue;
+    if (Contains(member.watches(), tensor.watch())) return false;
+    has_other_watch |= !member.watches().empty();
+  }
+  const bool may_have_spread = AreNeighbours(tensor.step(), LatestTensor(incident).step()) ||
+                               tensor.watched().fault() == v1::Watched::FAULT_BAD_FROM_START;
+  return has_other_watch && (incident.skipped() > 0 || !may_have_spread);
+}
+
 }  // namespace
 
 uint64_t ProcessOf(const v1::StreamHeader& stream) {
@@ -76,6 +92,7 @@ uint64_t SeriesOf(const Tensor& tensor) {
 
 bool WentBadAlong(const v1::Incident& incident, const Tensor& tensor) {
   if (!incident.has_first()) return true;
+  if (IsAboutOtherModels(incident, tensor)) return false;
   // A watch knows that this tensor was only handed a bad value, however slowly that has spread.
   if (tensor.has_watched() && !tensor.watched().made() && incident.first().has_watched())
     return true;

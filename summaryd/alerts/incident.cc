@@ -28,6 +28,11 @@ std::pair<int, uint64_t> PlaceInStep(const Incident::Tensor& tensor) {
   return {watched.exchanged() ? kLogged + 1 : watched.phase(), watched.order()};
 }
 
+// The harmless values of all watches count as one watch's, since they share an incident.
+uint32_t WatchOf(const v1::Finding& finding) {
+  return finding.harm() == v1::Finding::HARM_NONE ? 0 : finding.watch();
+}
+
 uint64_t NameAndStep(const Incident::Tensor& tensor) {
   return StableHash(tensor.name()) + static_cast<uint64_t>(tensor.step());
 }
@@ -112,6 +117,7 @@ Incident::Tensor TensorOf(const v1::StreamHeader& stream, const v1::Record& reco
   *tensor.mutable_timing() = finding.timing();
   if (finding.has_watched()) *tensor.mutable_watched() = finding.watched();
   tensor.set_backdated(finding.has_watched());
+  tensor.set_watch(WatchOf(finding));
   tensor.set_under_watch(finding.under_watch());
   if (streak.length() <= 1 || !std::isfinite(streak.start_unix_seconds()))
     return WithOrigin(std::move(tensor), stream, record.wall_time_unix_seconds());
@@ -132,7 +138,7 @@ uint64_t KeyOf(const v1::Record& record) {
   const uint64_t subject =
       finding.has_watched() ? static_cast<uint32_t>(finding.watched().subject()) + 1 : 0;
   return StableHash(record.tag()) + (subject << 8U) + static_cast<uint32_t>(finding.harm()) +
-         (uint64_t{finding.attempt()} << 16U);
+         (uint64_t{finding.attempt()} << 16U) + (uint64_t{WatchOf(finding)} << 40U);
 }
 
 const Incident::Tensor& LatestTensor(const Incident& incident) {
@@ -251,8 +257,9 @@ bool IsEnding(const Incident& incident) {
 }
 
 bool HasLaterExit(const Incident& incident) {
-  return incident.has_exit() && (incident.has_first() || incident.has_unchecked() ||
-                                 incident.reason() == Incident::REASON_QUIET);
+  return incident.has_exit() &&
+         (incident.has_first() || incident.has_unchecked() || incident.has_skip_share() ||
+          incident.reason() == Incident::REASON_QUIET);
 }
 
 bool IsNonfinite(const Incident& incident) {

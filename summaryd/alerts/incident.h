@@ -27,6 +27,10 @@ inline const v1::Watched& WatchedOf(const v1::Incident& incident) {
   return incident.has_watched_spike() ? incident.watched_spike() : incident.first().watched();
 }
 
+inline uint64_t TotalOf(const v1::Finding::Skips& skips) {
+  return skips.for_damage() + skips.for_spikes();
+}
+
 const v1::Incident::Member* MemberOf(const v1::Incident& incident, uint64_t stream_id);
 
 // Returns the key of the tensor that a finding is about, within its stream. For damage to a logged

@@ -26,6 +26,8 @@ IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const v1:
   Incident* news = nullptr;
   if (replayed) {
     news = ledger_.AnnouncedAt(stream, record.sequence());
+  } else if (finding.skips().of_updates() > 0) {
+    news = watches_.OnSkipShare(stream, record, rules);
   } else if (finding.recovered()) {
     news = tensors_.Recover(stream, reason, KeyOf(record), seen, note_recovery);
   } else if (stalled) {

@@ -24,6 +24,7 @@ Incident& IncidentIndex::Add(Incident incident) {
     for (const uint64_t key : member.bad_tags()) AddTo(List::WithTensor(id, key), added);
     for (const uint64_t key : member.recovered_tags()) AddTo(List::WithTensor(id, key), added);
     for (const uint64_t at : member.announced_sequences()) AddTo(List::AnnouncedBy(id, at), added);
+    for (const uint32_t watch : member.watches()) AddTo(List::WithWatch(job_id, watch), added);
     NoteApplied(added, member);
   }
   return added;
@@ -31,7 +32,9 @@ Incident& IncidentIndex::Add(Incident incident) {
 
 void IncidentIndex::AddTo(const List& list, Incident& incident) {
   std::vector<Incident*>& entries = lists_[list.key];
-  if (entries.empty() || entries.back() != &incident) entries.push_back(&incident);
+  if (!entries.empty() && entries.back() == &incident) return;
+  std::erase(entries, &incident);
+  entries.push_back(&incident);
 }
 
 std::span<Incident* const> IncidentIndex::All(const List& list) const {
@@ -77,6 +80,15 @@ void IncidentIndex::NoteDataApplied(Incident& incident, uint64_t stream_id, uint
   Incident::Member& member = EditMember(incident, stream_id);
   member.set_applied_data_sequence(std::max(member.applied_data_sequence(), sequence));
   NoteApplied(incident, member);
+}
+
+void IncidentIndex::AddWatch(Incident& incident, uint64_t stream_id, uint32_t watch) {
+  constexpr int kMaxWatches = 1000;
+  if (watch == 0) return;
+  Incident::Member& member = EditMember(incident, stream_id);
+  if (member.watches_size() < kMaxWatches && std::ranges::count(member.watches(), watch) == 0)
+    member.add_watches(watch);
+  AddTo(List::WithWatch(incident.job_id(), watch), incident);
 }
 
 void IncidentIndex::NoteApplied(const Incident& incident, const Incident::Member& member) {

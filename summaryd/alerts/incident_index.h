@@ -35,12 +35,15 @@ class IncidentIndex {
     static List AnnouncedBy(uint64_t stream_id, uint64_t position) {
       return {{6, stream_id, position}};
     }
+    // Those that a watch of that number has contributed to, in any of the job's processes.
+    static List WithWatch(uint64_t job_id, uint32_t watch) { return {{7, job_id, watch}}; }
 
     std::tuple<int, uint64_t, uint64_t> key;
   };
 
   // Takes a new incident, or one from a journal, and adds it to the lists that it fits.
   v1::Incident& Add(v1::Incident incident);
+  // Adds the incident to the end of the list, or moves it there.
   void AddTo(const List& list, v1::Incident& incident);
 
   std::span<v1::Incident* const> All(const List& list) const;
@@ -49,12 +52,14 @@ class IncidentIndex {
   const std::deque<v1::Incident>& incidents() const { return incidents_; }
   std::vector<v1::Incident*> Find(Predicate wanted);
 
-  // Whoever changes an incident must pass it through one of these three.
+  // Whoever changes an incident must pass it through one of these four.
   v1::Incident& Edit(v1::Incident& incident);
   // Adds the stream to the members if need be. `sequence` is a record of its urgent lane.
   v1::Incident::Member& EditMember(v1::Incident& incident, uint64_t stream_id,
                                    uint64_t sequence = 0);
   void NoteDataApplied(v1::Incident& incident, uint64_t stream_id, uint64_t sequence);
+  // Notes that a watch of the stream has contributed. A `watch` of 0 is none.
+  void AddWatch(v1::Incident& incident, uint64_t stream_id, uint32_t watch);
 
   // Whether an incident has taken in that record, or a later one of its lane.
   bool IsApplied(uint64_t stream_id, uint64_t sequence) const;

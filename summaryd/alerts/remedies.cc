@@ -82,6 +82,13 @@ std::vector<std::string> Remedies(const v1::Incident& incident) {
         "The error is summaryd's, and the job goes on without that check. Logged values are still "
         "checked. Try the latest summaryd, and report the error with your framework's version."};
   }
+  if (const v1::Finding::Skips& share = incident.skip_share(); incident.has_skip_share()) {
+    return {share.for_spikes() > share.for_damage()
+                ? "The model does not learn from those batches. Look at those that the spike "
+                  "incidents saved. If they are sound, turn skip_spikes off."
+                : "The model does not learn from those batches. Fix the cause that this job's "
+                  "nonfinite incident names."};
+  }
   if (incident.has_watched_spike() && incident.skipped() == 0)
     return {"Look at the batch. With skip_spikes=True, the watch drops such an update."};
   if (incident.reason() != v1::Incident::REASON_NONFINITE &&

@@ -80,6 +80,16 @@ std::string LastScalarsLine(const Incident& incident, Quoting quoting) {
              });
 }
 
+std::string DescribeShare(const Incident& incident) {
+  const v1::Finding::Skips& share = incident.skip_share();
+  return absl::StrFormat(
+      "the watch keeps skipping updates: %d of the %d up to step %d (%d for NaN or Inf, %d for "
+      "spikes)",
+      TotalOf(share), share.of_updates(),
+      incident.relapses() > 0 ? incident.relapse_step() : incident.step(), share.for_damage(),
+      share.for_spikes());
+}
+
 std::string RecentLine(const Incident::Tensor& tensor) {
   const auto& all = tensor.recent();
   const auto begin = all.end() - std::min(all.size(), kValuesShown);
@@ -181,6 +191,7 @@ std::string Headline(const Incident& incident, Quoting quoting) {
   if (incident.reason() == Incident::REASON_SCALER) {
     return "the loss scaler keeps skipping steps, since " + Describe(incident.first(), quoting);
   }
+  if (incident.has_skip_share()) return DescribeShare(incident);
   if (incident.reason() == Incident::REASON_STALLED) {
     return absl::StrCat(
         "training has stalled: every update from step ", incident.step(), " on was skipped",
@@ -217,8 +228,12 @@ std::string Title(const Incident& incident, Quoting quoting) {
   const char* bold = quoting == Quoting::kMarkdown ? "**" : "";
   if (incident.reason() == Incident::REASON_FINISHED)
     return absl::StrCat(bold, "Finished", bold, " run ", run, ": ", Headline(incident, quoting));
-  if (incident.state() == Incident::STATE_RESOLVED && incident.reason() == Incident::REASON_STALLED)
-    return absl::StrCat(bold, "Resolved", bold, " in run ", run, ": updates are made again");
+  if (incident.state() == Incident::STATE_RESOLVED &&
+      incident.reason() == Incident::REASON_STALLED) {
+    return absl::StrCat(
+        bold, "Resolved", bold, " in run ", run,
+        incident.has_skip_share() ? ": few updates are skipped now" : ": updates are made again");
+  }
   if (incident.state() == Incident::STATE_RESOLVED) {
     return absl::StrCat(bold, "Resolved", bold, " in run ", run, ": healthy again after ",
                         incident.has_first() ? absl::StrCat(Name(incident.first(), quoting),

@@ -78,8 +78,8 @@ Incident* TensorIncidents::OnBreach(const v1::StreamHeader& stream, const Breach
   const bool held = incident != nullptr;
   if (incident == nullptr) {
     incident = IncidentAlong(stream, tensor, [&](const Incident& other) {
-      return other.reason() == breach.reason && other.rule() == breach.verdict.rule &&
-             ledger_->Concerns(other, stream);
+      return other.reason() == breach.reason && !other.has_skip_share() &&
+             other.rule() == breach.verdict.rule && ledger_->Concerns(other, stream);
     });
   }
   if (incident == nullptr) incident = RelapseOf(stream, breach.reason, key, seen);
@@ -175,20 +175,19 @@ Incident* TensorIncidents::IncidentAlong(const v1::StreamHeader& stream,
   const auto fits = [&](const Incident& incident) {
     return can_take(incident) && WentBadAlong(incident, tensor);
   };
-  // A rank may be far behind the others, so the tensor's own series is searched first. There the
-  // incident of an earlier writer of this process goes on, although that writer has ended.
-  Incident* found = index_->Latest(
-      List::WithSeries(stream.job_id(), SeriesOf(tensor)),
-      [&](const Incident& incident) {
-        return incident.state() != Incident::STATE_RESOLVED && fits(incident) &&
-               (ledger_->Concerns(incident, stream) ||
-                std::ranges::count(incident.members(), tensor.process(),
-                                   &Incident::Member::process) > 0);
-      },
-      kJoinDepth);
-  return found != nullptr
-             ? found
-             : ledger_->LatestOpen(List::OfJob(stream.job_id()), stream, fits, kJoinDepth);
+  // The incident of an earlier writer of this process goes on, although that writer has ended.
+  const auto goes_on_and_fits = [&](const Incident& incident) {
+    return incident.state() != Incident::STATE_RESOLVED && fits(incident) &&
+           (ledger_->Concerns(incident, stream) ||
+            std::ranges::count(incident.members(), tensor.process(), &Incident::Member::process) >
+                0);
+  };
+  // A rank may be far behind the others, so the tensor's own watch and series are searched first.
+  for (const List& list : {List::WithWatch(stream.job_id(), tensor.watch()),
+                           List::WithSeries(stream.job_id(), SeriesOf(tensor))}) {
+    if (Incident* found = index_->Latest(list, goes_on_and_fits, kJoinDepth)) return found;
+  }
+  return ledger_->LatestOpen(List::OfJob(stream.job_id()), stream, fits, kJoinDepth);
 }
 
 Incident* TensorIncidents::RelapseOf(const v1::StreamHeader& stream, Reason reason, uint64_t key,
@@ -204,6 +203,7 @@ void TensorIncidents::Hold(Incident& incident, uint64_t key, const Incident::Ten
   member.set_process(tensor.process());
   if (member.began_order() == 0) member.set_began_order(tensor.timing().order());
   AddRank(incident, tensor.rank());
+  index_->AddWatch(incident, tensor.stream_id(), tensor.watch());
   index_->AddTo(List::WithTensor(tensor.stream_id(), key), incident);
   index_->AddTo(List::WithSeries(incident.job_id(), SeriesOf(tensor)), incident);
 }

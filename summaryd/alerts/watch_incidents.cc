@@ -18,6 +18,12 @@ constexpr size_t kSpikesSearched = 16;
 
 bool IsOfAWatch(const Incident& spike) { return spike.rule().empty(); }
 
+// A `watch` of 0 stands for any watch of the stream, since an older runtime does not number them.
+bool HasWatch(const Incident& incident, uint64_t stream_id, uint32_t watch) {
+  const Incident::Member* member = MemberOf(incident, stream_id);
+  return member != nullptr && (watch == 0 || Contains(member->watches(), watch));
+}
+
 }  // namespace
 
 Incident* WatchIncidents::OnStall(const v1::StreamHeader& stream, const v1::Record& record,
@@ -32,6 +38,41 @@ Incident* WatchIncidents::OnStall(const v1::StreamHeader& stream, const v1::Reco
                               AddSkips(incident, stream.stream_id(), record.sequence(),
                                        record.finding().skips().for_damage());
                             });
+}
+
+Incident* WatchIncidents::OnSkipShare(const v1::StreamHeader& stream, const v1::Record& record,
+                                      Rules rules) {
+  constexpr Reason kReason = Incident::REASON_STALLED;
+  const v1::Finding& finding = record.finding();
+  const uint64_t id = stream.stream_id();
+  const double seen = record.wall_time_unix_seconds();
+  Incident* incident =
+      index_->Latest(List::WithReason(stream.job_id(), kReason), [&](const Incident& other) {
+        if (!other.has_skip_share()) return false;
+        if (HasWatch(other, id, finding.watch()))
+          return other.state() != Incident::STATE_RESOLVED || CanRelapse(other, seen);
+        // Ranks skip the same updates, so they report at the same step.
+        return other.step() == record.step() && !Contains(other.ranks(), stream.rank()) &&
+               ledger_->Concerns(other, stream);
+      });
+  if (finding.recovered()) {
+    if (incident == nullptr) return nullptr;
+    index_->EditMember(*incident, id, record.sequence());
+    if (incident->state() == Incident::STATE_RESOLVED) return nullptr;
+    MarkResolved(*incident, seen);
+    return incident;
+  }
+  const Verdict verdict =
+      VerdictOf(FindRule(rules, kReason, stream.run()), Incident::SEVERITY_WARNING);
+  if (verdict.ignored()) return nullptr;
+  if (incident == nullptr)
+    incident = &ledger_->Open(stream, kReason, record.sequence(), record.step(), seen);
+  *incident->mutable_skip_share() = finding.skips();
+  AddSkips(*incident, id, record.sequence(), TotalOf(finding.skips()));
+  index_->AddWatch(*incident, id, finding.watch());
+  AddRank(*incident, stream.rank());
+  const bool is_relapse = MarkActive(*incident, record.step(), seen);
+  return ledger_->ApplyVerdict(*incident, verdict) || is_relapse ? incident : nullptr;
 }
 
 Incident* WatchIncidents::OnSpike(const v1::StreamHeader& stream, const v1::Record& record,
@@ -55,6 +96,7 @@ Incident* WatchIncidents::OnSpike(const v1::StreamHeader& stream, const v1::Reco
     MarkResolved(*incident, seen);
   }
   index_->EditMember(*incident, stream.stream_id(), record.sequence());
+  index_->AddWatch(*incident, stream.stream_id(), finding.watch());
   AddRank(*incident, stream.rank());
   // The ranks share their gradients, so the one whose loss rose has the batch that matters.
   if (is_new || finding.watched().phase() < incident->watched_spike().phase()) {
@@ -99,18 +141,19 @@ Incident* WatchIncidents::OnUnchecked(const v1::StreamHeader& stream, const v1::
 void WatchIncidents::CountSkips(const v1::StreamHeader& stream, const v1::Record& record) {
   const v1::Finding::Skips& skips = record.finding().skips();
   const uint64_t id = stream.stream_id();
-  if (skips.for_spikes() > 0) {
-    if (Incident* spike = index_->Latest(List::WithMember(id), [](const Incident& incident) {
-          return incident.reason() == Incident::REASON_SPIKE && IsOfAWatch(incident);
-        })) {
-      AddSkips(*spike, id, record.sequence(), skips.for_spikes());
-    }
-  }
-  if (skips.for_damage() == 0) return;
-  for (Incident* incident : index_->All(List::WithMember(id))) {
-    const bool is_damage = incident->reason() == Incident::REASON_NONFINITE && incident->diverged();
-    if (incident->state() == Incident::STATE_FIRING &&
-        (is_damage || incident->reason() == Incident::REASON_STALLED)) {
+  const uint32_t watch = record.finding().watch();
+  const List list = watch == 0 ? List::WithMember(id) : List::WithWatch(stream.job_id(), watch);
+  const auto is_own_spike = [&](const Incident& incident) {
+    return incident.reason() == Incident::REASON_SPIKE && IsOfAWatch(incident) &&
+           HasWatch(incident, id, watch);
+  };
+  if (Incident* spike = skips.for_spikes() > 0 ? index_->Latest(list, is_own_spike) : nullptr)
+    AddSkips(*spike, id, record.sequence(), skips.for_spikes());
+  for (Incident* incident : index_->All(list)) {
+    if (incident->state() != Incident::STATE_FIRING || !HasWatch(*incident, id, watch)) continue;
+    if (incident->reason() == Incident::REASON_STALLED) {
+      AddSkips(*incident, id, record.sequence(), TotalOf(skips));
+    } else if (IsNonfinite(*incident) && incident->diverged() && skips.for_damage() > 0) {
       AddSkips(*incident, id, record.sequence(), skips.for_damage());
     }
   }

@@ -14,9 +14,12 @@ class WatchIncidents {
 
   v1::Incident* OnStall(const v1::StreamHeader& stream, const v1::Record& record, Reason reason,
                         Rules rules);
+  // Takes the news that a high share of the updates is skipped, or that the share has fallen.
+  v1::Incident* OnSkipShare(const v1::StreamHeader& stream, const v1::Record& record, Rules rules);
   // A watch's spike is only recorded, so its incident is resolved from the start.
   v1::Incident* OnSpike(const v1::StreamHeader& stream, const v1::Record& record, Rules rules);
   v1::Incident* OnUnchecked(const v1::StreamHeader& stream, const v1::Record& record, Rules rules);
+  // Adds the skipped updates to the incidents of the watch that skipped them.
   void CountSkips(const v1::StreamHeader& stream, const v1::Record& record);
   // Gives the incidents of spike rules what a watch saw of the same spike.
   void ShareSpikeEvidence(const v1::StreamHeader& stream);

@@ -144,6 +144,63 @@ def test_skips_are_counted_and_a_stall_is_told(box, writer):
     assert incidents(box, writer)[1]["state"] == "resolved"
 
 
+@pytest.mark.parametrize(("factor", "counts"), [(math.nan, "(25 for NaN"), (400, "25 for spikes")])
+def test_a_high_share_of_skips_is_told_until_it_falls(box, writer, factor, counts):
+    model, x = net(), batches(300, range(SPIKE, 200, 3), factor)
+    optimizer = slowly(model)
+    watch = summaryd.watch(model, optimizer, on_nonfinite="skip", skip_spikes=True)
+
+    def share_after(steps):
+        train(model, steps, optimizer=optimizer, watched=False, after_step=watch.step)
+        (share,) = (x for x in recorded(box, writer) if x["reason"] == "stalled")
+        return share
+
+    share = share_after(x[:200])
+    assert (share["severity"], share["state"], share["skipped"]) == ("warning", "firing", 50)
+    assert "25 of the 100 up to step 123" in share["message"] and counts in share["message"]
+    assert "does not learn" in box.cli("explain", share["id"], "--logdir", ".").stdout
+    assert share_after(x[200:])["state"] == "resolved"
+
+
+class Trainee:
+    """A model whose watch is placed by hand."""
+
+    def __init__(self, writer):
+        self.model = net()
+        self.optimizer = slowly(self.model)
+        self.watch = summaryd.watch(
+            self.model, self.optimizer, writer=writer, on_nonfinite="skip", replay=False
+        )
+
+    def train(self, x):
+        train(self.model, x, optimizer=self.optimizer, watched=False, after_step=self.watch.step)
+
+
+@pytest.mark.parametrize("closed", [True, False])
+def test_models_in_turn_have_their_own_counts(box, writer, closed):
+    counts = [1 + number % 3 for number in range(40)]  # More than a search for an incident covers.
+    trainees = [] if closed else [Trainee(writer) for _ in counts]
+    for number, count in enumerate(counts):
+        trainee = Trainee(writer) if closed else trainees[number]
+        trainee.train(batches(6, range(2, 2 + count), math.nan))
+        if closed:
+            trainee.watch.close()
+    if not closed:
+        trainees[0].train(batches(1, [0], math.nan))
+        counts[0] += 1
+    assert [x["skipped"] for x in incidents(box, writer)] == counts
+
+
+@pytest.mark.parametrize("bad_steps", [[3, 4], [9, 12]], ids=["together", "later"])
+def test_models_that_step_by_turns_have_their_own_counts(box, writer, bad_steps):
+    first, second = Trainee(writer), Trainee(writer)
+    x, y = batches(16, [3, 10, 14], math.nan), batches(16, bad_steps, math.nan)
+    for step in range(16):
+        first.train([x[step]])
+        second.train([y[step]])
+    assert [x["skipped"] for x in incidents(box, writer)] == [3, 2]
+
+
 def train_language_model(garbage, **options):
     """Returns the loss on clean text at the end, and the number of skipped updates."""
     torch.manual_seed(0)

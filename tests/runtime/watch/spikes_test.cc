@@ -7,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "runtime/watch/skips.h"
 
 namespace summaryd {
@@ -165,6 +166,47 @@ TEST(SkipCounterTest, CountsEverySkipInFewReportsAndTellsOneStall) {
   EXPECT_LT(out.size(), 110);
   EXPECT_EQ(stall_steps, (std::vector<int64_t>{0, 1000}));
   EXPECT_TRUE(out.back().finding.recovered);
+}
+
+// What a counter says of the share of skips, each as its step and its counts.
+std::vector<std::string> SharesOf(int steps, const std::function<Skips(int64_t)>& skips_at) {
+  SkipCounter counter;
+  std::vector<TaggedFinding> out;
+  for (TaggedFinding cause; cause.step < steps; ++cause.step) {
+    if (const Skips skips = skips_at(cause.step); skips.total() > 0) {
+      counter.Dropped(skips, cause, out);
+    } else {
+      counter.Updated(cause.step, 0, out);
+    }
+  }
+  std::vector<std::string> lines;
+  for (const auto& [tag, step, seconds, finding] : out) {
+    const Skips& skips = finding.skips;
+    if (skips.of_updates == 0) continue;
+    lines.push_back(finding.recovered ? absl::StrFormat("%d: fell", step)
+                                      : absl::StrFormat("%d: %d+%d of %d", step, skips.for_damage,
+                                                        skips.for_spikes, skips.of_updates));
+  }
+  return lines;
+}
+
+TEST(SkipCounterTest, TellsOnceOfAShareThatStaysHighAndThenOfItsFall) {
+  const auto skips_at = [](int64_t step) {
+    if (step < 200 || step >= 1000) return Skips();
+    return Skips{.for_damage = step % 8 == 0 ? 1U : 0U, .for_spikes = step % 8 == 4 ? 1U : 0U};
+  };
+  EXPECT_THAT(SharesOf(2000, skips_at), testing::ElementsAre("297: 13+12 of 100", "1056: fell"));
+}
+
+TEST(SkipCounterTest, ALowShareAStreakAndAStallAreNoHighShare) {
+  for (const auto& is_skipped : std::initializer_list<std::function<bool(int64_t)>>{
+           [](int64_t step) { return step % 5 == 0; }, [](int64_t step) { return step < 29; },
+           [](int64_t step) { return step < 60 && step != 5 && step != 55; }}) {
+    EXPECT_THAT(
+        SharesOf(500,
+                 [&](int64_t step) { return Skips{.for_damage = is_skipped(step) ? 1U : 0U}; }),
+        testing::IsEmpty());
+  }
 }
 
 }  // namespace

@@ -34,6 +34,23 @@ v1::Record CheckLost(uint64_t sequence, int64_t step, const std::string& what) {
   return record;
 }
 
+v1::Record WatchedNan(uint64_t sequence, int64_t step, uint32_t watch) {
+  v1::Record record = NanFinding(sequence, step);
+  record.mutable_finding()->set_watch(watch);
+  record.mutable_finding()->mutable_watched()->set_made(true);
+  return record;
+}
+
+// With `of_updates`, it tells of a high share.
+v1::Record SkipCount(uint64_t sequence, uint32_t watch, uint64_t count, uint32_t of_updates = 0) {
+  v1::Record record = RecordAt(sequence, 100);
+  v1::Finding& finding = *record.mutable_finding();
+  finding.set_watch(watch);
+  finding.mutable_skips()->set_for_damage(count);
+  finding.mutable_skips()->set_of_updates(of_updates);
+  return record;
+}
+
 class IncidentBookTest : public testing::Test {
  protected:
   v1::StreamHeader Connect(uint64_t stream_id, uint32_t rank = 0, uint64_t job_id = 1) {
@@ -60,6 +77,12 @@ class IncidentBookTest : public testing::Test {
                           word(Incident::State_Name(incident.state()))));
     }
     return lines;
+  }
+
+  std::vector<uint64_t> Skipped() const {
+    std::vector<uint64_t> counts;
+    for (const Incident& incident : book_.index().incidents()) counts.push_back(incident.skipped());
+    return counts;
   }
 
   void Configure(const std::string& toml) {
@@ -322,6 +345,66 @@ TEST_F(IncidentBookTest, ALostCheckIsOneIncidentApartFromANanAndAFailure) {
                                      "UNCHECKED@6 WARNING FIRING", "UNCHECKED@8 WARNING ENDED",
                                      "FAILED@9 CRITICAL ENDED"));
   EXPECT_THAT(book_.index().incidents()[0].ranks(), ElementsAre(0, 1));
+}
+
+TEST_F(IncidentBookTest, EachWatchHasItsOwnCountOnEveryRankAndAfterARestart) {
+  for (const v1::StreamHeader& rank : {main_, Connect(2, 1)}) {
+    Apply(rank, WatchedNan(1, 7, 1));
+    Apply(rank, SkipCount(2, 1, 1));
+    Apply(rank, WatchedNan(3, 7, 2));
+    Apply(rank, SkipCount(4, 2, 10));
+    Apply(rank, SkipCount(5, 1, 2));
+  }
+  EXPECT_THAT(Skipped(), ElementsAre(3, 10));
+  IncidentBook restarted;
+  for (const Incident& saved : book_.index().TakeChanges()) restarted.index().Add(saved);
+  restarted.Apply(main_, SkipCount(6, 1, 1), {});
+  EXPECT_EQ(restarted.index().incidents()[0].skipped(), 4);
+  EXPECT_EQ(restarted.index().incidents()[1].skipped(), 10);
+}
+
+TEST_F(IncidentBookTest, TheCountOfARuntimeThatNumbersNoWatchesStillArrives) {
+  Apply(main_, WatchedNan(1, 7, 0));
+  Apply(main_, SkipCount(2, 0, 3));
+  EXPECT_THAT(Skipped(), ElementsAre(3));
+}
+
+TEST_F(IncidentBookTest, WatchesThatSkipNothingShareAnIncidentOnlyIfTheyGoBadTogether) {
+  EXPECT_TRUE(Apply(main_, WatchedNan(1, 7, 1)));
+  EXPECT_FALSE(Apply(main_, WatchedNan(2, 8, 2)));
+  EXPECT_TRUE(Apply(main_, WatchedNan(3, 40, 3)));
+  EXPECT_THAT(Summary(), ElementsAre("loss@7 CRITICAL FIRING", "loss@40 CRITICAL FIRING"));
+}
+
+TEST_F(IncidentBookTest, AHighShareOfSkipsIsOneWarningForAllRanksAndHidesNoStall) {
+  EXPECT_TRUE(Apply(main_, SkipCount(1, 1, 25, 100)));
+  EXPECT_FALSE(Apply(Connect(2, 1), SkipCount(1, 1, 25, 100)));
+  Apply(main_, SkipCount(2, 1, 30));
+  v1::Record stall = WatchedNan(3, 101, 1);
+  stall.mutable_finding()->set_harm(v1::Finding::HARM_STALLED);
+  stall.mutable_finding()->set_without_scaler(true);
+  stall.mutable_finding()->mutable_skips()->set_for_damage(30);
+  EXPECT_TRUE(Apply(main_, stall));
+  v1::Record fall = SkipCount(4, 1, 25, 100);
+  fall.mutable_finding()->set_recovered(true);
+  EXPECT_TRUE(Apply(main_, fall));
+  EXPECT_THAT(Summary(), ElementsAre("STALLED@100 WARNING RESOLVED", "loss@101 CRITICAL FIRING"));
+  EXPECT_THAT(Skipped(), ElementsAre(55, 30));
+  EXPECT_TRUE(Apply(main_, SkipCount(5, 1, 25, 100)));
+  EXPECT_EQ(book_.index().incidents()[0].relapses(), 1);
+}
+
+TEST_F(IncidentBookTest, IncidentsThatRelapseInTurnAreListedOnce) {
+  Configure("rule = {tensors = 'metric', severity = 'warning'}");
+  uint64_t sequence = 0;
+  for (int round = 0; round < 5; ++round) {
+    for (const char* tag : {"metric", "loss"}) {
+      Apply(main_, NanFinding(++sequence, 5, tag));
+      Apply(main_, Recovery(++sequence, 6, tag));
+    }
+  }
+  EXPECT_EQ(book_.index().incidents()[1].relapses(), 4);
+  EXPECT_EQ(book_.index().All(IncidentIndex::List::OfJob(1)).size(), 2);
 }
 
 TEST_F(IncidentBookTest, NamesFromUsersAreNoMarkup) {
