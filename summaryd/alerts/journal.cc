@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <filesystem>
+#include <set>
 
 #include "runtime/base/checksum.h"
 #include "runtime/base/clock.h"
@@ -46,6 +47,24 @@ absl::Status JournalWriter::Append(const std::vector<v1::Incident>& changes) {
   // Reuse a file that is still empty, or a full disk would get a new file with every retry.
   file_is_empty_ = !status.ok() && file_->Size().value_or(1) == 0;
   if (!status.ok() && !file_is_empty_) file_.reset();
+  return status;
+}
+
+absl::Status JournalWriter::AppendChanges(IncidentIndex& index) {
+  if (WasDeleted()) {
+    // Someone deleted the run. Write the incidents that still fire to the new journal, and no
+    // others.
+    index.Repeat([](const v1::Incident& incident) {
+      return incident.state() == v1::Incident::STATE_FIRING;
+    });
+  }
+  if (index.changed().empty()) return absl::OkStatus();
+  const std::set<const v1::Incident*> changed(index.changed().begin(), index.changed().end());
+  const std::vector<v1::Incident> changes = index.TakeChanges();
+  absl::Status status = Append(changes);
+  if (!status.ok()) {
+    index.Repeat([&](const v1::Incident& incident) { return changed.contains(&incident); });
+  }
   return status;
 }
 

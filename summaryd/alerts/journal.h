@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "summaryd/alerts/incident_index.h"
 #include "summaryd/store/disk.h"
 #include "summaryd/v1/storage.pb.h"
 
@@ -27,6 +28,9 @@ class JournalWriter {
 
   // On success the entries are on stable storage.
   absl::Status Append(const std::vector<v1::Incident>& changes);
+
+  // Appends what has changed in `index`. After a failure, those changes count as new again.
+  absl::Status AppendChanges(IncidentIndex& index);
 
   // Whether the file was deleted under us. The next Append() then starts a new one.
   bool WasDeleted();

@@ -3,10 +3,12 @@
 #include <spdlog/spdlog.h>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "runtime/base/checksum.h"
 #include "runtime/base/limits.h"
 #include "runtime/base/status.h"
+#include "summaryd/config/config_file.h"
 
 namespace summaryd {
 namespace {
@@ -42,8 +44,6 @@ LoadedConfig LoadWithoutSettings(const std::string& path) {
   return loaded;
 }
 
-}  // namespace
-
 LoadedConfig LoadJobConfig(const v1::StreamHeader& stream, bool trust_environment) {
   if (stream.config().empty()) return {};
   if (!stream.adopted()) {
@@ -61,6 +61,38 @@ LoadedConfig LoadJobConfig(const v1::StreamHeader& stream, bool trust_environmen
     environment.insert(
         std::pair<std::string, std::string>(absl::StrSplit(variable, absl::MaxSplits('=', 1))));
   return ParseConfig(settings.config(), stream.config(), environment);
+}
+
+std::string ProblemOf(const LoadedConfig& loaded, bool keep_old) {
+  if (loaded.errors.empty()) {
+    return loaded.unset.empty() ? ""
+                                : absl::StrJoin(loaded.unset, "; ") + ", so that receiver is OFF";
+  }
+  return absl::StrCat(
+      "SUMMARYD_CONFIG is NOT in force, so ",
+      keep_old ? "this job goes on with the config that it had: "
+               : "its rules and receivers are off and the default rules hold: ",
+      loaded.errors[0],
+      loaded.errors.size() == 1 ? "" : ". `summaryd config check` lists the other errors");
+}
+
+}  // namespace
+
+JobPolicy SetJobPolicy(const v1::StreamHeader& stream, bool trust_environment, Policies& policies) {
+  LoadedConfig loaded = LoadJobConfig(stream, trust_environment);
+  // Adopted jobs may name one file, and yet have different values for its variables.
+  std::string key = stream.config() + "\n" + stream.webhook();
+  if (stream.adopted()) {
+    std::string settings = loaded.text;
+    for (const auto& [name, value] : loaded.used_variables)
+      absl::StrAppend(&settings, "\n", name, "=", value);
+    absl::StrAppend(&key, "\n", StableHash(settings), loaded.unset.size());
+  }
+  const bool keep_old = !loaded.errors.empty() && policies.Has(key);
+  AddDefaultWebhook(stream.webhook(), loaded.config);
+  JobPolicy policy = {.key = key, .problem = ProblemOf(loaded, keep_old)};
+  if (!keep_old) policies.Set(key, std::move(loaded.config));
+  return policy;
 }
 
 }  // namespace summaryd

@@ -4,18 +4,14 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <set>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "runtime/base/checksum.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "summaryd/alerts/render.h"
 #include "summaryd/alerts/silences.h"
-#include "summaryd/config/config_file.h"
 #include "summaryd/daemon/job_config.h"
-#include "summaryd/events/records.h"
 
 namespace summaryd {
 namespace {
@@ -24,8 +20,6 @@ using v1::Incident;
 
 constexpr Duration kJournalRetry = std::chrono::seconds(1);
 constexpr int kMaxQuietDoublings = 4;
-
-constexpr Duration kSaveStepInterval = std::chrono::seconds(10);
 
 Outbox::ExitWait ExitWaitOf(const DaemonOptions& options) {
   if (options.embedded())
@@ -43,10 +37,6 @@ std::string RegexFor(std::string_view text) {
 }
 
 }  // namespace
-
-std::string RenamedFolderFile(const v1::StreamHeader& stream) {
-  return stream.spool_folder() + "/renamed-" + Hex(stream.attempt_id());
-}
 
 bool IsLeftFor(const Policy& served, const Incident& incident) {
   constexpr double kStaleSeconds = 7 * 24 * 3600;
@@ -66,6 +56,10 @@ RunAlerts::RunAlerts(Owner& owner, DaemonContext& context, RunLocation& base, st
       context_(&context),
       base_(&base),
       label_(std::move(label)),
+      streams_(
+          context, base, label_,
+          [this](Duration delay, const Task& task) { Scheduler()(delay, task); },
+          std::bind_front(&RunAlerts::OnGone, this)),
       journal_(*context.options.disk, [&base] { return base.Get(); }),
       outbox_(*this, book_.ledger(), ExitWaitOf(context.options)) {}
 
@@ -109,47 +103,20 @@ void RunAlerts::Drain() {
   Commit().IgnoreError();
 }
 
-std::string RunAlerts::AdoptConfig(const v1::StreamHeader& stream) {
-  LoadedConfig loaded = LoadJobConfig(stream, context_->options.trust_environment);
-  // Adopted jobs may name one file, and yet have different values for its variables.
-  std::string key = stream.config() + "\n" + stream.webhook();
-  if (stream.adopted()) {
-    std::string settings = loaded.text;
-    for (const auto& [name, value] : loaded.used_variables)
-      absl::StrAppend(&settings, "\n", name, "=", value);
-    absl::StrAppend(&key, "\n", StableHash(settings), loaded.unset.size());
-  }
-  jobs_[stream.job_id()].policy_key = key;
-  const bool bad = !loaded.errors.empty();
-  const bool keep_old = bad && context_->policies.Has(key);
-  AddDefaultWebhook(stream.webhook(), loaded.config);
-  if (!keep_old) context_->policies.Set(key, std::move(loaded.config));
-  if (!bad) {
-    return loaded.unset.empty() ? ""
-                                : absl::StrJoin(loaded.unset, "; ") + ", so that receiver is OFF";
-  }
-  return absl::StrCat(
-      "SUMMARYD_CONFIG is NOT in force, so ",
-      keep_old ? "this job goes on with the config that it had: "
-               : "its rules and receivers are off and the default rules hold: ",
-      loaded.errors[0],
-      loaded.errors.size() == 1 ? "" : ". `summaryd config check` lists the other errors");
-}
-
 std::string RunAlerts::Connect(const v1::StreamHeader& stream, bool ends_when_idle) {
   LoadJournal();
   Job& job = jobs_[stream.job_id()];
   job.heard = Now();
   job.has_ranks |= stream.has_ranks() || stream.rank() > 0;
-  std::string problem = context_->options.embedded() ? AdoptConfig(stream) : "";
+  std::string problem;
+  if (context_->options.embedded()) {
+    JobPolicy policy =
+        SetJobPolicy(stream, context_->options.trust_environment, context_->policies);
+    job.policy_key = std::move(policy.key);
+    problem = std::move(policy.problem);
+  }
   if (!problem.empty()) context_->board.NoteError("", problem);
-  Presence& presence = streams_[stream.stream_id()];
-  presence.header = stream;
-  presence.ends_when_idle = ends_when_idle;
-  ++presence.connections;
-  presence.save_step_at = {};
-  Remember(presence, job.step);
-  presence.save_step_at = {};  // Its first step is worth saving too.
+  streams_.Connect(stream, ends_when_idle, job.step);
   Announce(book_.jobs().Connect(stream, UnixSeconds()));
   for (Incident* incident : book_.index().All(IncidentIndex::List::OfJob(stream.job_id()))) {
     if (std::ranges::any_of(incident->deliveries(), &Incident::Delivery::pending) ||
@@ -162,73 +129,26 @@ std::string RunAlerts::Connect(const v1::StreamHeader& stream, bool ends_when_id
   return problem;
 }
 
-void RunAlerts::Remember(Presence& presence, int64_t step) {
-  const v1::StreamHeader& header = presence.header;
-  const Location folder = base_->Get();
-  const bool is_new_folder = std::exchange(presence.saved_folder, folder.path()) != folder.path();
-  if (is_new_folder && !header.spool_folder().empty() && folder.path() != header.log_dir())
-    WritePrivateFile(RenamedFolderFile(header), folder.path()).IgnoreError();
-  if (!context_->open_streams || presence.exited ||
-      (!is_new_folder && Now() < presence.save_step_at))
-    return;
-  presence.save_step_at = Now() + kSaveStepInterval;
-  v1::OpenStream open;
-  *open.mutable_header() = header;
-  KeepPublicFields(*open.mutable_header());
-  open.set_folder(folder.relative.empty() ? label_ : folder.relative);
-  open.set_step(step);
-  open.set_ends_when_idle(presence.ends_when_idle);
-  context_->open_streams->Save(std::move(open));
-}
-
 void RunAlerts::Expect(const v1::OpenStream& stream) {
   LoadJournal();
   jobs_.try_emplace(stream.header().job_id());
-  const auto [place, is_new] = streams_.try_emplace(stream.header().stream_id());
-  if (!is_new) return;
-  place->second.header = stream.header();
-  place->second.ends_when_idle = stream.ends_when_idle();
-  AwaitReturn(place->second, stream.step());
+  streams_.Expect(stream);
 }
 
 void RunAlerts::Disconnect(const v1::StreamHeader& stream, std::optional<int64_t> silent_at_step) {
-  Presence& presence = streams_[stream.stream_id()];
-  if (--presence.connections > 0) return;
+  if (!streams_.Disconnect(stream, silent_at_step, jobs_[stream.job_id()].step)) return;
   book_.jobs().Disconnect(stream.stream_id());
   a_stream_has_ended_ = true;
-  presence.save_step_at = {};
-  Remember(presence, silent_at_step.value_or(jobs_[stream.job_id()].step));
-  // The embedded daemon is on the job's own host, so it never reports that host as lost.
-  if ((!silent_at_step && !presence.ends_when_idle) || presence.exited ||
-      context_->options.embedded()) {
-    streams_.erase(stream.stream_id());
-    return;
-  }
-  presence.header = stream;
-  AwaitReturn(presence, silent_at_step.value_or(0));
 }
 
-void RunAlerts::AwaitReturn(Presence& presence, int64_t step) {
-  presence.departure = ++departures_;
-  const DaemonOptions& options = context_->options;
-  Scheduler()(presence.ends_when_idle ? options.write_idle_time : options.lost_after,
-              [this, id = presence.header.stream_id(), step, departure = departures_] {
-                const auto found = streams_.find(id);
-                if (found == streams_.end() || found->second.connections > 0 ||
-                    found->second.departure != departure) {
-                  return;
-                }
-                const Presence gone = std::move(streams_.extract(found).mapped());
-                if (context_->open_streams && context_->open_streams->HasMoved(id)) return;
-                if (gone.ends_when_idle) {
-                  book_.jobs().End(gone.header);
-                } else {
-                  Announce(book_.jobs().Lose(gone.header, step, UnixSeconds(),
-                                             PolicyOf(gone.header.job_id())->config.rules));
-                }
-                // The journal comes first, so that a kill in between loses nothing.
-                if (Commit().ok() && context_->open_streams) context_->open_streams->Remove(id);
-              });
+bool RunAlerts::OnGone(const v1::StreamHeader& stream, int64_t step, bool ends_when_idle) {
+  if (ends_when_idle) {
+    book_.jobs().End(stream);
+  } else {
+    Announce(
+        book_.jobs().Lose(stream, step, UnixSeconds(), PolicyOf(stream.job_id())->config.rules));
+  }
+  return Commit().ok();
 }
 
 const Incident* RunAlerts::Announce(const Incident* news) {
@@ -247,8 +167,8 @@ const Incident* RunAlerts::Announce(const Incident* news) {
 
 const Incident* RunAlerts::Judge(const v1::StreamHeader& stream, const v1::Record& record) {
   if (record.has_exit()) {
-    streams_[stream.stream_id()].exited = a_stream_has_ended_ = true;
-    if (context_->open_streams) context_->open_streams->Remove(stream.stream_id());
+    streams_.NoteExit(stream.stream_id());
+    a_stream_has_ended_ = true;
   }
   const IncidentBook::News news =
       book_.Apply(stream, record, PolicyOf(stream.job_id())->config.rules);
@@ -262,7 +182,7 @@ const Incident* RunAlerts::Judge(const v1::StreamHeader& stream, const Breach& b
 }
 
 const Incident* RunAlerts::NoteActivity(const v1::StreamHeader& stream, int64_t step) {
-  Remember(streams_[stream.stream_id()], step);
+  streams_.NoteStep(stream.stream_id(), step);
   Job& job = jobs_[stream.job_id()];
   job.heard = Now();
   job.step = step;
@@ -272,7 +192,7 @@ const Incident* RunAlerts::NoteActivity(const v1::StreamHeader& stream, int64_t 
 }
 
 void RunAlerts::Finish(const v1::StreamHeader& stream) {
-  if (streams_[stream.stream_id()].exited) book_.jobs().End(stream);
+  if (streams_.HasExited(stream.stream_id())) book_.jobs().End(stream);
 }
 
 void RunAlerts::TellOfFinish(const v1::StreamHeader& stream, const v1::Record& exit,
@@ -290,9 +210,8 @@ void RunAlerts::Release(const v1::StreamHeader& stream) {
 void RunAlerts::WatchForQuiet() {
   if (quiet_timer_set_) return;
   std::optional<Duration> sleep;
-  for (const auto& [id, presence] : streams_) {
-    const v1::StreamHeader& stream = presence.header;
-    if (presence.connections == 0 || presence.exited) continue;
+  for (const v1::StreamHeader* running : streams_.Running()) {
+    const v1::StreamHeader& stream = *running;
     const std::shared_ptr<const Policy> policy = PolicyOf(stream.job_id());
     const Rule* rule = FindRule(policy->config.rules, Incident::REASON_QUIET, stream.run());
     const Verdict verdict = VerdictOf(rule, Incident::SEVERITY_WARNING);
@@ -340,29 +259,11 @@ absl::Status RunAlerts::Commit() {
   ReviewFollowUps();
   if (std::exchange(a_stream_has_ended_, false)) outbox_.IncludeActive();
   outbox_.Review();
-  absl::Status status = WriteJournal();
+  absl::Status status = journal_.AppendChanges(book_.index());
   if (status.ok()) return status;
   context_->board.NoteDiskError(label_, "the incident journal: " + MessageOf(status));
   if (!std::exchange(journal_retry_scheduled_, true)) {
     Scheduler()(kJournalRetry, [this] { journal_retry_scheduled_ = false; });
-  }
-  return status;
-}
-
-absl::Status RunAlerts::WriteJournal() {
-  if (journal_.WasDeleted()) {
-    // Someone deleted the run. Write the incidents that still fire to the new journal, and no
-    // others.
-    book_.index().Repeat(
-        [](const Incident& incident) { return incident.state() == Incident::STATE_FIRING; });
-  }
-  if (!has_changes()) return absl::OkStatus();
-  const std::set<const Incident*> changed(book_.index().changed().begin(),
-                                          book_.index().changed().end());
-  const std::vector<Incident> changes = book_.index().TakeChanges();
-  absl::Status status = journal_.Append(changes);
-  if (!status.ok()) {
-    book_.index().Repeat([&](const Incident& incident) { return changed.contains(&incident); });
   }
   return status;
 }

@@ -12,6 +12,7 @@
 #include "summaryd/alerts/journal.h"
 #include "summaryd/daemon/context.h"
 #include "summaryd/daemon/stderr_follow_ups.h"
+#include "summaryd/daemon/stream_roster.h"
 #include "summaryd/notify/outbox.h"
 #include "summaryd/store/run_location.h"
 #include "summaryd/v1/ingest.pb.h"
@@ -93,16 +94,6 @@ class RunAlerts final : private Outbox::Host {
   bool IsIdle(bool or_retrying) const { return outbox_.IsIdle(or_retrying); }
 
  private:
-  struct Presence {
-    v1::StreamHeader header;
-    int connections = 0;
-    bool exited = false;
-    uint64_t departure = 0;  // A number for each disconnection, so that a stale timer is ignored.
-    bool ends_when_idle = false;
-    // What Remember() last saved, and when it is worth saving a newer step.
-    std::string saved_folder;
-    Instant save_step_at;
-  };
   struct Job {
     std::string policy_key;
     Instant heard;
@@ -111,13 +102,9 @@ class RunAlerts final : private Outbox::Host {
     bool has_ranks = false;
   };
 
-  std::string AdoptConfig(const v1::StreamHeader& stream);
-  // Saves what a restarted daemon needs to know of the stream.
-  void Remember(Presence& presence, int64_t step);
-  void AwaitReturn(Presence& presence, int64_t step);
+  bool OnGone(const v1::StreamHeader& stream, int64_t step, bool ends_when_idle);
   void ReviewFollowUps();
   void LoadJournal();
-  absl::Status WriteJournal();
   const v1::Incident* Announce(const v1::Incident* news);
   void WatchForQuiet();
 
@@ -134,8 +121,7 @@ class RunAlerts final : private Outbox::Host {
   DaemonContext* context_;
   RunLocation* base_;
   std::string label_;
-  std::map<uint64_t, Presence> streams_;
-  uint64_t departures_ = 0;
+  StreamRoster streams_;
   // The jobs that this daemon notifies for. The journals may also hold those of another live
   // daemon.
   std::map<uint64_t, Job> jobs_;
@@ -152,9 +138,6 @@ class RunAlerts final : private Outbox::Host {
   bool a_stream_has_ended_ = false;  // Since the last Commit().
   std::optional<double> follow_up_timer_;
 };
-
-// The file in which a job with no address keeps the path of a folder that was renamed.
-std::string RenamedFolderFile(const v1::StreamHeader& stream);
 
 // Whether a `serve` left a message about the incident, in the last week, for one of these
 // receivers.
