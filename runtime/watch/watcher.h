@@ -64,7 +64,7 @@ class Watcher {
     std::string name;
     Subject subject = Subject::kOutput;
     unsigned from_start = 0;          // The kinds that it held when the watch began.
-    std::array<TagHealth, 3> health;  // By Harm. The one for damage also has the magnitudes.
+    std::array<TagHealth, 3> health;  // By Harm. The entry for damage has the magnitudes.
     // The kinds that it has held on steps without damage, by op and source line.
     std::map<std::string, unsigned> familiar;
   };

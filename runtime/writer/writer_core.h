@@ -35,8 +35,7 @@ absl::Status About(std::string_view tag, const absl::Status& status);
 inline thread_local bool is_replaying = false;
 
 // The Writer behind the C++ and Python APIs. Safe to use from any thread and in forked children.
-// It encodes each summary, has its TagChecker look at the value, and hands the records to its
-// Outlet.
+// It encodes summaries, checks them with a TagChecker, and appends them through an Outlet.
 //
 // Aborted means that the call worked, and that a rule asks the job to end. Cancelled means that
 // `run_wait` interrupted the call's wait for room in the spool. Any other error is the caller's
@@ -98,9 +97,9 @@ class WriterCore final : public Process::Member {
   // Returns the step of the user's latest summary, if there has been one since the last call.
   std::optional<int64_t> TakeLoggedStep();
 
-  // These two return a writer for a folder below this one's, whose incidents are this run's.
-  // Flush() and Close() cover it. This writer keeps the result of SubRun(), and the caller that of
-  // OpenSubRun().
+  // A sub-run is a writer for a folder below this writer's, and its incidents are this run's.
+  // Flush() and Close() cover it. This writer owns the result of SubRun(), and the caller owns the
+  // result of OpenSubRun().
   absl::StatusOr<WriterCore*> SubRun(const std::string& name);
   absl::StatusOr<std::unique_ptr<WriterCore>> OpenSubRun(std::string_view name);
 

@@ -26,16 +26,16 @@ class IncidentIndex {
     static List WithReason(uint64_t job_id, v1::Incident::Reason reason) {
       return {{2, job_id, reason}};
     }
-    // Those that have a tensor of that series; see SeriesOf().
+    // The incidents that have a tensor of that series; see SeriesOf().
     static List WithSeries(uint64_t job_id, uint64_t series) { return {{3, job_id, series}}; }
     static List WithMember(uint64_t stream_id) { return {{4, stream_id, 0}}; }
-    // Those that wait, or once waited, for that tensor to recover; see KeyOf().
+    // The incidents that wait, or once waited, for that tensor to recover; see KeyOf().
     static List WithTensor(uint64_t stream_id, uint64_t key) { return {{5, stream_id, key}}; }
     // The incident for which that record was news.
     static List AnnouncedBy(uint64_t stream_id, uint64_t position) {
       return {{6, stream_id, position}};
     }
-    // Those that a watch of that number has contributed to, in any of the job's processes.
+    // The incidents that a watch of that number has contributed to, in any of the job's processes.
     static List WithWatch(uint64_t job_id, uint32_t watch) { return {{7, job_id, watch}}; }
 
     std::tuple<int, uint64_t, uint64_t> key;

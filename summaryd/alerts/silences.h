@@ -23,8 +23,8 @@ std::string FiltersOf(const v1::Silence& silence);
 // One line for a log: what it mutes, until when, and who set it.
 std::string Describe(const v1::Silence& silence);
 
-// Those in force for a run: in its folder and in each above it, up to its root. With `past_root`
-// the search goes on, up to the first folder that anyone may write to.
+// The silences in force for a run: in its folder and in each above it, up to its root. With
+// `past_root` the search goes on, up to the first folder that anyone may write to.
 std::vector<v1::Silence> SilencesOver(const Location& run, bool past_root);
 
 bool Mutes(const v1::Silence& silence, const v1::Incident& incident);

@@ -57,7 +57,7 @@ class StreamSink {
 
   Run& run() const { return *run_; }
   const v1::StreamHeader& header() const { return header_; }
-  // Of the records that this sink was given.
+  // How far each lane is written, counting only the records that this sink was given.
   const v1::Positions& written() const { return written_; }
   const v1::Positions& synced() const { return synced_; }
 
@@ -90,7 +90,7 @@ class StreamSink {
   std::optional<v1::Record> normal_exit_;
   bool values_ended_ = false;
 
-  // Of the current batch.
+  // The state of the current batch.
   v1::Lane lane_ = v1::LANE_DATA;
   absl::Status batch_status_;
   bool superseded_ = false;  // New data must go to a late folder.

@@ -17,7 +17,7 @@ struct FollowOptions {
   bool mirror = false;
   // A file that has not grown for this long belongs to a job that has ended.
   Duration alive_for = std::chrono::minutes(10);
-  // Of the first attach, on the source's host.
+  // The time of the first attach, by the clock of the source's host.
   double attached_unix_seconds = 0;
   // Stores nothing and only looks for non-finite values, while the logdir cannot be written.
   bool lookout = false;

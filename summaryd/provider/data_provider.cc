@@ -211,7 +211,7 @@ absl::StatusOr<std::string> DataProvider::AnswerAboutSeries(SummaryMetadata::Dat
   return response.SerializeAsString();
 }
 
-// It stops once it is over `most_bytes`.
+// Stops reading once the result is larger than `most_bytes`.
 std::string DataProvider::ReadStored(const RunSeries& run, const Series& series, size_t points,
                                      size_t most_bytes) {
   tb::data::StoredData data;

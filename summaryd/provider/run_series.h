@@ -41,7 +41,7 @@ struct StepBack {
   int64_t step = 0;
 };
 
-// It has the sampler that its class needs, or neither.
+// One tag's data. It has only the sampler that its data class needs, if any.
 struct Series {
   std::optional<Sampler<ScalarPoint>> scalars;
   std::vector<StepBack> known_steps_back;
@@ -83,7 +83,8 @@ class RunSeries {
   std::vector<SourceFile> files_;
   std::vector<Progress> progress_;
   absl::node_hash_map<std::string, Series> series_;
-  // Those that left too thin a sample, by tag. The next reading leaves out what they remove.
+  // By tag, the steps back that left too thin a sample. The next reading leaves out what they
+  // remove.
   std::map<std::string, std::vector<StepBack>> steps_back_;
   bool must_reread_ = false;
   size_t points_ = 1000;  // What TensorBoard asks for by default.

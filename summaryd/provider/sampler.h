@@ -27,7 +27,7 @@ inline uint64_t Scatter(uint64_t number) {
 template <typename Point>
 class Sampler {
  public:
-  // It can give about that many points.
+  // Keeps enough of the series for a sample of about `points` points.
   explicit Sampler(size_t points) : capacity_(((points * 3 / 4) + 1) * 2) {}
 
   // As in TensorBoard, a point removes those at its step and beyond. Returns false if what is left
@@ -185,7 +185,8 @@ class Sampler {
     return stride_ == 1 || cells_.size() >= capacity_ / 2;
   }
 
-  // Finds those of each of `stretches`. If they are more than `most`, it takes longer stretches.
+  // Cuts the cells into `stretches`, and returns the NaN, Inf and spike points of each stretch. If
+  // that gives more than `most` points, it uses longer stretches.
   std::vector<Exception> Exceptions(const std::vector<Cell>& cells, size_t stretches,
                                     size_t most) const {
     std::vector<Exception> all = Spikes(cells, std::min(stretches, cells.size()));

@@ -13,7 +13,8 @@ namespace summaryd {
 // One of the event's values. An event with a graph has that as its value 0.
 std::optional<tb::Summary::Value> ValueAt(const Event& event, size_t index);
 
-// Of the series whose first value this is. Its class stays unknown if no plugin takes it.
+// Returns the metadata of a series, given its first value. The class stays unknown if no plugin
+// takes it.
 tb::SummaryMetadata MetadataOf(const tb::Summary::Value& value);
 
 tb::TensorProto TensorOf(tb::Summary::Value value);

@@ -25,7 +25,7 @@ class Server {
   virtual const std::string& address() const = 0;
 
   virtual RunRegistry& runs() = 0;
-  // Of its logdir. The embedded daemon has none.
+  // The reads of this daemon's logdir. The embedded daemon has none.
   virtual Reads reads() const = 0;
 
   // For the embedded daemon: makes its socket anew, after someone has deleted the file.
