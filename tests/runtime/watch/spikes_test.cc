@@ -16,7 +16,7 @@ namespace {
 // Its values have a median of 2 and a spread of 0.1.
 SpikeWindow WindowOf(int count) {
   SpikeWindow window(0.1);
-  for (int i = 0; i < count; ++i) window.Add(2 + ((i % 3 - 1) * 0.1 / 1.4826));
+  for (int i = 0; i < count; ++i) window.Add(2 + (((i % 3) - 1) * 0.1 / 1.4826));
   return window;
 }
 
