@@ -5,12 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
-import jax as _framework
-import numpy as np
-
-from summaryd import _native
 from summaryd._backends.floors import require as _require
-from summaryd._backends.jax import layout as _layout
 from summaryd._backends.jax import tap as _jax
 from summaryd._backends.jax.watch import WatchedStep as _WatchedStep
 from summaryd._watch import tap as _tap
@@ -72,28 +67,5 @@ def check(tree: T, name: str, *, step: Any = None, writer: SummaryWriter | None 
     _port.check_type(writer, name)
     asked = _tap.Tap(name, _port.key_of(writer)).checked()
     _require("jax")
-    jnp = _framework.numpy
-    leaves = {
-        f"{name}/{_layout.name_of(path)}" if path else name: jnp.asarray(leaf)
-        for path, leaf in _framework.tree_util.tree_leaves_with_path(tree)
-        if isinstance(leaf, float) or jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.inexact)
-    }
-    sizes = {tag: leaf.size * (1 + jnp.iscomplexobj(leaf)) for tag, leaf in leaves.items()}
-
-    def receive(step: Any, order: int, counts: Any, rest: Any) -> None:
-        order = order or _native.next_order()  # The leaves have none among them.
-        for (tag, size), *stats in zip(
-            sizes.items(), np.asarray(counts), np.asarray(rest), strict=True
-        ):
-            if call := _tap.Call.start(asked._replace(name=tag), step, order):
-                call.check(_jax.to_stats(stats[0], stats[1], size), may_be_mask=False)
-
-    if leaves:
-        _jax.send(receive, step, *_reduce(list(leaves.values())))
+    _jax.check_tree(tree, asked, step)
     return tree
-
-
-@_framework.jit  # type: ignore[untyped-decorator]
-def _reduce(leaves: list[Any]) -> list[Any]:
-    columns = zip(*map(_jax.stats_of, leaves), strict=True)
-    return [_framework.numpy.stack(column) for column in columns]

@@ -1,1 +1,1 @@
-"""Taps for JAX."""
+"""The watch, the taps and `capture` for JAX."""

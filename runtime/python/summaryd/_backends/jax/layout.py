@@ -10,18 +10,11 @@ import jax
 import numpy as np
 
 from summaryd._backends.jax import sums
-from summaryd._backends.jax.equations import Pass
+from summaryd._backends.jax.flow import Pass
+from summaryd._backends.jax.trees import name_of
 from summaryd._watch.checks import Phase, Subject
 
 _OF_OPTIMIZER = re.compile(r"(^|[/_])opt(im|imizer)?([/_]|$)|/(mu|nu|trace)/")
-
-
-def name_of(path: Sequence[Any]) -> str:
-    def word_of(key: Any) -> str:
-        parts = (str(getattr(key, part)) for part in ("key", "name", "idx") if hasattr(key, part))
-        return next(parts, str(key))
-
-    return "/".join(map(word_of, path))
 
 
 def _shapes(tree: Any) -> tuple[Any, list[Any]]:

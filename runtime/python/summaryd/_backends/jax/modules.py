@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
-from summaryd._backends.jax.equations import PATH
+from summaryd._backends.jax import internals
+from summaryd._process import patches
 
 # Takes a module's path, the module, and a function that runs it.
 Around = Callable[[str, Any, Callable[[], Any]], Any]
@@ -29,7 +32,7 @@ def variables_of(node: Any) -> dict[str, Any]:
 
 def assign(variables: dict[str, Any], values: dict[str, Any]) -> None:
     for path, variable in variables.items():
-        variable.update_from_state(values[path])
+        internals.set_variable(variable, values[path])
 
 
 def _bases() -> tuple[type, ...]:
@@ -54,16 +57,21 @@ def _name_in(parent: Any, child: Any) -> str | None:
 
 @contextlib.contextmanager
 def hearing_calls(around: Around) -> Iterator[None]:
-    """The outermost module has the name of its class, which the others' paths leave out."""
+    """Sends this thread's calls of NNX and Equinox modules through `around`.
+
+    The outermost module has the name of its class, which the others' paths leave out.
+    """
     running: list[tuple[Any, str]] = []
+    thread = threading.get_ident()
 
-    def hearing(method: Any) -> Any:
+    def patch_call(kind: type, method: Any) -> patches.Patch:
+        @patches.unseen
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            def run() -> Any:
-                return method.__get__(module, type(module))(*args, **kwargs)
-
+            run = functools.partial(method.__get__(module, type(module)), *args, **kwargs)
+            if threading.get_ident() != thread or not patch.is_on:
+                return run()
             parent, prefix = running[-1] if running else (None, "")
-            if parent is module:  # By way of super().
+            if parent is module:  # It has called the method of its base class.
                 return run()
             name = prefix + ((running and _name_in(parent, module)) or type(module).__name__)
             running.append((module, f"{name}/" if running else ""))
@@ -72,18 +80,17 @@ def hearing_calls(around: Around) -> Iterator[None]:
             finally:
                 running.pop()
 
-        return call
+        patch = patches.Patch(kind, "__call__", call)
+        return patch
 
     with contextlib.ExitStack() as stack:
         for kind in set().union(*map(_subclasses, _bases())):
-            # Equinox's transforms, such as filter_grad, return modules of its private files.
-            is_transform = kind.__module__.startswith("equinox._")
-            if (method := vars(kind).get("__call__")) is not None and not is_transform:
-                stack.callback(type.__setattr__, kind, "__call__", method)
-                type.__setattr__(kind, "__call__", hearing(method))
+            method = vars(kind).get("__call__")
+            if method is not None and not internals.is_equinox_transform(kind):
+                stack.enter_context(patch_call(kind, method))
         yield
 
 
 def in_scope(path: str, module: Any, run: Callable[[], Any]) -> Any:
-    with jax.named_scope(PATH + path):
+    with jax.named_scope(internals.PATH + path):
         return run()

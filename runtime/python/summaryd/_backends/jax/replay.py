@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from summaryd._backends.jax import equations, shards, sums
+from summaryd._backends.jax import internals, shards, sums
 from summaryd._process import frames
 from summaryd._watch.array_origins import ArrayOrigins
 from summaryd._watch.backend import NotSeen, Question
@@ -34,7 +34,7 @@ _ELEMENTWISE = _STEEP | frozenset(
 
 
 class _Context(NamedTuple):
-    """Of the equation that holds a jaxpr."""
+    """What the equations of a jaxpr inherit from the equation that holds it."""
 
     stack: tuple[Any, ...] = ()
     source: tuple[str, int] | None = None
@@ -53,14 +53,14 @@ def find_origin(
     if not all(getattr(x, "is_fully_addressable", True) for x in arrays):
         raise NotSeen("the step's arrays span several processes, so one cannot replay it alone")
     jaxpr = jax.make_jaxpr(step)(list(arrays))
-    if any(type(x.aval).__name__ == "AbstractRef" for x in jaxpr.jaxpr.constvars):
+    if internals.uses_refs(jaxpr):
         raise NotSeen("the step uses a jax.Ref, whose old value is gone")
-    replay = _Replay(equations.has_backward(jaxpr), own_scopes_only)
+    replay = _Replay(internals.has_backward(jaxpr), own_scopes_only)
     given = [jnp.asarray(x) for x in arrays]
     for array, site in zip(given, sites, strict=True):
         if site is not None:
             replay.origins.name(array, site)
-    # A library's own layer has no nearer line of the user's than the one that started the step.
+    # An op with no line of the user's, as in a library's layer, gets the line that called the step.
     caller = frames.source_in(frames.lines_of(sys._getframe()), replay.never_a_source)
     outputs = replay.run(jaxpr, given, _Context(source=caller))
     place = Place(None, Phase.LOSS)
@@ -88,9 +88,9 @@ class _Replay:
         self._compiled: dict[Any, Any] = {}
 
     def run(self, closed: Any, args: Sequence[Any], context: _Context) -> list[Any]:
-        jaxpr, constants = equations.opened(closed)
+        jaxpr, constants = internals.opened(closed)
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
-        is_slope = equations.slopes_in(jaxpr, context.for_backward or [False] * len(jaxpr.outvars))
+        is_slope = _slopes_in(jaxpr, context.for_backward or [False] * len(jaxpr.outvars))
         users = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
         last_use = {x: i for i, used in enumerate(users) for x in used if isinstance(x, core.Var)}
 
@@ -103,12 +103,12 @@ class _Replay:
 
         for index, eqn in enumerate(jaxpr.eqns):
             self._deadline.check()
-            source = frames.source_in(equations.lines_of(eqn), self.never_a_source)
+            source = frames.source_in(internals.lines_of(eqn), self.never_a_source)
             if context.source and (source is None or frames.is_library(source[0])):
                 source = context.source  # A library's own jit was traced for some other caller.
-            is_derivative = equations.gives_slopes(eqn, is_slope)
+            is_derivative = _gives_slopes(eqn, is_slope)
             inner = _Context(
-                context.stack + equations.stack_of(eqn),
+                context.stack + internals.stack_of(eqn),
                 source,
                 [is_slope.get(x, is_derivative) for x in eqn.outvars],
             )
@@ -121,8 +121,8 @@ class _Replay:
 
     def _evaluate(self, jaxpr: Any, eqn: Any, args: list[Any], context: _Context) -> Sequence[Any]:
         name, params = eqn.primitive.name, eqn.params
-        if name in equations.CALLS:
-            return self.run(params[equations.CALLS[name]], args, context)
+        if name in internals.CALLS:
+            return self.run(params[internals.CALLS[name]], args, context)
         if name == "cond":
             branches = params["branches"]
             return self.run(
@@ -131,17 +131,17 @@ class _Replay:
         if name == "scan":
             return self._scan(eqn, args, context)
         if name == "while":
-            return self._while(params, args, context)
-        if eqn.effects and not eqn.outvars:  # A print or a tap.
+            return self._while(eqn, args, context)
+        if _without_output(eqn) is None:
             return []
-        if name == "io_callback":
-            raise NotSeen("the step has an io_callback, which must not run twice")
         if name == "xla_pmap":
             raise NotSeen("this release of JAX has a pmap that cannot be taken apart")
         variables = {
             x: arg for x, arg in zip(eqn.invars, args, strict=True) if isinstance(x, core.Var)
         }
         alone = jaxpr.replace(constvars=list(variables), invars=[], eqns=[eqn], outvars=eqn.outvars)
+        if eqn.effects:
+            alone = internals.rewritten(alone, _without_output)
         results: list[Any] = jax.core.eval_jaxpr(alone, list(variables.values()))
         if name == "shard_map":
             self._follow_shards(eqn, args, results, context)
@@ -159,11 +159,11 @@ class _Replay:
             self._copy_origins([whole], [part])
 
     def _follow(self, op: str, args: list[Any], results: list[Any], context: _Context) -> None:
-        module = equations.module_in(context.stack, self._own_scopes_only)
-        is_backward = equations.has_transform(context.stack, "transpose")
+        module = internals.module_in(context.stack, self._own_scopes_only)
+        is_backward = internals.has_transform(context.stack, "transpose")
         if is_backward:
             self._outside = Phase.UPDATE
-        differentiated = equations.has_transform(context.stack, "jvp")
+        differentiated = internals.has_transform(context.stack, "jvp")
         if self._outside is Phase.UPDATE and not differentiated:
             module = None  # A scope here is the optimizer's.
         phase = Phase.FORWARD if module else Phase.LOSS if differentiated else self._outside
@@ -185,7 +185,7 @@ class _Replay:
     def _iterate(self, body: Any, args: list[Any], context: _Context) -> Sequence[Any]:
         """A loop may be long, so only an iteration in which a value is born is taken apart."""
         if not body.effects:
-            if body not in self._compiled:  # The first also shows which ops each line has.
+            if body not in self._compiled:  # Take the first apart, to learn the ops of each line.
                 self._compiled[body] = jax.jit(core.jaxpr_as_fun(body))
                 return self.run(body, args, context)
             self._deadline.check()
@@ -203,7 +203,7 @@ class _Replay:
 
     def _scan(self, eqn: Any, args: list[Any], context: _Context) -> list[Any]:
         params = eqn.params
-        fixed, carried = equations.scan_counts(eqn)
+        fixed, carried = internals.scan_counts(eqn)
         carry, stacked = args[fixed : fixed + carried], args[fixed + carried :]
         rows: dict[int, Sequence[Any]] = {}
         for index in sorted(range(params["length"]), reverse=params["reverse"]):
@@ -218,8 +218,8 @@ class _Replay:
             self._copy_origins(carry[-1:], parts)
         return carry
 
-    def _while(self, params: Any, args: list[Any], context: _Context) -> Sequence[Any]:
-        tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    def _while(self, eqn: Any, args: list[Any], context: _Context) -> Sequence[Any]:
+        params, (tested, fixed) = eqn.params, internals.while_counts(eqn)
         carry: Sequence[Any] = args[fixed:]
         test = params["cond_jaxpr"]
         if test.out_avals[0].shape:
@@ -234,3 +234,36 @@ def _stack(parts: list[Any], like: Any) -> Any:
     if jnp.issubdtype(like.dtype, jax.dtypes.extended):
         return jnp.stack(parts)
     return jnp.asarray(np.array(parts, like.dtype).reshape(like.shape))
+
+
+def _slopes_in(jaxpr: Any, for_backward: Sequence[bool]) -> dict[Any, bool]:
+    """For each variable that is used, whether only the backward pass needs it.
+
+    JAX computes a slope such as that of sqrt in the forward pass. `for_backward` is the answer for
+    each output.
+    """
+    is_slope: dict[Any, bool] = {}
+
+    def use(atom: Any, only_backward: bool) -> None:
+        if not isinstance(atom, core.Literal):
+            is_slope[atom] = is_slope.get(atom, True) and only_backward
+
+    for atom, only_backward in zip(jaxpr.outvars, for_backward, strict=True):
+        use(atom, only_backward)
+    for eqn in reversed(jaxpr.eqns):
+        only_backward = internals.is_backward(eqn) or _gives_slopes(eqn, is_slope)
+        for atom in eqn.invars:
+            use(atom, only_backward)
+    return is_slope
+
+
+def _gives_slopes(eqn: Any, is_slope: dict[Any, bool]) -> bool:
+    used = [is_slope[x] for x in eqn.outvars if x in is_slope]
+    return bool(used) and all(used)
+
+
+def _without_output(eqn: Any) -> Any:
+    """Returns None for a print or a tap, which must not show their values a second time."""
+    if eqn.primitive.name == "io_callback":
+        raise NotSeen("the step has an io_callback, which must not run twice")
+    return None if eqn.effects and not eqn.outvars else eqn

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from summaryd._backends.jax import modules, sums
+from summaryd._backends.jax import internals, modules, sums
 
 _copies_of = jax.jit(lambda arrays: [jnp.copy(x) for x in arrays])
 
@@ -71,7 +71,7 @@ class Step:
     def __init__(self, function: Callable[..., Any], cap: float) -> None:
         """It keeps what the function donates, if that is no more than `cap` bytes."""
         self.function, self._cap = function, cap
-        self._jit = getattr(function, "_jit_info", None)  # Private, and so done without if missing.
+        self._jit = internals.jit_options(function)
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
@@ -100,17 +100,8 @@ class Step:
         return getattr(self.function, "__wrapped__", self.function) if is_jitted else self.function
 
     def _compile(self, donates: bool) -> Any:
-        jit: Any = self._jit
-        names = [
-            "static_argnums",
-            "static_argnames",
-            *["donate_argnums", "donate_argnames"] * donates,
-        ]
-        return jax.jit(
-            lambda *args, **kwargs: with_sums(self.function(*args, **kwargs)),
-            compiler_options=dict(jit.compiler_options_kvs) or None,
-            **{name: getattr(jit, name) for name in names},
-        )
+        options = {k: v for k, v in (self._jit or {}).items() if donates or "donate" not in k}
+        return jax.jit(lambda *args, **kwargs: with_sums(self.function(*args, **kwargs)), **options)
 
     def run(self, call: Call) -> tuple[Any, Any]:
         """Returns the outputs, and the sums of their float leaves. Puts copies in `call.old`."""
@@ -118,7 +109,7 @@ class Step:
             donated = [
                 value
                 for index, (name, value) in enumerate(call.arguments.items())
-                if index in self._jit.donate_argnums or name in self._jit.donate_argnames
+                if index in self._jit["donate_argnums"] or name in self._jit["donate_argnames"]
             ]
             result, summed = call.apply(
                 self._compiled(size_of(donated) > self._cap), call.arguments

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from summaryd import _native
-from summaryd._process.errors import warn_once
+from summaryd._backends.jax.trees import name_of
+from summaryd._process.guard import Guard
 from summaryd._watch.tap import Call, Tap
-from summaryd._writer import deferred
+from summaryd._writer import deferred, port
+
+T = TypeVar("T")
 
 _positions = itertools.count()
 # For the latest step: when its first callback came, and the order of position 0.
@@ -43,15 +48,27 @@ def to_stats(counts: Any, rest: Any, size: int) -> _native.Stats:
     return _native.Stats(nan, pos_inf, neg_inf, size, *rest.tolist())
 
 
-def send(receive: Callable[..., None], step: Any, *values: Any) -> None:
+@functools.lru_cache(maxsize=256)
+def _guard_of(writer_key: str) -> Guard:
+    def report(part: str, why: str) -> None:
+        if (writer := port.find(writer_key)) is not None:
+            _native.report_unchecked(writer, part, why, port.Port(writer).current_step())
+
+    return Guard(report)
+
+
+def _guarded(asked: Tap, function: Callable[..., T], *args: Any) -> T | None:
+    """An error turns off this one tap. In a callback it would fail the job's step."""
+    part = f'the tap "{asked.name}" no longer checks its values'
+    return _guard_of(asked.writer_key).run(part, function, *args)
+
+
+def _send(asked: Tap, receive: Callable[..., None], step: Any, *values: Any) -> None:
     """Has `receive` called with the step, an order and the values."""
     ordered, position = jax.device_count() == 1, next(_positions)
 
     def callback(step: Any, *values: Any) -> None:
-        try:
-            receive(step, 0 if ordered else _order_of(step, position), *values)
-        except Exception as error:  # It would fail the training step.
-            warn_once(f"a tap failed: {error}")
+        _guarded(asked, lambda: receive(step, 0 if ordered else _order_of(step, position), *values))
 
     jax.debug.callback(callback, step, *values, ordered=ordered)
 
@@ -72,7 +89,9 @@ def _report(x: Any, asked: Tap, step: Any) -> None:
         if call := Call.start(asked, step, order):
             call.report(values, to_stats(stats[0], stats[1], size))
 
-    send(receive, step, stats_of(x), jax.lax.stop_gradient(x) if asked.wants_values else None)
+    _send(
+        asked, receive, step, stats_of(x), jax.lax.stop_gradient(x) if asked.wants_values else None
+    )
 
 
 # The identity. It is linear, so only its transpose has work to do, and unlike a custom_vjp it
@@ -92,7 +111,7 @@ def _forward(primals: Any, tangents: Any, *, asked: Tap) -> Any:
 
 def _transpose(gradient: Any, x: Any, *step: Any, asked: Tap) -> list[Any]:
     if not isinstance(gradient, ad.Zero):
-        _report(gradient, asked, step[0] if step else None)
+        _guarded(asked, _report, gradient, asked, step[0] if step else None)
     return [gradient, *(None for _ in step)]
 
 
@@ -106,11 +125,52 @@ ad.primitive_transposes[_on_gradient] = _transpose
 batching.primitive_batchers[_on_gradient] = _batch
 
 
+def _refuse_wrong_step(asked: Tap, step: Any) -> None:
+    if step is not None and not isinstance(step, jax.Array):
+        _native.check_call(asked.name, step, None)
+
+
 def tap_tracer(x: Any, asked: Tap, step: Any) -> Any:
     if not jnp.issubdtype(x.dtype, jnp.number) and x.dtype != bool:
         raise TypeError(f'tag "{asked.name}": cannot read {x.dtype} as real numbers')
+    _refuse_wrong_step(asked, step)
+    tapped = _guarded(asked, _tap, x, asked, step)
+    return x if tapped is None else tapped
+
+
+def _tap(x: Any, asked: Tap, step: Any) -> Any:
     _report(x, asked, step)
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         return x
     steps = () if step is None else (jnp.asarray(step).astype(int),)
     return _on_gradient.bind(x, *steps, asked=asked.of_gradient())
+
+
+def check_tree(tree: Any, asked: Tap, step: Any) -> None:
+    _refuse_wrong_step(asked, step)
+    _guarded(asked, _check_tree, tree, asked, step)
+
+
+def _check_tree(tree: Any, asked: Tap, step: Any) -> None:
+    leaves = {
+        f"{asked.name}/{name_of(path)}" if path else asked.name: jnp.asarray(leaf)
+        for path, leaf in jax.tree_util.tree_leaves_with_path(tree)
+        if isinstance(leaf, float) or jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.inexact)
+    }
+    sizes = {tag: leaf.size * (1 + jnp.iscomplexobj(leaf)) for tag, leaf in leaves.items()}
+
+    def receive(step: Any, order: int, counts: Any, rest: Any) -> None:
+        order = order or _native.next_order()  # All leaves get the same order.
+        for (tag, size), *stats in zip(
+            sizes.items(), np.asarray(counts), np.asarray(rest), strict=True
+        ):
+            if call := Call.start(asked._replace(name=tag), step, order):
+                call.check(to_stats(stats[0], stats[1], size), may_be_mask=False)
+
+    if leaves:
+        _send(asked, receive, step, *_reduce(list(leaves.values())))
+
+
+@jax.jit  # type: ignore[untyped-decorator]
+def _reduce(leaves: list[Any]) -> list[Any]:
+    return [jnp.stack(column) for column in zip(*map(stats_of, leaves), strict=True)]

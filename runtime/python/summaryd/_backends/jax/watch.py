@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from summaryd import _native
-from summaryd._backends.jax import equations, modules, replay, steps, sums
+from summaryd._backends.jax import flow, modules, replay, steps, sums
 from summaryd._backends.jax.layout import Layout
 from summaryd._process.errors import warn_once
 from summaryd._watch import replays
@@ -105,9 +105,9 @@ class _JaxWatch(Engine):
             if sums.is_array(x)
         ]
         try:
-            passes = equations.passes_of(jax.make_jaxpr(call.as_pure(self._step.function))(arrays))
+            passes = flow.passes_of(jax.make_jaxpr(call.as_pure(self._step.function))(arrays))
         except Exception:  # It is not jitted as a whole. A replay will say so.
-            passes = [equations.Pass.FORWARD] * len(new)
+            passes = [flow.Pass.FORWARD] * len(new)
         layout = Layout(call.inputs, outputs, passes)
         if self.options.on_nonfinite == "skip" and not layout.old:
             raise ValueError(

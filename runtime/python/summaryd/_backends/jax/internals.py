@@ -1,0 +1,155 @@
+"""The private parts of JAX, Flax and Equinox that we use.
+
+Most are about jaxprs: what an equation holds, and where it came from. The other files rely only on
+the names and parameters of primitives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+# Opens a scope's name, to say that the rest is a module's whole path.
+PATH = "summaryd:"
+# For each primitive that only calls a jaxpr, the parameter that holds it.
+CALLS = {
+    "jit": "jaxpr",
+    "pjit": "jaxpr",
+    "checkpoint": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "core_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+_BODIES = CALLS | {"shard_map": "jaxpr", "xla_pmap": "call_jaxpr"}
+_JITTED = type(jax.jit(lambda: None))
+_OF_JAX = ("checkpoint", "rematted_computation", "while", "body", "cond")
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    return (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, core.ClosedJaxpr) else (jaxpr, ())
+
+
+def stack_of(eqn: Any) -> tuple[Any, ...]:
+    """Its scopes and transforms, from the jaxpr that holds it inwards."""
+    return tuple(eqn.source_info.name_stack.stack)
+
+
+def has_transform(stack: Sequence[Any], name: str) -> bool:
+    return any(x.name == name and type(x).__name__ == "Transform" for x in stack)
+
+
+def module_in(stack: Sequence[Any], own_scopes_only: bool) -> str | None:
+    """Flax linen opens a scope for each module, and one such as `Model.encode` for a method."""
+    names = [x.name for x in stack if type(x).__name__ == "Scope"]
+    paths = [name.removeprefix(PATH) for name in names if name.startswith(PATH)]
+    if paths or own_scopes_only:
+        return paths[-1] if paths else None
+    modules: list[str] = []
+    for name in names:
+        if name not in _OF_JAX and "->" not in name:  # einsum has a scope of its own.
+            owner, is_method, _ = name.partition(".")
+            if not (is_method and modules[-1:] == [owner]):
+                modules.append(owner)
+    return "/".join(modules[1:] or modules) or None
+
+
+def lines_of(eqn: Any) -> Iterator[tuple[str, int]]:
+    traceback = eqn.source_info.traceback
+    return (
+        ((frame.file_name, frame.line_num) for frame in traceback.frames) if traceback else iter(())
+    )
+
+
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried.
+
+    JAX 0.11 has no such parameters. But only what is stacked has an axis that the body lacks.
+    """
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
+
+    body = opened(eqn.params["jaxpr"])[0]
+    carried = unstacked(eqn.outvars, body.outvars)
+    return unstacked(eqn.invars, body.invars) - carried, carried
+
+
+def has_backward(jaxpr: Any) -> bool:
+    return any(map(holds_backward, opened(jaxpr)[0].eqns))
+
+
+def holds_backward(eqn: Any) -> bool:
+    inner = (
+        x for x in jax.tree.leaves(eqn.params) if isinstance(x, (core.Jaxpr, core.ClosedJaxpr))
+    )
+    return is_backward(eqn) or any(map(has_backward, inner))
+
+
+def is_backward(eqn: Any) -> bool:
+    return has_transform(stack_of(eqn), "transpose")
+
+
+def body_of(eqn: Any) -> Any:
+    """The jaxpr of an equation that runs it once, on the equation's operands. Else None."""
+    return eqn.params.get(_BODIES.get(eqn.primitive.name))
+
+
+def while_counts(eqn: Any) -> tuple[int, int]:
+    """Where the constants of a while loop's test end, and where those of its body end."""
+    tested = eqn.params["cond_nconsts"]
+    return tested, tested + eqn.params["body_nconsts"]
+
+
+def uses_refs(closed: Any) -> bool:
+    return any(type(x.aval).__name__ == "AbstractRef" for x in closed.jaxpr.constvars)
+
+
+def rewritten(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Applies `change` to the equations of a jaxpr at every depth. It returns None to drop one."""
+    if not isinstance(value, (core.Jaxpr, core.ClosedJaxpr)):
+        return value
+
+    def with_inner(eqn: Any) -> Any:
+        inner = {k: v for k, v in eqn.params.items() if k.endswith("jaxpr") or k == "branches"}
+        return eqn.replace(params=eqn.params | jax.tree.map(lambda x: rewritten(x, change), inner))
+
+    jaxpr = opened(value)[0]
+    eqns = [with_inner(eqn) for eqn in map(change, jaxpr.eqns) if eqn is not None]
+    changed = jaxpr.replace(eqns=eqns)
+    return changed if jaxpr is value else core.ClosedJaxpr(changed, value.consts)
+
+
+def without_variance(eqn: Any) -> Any:
+    """Replaces the primitives that track which values vary over a mesh, as `vmap` does not."""
+    if eqn.primitive.name == "psum_invariant":
+        params = {"axes": eqn.params["axes"], "axis_index_groups": None}
+        return eqn.replace(primitive=jax.lax.psum_p, params=params)
+    if eqn.primitive.name == "pvary":
+        return eqn.replace(primitive=jax.lax.copy_p, params={})
+    return eqn
+
+
+def jit_options(function: Any) -> dict[str, Any] | None:
+    """The options that `jax.jit` was given for the function. None for any other callable."""
+    # functools.wraps copies the attribute to a wrapper, which is not jitted.
+    info = getattr(function, "_jit_info", None) if type(function) is _JITTED else None
+    if info is None:
+        return None
+    names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+    options = {name: getattr(info, name) for name in names}
+    return options | {"compiler_options": dict(info.compiler_options_kvs) or None}
+
+
+def is_equinox_transform(kind: type) -> bool:
+    """Such as the result of `filter_grad`, which is a module of one of Equinox's private files."""
+    return kind.__module__.startswith("equinox._")
+
+
+def set_variable(variable: Any, source: Any) -> None:
+    """Gives an NNX variable the value of another, and runs none of its hooks."""
+    variable.update_from_state(source)
