@@ -36,7 +36,7 @@ class Deadline:
 
 
 @contextlib.contextmanager
-def _replaying() -> Iterator[None]:
+def replaying() -> Iterator[None]:
     """On this thread, writers and taps do nothing meanwhile. They have seen the values already."""
     was_replaying = _native.is_replaying()
     try:
@@ -89,7 +89,7 @@ class Examiner:
     def _ask(self, step: Step, question: Question) -> None:
         finder = self._backend.finders[0]
         try:
-            with _replaying():
+            with replaying():
                 origin = finder.find(step, question)
         except NotSeen as not_seen:
             step.replay, step.note = not_seen.replay, _sentence(str(not_seen))
