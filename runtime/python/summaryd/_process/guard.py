@@ -58,16 +58,21 @@ class Guard:
             thread.depth = depth + 1
             return function(*args, **kwargs)
         except Exception as error:
-            if is_strict or isinstance(error, (NonFiniteError, Stopped, Refused)):
+            if not self.contains(part, error):
                 raise
-            if is_from_signal_handler(error):
-                raise
-            if self.is_on(part):
-                self.off.add(part)
-                self._report(part, _describe(error))
             return None
         finally:
             thread.depth = depth
+
+    def contains(self, part: str, error: Exception) -> bool:
+        """Turns the part off, unless the error is one that must reach the job."""
+        is_for_job = isinstance(error, (NonFiniteError, Stopped, Refused))
+        if is_strict or is_for_job or is_from_signal_handler(error):
+            return False
+        if self.is_on(part):
+            self.off.add(part)
+            self._report(part, _describe(error))
+        return True
 
 
 class Guarded(Protocol):
@@ -86,7 +91,19 @@ def guarded(
     def decorate(method: Callable[Concatenate[G, P], T]) -> Callable[Concatenate[G, P], T | None]:
         @functools.wraps(method)
         def entry(self: G, /, *args: P.args, **kwargs: P.kwargs) -> T | None:
-            return self.guard.run(part, method, self, *args, **kwargs)
+            # This is `Guard.run` again, since two more calls for each layer would slow a step.
+            if self.guard.off and not self.guard.is_on(part):
+                return None
+            depth = thread.depth
+            try:
+                thread.depth = depth + 1
+                return method(self, *args, **kwargs)
+            except Exception as error:
+                if not self.guard.contains(part, error):
+                    raise
+                return None
+            finally:
+                thread.depth = depth
 
         vars(entry)["guarded_part"] = part
         return entry

@@ -6,7 +6,7 @@ import collections
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -81,3 +81,20 @@ def matcher(names: str | Sequence[str] | None) -> Callable[[str], object]:
     globs = [names] if isinstance(names, str) else ["*"] if names is None else names
     patterns = (re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".") for glob in globs)
     return re.compile("|".join(patterns)).fullmatch
+
+
+class Filter:
+    """The `names` and `types` of a capture. With no types it takes every instance of `base`."""
+
+    def __init__(self, names: str | Sequence[str] | None, types: Any, base: type = object) -> None:
+        self._matches = matcher(names)
+        self._kinds = base if types is None else types if isinstance(types, type) else tuple(types)
+
+    def wants(self, name: str, module: Any) -> bool:
+        return bool(self._matches(name)) and isinstance(module, self._kinds)
+
+    def refuse(self, names: Sequence[str], what: str = "module") -> NoReturn:
+        """For a filter that wants none of the model's `names`."""
+        raise ValueError(
+            f"no {what} matches those names and types; the model's begin with {', '.join(names[:5])}"
+        )

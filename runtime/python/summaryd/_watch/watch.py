@@ -44,6 +44,12 @@ def open_watches() -> list[Watch]:
     return [watch for watch in every if isinstance(watch, Watch)]
 
 
+def tell_newest_writer(part: str, why: str) -> None:
+    """For the guard of code that serves all watches."""
+    to = port.Port(port.given_or_newest(None))
+    _native.report_unchecked(to.writer, part, why, to.current_step())
+
+
 def close_dropped() -> None:
     with contextlib.suppress(IndexError):
         while True:
