@@ -6,9 +6,11 @@ library has since put its own wrapper around ours, ours stays inside it and only
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CellType, ModuleType
 from typing import Any, TypeVar
 
@@ -111,3 +113,29 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Patch:
 def replace(module: ModuleType, name: str, value: Any) -> None:
     """Puts a class or an object of ours in a library's module, for the life of the process."""
     setattr(module, name, value)
+
+
+class Shared:
+    """Patches that stay in place for as long as any `with` block of this object is open.
+
+    However many watches need them, a call passes through one wrapper.
+    """
+
+    def __init__(self, make: Callable[[], Iterable[Patch]]) -> None:
+        self._make, self._users = make, 0
+        self._undo, self._lock = contextlib.ExitStack(), threading.RLock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                with contextlib.ExitStack() as made:
+                    for patch in self._make():
+                        made.enter_context(patch)
+                    self._undo = made.pop_all()
+            self._users += 1
+
+    def __exit__(self, *exc_info: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
