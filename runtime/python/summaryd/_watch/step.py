@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from summaryd import _native
-from summaryd._watch.checks import Check, Replay
+from summaryd._watch.checks import Check, Phase, Replay, Site
 from summaryd._watch.evidence import Evidence, IsClean
 from summaryd._writer.deferred import Copy, Lost
 from summaryd._writer.port import Counted
@@ -60,6 +60,15 @@ class Step:
             self.trace.note_finite(check.site.number, stats.magnitude)
         elif check.blamed or len(self.bad) < _max_bad_checks(check.phase, check.evaluating):
             self.bad[check] = stats
+
+    def check_array(self, site: Site, phase: Phase, array: Any, **more: Any) -> Check:
+        """Checks an array now, and returns the check. `more` are fields of the check."""
+        self.count += 1
+        dtype = getattr(array.dtype, "name", None) or str(array.dtype).removeprefix("torch.")
+        order = _native.next_order()
+        check = Check(site, phase, dtype, tuple(array.shape), self.count, order, **more)
+        self.add(check, _native.check_array(site.name, array))
+        return check
 
     def add_min_max(self, group: CheckGroup, values: list[float]) -> None:
         """`values` has each tensor's maximum, then each negated minimum, then each NaN flag."""
