@@ -6,13 +6,14 @@ from pathlib import Path
 FOLDER = Path(__file__).resolve().parent / "programs"
 NOTHING_TO_WATCH = "--watch found nothing to watch"
 NO_OP_TO_CHECK = "--ops checked nothing"
+HIDDEN_MODULES = "the watch cannot see inside the model's modules"
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
     name: str
     libraries: tuple[str, ...] = ("torch",)  # Their names on PyPI.
-    is_compiled: bool = False  # It calls torch.compile.
+    is_compiled: bool = False  # It runs torch.compile or tf.function, which --ops turns off.
     true_notices: tuple[str, ...] = ()  # How the warnings of summaryd that are true of it start.
     folder: Path = FOLDER
 
@@ -26,7 +27,7 @@ _SHAPES = [
     Program("actor_threads"),
     Program("autocast_and_checkpoints"),
     Program("compiled_model", is_compiled=True),
-    Program("compiled_step", is_compiled=True),
+    Program("compiled_step", is_compiled=True, true_notices=(HIDDEN_MODULES,)),
     Program("gan"),
     Program("interrupted_fit", ("keras", "jax"), true_notices=(NO_OP_TO_CHECK,)),
     Program("lbfgs"),
@@ -50,9 +51,10 @@ _LIBRARIES = [
     Program("fastai_tabular", ("fastai",)),
     Program("flax_classifier", ("flax",), true_notices=(NOTHING_TO_WATCH, NO_OP_TO_CHECK)),
     Program("geometric_graphs", ("torch-geometric",)),
-    Program("gpytorch_regression", ("gpytorch",)),
+    # GPyTorch's modules call `forward` themselves, and so run no hooks.
+    Program("gpytorch_regression", ("gpytorch",), true_notices=(HIDDEN_MODULES,)),
     Program("keras_on_jax", ("keras", "jax"), true_notices=(NO_OP_TO_CHECK,)),
-    Program("keras_on_tensorflow", ("keras", "tensorflow-cpu")),
+    Program("keras_on_tensorflow", ("keras", "tensorflow-cpu"), is_compiled=True),
     Program("keras_on_torch", ("keras", "torch")),
     Program("lightning_autoencoder", ("lightning",)),
     Program("pyro_regression", ("pyro-ppl",)),

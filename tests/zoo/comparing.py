@@ -130,6 +130,6 @@ def _incidents(run, mode):
 
 
 def _notices(run, program):
-    for text in re.findall(r"summaryd: warning: (.*)", run.stderr):
+    for text in dict.fromkeys(re.findall(r"summaryd: warning: (.*)", run.stderr)):
         if not text.startswith(program.true_notices):
             yield text

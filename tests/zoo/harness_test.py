@@ -156,7 +156,7 @@ def test_a_program_with_no_seed_disagrees_with_itself(plant):
 
 
 def test_a_compiled_program_is_compared_with_its_eager_run_under_ops(plant, tmp_path):
-    plant("_marks.result('eager', os.environ.get('TORCH_COMPILE_DISABLE'))")
+    plant("_marks.result('eager', os.environ.get('TORCHDYNAMO_DISABLE'))")
     program = catalog.Program("planted", is_compiled=True, folder=tmp_path)
     (_, compiled, _), (_, eager, _) = running.run_pairs(program, ["watch", "ops"])
     assert eager.results[0][1].startswith("'1'")

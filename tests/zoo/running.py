@@ -86,7 +86,7 @@ def _environment(box, eager):
     inherited = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
     env["PYTHONPATH"] = os.pathsep.join([*map(os.path.abspath, inherited), str(FOLDER)])
     if eager:
-        env["TORCH_COMPILE_DISABLE"] = "1"
+        env["TORCHDYNAMO_DISABLE"] = env["ZOO_EAGER"] = "1"
     return env
 
 
@@ -139,7 +139,7 @@ def run_pairs(program, modes):
     """Yields each mode, the run alone that it must agree with, and the run in that mode."""
     alone = {}
     for mode in modes:
-        eager = program.is_compiled and mode == "ops"  # --ops turns the compiler off.
+        eager = program.is_compiled and mode == "ops"
         if eager not in alone:
             alone[eager] = run(program.path, eager=eager)
         yield mode, alone[eager], run(program.path, MODES[mode])

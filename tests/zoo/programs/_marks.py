@@ -14,6 +14,9 @@ import sys
 import warnings
 from collections.abc import Mapping
 
+# Whether this is the eager run of a compiled program. TensorFlow has no variable of its own for it.
+EAGER = "ZOO_EAGER" in os.environ
+
 
 def result(name, value):
     """Records a digest of every bit of `value`: arrays and plain values, in lists and mappings."""

@@ -37,6 +37,8 @@ def main():
     _marks.phase("loaded")
 
 
+if _marks.EAGER:
+    tf.config.run_functions_eagerly(True)
 keras.utils.set_random_seed(0)
 tf.config.experimental.enable_op_determinism()
 main()
