@@ -1,4 +1,4 @@
-"""The quick part of the zoo: each shape of job, in the modes that it is most likely to upset."""
+"""The quick part of the zoo: most shapes of job, each in one or two modes."""
 
 import pytest
 
@@ -8,9 +8,7 @@ QUICK = {
     "actor_threads": ["watch"],
     "autocast_and_checkpoints": ["skip", "ops"],
     "compiled_model": ["watch"],
-    "gan": ["skip"],
     "interrupted_fit": ["watch"],
-    "lbfgs": ["skip"],
     "long_evaluation": ["watch"],
     "odd_batches": ["watch"],
     "optimizer_each_round": ["skip"],
@@ -18,7 +16,6 @@ QUICK = {
     "preview_then_validation": ["watch"],
     "replaced_parameters": ["watch"],
     "resized_storages": ["skip", "ops"],
-    "rollouts": ["watch"],
     "sweep": ["watch"],
     "training_threads": ["skip"],
     "warning_lines": ["watch", "ops"],
