@@ -100,6 +100,23 @@ def test_it_goes_from_empty_to_live_and_tags_stay_text(box, browser):
     assert tab.frame.locator("img, .name b, .name i").count() == 0 and tab.errors == []
 
 
+def test_a_lost_check_shows_with_its_ranks_and_its_remedy(box, browser):
+    for rank in (0, 1):
+        trainer = box.trainer(f"'runs/a', rank={rank}", {"MASTER_ADDR": "here"})
+        trainer.do(
+            "summaryd._native.report_unchecked(w, 'the loss is not checked', 'TypeError', 3)"
+        )
+        trainer.do("w.flush(30)")
+    tab = Tab(browser, Board.start(box, box.path / "runs", "true"))
+    expect(tab.detail.locator("h3")).to_have_text(
+        "The watch failed, so the loss is not checked (TypeError)"
+    )
+    expect(tab.detail.locator("dl")).to_contain_text("2 ranks affected")
+    expect(tab.detail.locator("dl")).not_to_contain_text("undefined")
+    expect(tab.detail.locator("details")).to_contain_text("goes on without that check")
+    assert tab.errors == []
+
+
 def test_every_incident_of_a_large_logdir_is_there(box, browser):
     box.run(showcase.LARGE)
     board = Board.start(box, box.path / "runs", "true")
