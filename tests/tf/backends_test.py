@@ -90,7 +90,8 @@ def test_skip_and_raise_leave_weights_statistics_and_metrics_clean(run):
     for name, updates in json.loads(printed).items():
         mode, job = name.split("-")
         assert updates == (BAD if mode == "raise" else STEPS - 1), name
-        assert (FAULTY[job].misses(found[name]), found[name]["skipped"]) == ({}, 1), name
+        assert FAULTY[job].misses(found[name]) == {}, name
+        assert found[name].get("skipped", 0) == (mode == "skip"), name
 
 
 def test_validation_names_the_layer_and_a_tap_keeps_its_place(run):

@@ -122,8 +122,9 @@ def watch(
             from summaryd._backends.torch.watch import TorchWatch
         return TorchWatch(model, optimizers, options)
     with importing_for("tensorflow", "keras"):
-        from summaryd._backends.tensorflow.loop import LoopWatch
-    return LoopWatch(models, optimizers, options)
+        from summaryd._trainers.keras.on_tensorflow.loop import TapeLoop
+        from summaryd._watch import options as new
+    return TapeLoop(models, optimizers, new.Options(**options._asdict()))
 
 
 def capture(
@@ -140,7 +141,7 @@ def capture(
     """
     if _is(model, "keras", "Layer"):  # On PyTorch it is a module too.
         with importing_for("keras"):
-            from summaryd._backends.keras.capture import capture_layers
+            from summaryd._trainers.keras.capture import capture_layers
         return capture_layers(model, names, types)
     if _is(model, "torch", "nn.Module"):
         with importing_for("torch"):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from typing import Any, Literal
 
-from summaryd._backends import keras_callback as _callback
-from summaryd._backends.keras import logs as _logs
-from summaryd._watch.engine import Options as _Options
+from summaryd._trainers.keras import callback as _callback
+from summaryd._trainers.keras import logs as _logs
+from summaryd._watch.options import Options as _Options
 from summaryd._writer import port as _port
 from summaryd._writer.writer import SummaryWriter
 
@@ -29,10 +30,10 @@ class Callback(_callback.WatchCallback):
         self,
         writer: SummaryWriter | str | os.PathLike[str] | None = None,
         *,
-        replay: bool = True,
-        ops: bool = False,
-        on_nonfinite: Literal["alert", "skip", "raise"] = "alert",
-        evidence_mb: float = 64,
+        replay: bool = _Options.replay,
+        ops: bool = _Options.ops,
+        on_nonfinite: Literal["alert", "skip", "raise"] = _Options.on_nonfinite,
+        evidence_mb: float = _Options.evidence_mb,
         histogram_freq: int = 0,
         write_graph: bool = True,
         write_images: bool = False,
@@ -49,11 +50,14 @@ class Callback(_callback.WatchCallback):
         if isinstance(writer, (str, os.PathLike)):
             writer = SummaryWriter(writer)
         options = _Options(
-            writer, replay=replay, ops=ops, on_nonfinite=on_nonfinite, evidence_mb=evidence_mb
+            writer=writer,
+            replay=replay,
+            ops=ops,
+            on_nonfinite=on_nonfinite,
+            evidence_mb=evidence_mb,
         )
-        options.check()
         self._writer = _port.given_or_newest(writer)
-        super().__init__(options._replace(writer=self._writer))
+        super().__init__(dataclasses.replace(options, writer=self._writer))
         choices = (histogram_freq, write_graph, write_images, write_steps_per_second)
         self._logs = _logs.Logs(self._writer, _logs.Choices(*choices, every, embeddings_freq))
 
@@ -68,6 +72,7 @@ class Callback(_callback.WatchCallback):
         self._logs.end_epoch(self.model, epoch, logs or {})
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        super().on_train_batch_begin(batch, logs)
         self._logs.start_batch()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from typing import Any
 
 import keras
 
-from summaryd._backends.keras_callback import WatchCallback, require_floors
 from summaryd._process.errors import warn_once
 from summaryd._run import settings
-from summaryd._watch.engine import Options
+from summaryd._trainers.keras.callback import WatchCallback, require_floors
+from summaryd._watch.options import Options
 
 _OPTIONS = ("ops", "on_nonfinite", "evidence_mb", "replay")
 
@@ -47,6 +48,6 @@ class _Callback(WatchCallback):
     def on_train_begin(self, logs: Any = None) -> None:
         """It is the last callback, so a TensorBoard callback has made its writer by now."""
         writer = settings.writer()
-        self._options = self._options._replace(writer=writer)
+        self._options = dataclasses.replace(self._options, writer=writer)
         super().on_train_begin(logs)
         settings.announce(f"the Keras model {self.model.name}", str(writer.log_dir))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from summaryd._backends.tensorflow.ops import Op, OpFollower, recording
+from summaryd import _native
+from summaryd._backends.tensorflow.ops import Op, OpFollower, Recording
+from summaryd._process.guard import Guard
 from summaryd._run import op_reports, settings
 
 _follower = OpFollower()
@@ -16,9 +18,7 @@ def _examine(op: Op) -> None:
     op_reports.report(found, place)
 
 
-_recording = recording(_examine)
-
-
 def install() -> None:
     tf.config.run_functions_eagerly(True)
-    _recording.__enter__()
+    guard = Guard(lambda part, why: _native.report_unchecked(settings.writer(), part, why, 0))
+    Recording(_examine, guard, "TensorFlow's ops are no longer checked").__enter__()

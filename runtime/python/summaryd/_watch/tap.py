@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from summaryd import _native
+from summaryd._process.guard import Guard
 from summaryd._writer import lazy, port
 
 # A tap warns after this many calls at step 0, which is more than the micro-batches of one step.
@@ -26,6 +27,18 @@ def muted() -> Iterator[None]:
         yield
     finally:
         _native.set_replaying(False)
+
+
+def guard_for(writer_key: str = "") -> Guard:
+    """A guard for work that belongs to no watch. It reports to that writer, or else the newest."""
+
+    def report(part: str, why: str) -> None:
+        if (writer := port.find(writer_key)) is None:
+            _native.warn(f"{part}: {why}")
+        else:
+            _native.report_unchecked(writer, part, why, port.Port(writer).current_step())
+
+    return Guard(report)
 
 
 class Tap(NamedTuple):

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
+import random
+from collections.abc import Iterator
+from types import CodeType, FrameType
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from summaryd import _native
@@ -46,6 +51,55 @@ def op_callbacks(verb: str) -> Any:
     return _find(
         "framework.op_callbacks", f"{verb}_op_callback", "the watch names layers and no ops"
     )
+
+
+@functools.cache
+def gradient_code() -> CodeType:
+    """The function in which a tape runs the derivative of one op.
+
+    There is no default for it, nor for its variables: a replay without them would blame wrongly.
+    """
+    backprop = importlib.import_module("tensorflow.python.eager.backprop")
+    return backprop._gradient_function.__code__  # type: ignore[no-any-return]
+
+
+def differentiated_in(frame: FrameType) -> tuple[str, list[Any]]:
+    """For a frame of `gradient_code`: the type of the op, and the tensors that it took and gave."""
+    known = frame.f_locals
+    return known["op_name"], [*(known["inputs"] or ()), *(known["outputs"] or ())]
+
+
+@contextlib.contextmanager
+def other_op_seeds() -> Iterator[None]:
+    """After `tf.random.set_seed`, each eager random op draws its seed from one generator."""
+    context = _find("eager.context", "context", "a replay may change the job's random numbers")
+    own = vars(context()) if context else {}
+    generator, other = own.get("_rng"), random.Random()
+    if generator is not None:
+        own["_rng"] = other
+    try:
+        yield
+    finally:
+        if own.get("_rng") is other:
+            own["_rng"] = generator
+
+
+def global_generators() -> list[Any]:
+    """The result of `tf.random.get_global_generator`, if anything has asked for it yet."""
+    module = importlib.import_module("tensorflow.python.ops.stateful_random_ops")
+    return [] if module.global_generator is None else [module.global_generator]
+
+
+def bytes_of(x: Any) -> int:
+    """The size of an eager tensor or a NumPy array. Anything else counts as 0."""
+    if isinstance(x, tf.__internal__.EagerTensor):
+        return x._num_elements() * _size_of_type(x._datatype_enum())  # type: ignore[no-any-return]
+    return x.nbytes if isinstance(x, np.ndarray) else 0
+
+
+@functools.cache
+def _size_of_type(number: int) -> int:
+    return tf.as_dtype(number).size  # type: ignore[no-any-return]
 
 
 def tensor_id(x: Any) -> int:

@@ -1,4 +1,4 @@
-"""Reduces each checked tensor of a graph to the three numbers that StepLog.add_min_max() takes.
+"""Reduces each checked tensor of a graph to the three numbers that Step.add_min_max() takes.
 
 There are three methods, and each is used where it reads the fewest bytes:
 
@@ -18,6 +18,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from summaryd import _native
 from summaryd._backends.tensorflow import graphs, readback
 from summaryd._watch.checks import Check, Phase, Subject
 
@@ -25,7 +26,6 @@ from summaryd._watch.checks import Check, Phase, Subject
 _A_BRANCH = 12
 # While every gradient's sum of squares is below this, no optimizer's state can overflow soon.
 _TAME = 1e30
-_STATE_EVERY = 50
 _STORED = (Subject.GRADIENT, Subject.WEIGHT, Subject.STATE, Subject.BUFFER)
 
 
@@ -64,7 +64,7 @@ class Group:
         elif (
             check.site.subject is Subject.STATE
             and self._has_gradients
-            and readback.traced_step() is not None
+            and getattr(readback.traced_step(), "step", None) is not None
         ):
             self._state.append((check, x))
         else:
@@ -128,7 +128,7 @@ class Group:
         self._squares.append(squares)
 
     def _check_state(self) -> None:
-        """Optimizer state is half of the data, so check it every 50 steps, or if a sum is huge."""
+        """Optimizer state is half of the data, so it is read seldom, or if a sum is huge."""
         checks, tensors = zip(*self._state, strict=True)
         traced: Any = readback.traced_step()
         is_tame = tf.reduce_all(tf.concat(self._squares, 0) < _TAME) & (not self._is_narrow)
@@ -138,7 +138,7 @@ class Group:
         self._keep(
             checks,
             tf.cond(
-                is_tame & (traced.step % _STATE_EVERY != 0),
+                is_tame & (traced.step % _native.STATE_EVERY != 0),
                 graphs.plain(lambda: unseen),
                 graphs.plain(lambda: self._exactly(tensors)),
             ),

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,11 @@ import tensorflow as tf
 
 from summaryd._backends.tensorflow import graphs, internals
 from summaryd._process import frames
+from summaryd._process.guard import Guard
+from summaryd._watch import nested
 from summaryd._watch.array_origins import ArrayOrigins
 from summaryd._watch.checks import Phase, Site
-from summaryd._watch.origins import Origin, Place, likeliest
+from summaryd._watch.origins import ForwardOp, Origin, Place, likeliest, made_at
 
 # These make no value: they fetch one, or hand out memory that is yet to be filled.
 _IDLE = ("Iterator", "Optional", "Empty", "TensorList", "_EagerConst")
@@ -31,7 +33,7 @@ _MAX_KNOWN = 200_000
 
 
 class Op(NamedTuple):
-    """One that has run."""
+    """An op that has run."""
 
     place: Place
     inputs: Sequence[Any]
@@ -40,38 +42,56 @@ class Op(NamedTuple):
     of: tuple[str, Sequence[Any]] | None
 
 
-@contextlib.contextmanager
-def recording(receive: Callable[[Op], object]) -> Iterator[None]:
-    """An op's place has no module, and the phase of code outside the model."""
-    add, remove = internals.op_callbacks("add"), internals.op_callbacks("remove")
-    never = frames.folders_of(
-        *(sys.modules[x] for x in ("tensorflow", "keras") if x in sys.modules)
-    )
+class Recording:
+    """Passes on each eager op of the thread that enters it. Any thread may end it.
 
-    def after_op(
-        op: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    An op's place has no module, and the phase of code outside the model.
+    """
+
+    def __init__(self, receive: Callable[[Op], object], guard: Guard, part: str) -> None:
+        """If `receive` fails, the guard turns off `part`."""
+        self._receive: Callable[[Op], object] | None = receive
+        self._guard, self._part, self._is_receiving = guard, part, False
+        self._never = frames.folders_of(
+            *(sys.modules[x] for x in ("tensorflow", "keras") if x in sys.modules)
+        )
+        self._thread: int | None = None
+
+    def __enter__(self) -> None:
+        if (add := internals.op_callbacks("add")) and internals.op_callbacks("remove"):
+            add(self._after_op)
+            self._thread = threading.get_ident()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._receive = None
+        if self._thread == threading.get_ident():  # If not, that thread's next op does this.
+            self._thread = None
+            internals.op_callbacks("remove")(self._after_op)
+
+    def _after_op(
+        self, op: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
     ) -> None:
+        if (receive := self._receive) is None:
+            self.__exit__()
+        elif graph is None and not self._is_receiving:  # The receiver may run ops of its own.
+            try:
+                self._is_receiving = True
+                self._guard.run(self._part, self._pass_on, receive, op, inputs, outputs)
+            finally:
+                self._is_receiving = False
+
+    def _pass_on(self, receive: Callable[[Op], object], op: Any, inputs: Any, outputs: Any) -> None:
         op = op.decode() if isinstance(op, bytes) else op
-        if graph is not None or op.startswith(_IDLE):
+        if op.startswith(_IDLE):
             return
-        frame: Any = sys._getframe(1)
-        differentiated = None
+        frame: Any = sys._getframe(3)
+        differentiated, never = None, self._never
         while frame.f_back is not None and frame.f_code.co_filename.startswith(never):
-            if frame.f_code.co_name == "_gradient_function":
-                known = frame.f_locals
-                kept = [*(known.get("inputs") or ()), *(known.get("outputs") or ())]
-                differentiated = known.get("op_name", ""), kept
+            if frame.f_code is internals.gradient_code():
+                differentiated = internals.differentiated_in(frame)
             frame = frame.f_back
         place = Place(None, Phase.LOSS, op, frames.source_in(frames.lines_of(frame), never))
         receive(Op(place, inputs, outputs, differentiated))
-
-    if add and remove:
-        add(after_op)
-    try:
-        yield
-    finally:
-        if add and remove:
-            remove(after_op)
 
 
 class _Origins(ArrayOrigins):
@@ -86,7 +106,7 @@ def _is_float(x: Any) -> bool:
 def _as_tensors(op: Op) -> list[Any]:
     """A callback gets an op's inputs as they were given, which may be as numbers or variables."""
     operands = []
-    for x in tf.nest.flatten(op.inputs) if len(op.inputs) < 100 else op.inputs:
+    for x in nested.find(op.inputs, object) if len(op.inputs) < 100 else op.inputs:
         if isinstance(x, (float, np.ndarray, np.floating)):
             operands += [np.asarray(x)] * (np.asarray(x).dtype.kind == "f")
         elif graphs.is_float(x) or _is_float(x):
@@ -97,8 +117,8 @@ def _as_tensors(op: Op) -> list[Any]:
 class OpFollower:
     def __init__(self) -> None:
         self.origins = _Origins()
-        # The place and origin of each forward op, by its type and a tensor that it took or gave.
-        self._forward: dict[tuple[str, int], tuple[Place, Origin | None]] = {}
+        # Each forward op, by its type and a tensor that it took or gave.
+        self._forward: dict[tuple[str, int], ForwardOp] = {}
         # By the id of a variable's handle: the origin of what was written to it, and its site.
         self.written: dict[int, Origin] = {}
         self.sites: dict[int, Site] = {}
@@ -106,14 +126,14 @@ class OpFollower:
     def follow(self, op: Op) -> tuple[Place, list[Origin]]:
         """Returns where the op counts as having run, and the origins of its bad values."""
         place, origins, name = op.place, self.origins, op.place.op
-        results, forward_origin = list(filter(_is_float, op.outputs)), None
+        results, forward = list(filter(_is_float, op.outputs)), None
         if name.startswith((*_READS, *_WRITES)):
             self._follow_variable(op, results)
             return place, []
         if op.of is not None:
             known = (self._forward.get((op.of[0], internals.tensor_id(x))) for x in op.of[1])
-            forward, forward_origin = next(filter(None, known), (place._replace(module=None), None))
-            place = forward._replace(phase=Phase.BACKWARD, op=op.of[0])
+            forward = next(filter(None, known), ForwardOp(place._replace(module=None)))
+            place = forward.place_of_derivative(op=op.of[0])
         found, used = [], []
         if any(map(origins.bad_stats, results)):
             operands = _as_tensors(op)
@@ -121,14 +141,12 @@ class OpFollower:
                 chosen = np.asarray(op.inputs[0])
                 used = [np.where(chosen, operands[0], 0.0), np.where(chosen, 0.0, operands[1])]
             found = origins.follow(results, operands, name in _ELEMENTWISE, place, used)
-        own = likeliest(origin for origin in found if origin.place is place)
-        if own is not None and forward_origin is not None and not forward_origin.intended:
-            vars(own).update(vars(forward_origin))  # The forward value was bad, and was discarded.
+        own = made_at(place, found, forward)
         if op.of is None and results:
             if len(self._forward) > _MAX_KNOWN:
                 self._forward.clear()
             for x in (*filter(_is_float, op.inputs), *results):
-                self._forward[name, internals.tensor_id(x)] = place, own
+                self._forward[name, internals.tensor_id(x)] = ForwardOp(place, own)
         return place, found
 
     def _follow_variable(self, op: Op, results: list[Any]) -> None:

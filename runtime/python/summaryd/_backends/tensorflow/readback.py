@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from summaryd import _native
 from summaryd._backends.tensorflow import graphs
 from summaryd._writer import deferred
 
@@ -21,9 +22,14 @@ class TracedStep(NamedTuple):
 
     slots: int  # The most steps that run between two reads.
     slot: Any  # A tensor: which of those steps this is.
-    step: Any  # A tensor: the step's number.
-    # Takes the next position in the trace, and returns a function from a slot to its order there.
-    next_order: Callable[[], Callable[[int], int]]
+    step: Any  # A tensor: the step's number. None if no optimizer counts the steps.
+    positions: Iterator[int]  # Numbers the checks and taps in the order in which they are traced.
+    first_order: Callable[[], int]  # Gives the order at which the running execution began.
+
+    def next_order(self) -> Callable[[int], int]:
+        """Takes the next position in the trace. Returns a function from a slot to its order."""
+        position, first_order = next(self.positions), self.first_order
+        return lambda slot: first_order() + slot * _native.ORDERS_PER_STEP + position
 
 
 _thread = threading.local()
@@ -35,11 +41,11 @@ def traced_step() -> TracedStep | None:
 
 @contextlib.contextmanager
 def during(step: TracedStep) -> Iterator[None]:
-    _thread.traced = step
+    outer, _thread.traced = traced_step(), step
     try:
         yield
     finally:
-        _thread.traced = None
+        _thread.traced = outer
 
 
 Merge = Callable[[Any, Any], Any]

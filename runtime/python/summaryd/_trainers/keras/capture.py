@@ -8,45 +8,36 @@ from typing import Any
 
 import keras
 
-from summaryd._backends.keras import calls, functions
+from summaryd._trainers.keras import calls, functions, variables
 from summaryd._watch import activations as _activations
+from summaryd._watch import nested
 
 
 class _Capture(calls.Listener):
     def __init__(self, model: Any, names: str | Sequence[str] | None, types: Any) -> None:
         super().__init__([model])
         self.activations = _activations.Activations()
-        self._matches = _activations.matcher(names)
-        self._kinds = (
-            keras.Layer if types is None else types if isinstance(types, type) else tuple(types)
-        )
+        self._filter = _activations.Filter(names, types, keras.Layer)
         named = [
             x for x in calls.named_layers(model) if not isinstance(x[1], keras.layers.InputLayer)
         ]
         self._root = model if named else None
         # A model that is not built may yet make its layers.
         if model.built and not any(self._wants(*entry) for entry in named or [(model.name, model)]):
-            some = ", ".join(name for name, _ in named[:5])
-            raise ValueError(
-                f"no layer matches those names and types; the model's begin with {some}"
-            )
+            self._filter.refuse([name for name, _ in named], "layer")
 
     def _wants(self, name: str, layer: Any) -> bool:
-        return (
-            layer is not self._root and bool(self._matches(name)) and isinstance(layer, self._kinds)
-        )
+        return layer is not self._root and self._filter.wants(name, layer)
 
-    def around(self, name: str, layer: Any, call: calls.Call, args: Any, kwargs: Any) -> Any:
-        output = call(args, kwargs)
-        if self._wants(name, layer) and not any(
-            map(functions.is_traced, keras.tree.flatten(output))
+    def after(self, call: calls.Call) -> None:
+        if self._wants(call.name, call.layer) and not any(
+            map(functions.is_traced, nested.find(call.output, object))
         ):
-            self.activations._add(name, keras.tree.map_structure(_copy, output))
-        return output
+            self.activations._add(call.name, nested.replace(_copy, call.output, object))
 
 
 def _copy(value: Any) -> Any:
-    return keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else value
+    return variables.numpy_of(value) if keras.ops.is_tensor(value) else value
 
 
 @contextlib.contextmanager

@@ -12,10 +12,15 @@ import keras
 import numpy as np
 
 from summaryd import _native
+from summaryd._process.guard import guarded
+from summaryd._trainers.keras import internals
+from summaryd._trainers.keras.variables import numpy_of
+from summaryd._watch.tap import guard_for
 from summaryd._writer import port
 from summaryd._writer.writer import SummaryWriter
 
 _DT_STRING = 7
+_LOGS = "the Keras callback no longer logs metrics and weights"
 
 
 class Choices(NamedTuple):
@@ -30,6 +35,7 @@ class Choices(NamedTuple):
 class Logs:
     def __init__(self, writer: SummaryWriter, choices: Choices) -> None:
         self._writer, self._choices = writer, choices
+        self.guard = guard_for(port.key_of(writer))
         self._subruns: dict[str, SummaryWriter] = {}
         self._batches = 0
         self._epoch_started = self._batch_started = time.time()
@@ -49,6 +55,7 @@ class Logs:
             if np.prod(np.shape(value)) == 1:  # A metric may be one for each class.
                 self._subrun(subrun).add_scalar(tag.format(name), value, step, new_style=True)
 
+    @guarded(_LOGS)
     def graph(self, model: Any) -> None:
         if not self._choices.write_graph or type(model).__name__ not in (
             "Functional",
@@ -62,10 +69,12 @@ class Logs:
             tensor = (_DT_STRING, (), b"", [model.to_json().encode()], _native.Stats())
             _native.add_tensor(self._subrun("train"), "keras", about, *tensor, 0, None)
 
+    @guarded(_LOGS)
     def start_batch(self) -> None:
         self._batches += 1
         self._batch_started = time.time()
 
+    @guarded(_LOGS)
     def end_batch(self, logs: Mapping[str, Any]) -> None:
         if self._choices.update_freq and self._batches % self._choices.update_freq == 0:
             if self._choices.write_steps_per_second:
@@ -75,16 +84,18 @@ class Logs:
                 }
             self._scalars("train", "batch_{}", logs, self._batches)
 
+    @guarded(_LOGS)
     def start_epoch(self, model: Any) -> None:
         self._epoch_started, self._epoch_iterations = time.time(), _iterations(model)
 
+    @guarded(_LOGS)
     def end_epoch(self, model: Any, epoch: int, logs: Mapping[str, Any]) -> None:
         choices = self._choices
         train = {name: value for name, value in logs.items() if not name.startswith("val_")}
-        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        optimizer = internals.inner_of(model.optimizer)
         for one in getattr(optimizer, "optimizers", [optimizer] if optimizer else []):
             name = "learning_rate" if one is optimizer else f"learning_rate_{one.name}"
-            train[name] = keras.ops.convert_to_numpy(one.learning_rate)
+            train[name] = numpy_of(one.learning_rate)
         if choices.write_steps_per_second:
             seconds = max(time.time() - self._epoch_started, 1e-9)
             train["steps_per_second"] = (_iterations(model) - self._epoch_iterations) / seconds
@@ -96,9 +107,10 @@ class Logs:
         if choices.embeddings_freq and epoch % choices.embeddings_freq == 0:
             for layer in model.layers:
                 if isinstance(layer, keras.layers.Embedding):
-                    points = keras.ops.convert_to_numpy(layer.embeddings)
+                    points = numpy_of(layer.embeddings)
                     self._writer.add_embedding(points, global_step=epoch, tag=layer.name)
 
+    @guarded(_LOGS)
     def end_evaluation(self, model: Any, logs: Mapping[str, Any]) -> None:
         self._scalars("validation", "evaluation_{}_vs_iterations", logs, _iterations(model))
 
@@ -106,7 +118,7 @@ class Logs:
         """These histograms raise no alert, since the watch has judged the weights already."""
         train = port.Port(self._subrun("train"))
         for weight in (weight for layer in model.layers for weight in layer.weights):
-            name, values = weight.path.replace(":", "_"), keras.ops.convert_to_numpy(weight)
+            name, values = weight.path.replace(":", "_"), numpy_of(weight)
             if values.size == 0 or values.dtype.kind in "OSUc":
                 continue
             train.add_histogram(f"{name}/histogram", _native.count(name, values), epoch)
@@ -125,4 +137,4 @@ def _as_images(values: Any) -> Any:
 
 def _iterations(model: Any) -> int:
     optimizer = getattr(model, "optimizer", None)
-    return 0 if optimizer is None else int(keras.ops.convert_to_numpy(optimizer.iterations))
+    return 0 if optimizer is None else int(numpy_of(optimizer.iterations))

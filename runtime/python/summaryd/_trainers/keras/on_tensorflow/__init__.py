@@ -1,0 +1,1 @@
+"""Keras models on TensorFlow, in `fit` and in a GradientTape loop."""
