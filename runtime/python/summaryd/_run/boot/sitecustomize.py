@@ -1,10 +1,8 @@
 """`summaryd run` puts this folder on PYTHONPATH, so each Python of the job starts here.
 
-It imports nothing of summaryd until a module that it must change is imported, and so must run
-on any Python 3.
+It imports nothing of summaryd until a module that it must change is imported. It must run on the
+system's own Python too, which on RHEL 8 is 3.6, so its annotations are strings.
 """
-
-from __future__ import annotations
 
 import importlib.machinery
 import importlib.util
@@ -41,7 +39,7 @@ def _import_summaryd() -> None:
         raise
 
 
-def _redirect(module: ModuleType) -> None:
+def _redirect(module: "ModuleType") -> None:
     try:
         _import_summaryd()
         if module.__name__ == "tensorflow":
@@ -59,7 +57,7 @@ def _redirect(module: ModuleType) -> None:
         )
 
 
-def _watch(module: ModuleType) -> None:
+def _watch(module: "ModuleType") -> None:
     try:
         _import_summaryd()
         from summaryd._run import watching
@@ -70,13 +68,13 @@ def _watch(module: ModuleType) -> None:
 
 
 class _Loader:
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: "Any") -> None:
         self._loader = loader
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
 
-    def exec_module(self, module: Any) -> None:
+    def exec_module(self, module: "Any") -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         if module.__name__ in _REDIRECTS:
@@ -86,7 +84,7 @@ class _Loader:
 
 
 class _Finder:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name not in _REDIRECTS and name not in _WATCHED:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
