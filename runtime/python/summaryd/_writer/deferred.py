@@ -90,6 +90,8 @@ class Queue:
         step: int | None = None,
     ) -> None:
         """Calls `log` with the copy's result once it has arrived, after all earlier entries."""
+        if _native.is_replaying():  # The job has logged this value already.
+            return
         with self._own_lock():
             self._entries.append(_Entry(tags, copy, log))
             self._tags.update(tags)
@@ -131,6 +133,8 @@ class Queue:
 
     def catch_up(self, writer: _native.Writer) -> Copy | None:
         """Logs what has arrived. Returns the first copy that has not."""
+        if _native.is_replaying():  # What this thread logs now would be dropped.
+            return None
         with self._own_lock():
             while self._entries:
                 if not self._entries[0].copy.ready():

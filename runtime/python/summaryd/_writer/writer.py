@@ -373,9 +373,10 @@ class SummaryWriter(_native.Writer):
 
         They are files in `log_dir` on this host, and never reach a daemon that has an address.
         """
-        media.embedding(
-            self, self._folder, tag, global_step, mat, metadata, metadata_header, label_img
-        )
+        if not _native.is_replaying():
+            media.embedding(
+                self, self._folder, tag, global_step, mat, metadata, metadata_header, label_img
+            )
 
     def _log(self, add: Any, tag: str, *arguments: Any) -> None:
         with self._queue.in_order(self, tag):
