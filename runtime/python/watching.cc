@@ -120,7 +120,7 @@ std::vector<nb::object> Arrange(Watcher& watcher, nb::handle step, Trace& trace)
     // A value between two modules matters only if a module that took it gave a bad output.
     const auto subject = static_cast<Subject>(nb::cast<int>(check.attr("site").attr("subject")));
     const Moment moment = MomentOf(check);
-    const bool is_between = subject == Subject::kInner && !nb::bool_(check.attr("op"));
+    const bool is_between = subject == Subject::kInner && TextOf(check.attr("op"), 200).empty();
     if (is_between && !moment.blamed && !taken.contains(check.ptr())) continue;
     checks.push_back(nb::borrow(check));
     moments.push_back(moment);
@@ -306,10 +306,10 @@ void DefineWatching(nb::module_& module) {
       .def(
           "checks_layers",
           [](const Watcher& watcher, uint64_t step, std::optional<uint64_t> every,
-             bool may_thin_out) {
-            return ChecksLayers(step, every, may_thin_out, watcher.is_spiking());
+             std::optional<uint64_t> rare_from) {
+            return ChecksLayers(step, every, rare_from, watcher.is_spiking());
           },
-          "step"_a, "every"_a.none(), "may_thin_out"_a)
+          "step"_a, "every"_a.none(), "rare_from"_a.none())
       .def("judge", Judge, "writer"_a, "trace"_a, "number"_a, "time"_a, "order"_a, "scale"_a.none(),
            "updated"_a, "replay"_a, "note"_a, "save_evidence"_a, "sizes"_a, "dropped"_a)
       .def("is_spike",
@@ -326,6 +326,7 @@ void DefineWatching(nb::module_& module) {
   DefineNested(module);
   DefineRelay(module);
   module.attr("ORDERS_PER_STEP") = kOrdersPerStep;
+  module.attr("FIRST_STEPS") = kFirstSteps;
   module.attr("STATE_EVERY") = kStateEvery;
   module.def("max_bad_checks", [](int phase, bool evaluating) {
     return MaxBadChecks(static_cast<Phase>(phase), evaluating);

@@ -10,14 +10,15 @@ namespace summaryd {
 // was risky or is not known to have been safe.
 inline constexpr uint64_t kStateEvery = 50;
 
-// `every` is the user's choice. With `may_thin_out`, layer checks are costly and a replay can stand
-// in for them, so they become rare after the first steps, except around a spike.
-inline bool ChecksLayers(uint64_t step, std::optional<uint64_t> every, bool may_thin_out,
-                         bool is_spiking) {
-  constexpr uint64_t kFirstSteps = 100;
-  constexpr uint64_t kThenEvery = 20;
-  const bool is_thinned = may_thin_out && step >= kFirstSteps && !is_spiking;
-  return step % every.value_or(is_thinned ? kThenEvery : 1) == 0;
+// Where layer checks are costly and a replay can stand in for them, only these steps all get them.
+inline constexpr uint64_t kFirstSteps = 100;
+
+// `every` is the user's choice. Without one, layers are checked at each step. From the step
+// `rare_from` on they are checked at every 20th, except around a spike.
+inline bool ChecksLayers(uint64_t step, std::optional<uint64_t> every,
+                         std::optional<uint64_t> rare_from, bool is_spiking) {
+  const bool is_rare = rare_from && step >= *rare_from && !is_spiking;
+  return step % every.value_or(is_rare ? 20 : 1) == 0;
 }
 
 }  // namespace summaryd

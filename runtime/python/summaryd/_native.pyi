@@ -5,6 +5,7 @@ from typing import Any
 
 VERSION: str
 ORDERS_PER_STEP: int
+FIRST_STEPS: int
 STATE_EVERY: int
 
 class Stats:
@@ -119,7 +120,7 @@ class Watcher:
     def preview(self, trace: Trace, scaled: bool) -> Preview: ...
     def verdict_on(self, step: object, scaled: bool) -> Verdict: ...
     def arrange(self, step: object, trace: Trace, /) -> None: ...
-    def checks_layers(self, step: int, every: int | None, may_thin_out: bool) -> bool: ...
+    def checks_layers(self, step: int, every: int | None, rare_from: int | None) -> bool: ...
     def judge(
         self,
         writer: Writer,
