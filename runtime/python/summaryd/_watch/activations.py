@@ -95,6 +95,5 @@ class Filter:
 
     def refuse(self, names: Sequence[str], what: str = "module") -> NoReturn:
         """For a filter that wants none of the model's `names`."""
-        raise ValueError(
-            f"no {what} matches those names and types; the model's begin with {', '.join(names[:5])}"
-        )
+        some = ", ".join(names[:5])
+        raise ValueError(f"no {what} matches those names and types; the model's begin with {some}")

@@ -35,6 +35,9 @@ class Checker:
     def new_step(self) -> Step:
         return Step()
 
+    def begin(self, step: Any) -> None:
+        """Runs once the finders have begun the step."""
+
     def check_inputs(self, step: Any, batch: Any) -> None:
         """For data that the user hands over."""
 

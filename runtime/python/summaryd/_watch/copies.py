@@ -26,7 +26,7 @@ _MAX_ITEMS = 2_000_000
 _MAX_ARRAY_BYTES = 256 << 20
 _MAX_NESTING = 100  # Of what cannot be filled in later, such as tuples.
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, type, types.ModuleType)
-_COUNTERS = (itertools.count, *(type(iter(x)) for x in ([], (), range(0))))
+_COUNTERS = (itertools.count, type(iter([0])), type(iter((0,))), type(iter(range(0))))
 _LIBRARY_STATE = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 # The job may hold a lock while it updates, and take that lock in `forward` too.
 _NEW_LOCKS: dict[type, Callable[[], object]] = {
@@ -61,6 +61,10 @@ class Copier:
         while self._unfilled:
             self._unfilled.popleft()()
         return result
+
+    def copy_if_known(self, value: Any) -> Any:
+        """Its copy if it has one, and else the value itself."""
+        return self._copies.get(id(value), (value, value))[1]
 
     def _of(self, value: Any, nesting: int = 0) -> Any:
         if issubclass(type(value), _ATOMS) or nesting > _MAX_NESTING:
@@ -136,7 +140,8 @@ class Copier:
         }
 
     def _is_known_by_identity(self, key: Any) -> bool:
-        return type(key).__hash__ is object.__hash__ or self.is_essential(key)
+        hash_of: Any = type(key).__hash__
+        return hash_of is object.__hash__ or self.is_essential(key)
 
     def _function(self, function: types.FunctionType) -> Any:
         """What its closure holds is copied. Its globals are shared."""

@@ -58,7 +58,7 @@ class Shelf:
     def keep(self, tensor: Any, key: int, size: int, descriptors: int = 0) -> Kept:
         """`key` and `size` are those of the tensor's storage, which may hold a descriptor open."""
         known = self._storages.get(key)
-        storage = known and known()
+        storage = None if known is None else known()
         if storage is None:
             if size > self.limit:
                 return Kept(weakref.ref(tensor))

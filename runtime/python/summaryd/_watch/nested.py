@@ -98,7 +98,8 @@ def new_like(value: Any, base: Any, items: dict[Any, Any]) -> Any:
         )
     copy = base.__new__(type(value))
     if base is collections.defaultdict:
-        base.default_factory.__set__(copy, base.default_factory.__get__(value))
+        factory = vars(base)["default_factory"]
+        factory.__set__(copy, factory.__get__(value))
     set_items(copy, base, items)
     return copy
 

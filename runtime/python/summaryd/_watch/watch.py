@@ -121,6 +121,7 @@ class Watch:
         for finder in self.backend.finders:
             if self.guard.run(FINDING, finder.begin, step):
                 break
+        self.backend.checker.begin(step)
 
     @guarded(EVERYTHING)
     def check_inputs(self, batch: Any) -> None:
@@ -163,6 +164,11 @@ class Watch:
     def _drop(self, step: Step, update: Update, for_spike: bool) -> None:
         self.backend.snapshot.drop(step, update)
         self._count_skip(step, for_spike)
+
+    def answer_peers(self) -> None:
+        """For an update that the backend has failed to describe. Other ranks may be waiting."""
+        if self.is_open and self.options.stops_updates:
+            self._agree(self.step, Trouble())
 
     def after_update(self) -> None:
         self.step.updated_at = _native.next_order()
