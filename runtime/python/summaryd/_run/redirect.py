@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from summaryd import _native
+from summaryd._process import patches
 from summaryd._process.errors import warn_once
 from summaryd._writer import options, port, writer
 
@@ -54,7 +55,7 @@ def pytorch(module: Any) -> None:
             vars(self).update(state)
 
     SummaryWriter.__module__, SummaryWriter.__qualname__ = module.__name__, "SummaryWriter"
-    module.SummaryWriter = SummaryWriter
+    patches.replace(module, "SummaryWriter", SummaryWriter)
     replace_event_files(module)  # For its FileWriter.
 
 
@@ -66,7 +67,7 @@ def replace_event_files(module: Any) -> None:
         def __new__(cls, logdir: Any, *args: Any, **kwargs: Any) -> Any:
             return original(logdir, *args, **kwargs) if is_remote(logdir) else super().__new__(cls)
 
-    module.EventFileWriter = EventFileWriter
+    patches.replace(module, "EventFileWriter", EventFileWriter)
 
 
 class _EventFileWriter:
