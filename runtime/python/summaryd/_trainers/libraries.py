@@ -1,0 +1,78 @@
+"""What the trainers of Lightning and Transformers have in common, and how to find a calling one."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+
+class Adapter:
+    """Knows where a library's trainer keeps its step and its scaler. Holds the trainer weakly."""
+
+    packages: tuple[str, ...] = ()
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = weakref.ref(trainer)
+
+    @property
+    def step(self) -> int | None:
+        """The number of the step under way, or None if the trainer is gone."""
+        trainer = self._trainer()
+        return None if trainer is None else int(self._step_of(trainer))
+
+    @property
+    def scaler(self) -> Any:
+        return getattr(self._holder_of_scaler(self._trainer()), "scaler", None)
+
+    def _step_of(self, trainer: Any) -> Any:
+        raise NotImplementedError
+
+    def _holder_of_scaler(self, trainer: Any) -> Any:
+        raise NotImplementedError
+
+    @classmethod
+    def calling_trainer(cls) -> Any:
+        """The library's trainer among the callers, or None."""
+        for frame in callers():
+            if frame.f_globals.get("__name__", "").partition(".")[0] in cls.packages:
+                owner = own_self(frame)
+                if any(_is_trainer(kind, cls.packages) for kind in type(owner).__mro__):
+                    return owner
+        return None
+
+
+def _is_trainer(kind: type, packages: tuple[str, ...]) -> bool:
+    return kind.__name__ == "Trainer" and kind.__module__.partition(".")[0] in packages
+
+
+def callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """A function's local variables, or a module's global ones.
+
+    Before Python 3.13, `f_locals` leaves a copy of them in the frame. That copy would keep alive
+    whatever the function drops later, so it is emptied.
+    """
+    variables = frame.f_locals
+    copy = dict(variables)
+    is_function = frame.f_code.co_flags & _OPTIMIZED
+    if is_function and type(variables) is dict and frame.f_trace is None:
+        code = frame.f_code
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            variables.pop(name, None)
+    return copy
+
+
+def own_self(frame: FrameType) -> Any:
+    return variables_of(frame).get("self") if "self" in frame.f_code.co_varnames[:1] else None
+
+
+_OPTIMIZED = 1  # As in `inspect.CO_OPTIMIZED`.
