@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import summaryd
-from summaryd._backends.torch import forward
 from support.faults import FAULTS, HEALTHY, NAN
 from support.gpu import moved
 from support.training import BAD, STEPS, cause, data, incidents, length, net, squared, train
@@ -32,7 +31,7 @@ def both(box, gpu, make, **options):
 @pytest.mark.parametrize("layers", ["checked", "not due"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_gives_the_same_incident(box, gpu, monkeypatch, fault, layers):
-    monkeypatch.setattr(forward, "_FIRST_STEPS", STEPS if layers == "checked" else BAD)
+    monkeypatch.setattr(summaryd._native, "FIRST_STEPS", STEPS if layers == "checked" else BAD)
     host, device = both(box, gpu, FAULTS[fault][0])
     assert device == host
 

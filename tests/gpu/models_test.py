@@ -131,8 +131,9 @@ def test_data_parallel(box, writer, gpu, watched, replay):
     parallel, optimizer = gpu.data_parallel(model), torch.optim.SGD(model.parameters())
     x = data().to(gpu.device)
     x[BAD, 5] = 0  # In the second device's share.
-    with summaryd.watch(model if watched == "the module" else parallel, optimizer, replay=replay):
-        train(parallel, x, optimizer=optimizer, watched=False, after_step=writer._watches[0].step)
+    given = model if watched == "the module" else parallel
+    with summaryd.watch(given, optimizer, replay=replay) as watch:
+        train(parallel, x, optimizer=optimizer, watched=False, after_step=watch.step)
     name = "unit" if watched == "the module" else "module.unit"
     assert op_of(box, writer) == ("critical", BAD, "forward", name, "div" if replay else None)
 

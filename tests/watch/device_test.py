@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import summaryd
-from summaryd._backends.torch import forward
-from summaryd._backends.torch import watch as torch_watch
+from summaryd._watch import watch as watching
 from support import events
 from support.device_costs import added_by_step
 from support.training import BAD, STEPS, cause, data, incidents, net, squared, train
@@ -16,7 +15,7 @@ from support.training import BAD, STEPS, cause, data, incidents, net, squared, t
 
 @pytest.mark.parametrize("mode", ["alert", "skip", "raise"])
 def test_a_usual_step_adds_few_ops_one_wait_and_no_copy(device, monkeypatch, mode):
-    monkeypatch.setattr(forward, "_FIRST_STEPS", 2)
+    monkeypatch.setattr(summaryd._native, "FIRST_STEPS", 2)
     *_, usual = added_by_step(device, 3, on_nonfinite=mode)
     assert usual.ops <= 30 and usual.waits == 1
     assert usual.bytes_copied == 0 and usual.bytes_to_host < 148 * 8 * 4
@@ -94,7 +93,7 @@ def test_it_takes_the_writers_steps_from_values_that_arrive_late(box, writer, de
 
 
 def test_under_alert_a_time_out_only_gives_up_the_replay(box, writer, device, monkeypatch):
-    monkeypatch.setattr(torch_watch, "_REPLAY_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(watching, "_REPLAY_WAIT_SECONDS", 0.05)
     model = net(unit=lambda x: x / x.sum(-1, keepdim=True)).to(device.device)
     hangs = iter(step == BAD for step in range(STEPS))
     hang = lambda: setattr(device, "is_hung", next(hangs))  # noqa: E731
@@ -104,7 +103,7 @@ def test_under_alert_a_time_out_only_gives_up_the_replay(box, writer, device, mo
 
 
 def test_under_skip_the_update_waits_for_as_long_as_it_takes(writer, device, monkeypatch):
-    monkeypatch.setattr(torch_watch, "_REPLAY_WAIT_SECONDS", 0)
+    monkeypatch.setattr(watching, "_REPLAY_WAIT_SECONDS", 0)
     monkeypatch.setattr(summaryd._writer.deferred, "PATIENCE_SECONDS", 0)
     model = net().to(device.device)
 

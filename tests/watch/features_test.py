@@ -65,7 +65,7 @@ def test_evaluation_keeps_the_fast_path_and_needs_bounded_memory(box, writer):
     with torch.inference_mode():
         for _ in range(1500):
             assert_same(model(x.clone(), mask.clone()), expected)
-    assert len(watch.log.bad) < 300 and len(watch.log.evidence.batches) <= 256
+    assert len(watch.watch.step.bad) < 300 and len(watch.watch.step.evidence.batches) <= 256
     watch.close()
     assert incidents(box, writer) == []
 

@@ -1,5 +1,6 @@
 """A bad step is run again: what that finds in each kind of loop, and that it leaves no trace."""
 
+import collections
 import math
 import random
 
@@ -22,16 +23,20 @@ def found(box, writer):
     return incident["step"], first["name"], first.get("op"), incident["replay"]
 
 
-class Stateful(nn.Module):
-    """Changes all that a forward pass can, and counts its calls where no replay can undo it."""
+CALLS = collections.Counter()  # A global, which a replay's copies share with the job.
 
-    def __init__(self, calls):
+
+class Stateful(nn.Module):
+    """Changes all that a forward pass can, and counts its calls under `key`."""
+
+    def __init__(self, key):
         super().__init__()
         self.register_buffer("total", torch.zeros(4))
-        self.generator, self.count, self.calls = torch.Generator().manual_seed(0), 0, calls
+        self.generator, self.count, self.key = torch.Generator().manual_seed(0), 0, key
+        CALLS[key] = 0
 
     def forward(self, x):
-        self.calls.append(None)
+        CALLS[self.key] += 1
         self.count += 1
         self.total += torch.rand(4, generator=self.generator) + random.random() + np.random.rand()
         return x * torch.rand_like(x)
@@ -39,10 +44,10 @@ class Stateful(nn.Module):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_replay_runs_once_and_leaves_no_trace(box, writer, autocast):
-    results, calls = [], {False: [], True: []}
-    for watched in calls:
+    results = []
+    for watched in (False, True):
         random.seed(0), np.random.seed(0)
-        state = Stateful(calls[watched])
+        state = Stateful(watched)
         model = net(length=length, drop=nn.Dropout(), state=state, norm=nn.BatchNorm1d(4))
         with torch.autocast("cpu", enabled=autocast):
             losses = train(model, data(0.0)[: BAD + 1], watched=watched)
@@ -55,15 +60,14 @@ def test_a_replay_runs_once_and_leaves_no_trace(box, writer, autocast):
         )
         results.append((losses, model.state_dict(), gradients, draws, state.count))
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
-    assert len(calls[True]) == len(calls[False]) + 1
+    assert CALLS[True] == CALLS[False] + 1
     assert found(box, writer) == (BAD, "length", "sqrt", "reproduced")
 
 
 @pytest.mark.parametrize(("replay", "extra"), [(True, 1), (False, 0)])
 def test_lasting_damage_is_replayed_once_or_never(box, writer, replay, extra):
-    calls = []
-    train(net(state=Stateful(calls), unit=unit), data(0.0), replay=replay)
-    assert len(calls) == STEPS + extra
+    train(net(state=Stateful("lasting"), unit=unit), data(0.0), replay=replay)
+    assert CALLS["lasting"] == STEPS + extra
     assert found(box, writer)[1:3] == ("unit", "div" if replay else None)
 
 

@@ -29,7 +29,9 @@ class Watch(Protocol):
     """
 
     next_step: int
-    skipped: int
+
+    @property
+    def skipped(self) -> int: ...
 
     def inputs(self, batch: T) -> T:
         """Checks data that does not pass through the model, such as targets, and returns it."""
@@ -119,8 +121,9 @@ def watch(
         raise ValueError("skip_spikes=True needs a PyTorch optimizer, whose update it stops")
     if is_torch:
         with importing_for("torch"):
-            from summaryd._backends.torch.watch import TorchWatch
-        return TorchWatch(model, optimizers, options)
+            from summaryd._trainers import plain_torch
+            from summaryd._watch.options import Options as NewOptions
+        return plain_torch.watch(model, optimizers, NewOptions(**options._asdict()))
     with importing_for("tensorflow", "keras"):
         from summaryd._trainers.keras.on_tensorflow.loop import TapeLoop
         from summaryd._watch import options as new

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from summaryd._backends.floors import require as _require
 from summaryd._dispatch import watch as _watch
+from summaryd._trainers.lightning import Lightning as _Lightning
 from summaryd._writer.writer import SummaryWriter
 
 # The two packages have classes of their own, and a Trainer takes only those of its own package.
@@ -65,6 +66,7 @@ class Callback(_pl.Callback):
         _require(_pl.__name__.partition(".")[0])
         self._writer, self._options = writer, options
         self._watch: Any = None
+        self._trainer: Any = None
         self._own_writer: SummaryWriter | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -79,16 +81,20 @@ class Callback(_pl.Callback):
             rank = trainer.global_rank if trainer.world_size > 1 else None
             # Apart from Lightning's own event file: TensorBoard follows one file a folder.
             writer = self._own_writer = SummaryWriter(os.path.join(folder, "watch"), rank=rank)
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._trainer = _Lightning(trainer)
         self._watch = _watch(
-            pl_module, trainer.optimizers, writer=writer, scaler=scaler, **self._options
+            pl_module,
+            trainer.optimizers,
+            writer=writer,
+            scaler=self._trainer.scaler,
+            **self._options,
         )
-        self._watch.next_step = trainer.global_step
+        self._watch.next_step = self._trainer.step
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._watch.next_step = trainer.global_step
+        self._watch.next_step = self._trainer.step
         self._watch.inputs(batch)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
@@ -97,7 +103,7 @@ class Callback(_pl.Callback):
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if trainer.global_step != self._watch.next_step:  # Otherwise gradients are accumulating.
+        if self._trainer.step != self._watch.next_step:  # Otherwise gradients are accumulating.
             self._watch.step()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -114,4 +120,4 @@ class Callback(_pl.Callback):
             self._own_writer.close()
 
     def __getstate__(self) -> Mapping[str, Any]:
-        return {**vars(self), "_watch": None, "_own_writer": None}
+        return {**vars(self), "_watch": None, "_trainer": None, "_own_writer": None}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numbers
 import os
-import sys
 from typing import Any
 
 import transformers as _transformers
@@ -12,6 +11,7 @@ import transformers as _transformers
 from summaryd import _native
 from summaryd._backends.floors import require as _require
 from summaryd._dispatch import watch as _watch
+from summaryd._trainers.transformers import Transformers as _Transformers
 from summaryd._writer.writer import SummaryWriter
 
 __all__ = ["Callback"]
@@ -30,7 +30,6 @@ class Callback(_transformers.TrainerCallback):
         self._writer, self._options = writer, options
         self._owns_writer = writer is None
         self._watch: Any = None
-        self._accelerator: Any = None
 
     def _open(self, args: Any) -> SummaryWriter:
         if self._writer is None:
@@ -40,23 +39,22 @@ class Callback(_transformers.TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
-        accelerator = getattr(_calling_trainer(), "accelerator", None)
-        scaler = getattr(accelerator, "scaler", None)
+        trainer = _Transformers.calling_trainer()
+        adapter = None if trainer is None else _Transformers(trainer)
         self._watch = _watch(
             kwargs["model"],
             kwargs["optimizer"],
             writer=self._open(args),
-            scaler=scaler,
+            scaler=adapter and adapter.scaler,
             **self._options,
         )
         self._watch.next_step = state.global_step
-        if accelerator is None:
+        if adapter is None:
             _native.warn("the callback found no Trainer, so it cannot see the loss")
-            return
-        # No event carries the loss, but every way of computing it ends here.
-        backward, watch = accelerator.backward, self._watch
-        accelerator.backward = lambda loss, **options: backward(watch.loss(loss), **options)
-        self._accelerator = accelerator
+        else:
+            self._watch.watch.undo.enter_context(
+                adapter.hear_losses(self._watch.watch.check_losses)
+            )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._watch.step(step=state.global_step - 1)
@@ -79,18 +77,6 @@ class Callback(_transformers.TrainerCallback):
             self._writer.close()
 
     def _close(self) -> None:
-        if self._accelerator is not None:
-            del self._accelerator.backward
-        if self._watch is not None:
-            self._watch.close()
-        self._watch = self._accelerator = None
-
-
-def _calling_trainer() -> Any:
-    """A callback is not given its trainer, so this looks for it among the callers."""
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if isinstance(owner := frame.f_locals.get("self"), _transformers.Trainer):
-            return owner
-        frame = frame.f_back
-    return None
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            watch.close()

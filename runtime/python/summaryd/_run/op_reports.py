@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 from summaryd._run import settings
-from summaryd._watch import origins, replays
-from summaryd._watch.engine import Engine, Options
-from summaryd._watch.step_log import StepLog
+from summaryd._watch import examine, origins
+from summaryd._watch.backend import Backend
+from summaryd._watch.options import Options
+from summaryd._watch.watch import Watch
 from summaryd._writer import port
 
 _MAX_REPORTS = 20
@@ -26,7 +28,7 @@ def report(found: list[origins.Origin], place: origins.Place, step: int | None =
             module=f"{os.path.basename(place.source[0])}:{place.source[1]}"
         )
     writer = settings.writer()
-    with Engine([], Options(writer), StepLog()) as watch:
-        watch.next_step = port.Port(writer).current_step() if step is None else step
-        watch.open()
-        replays.blame(watch, origin, None).fatal = True
+    step = port.Port(writer).current_step() if step is None else step
+    with contextlib.closing(Watch([], Options(writer=writer), lambda _: Backend())) as watch:
+        watch.numbers.next, watch.step.is_examined = step, True
+        examine.blame(watch.step, watch.sites, origin, None)

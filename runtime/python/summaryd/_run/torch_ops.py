@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import re
 import sys
 import threading
@@ -13,22 +12,27 @@ from torch import Tensor
 from torch.optim import optimizer as torch_optimizer
 
 from summaryd import _native
-from summaryd._backends.torch import calls, internals, ops, tensors
+from summaryd._backends.torch import internals, ops, tensors
+from summaryd._process import patches
+from summaryd._process.guard import Guard
 from summaryd._run import op_reports, settings
 from summaryd._watch.checks import Phase
 from summaryd._watch.origins import Origin, Place
+from summaryd._watch.watch import tell_newest_writer
 
+_OPS = "the ops of PyTorch are no longer checked"
+_guard = Guard(tell_newest_writer)
 _updates: collections.Counter[int] = collections.Counter()  # By the id of the optimizer.
 # After its first result, such an op returns logarithms for its backward pass, which may be -Inf.
 _HAS_WORKSPACE = re.compile("ctc_loss|scaled_dot_product")
 
 
-class _Tracer(ops.OpTracer):
+class _Tracer(ops.GuardedTracer):
     def __init__(self) -> None:
-        super().__init__(lambda tensor: None)
+        super().__init__(lambda tensor: None, _guard, _OPS)
 
     def is_paused(self) -> bool:
-        return calls.replaying is not None
+        return super().is_paused() or _native.is_replaying()
 
     def here(self, op: str) -> Place:
         source = ops.source_of(sys._getframe(1))
@@ -47,32 +51,32 @@ class _Tracer(ops.OpTracer):
             return
 
         # A derivative such as that of norm() divides by 0, and then overwrites those places.
-        def report_if_it_lasts(gradients: Any, _: Any) -> None:
+        def report_if_it_lasts(gradients: Any) -> None:
             is_unreadable = any(map(internals.is_transformed, tensors.tensors_in(gradients)))
             if is_unreadable or tensors.kinds_in(gradients):
                 op_reports.report(origins, place, step)
 
-        node.register_hook(report_if_it_lasts)
+        node.register_hook(lambda made, _: _guard.run(_OPS, report_if_it_lasts, made))
 
 
 def install() -> None:
     internals.import_compiler()
     internals.eagerly().__enter__()
-    torch_optimizer.register_optimizer_step_post_hook(lambda one, *_: _updates.update([id(one)]))
-    start = threading.Thread.start
+    torch_optimizer.register_optimizer_step_post_hook(lambda one, *_: _guard.run(_OPS, _count, one))
 
     # Each thread has its own stack of modes.
-    @functools.wraps(start)
-    def start_traced(thread: Any) -> None:
-        run = thread.run
-
-        def traced() -> None:
-            del thread.run
+    def start(original: Any, thread: Any) -> None:
+        def run(original_run: Any) -> None:
+            patch.undo()
             with _Tracer():
-                run()
+                original_run()
 
-        thread.run = traced
-        start(thread)
+        patch = patches.wrap(thread, "run", run)
+        original(thread)
 
-    threading.Thread.start = start_traced  # type: ignore[method-assign,assignment]
+    patches.wrap(threading.Thread, "start", start)
     _Tracer().__enter__()
+
+
+def _count(optimizer: Any) -> None:
+    _updates[id(optimizer)] += 1

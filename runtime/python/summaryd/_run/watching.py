@@ -6,33 +6,16 @@ import functools
 from typing import Any
 
 from summaryd._backends.floors import importing_for
-from summaryd._process.errors import warn_once
 from summaryd._run import settings
 
 
 def torch(module: Any) -> None:
-    if not settings.WATCHES:
-        with importing_for("torch"):
-            from summaryd._run import torch_ops
-        torch_ops.install()
-        return
-
-    def telling(method: Any) -> Any:
-        @functools.wraps(method)
-        def tell(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            method(optimizer, *args, **kwargs)
-            try:
-                with importing_for("torch"):
-                    from summaryd._run import torch_watch
-            except RuntimeError as error:
-                warn_once(f"--watch cannot watch this script: {error}")
-            else:
-                torch_watch.add(optimizer)
-
-        return tell
-
-    for name in ("__init__", "__setstate__"):  # The second is for a copy, or one from a pickle.
-        setattr(module.optim.Optimizer, name, telling(getattr(module.optim.Optimizer, name)))
+    with importing_for("torch"):
+        if settings.WATCHES:
+            from summaryd._run.torch_watch import install
+        else:
+            from summaryd._run.torch_ops import install
+    install()
 
 
 def tensorflow(module: Any) -> None:

@@ -1,44 +1,158 @@
-"""One pair of global module hooks, which tells each watch of the calls of modules.
+"""Tells each watch of the calls of its modules, through one patch of `Module.__call__`.
 
-Hooks on the modules themselves would be copied by deepcopy, break torch.save, and turn off the
-Transformer's fast path.
+Hooks on the modules would be copied by deepcopy, break torch.save, and turn off the Transformer's
+fast path. Global hooks would send each call another way through PyTorch, which moves its warnings.
 """
 
 from __future__ import annotations
 
-import sys
-import warnings
-from types import FrameType
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 
-from summaryd._backends.torch import internals
+from summaryd._backends.torch import internals, modes
+from summaryd._process import patches
+from summaryd._process.guard import Guard, guarded
+from summaryd._watch import watch
 
-_COMPILE_WARNING = r"Using `torch.compile\(module\)` when there are global hooks"
+_ROUTING = "the calls of modules are no longer seen, so no layer is checked and no step is replayed"
+
+
+class Call(Protocol):
+    """A running call of a watched module."""
+
+    @property
+    def listener(self) -> Listener: ...
 
 
 class Listener(Protocol):
-    def enter(self, module: nn.Module, args: tuple[Any, ...], frame: FrameType) -> None:
-        """`frame` is that of the call. It has the `kwargs`, which no global hook is given."""
+    """Its methods are guarded. Those that return None have no interest in the call."""
 
-    def leave(self, module: nn.Module, args: Any, frame: FrameType, output: Any) -> None: ...
+    def module_ids(self) -> list[int]: ...
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Call | None: ...
+    def enter_inner(self, outer: Any, module: nn.Module) -> Call | None:
+        """For a call inside `outer`. Returns `outer` to pass over one of its own modules."""
 
-
-_listeners: list[Listener] = []
-_handles: list[Any] = []
-_filters: list[Any] = []
-# While a step is replayed, this listener is the only one that is told, and taps do nothing.
-replaying: Listener | None = None
+    def leave(self, call: Any, args: Any, kwargs: Any, output: Any) -> None: ...
 
 
-def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+class _Thread(threading.local):
+    call: Any = None  # The innermost running call of a watched module.
+    # A replay takes the original function, the module, the args and the kwargs of each call.
+    replay: Callable[[Any, nn.Module, Any, Any], Any] | None = None
+
+
+thread = _Thread()
+
+
+class _Router:
+    def __init__(self) -> None:
+        self.guard = Guard(watch.tell_newest_writer)
+        self.listeners: dict[Listener, None] = {}
+        self.by_module: dict[int, Listener] = {}  # A shared module goes to the newest listener.
+        self.observers: list[Callable[[nn.Module], object]] = []
+        self._patch: patches.Patch | None = None
+        self._lock = threading.RLock()
+
+    def update_patch(self) -> None:
+        with self._lock:
+            is_needed = bool(self.listeners or self.observers)
+            if is_needed and self._patch is None:
+                self._patch = _patch_calls()
+            elif not is_needed and self._patch is not None:
+                self._patch.undo()
+                self._patch = None
+
+    @guarded(_ROUTING)
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Call | None, list[Any]]:
+        """Returns the watched call, and the tapes that wait for the call's end."""
+        if watch.dropped:
+            watch.close_dropped()
+        for observer in tuple(self.observers):
+            observer(module)
+        keys = id(module), id(unwrapped(module)), internals.original_of(module)
+        listener = next(filter(None, map(self.by_module.get, keys)), None)
+        call = listener.enter(module, args, kwargs) if listener else None
+        return call, modes.enter_module(module, args, kwargs)
+
+    @guarded(_ROUTING)
+    def leave(self, tapes: list[Any], output: Any) -> None:
+        modes.leave_module(tapes, output)
+
+
+_router = _Router()
+
+
+def _patch_calls() -> patches.Patch:
+    original: Any = nn.Module.__call__
+
+    # It does not use `patches.wrap`, whose second frame would count against the recursion limit.
+    @functools.wraps(original)
+    @patches.unseen
+    def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # torch.compile traces up to here, finds nothing to do, and so leaves no guard or break.
+        if internals.is_being_compiled() or not patch.is_on or internals.is_in_traced_code():
+            return original(module, *args, **kwargs)
+        if thread.replay is not None:
+            return thread.replay(original, module, args, kwargs)
+        outer, tapes, output = thread.call, None, None
+        call = outer and outer.listener.enter_inner(outer, module)
+        if call is None:
+            call, tapes = _router.enter(module, args, kwargs) or (None, None)
+        try:
+            thread.call = call or outer
+            return (output := original(module, *args, **kwargs))
+        finally:
+            thread.call = outer
+            if call is not None and call is not outer:
+                call.listener.leave(call, args, kwargs, output)
+            if tapes is not None:
+                _router.leave(tapes, output)
+
+    internals.never_compile(wrapper)
+    patch = patches.Patch(nn.Module, "__call__", wrapper)
+    return patch
+
+
+def note_modules(listener: Listener) -> None:
+    """Call it again when the listener's modules have changed."""
+    _router.by_module.update(dict.fromkeys(listener.module_ids(), listener))
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    _router.listeners[listener] = None
+    try:
+        note_modules(listener)
+        _router.update_patch()
+        yield
+    finally:
+        del _router.listeners[listener]
+        by_module = _router.by_module
+        freed = {key for key, owner in by_module.copy().items() if owner is listener}
+        for key in freed:
+            by_module.pop(key, None)
+        for other in tuple(_router.listeners):
+            by_module.update(dict.fromkeys(freed.intersection(other.module_ids()), other))
+        _router.update_patch()
+
+
+def observe(observer: Callable[[nn.Module], object], on: bool) -> None:
+    """An observer hears of a call before any watch does, and so may open a watch for it."""
+    others = [other for other in _router.observers if other != observer]
+    _router.observers = others + [observer] * on
+    _router.update_patch()
+
+
+def named_modules(model: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
     """The modules, named as they would be with nothing compiled."""
     return [
         (internals.without_wrappers(name), module)
-        for name, module in model.named_modules()
+        for name, module in model.named_modules(prefix=prefix)
         if internals.uncompiled(module) is module
     ]
 
@@ -47,38 +161,3 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """The module that torch.compile's wrapper or nn.DataParallel runs."""
     module = internals.uncompiled(module)
     return internals.uncompiled(module.module) if isinstance(module, nn.DataParallel) else module
-
-
-# Under torch.compile each hook is traced, finds nothing to do, and so leaves no guard or break.
-def _before(module: nn.Module, args: tuple[Any, ...]) -> None:
-    if torch.compiler.is_compiling() or internals.is_jit_tracing():
-        return
-    for listener in (replaying,) if replaying else _listeners:
-        listener.enter(module, args, sys._getframe(1))
-
-
-def _after(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-    if torch.compiler.is_compiling() or internals.is_jit_tracing():
-        return
-    for listener in (replaying,) if replaying else _listeners:
-        listener.leave(module, args, sys._getframe(1), output)
-
-
-def listen(listener: Listener, first: bool = False) -> None:
-    """A listener that is `first` may add and remove the others while it is told of a call."""
-    _listeners.insert(0 if first else len(_listeners), listener)
-    if not _handles:
-        _handles.append(torch_module.register_module_forward_pre_hook(_before))
-        _handles.append(torch_module.register_module_forward_hook(_after, always_call=True))
-        # It warns of hooks that fire twice, which ours expect.
-        warnings.filterwarnings("ignore", _COMPILE_WARNING)
-        _filters.append(warnings.filters[0])
-
-
-def forget(listener: Listener) -> None:
-    _listeners.remove(listener)
-    while _handles and not _listeners:
-        _handles.pop().remove()
-    while _filters and not _listeners:
-        if (ours := _filters.pop()) in warnings.filters:
-            warnings.filters.remove(ours)  # type: ignore[attr-defined]

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from summaryd import _native
 from summaryd._backends.torch import calls, evidence, internals, tensors
 from summaryd._watch import activations as _activations
+from summaryd._watch import nested
 
 
 class Activations(_activations.Activations):
     def tensors(self) -> dict[str, Tensor]:
-        flat = (leaf for name, value in self.items() for leaf in tensors.leaves(value, name))
+        flat = (leaf for name, value in self.items() for leaf in nested.leaves(value, name, Tensor))
         return {name: value for name, value in flat if isinstance(value, Tensor)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -34,21 +36,17 @@ def capture_modules(
 ) -> Iterator[Activations]:
     named = calls.named_modules(model)
     named = named[1:] or [(type(named[0][1]).__name__, named[0][1])]
-    matches = _activations.matcher(names)
-    kinds = nn.Module if types is None else types if isinstance(types, type) else tuple(types)
-    chosen = [
-        (name, module) for name, module in named if matches(name) and isinstance(module, kinds)
-    ]
+    asked = _activations.Filter(names, types, nn.Module)
+    chosen = [(name, module) for name, module in named if asked.wants(name, module)]
     if not chosen:
-        some = ", ".join(name for name, _ in named[:5])
-        raise ValueError(f"no module matches those names and types; the model's begin with {some}")
+        asked.refuse([name for name, _ in named])
 
     activations = Activations()
 
     def keep(name: str, output: Any) -> None:
         # A checkpoint and a replay run the modules again.
-        if not internals.in_backward() and not calls.replaying:
-            copy = internals.map_tensors(lambda tensor: tensor.detach().clone(), output)
+        if not internals.in_backward() and not _native.is_replaying():
+            copy = nested.replace(lambda tensor: tensor.detach().clone(), output, Tensor)
             activations._add(name, copy)
 
     with contextlib.ExitStack() as stack:

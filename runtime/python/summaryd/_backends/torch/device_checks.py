@@ -17,7 +17,7 @@ from summaryd import _native
 from summaryd._backends.torch import device, internals, tensors
 from summaryd._backends.torch.device_copy import describe_failure
 from summaryd._watch.checks import Check, Site
-from summaryd._watch.step_log import StepLog
+from summaryd._watch.step import Step
 
 _GROUPS_PER_COPY = 256
 
@@ -38,8 +38,8 @@ class Probe:
 
 
 class DeviceChecks:
-    def __init__(self, log: StepLog) -> None:
-        self._log = weakref.proxy(log)
+    def __init__(self, step: Step) -> None:
+        self._step = weakref.proxy(step)
         self._unsent: collections.deque[_Group] = collections.deque()
         self._awaited: set[int] = set()  # The orders of the groups that have not arrived.
         # For each bad check that is not counted: its tensor, and that tensor's version then.
@@ -49,13 +49,13 @@ class DeviceChecks:
         return not self._awaited
 
     def known_through(self) -> float:
-        return min(self._awaited, default=math.inf)
+        return min(self._awaited.copy(), default=math.inf)
 
     def add(self, check: Check, part: Tensor, whole: Tensor) -> None:
         """Checks one of the `float_parts` of `whole`."""
         seen = weakref.ref(whole), internals.version_of(whole)
         self._add_one(
-            self._log.trace, check.site.number, part, lambda _, x: self._note(check, x, seen)
+            self._step.trace, check.site.number, part, lambda _, x: self._note(check, x, seen)
         )
 
     def probe(self, probe: Probe, part: Tensor) -> None:
@@ -94,7 +94,7 @@ class DeviceChecks:
             for m in members
         ]
 
-        sites, trace = [member.site.number for member in members], self._log.trace
+        sites, trace = [member.site.number for member in members], self._step.trace
 
         def take(numbers: list[float]) -> None:
             count = len(sites)
@@ -117,8 +117,8 @@ class DeviceChecks:
         self, check: Check, stats: _native.Stats, seen: tuple[weakref.ref[Tensor], int | None]
     ) -> None:
         check.uncounted = stats.size != 1
-        self._log.add(check, stats)
-        if check.uncounted and check in self._log.bad:
+        self._step.add(check, stats)
+        if check.uncounted and check in self._step.bad:
             self.uncounted[check] = seen
 
     def read(self, numbers: list[Tensor], take: Callable[[list[float]], object]) -> None:
@@ -143,10 +143,10 @@ class DeviceChecks:
                 stacks = [torch.stack([x for g in row for x in g.numbers]) for row in rows]
                 copy = device.Copy(*stacks)
             except RuntimeError as error:  # The job's own next op will raise it too.
-                self._log.lost = describe_failure(error)
+                self._step.lost = describe_failure(error)
                 continue
             takers = [[(len(g.numbers), g.take, g.order) for g in row] for row in rows]
-            self._log.expect(copy, functools.partial(self._receive, takers))
+            self._step.expect(copy, functools.partial(self._receive, takers))
 
     def _receive(self, takers: list[list[tuple[int, Any, int]]], host: list[Tensor]) -> None:
         for row, stack in zip(takers, host, strict=True):

@@ -7,18 +7,22 @@ of `watch`, and not in the middle of training.
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
+from types import CellType, FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _device, _python_dispatch, _pytree
 
+from summaryd._process import patches
+
 DispatchMode: Any = _python_dispatch.TorchDispatchMode
-map_tensors = functools.partial(_pytree.tree_map_only, Tensor)
+_frames: Any = torch._C._dynamo.eval_frame
+# False whenever it really runs. The compiler takes it for True, and only on its own thread.
+is_being_compiled = torch.compiler.is_dynamo_compiling
 # Autograd numbers its nodes in the order in which a thread makes them.
 next_node_number = torch._C._autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
@@ -49,14 +53,46 @@ def forbids_graph_breaks() -> bool:
     return bool(tracer.one_graph)
 
 
-def never_compile_alone(function: Any) -> None:
-    """torch.compile may inline it, but makes no graph of it or its callees after a graph break."""
-    from torch._dynamo import eval_frame
+def is_in_traced_code() -> bool:
+    """Whether torch.jit is tracing, or a compiled function is running on this thread."""
+    return bool(is_jit_tracing() or _compiler_callback() or torch.compiler.is_compiling())
 
-    frames: Any = eval_frame
-    if hasattr(frames, "FrameExecStrategy"):  # PyTorch 2.5 has none.
-        skips = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP)
-        frames.set_code_exec_strategy(function.__code__, skips)
+
+def _swap_compiler_callback() -> Any:
+    callback = _frames.set_eval_frame(None)
+    _frames.set_eval_frame(callback)
+    return callback
+
+
+_compiler_callback = getattr(_frames, "get_eval_frame_callback", _swap_compiler_callback)
+
+
+def never_compile(function: Any, or_its_callees: bool = False) -> None:
+    """torch.compile may inline it, but makes no graph of it when it runs after a graph break."""
+    code = getattr(function, "__code__", function)
+    if not hasattr(_frames, "set_code_exec_strategy"):  # Before 2.7.
+        _frames.skip_code(code)
+        return
+    action = _frames._FrameAction
+    callees = action.SKIP if or_its_callees else action.DEFAULT
+    _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(action.SKIP, callees))
+
+
+for _function in (is_in_traced_code, _swap_compiler_callback, is_being_compiled):
+    never_compile(_function)
+
+
+def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function runs eagerly. In compiled code, its call is a graph break."""
+    return torch.compiler.disable(function)  # type: ignore[no-untyped-call,no-any-return]
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> patches.Patch:
+    """Like `patches.wrap`, for a function that compiled code may call after a graph break."""
+    patch = patches.wrap(owner, name, around)
+    never_compile(around)
+    never_compile(getattr(owner, name))
+    return patch
 
 
 def in_backward() -> bool:
@@ -103,7 +139,7 @@ def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
     Returns None if the subclass does not say.
     """
     kind = type(tensor)
-    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__:  # It has memory of its own.
+    if not is_wrapper(tensor):
         with torch._C.DisableTorchFunctionSubclass():
             return [tensor.as_subclass(Tensor)]
     if kind.__name__ == "AsyncCollectiveTensor" and not getattr(tensor, "completed", False):
@@ -159,8 +195,51 @@ def buffers_of(module: nn.Module) -> Any:
     return module._buffers
 
 
-def set_state_dicts(module: nn.Module, parameters: dict[str, Any], buffers: dict[str, Any]) -> None:
-    vars(module).update(_parameters=parameters, _buffers=buffers)
+def has_children(module: nn.Module) -> bool:
+    return bool(module._modules)
+
+
+def is_made(module: nn.Module) -> bool:
+    return "_modules" in vars(module)
+
+
+def children_of(module: nn.Module) -> list[nn.Module]:
+    return [child for child in module._modules.values() if child is not None]
+
+
+def parameter_ids(module: nn.Module) -> set[int]:
+    """Of its own parameters and its descendants'. Its class may have redefined `parameters`."""
+    found: set[int] = set()
+    seen, unvisited = {id(module)}, [module]
+    while unvisited:
+        if is_made(one := unvisited.pop()):
+            found.update(id(x) for x in one._parameters.values() if x is not None)
+            new = [child for child in children_of(one) if id(child) not in seen]
+            seen.update(map(id, new))
+            unvisited += new
+    return found
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is a subclass that keeps its values in other tensors."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def like(tensor: Tensor, values: Tensor, needs_gradient: bool) -> Tensor:
+    """A new leaf with those values, and with the tensor's class and attributes."""
+    if is_wrapper(tensor):
+        made = values.requires_grad_(needs_gradient)
+    else:
+        with torch._C.DisableTorchFunctionSubclass():
+            made = Tensor._make_subclass(type(tensor), values, needs_gradient)
+    for name, value in vars(tensor).items():
+        vars(made).setdefault(name, value)
+    return made
+
+
+def has_hook(tensor: Tensor, handle: Any) -> bool:
+    """Whether the handle is that of a hook which runs when this tensor's gradient is ready."""
+    return handle is not None and handle.id in (tensor._post_accumulate_grad_hooks or ())
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
@@ -178,10 +257,6 @@ def without_wrappers(name: str) -> str:
 def compiled_call_of(module: nn.Module) -> Any:
     """What `module.compile()` has made, or None."""
     return getattr(module, "_compiled_call_impl", None)
-
-
-def set_compiled_call(module: nn.Module, call: Any) -> None:
-    module._compiled_call_impl = call
 
 
 def import_compiler() -> None:
@@ -243,6 +318,43 @@ def unhooked_copy(optimizer: Any) -> Any:
     return copy
 
 
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+_STEP_CELL = _STEP_WRAPPER.co_freevars.index("func")
+
+
+def cell_of_step(optimizer: Any) -> CellType:
+    """Holds the function that the optimizer's `step` calls between its hooks.
+
+    A scheduler keeps its own reference to `step`, so a patch of the class would be passed by.
+    """
+    for kind in type(optimizer).__mro__:
+        function = vars(kind).get("step")
+        while function is not None:
+            if getattr(function, "__code__", None) is _STEP_WRAPPER:
+                return function.__closure__[_STEP_CELL]  # type: ignore[no-any-return]
+            function = getattr(function, "__wrapped__", None)
+    raise TypeError(f"the step of {type(optimizer).__name__} has no hooks")
+
+
+def is_in_outer_step(hook: FrameType | None, optimizer: Any) -> bool:
+    """Whether the optimizer's hook was called by a `step` that runs inside another of its own."""
+    if (
+        sum(getattr(vars(kind).get("step"), "hooked", False) for kind in type(optimizer).__mro__)
+        < 2
+    ):
+        return False
+    steps = 0
+    while hook is not None:
+        steps += hook.f_code is _STEP_WRAPPER and hook.f_locals["self"] is optimizer
+        hook = hook.f_back
+    return steps > 1
+
+
+def kernel_of(op: Any) -> Any:
+    """What runs the op with no Python frame, which would take the op's warnings."""
+    return getattr(op, "_op", op)
+
+
 def schema_of(op: Any) -> Any:
     """None for a higher-order op."""
     return getattr(op, "_schema", None)
@@ -281,11 +393,5 @@ def set_function_mode(mode: Any, on: bool) -> None:
         _push_function_mode(other)
 
 
-@contextlib.contextmanager
-def without_function_mode(mode: Any) -> Iterator[None]:
-    was_on = mode in _function_modes()
-    set_function_mode(mode, False)
-    try:
-        yield
-    finally:
-        set_function_mode(mode, was_on)
+def has_function_mode(mode: Any) -> bool:
+    return any(other is mode for other in _function_modes())

@@ -48,10 +48,10 @@ class TorchOrigins(Origins):
         )
 
     def places_of(self, array: Tensor, kind: int) -> Tensor:
-        return _TESTS[kind](array)
+        return _TESTS[kind](tensors.widened(array))
 
     def at(self, array: Tensor, mask: Tensor) -> Tensor:
-        return array.expand(mask.shape)[mask.to(array.device)]
+        return tensors.widened(array).expand(mask.shape)[mask.to(array.device)]
 
     def where_finite(self, array: Tensor, mask: Tensor) -> Tensor:
-        return mask & array.isfinite().to(mask.device)
+        return mask & tensors.widened(array).isfinite().to(mask.device)

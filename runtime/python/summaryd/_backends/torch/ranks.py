@@ -7,7 +7,7 @@ import datetime
 import gc
 import time
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,16 +15,13 @@ from torch.distributed.algorithms.join import Joinable
 
 from summaryd import _native
 from summaryd._backends.torch import internals
+from summaryd._backends.torch.model import Model
 from summaryd._process.errors import warn_once
+from summaryd._watch.backend import Peers, Trouble
 from summaryd._writer.port import Port
 
 _MEETING = datetime.timedelta(seconds=30)
 _watches: collections.Counter[str] = collections.Counter()  # By the name of their group.
-
-
-class Trouble(NamedTuple):
-    damaged_rank: int | None = None
-    spikes: bool = False
 
 
 def is_distributed() -> bool:
@@ -48,11 +45,11 @@ def wait_for_key(store: Any, key: str) -> bool:
     return is_there
 
 
-class Agreement:
+class Agreement(Peers):
     """Joins the watches that the ranks of `group` make in the same order."""
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
+    def __init__(self, group: Any, model: Model) -> None:
+        self._group, self._model = group, model
         self._size = dist.get_world_size(group)
         self._everyone: bool | None = None
         self._joinable: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -63,7 +60,7 @@ class Agreement:
         if self._store.add(self._key, 1) == self._size:
             self._store.compare_set(f"{self._key}/all", "", "yes")
 
-    def is_on(self) -> bool:
+    def _is_on(self) -> bool:
         """Whether every rank has this watch. Otherwise the all-reduce would hang."""
         if self._everyone is None:
             wait_for_key(self._store, f"{self._key}/all")
@@ -84,15 +81,21 @@ class Agreement:
             return False
         return self._everyone
 
-    def ask(self, damaged: bool, own: bool, spikes: bool, device: torch.device) -> Trouble:
+    def ask(self, own: Trouble) -> Trouble | None:
         """Asks all ranks in one all-reduce. It prefers a rank that made the damage."""
-        world = dist.get_world_size()
-        flag = 2 * world * (1 + own) + world - 1 - dist.get_rank() if damaged else int(spikes)
+        if not self._is_on():
+            return None
+        world, rank = dist.get_world_size(), dist.get_rank()
+        flag = 2 * world * (1 + own.is_own) + world - 1 - rank if own.damaged else int(own.spikes)
         # With offload the weights are in main memory, for which NCCL has no backend.
         kinds = internals.device_types_of(self._group or dist.group.WORLD) or ["cpu"]
+        device = next((x.device for _, x in self._model.trainable()), torch.device("cpu"))
         if "cpu" in kinds or device.type not in kinds:
             device = torch.device("cpu" if "cpu" in kinds else kinds[0])
         tensor = torch.tensor([flag], dtype=torch.int32, device=device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
         flag = int(tensor.item())
-        return Trouble(world - 1 - flag % world if flag > 1 else None, flag == 1)
+        first = world - 1 - flag % world
+        return Trouble(
+            flag > 1, flag == 1, other_rank=first if flag > 1 and first != rank else None
+        )

@@ -2,75 +2,80 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from summaryd import _native
 from summaryd._backends.torch import internals, tensors
-from summaryd._backends.torch.forward import Forward
-from summaryd._backends.torch.session import Session
-from summaryd._backends.torch.step_log import TorchLog
+from summaryd._backends.torch.layers import Call, Layers, Pass, check_again
+from summaryd._backends.torch.model import Layer
+from summaryd._backends.torch.step import TorchStep
 from summaryd._backends.torch.tape import ORDERS_PER_ENTRY
-from summaryd._watch.checks import Subject
+from summaryd._watch.checks import Site, Subject
 
 _OF_LAYERS = (Subject.OUTPUT, Subject.INNER)
 
 
-def count_survivors(log: TorchLog) -> None:
+def count_survivors(step: TorchStep) -> None:
     """Counts the tensors that are still there. A gradient is counted as it is now."""
-    uncounted = log.devices.uncounted
+    uncounted = step.devices.uncounted
     for check, (reference, version) in list(uncounted.items()):
-        if (tensor := reference()) is None or check not in log.bad:
+        if (tensor := reference()) is None or check not in step.bad:
             continue
         is_same = check.site.subject is Subject.GRADIENT or internals.version_of(tensor) == version
         if is_same and (stats := tensors.bad_stats(tensor)):
-            log.bad[check], check.uncounted = stats, False
+            step.bad[check], check.uncounted = stats, False
             del uncounted[check]
 
 
 class LayerRecount:
     """Checks the layers during a replay, since their first outputs are gone or were not checked."""
 
-    def __init__(self, session: Session, forward: Forward) -> None:
-        self._session, self._forward = session, forward
-        self._log = TorchLog(waits=True)
-        self._log.input_sites = session.log.input_sites
-        self._entry_order = self._started = 0
+    def __init__(self, layers: Layers, step: TorchStep) -> None:
+        self._layers, self._step = layers, step
+        self._again = TorchStep(reads_at_once=True)
+        self._call: Call | None = None
+        self._entry_order = self._started = self._placed = 0
 
-    def enter(self, module: nn.Module, args: Any, frame: FrameType, entry_order: int) -> None:
+    def enter(
+        self,
+        layer: Layer,
+        module: nn.Module,
+        inputs: Any,
+        entry_order: int,
+        site_of: Callable[[Tensor], Site | None],
+    ) -> None:
         if entry_order != self._entry_order:
             self._entry_order, self._started = entry_order, _native.next_order()
-        with self._in_place_of_the_steps_log():
-            self._forward.recheck_enter(module, args, frame)
+        for tensor in tensors.tensors_in(inputs) if self._call is None else ():
+            site = site_of(tensor)
+            check_again(
+                self._again, tensor, site if site and site.subject is Subject.INPUT else None
+            )
+        self._call = Call(self._layers, layer, module, self._call, Pass(evaluating=False))
 
-    def leave(self, module: nn.Module, args: Any, frame: FrameType, output: Any) -> None:
-        with self._in_place_of_the_steps_log():
-            self._forward.recheck_leave(module, args, frame, output)
-
-    @contextlib.contextmanager
-    def _in_place_of_the_steps_log(self) -> Iterator[None]:
-        own, self._session.log, known = self._session.log, self._log, len(self._log.bad)
-        try:
-            yield
-        finally:
-            self._session.log = own
-        for check in list(self._log.bad)[known:]:
+    def leave(self, args: Any, kwargs: Any, output: Any) -> None:
+        if (call := self._call) is None:
+            return
+        self._call = call.parent
+        self._layers.check_output(self._again, call, args, kwargs, output)
+        checks = self._again.bad_checks()
+        for check in checks[self._placed :]:
             check.order = self._as_first_run(check.order)
             check.call_order = check.call_order and self._as_first_run(check.call_order)
+        self._placed = len(checks)
 
     def _as_first_run(self, order: int) -> int:
         return self._entry_order + min(order - self._started, ORDERS_PER_ENTRY - 1)
 
     def replace_layer_checks(self) -> None:
         """For a replay that met the value again."""
-        log, found = self._session.log, self._log.bad
-        log.bad = {
+        step, found = self._step, self._again.bad
+        step.bad = {
             check: stats
-            for check, stats in log.bad.items()
+            for check, stats in step.bad.copy().items()
             if check.evaluating
             or check.site.subject not in (*_OF_LAYERS, Subject.FLOW)
             or (check.site.subject is Subject.FLOW and not check.uncounted)
@@ -79,4 +84,4 @@ class LayerRecount:
             if check.site.subject in _OF_LAYERS:
                 for given in check.given:
                     check.given_kinds |= found[given].kinds if given in found else 0
-                log.add(check, stats)
+                step.add(check, stats)

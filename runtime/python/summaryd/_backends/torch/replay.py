@@ -1,274 +1,337 @@
-"""Runs a recorded step again, eagerly and with every op checked, and leaves no trace of that."""
+"""Runs a recorded step again, on copies, eagerly and with every op checked."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import random
 import sys
-import warnings
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from summaryd import _native
-from summaryd._backends.torch import calls, evidence, internals, tensors
-from summaryd._backends.torch.forward import Forward
-from summaryd._backends.torch.ops import OpTracer, source_of
+from summaryd._backends.torch import calls, evidence, internals, ranks, tensors, updates
+from summaryd._backends.torch import tape as taping
+from summaryd._backends.torch.isolation import Copier, Isolated
+from summaryd._backends.torch.layers import Layers
+from summaryd._backends.torch.model import Layer, Model
+from summaryd._backends.torch.ops import source_of
 from summaryd._backends.torch.recount import LayerRecount
-from summaryd._backends.torch.state import State
-from summaryd._backends.torch.tape import Entry, Given, Result, Tape, map_leaves
-from summaryd._watch.checks import Phase
+from summaryd._backends.torch.step import TorchStep
+from summaryd._backends.torch.tape import Entry, Given, Result, Tape
+from summaryd._process import guard
+from summaryd._watch import nested
+from summaryd._watch.backend import Finder, NotSeen, Question
+from summaryd._watch.checks import Check, Phase, Replay, Subject
+from summaryd._watch.keeping import Shelf
 from summaryd._watch.origins import Origin, Place, likeliest
-from summaryd._watch.replays import Deadline, Unavailable
+from summaryd._watch.watch import Watch
 
 # A crash is put down to a bad value only if one of the step's last few calls took or gave it.
 _ENTRIES_BEFORE_A_CRASH = 10
+_COLLECTIVES = (
+    "the model has collectives (FSDP or SyncBatchNorm), so one rank cannot replay it alone"
+)
+_RECEIVED = "this rank only received the value, in the exchange of gradients"
+_NOT_RECORDED = (
+    "the watch saw no call of the model with gradients, as when the whole step is compiled"
+)
 
 
-def holds_collectives(model: nn.Module) -> bool:
-    return any(isinstance(m, nn.SyncBatchNorm) or internals.is_sharded(m) for m in model.modules())
+class ReplayFinder(Finder):
+    needs_old_weights = True
+
+    def __init__(
+        self,
+        watch: Watch,
+        model: Model,
+        layers: Layers,
+        shelf: Shelf,
+        after_backward: Callable[[Any], None],
+    ) -> None:
+        self._watch, self._model, self._layers = watch, model, layers
+        self._new_tape = functools.partial(Tape, watch.guard, model, shelf, after_backward)
+        self._has_collectives = ranks.is_distributed() and model.has_collectives()
+        self._tape = self._new_tape()
+        watch.undo.callback(lambda: self._tape.close())
+
+    def begin(self, step: TorchStep) -> bool:
+        """It expects an answer if the last step could have been replayed."""
+        last, self._tape = self._tape, self._new_tape()
+        last.close()
+        step.tape = self._tape
+        step.can_replay = last.has_backward and not last.gap and not self._has_collectives
+        return step.can_replay
+
+    def find(self, step: TorchStep, question: Question) -> Origin | None:
+        is_received = question.cause is not None and question.cause.exchanged
+        if is_received and step.sees_own_gradients:
+            raise NotSeen(_RECEIVED, Replay.RECEIVED)
+        step.pause_tape()
+        try:
+            origin = self._replay(step, question)
+        except NotSeen as reason:
+            raise NotSeen(f"{reason}. ops=True checks each op as it runs") from None
+        if origin is None and is_received:
+            raise NotSeen(_RECEIVED, Replay.RECEIVED)
+        return origin
+
+    def _replay(self, step: TorchStep, question: Question) -> Origin | None:
+        cause, tape, model = question.cause, self._tape, self._model
+        if internals.in_backward():
+            raise NotSeen("the update runs inside the backward pass")
+        if cause is not None and cause.phase is Phase.UPDATE and step.updated_at:
+            return self._replay_update(step, cause)
+        entries = tape.entries(question.crashed)
+        if self._has_collectives or not entries:
+            raise NotSeen(_COLLECTIVES if self._has_collectives else tape.gap or _NOT_RECORDED)
+        checks = (check for check in step.bad_checks() if not check.at_start)
+        if step.updated_at and any(check.site.subject is Subject.WEIGHT for check in checks):
+            raise NotSeen("the update has spoiled the weights. Give the watch the optimizer")
+        recount = LayerRecount(self._layers, step) if model.devices else None
+        run = _Run(model, step, recount)
+        origin = run.find_origin(tape, entries, question)
+        if origin is None and (run.gap or step.updated_at or not tape.has_backward):
+            unrecorded = "the step's loss was not computed by calls that the watch recorded"
+            raise NotSeen(run.gap or unrecorded)
+        if origin is not None and recount is not None:
+            recount.replace_layer_checks()
+        return origin
+
+    def _replay_update(self, step: TorchStep, cause: Check) -> Origin:
+        name = cause.site.name
+        weights = [
+            x for own, x in self._model.trainable() if own in (name, name.rpartition(".")[0])
+        ]
+        for weight in weights:
+            for reference, source, gradients in step.updates_run.values():
+                optimizer, gradient = reference(), gradients.get(id(weight), weight.grad)
+                # Another optimizer may have side effects, and L-BFGS needs its closure.
+                if optimizer is None or gradient is None or not updates.is_plain(optimizer):
+                    continue
+                run = _Run(self._model, step, None)
+                origin = run.find_update_origin(optimizer, weight, gradient, source)
+                if origin is not None and origin.place.op:
+                    return origin
+        raise NotSeen("the values from before the update are gone")
+
+    def reasons_to_stay_finite(self, step: TorchStep, question: Question) -> list[str]:
+        reasons = []
+        if question.cause is not None and question.cause.site.subject is Subject.GRADIENT:
+            reasons.append("a hook or the code after backward() changed the gradients")
+        if step.inner_calls == 0 and len(self._model.layers) > 1:
+            reasons.append("compiled and eager code differ")
+        return reasons
 
 
-class Replay(OpTracer):
-    def __init__(self, state: State, forward: Forward, layers: LayerRecount | None) -> None:
-        super().__init__(state.site_of)
-        self._state, self._name_of, self._layers = state, forward.name_of, layers
-        self._deadline = Deadline()
+class _Gone(Exception):
+    """An entry cannot run, since something that it took is missing."""
+
+
+class _Copier(Copier):
+    def copy_special(self, value: Any) -> Any:
+        return value if type(value) in (Result, Given) else super().copy_special(value)
+
+
+class _Run(Isolated):
+    """One replay."""
+
+    def __init__(self, model: Model, step: TorchStep, recount: LayerRecount | None) -> None:
+        def site_of(tensor: Tensor) -> Any:
+            return model.site_of(tensor) or step.input_sites.get(tensors.storage_of(tensor))
+
+        super().__init__(site_of, _Copier(step.buffers_with_old_values(model)))
+        self._model, self._recount = model, recount
         self._place = Place(None, Phase.LOSS)
-        self._modules: list[str] = []  # The names of those that are running.
+        self._layers: dict[int, Layer] = {}  # By the id of the module's copy.
+        self._running: list[str] = []  # The names of the model's modules that are.
         self._is_tracing = False
-        self._undo = contextlib.ExitStack()
-        self._own_storages: set[int] = set()
-        self._restored: set[tuple[Any, ...]] = set()
-        # By the id of a tensor that needs a gradient, the leaf that takes its place.
-        self._stand_ins: dict[int, Tensor] = {}
+        self._given: dict[int, tuple[Tensor, Tensor]] = {}  # By id: a tensor and its stand-in.
         self._unknown: set[int] = set()  # Storages that unrecorded code computed.
-        self._values: dict[int, Tensor] = {}
+        self._results: dict[Entry, list[Tensor]] = {}
         self._latest: Origin | None = None
         self.gap = ""  # Why a replay that stays finite proves nothing.
-        self.wrote_buffer = False  # Whether the op that made the value wrote it to the buffer.
-
-    def enter(self, module: nn.Module, args: tuple[Any, ...], frame: FrameType) -> None:
-        if name := self._name_of(module):
-            self._modules.append(name)
-            if self._layers is not None and not internals.in_backward():
-                with self._untraced():
-                    self._layers.enter(module, args, frame, self._place.order)
-
-    def leave(self, module: nn.Module, args: Any, frame: FrameType, output: Any) -> None:
-        if self._modules and self._modules[-1] == self._name_of(module):
-            self._modules.pop()
-            if self._layers is not None and not internals.in_backward():
-                with self._untraced():
-                    self._layers.leave(module, args, frame, output)
-
-    @contextlib.contextmanager
-    def _untraced(self) -> Iterator[None]:
-        was_tracing, self._is_tracing = self._is_tracing, False
-        try:
-            yield
-        finally:
-            self._is_tracing = was_tracing
 
     def is_paused(self) -> bool:
         return not self._is_tracing
 
     def here(self, op: str) -> Place:
-        source = source_of(sys._getframe(1), stop=Replay._traced.__code__) or self._place.source
+        source = source_of(sys._getframe(1), stop=_Run._traced.__code__) or self._place.source
         place = self._place._replace(op=op, source=source)
-        return (
-            place._replace(module=self._modules[-1], phase=Phase.FORWARD)
-            if self._modules
-            else place
-        )
-
-    def before(self, func: Any, written: list[Tensor], arguments: dict[str, Any]) -> None:
-        if "c10d" in func.namespace:
-            raise Unavailable("the step has a collective, which one rank cannot run alone")
-        self._deadline.check()
-        if isinstance(generator := arguments.get("generator"), torch.Generator):
-            self._undo.callback(generator.set_state, generator.get_state())
-        for tensor in written:
-            key = (
-                (
-                    tensors.storage_of(tensor),
-                    tensor.storage_offset(),
-                    *tensor.shape,
-                    *tensor.stride(),
-                )
-                if tensor.layout is torch.strided
-                else (id(tensor),)
-            )
-            if key[0] not in self._own_storages and key not in self._restored:
-                self._restored.add(key)
-                self._undo.callback(tensor.data.copy_, tensor.detach().clone())
+        if self._running:
+            return place._replace(module=self._running[-1], phase=Phase.FORWARD)
+        return place
 
     def after(self, results: list[Tensor], origins: list[Origin], place: Place) -> None:
-        self._own_storages.update(map(tensors.storage_of, results))
-        self._latest = (
-            likeliest(origin for origin in origins if not origin.intended) or self._latest
-        )
+        super().after(results, origins, place)
+        self._latest = likeliest(x for x in origins if not x.intended) or self._latest
+
+    def _call_module(self, original: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Takes every call of a module. The job's code may reach an original through a global."""
+        with self._tracing(False):
+            module = self.copier.copy_if_known(module)
+        layer = self._layers.get(id(module))
+        if layer is None:
+            return original(module, *args, **kwargs)
+        recount, output = None if internals.in_backward() else self._recount, None
+        self._running.append(layer.name)
+        if recount is not None:
+            with self._tracing(False):
+                order, site_of = self._place.order, self.origins.site_of
+                recount.enter(layer, module, (args, kwargs), order, site_of)
+        try:
+            return (output := original(module, *args, **kwargs))
+        finally:
+            self._running.pop()
+            if recount is not None:
+                with self._tracing(False):
+                    recount.leave(args, kwargs, output)
 
     @contextlib.contextmanager
-    def _without_a_trace(self, modules: list[nn.Module]) -> Iterator[None]:
-        """Gives the modules stand-ins for their state, and afterwards undoes every change."""
-        with self._undo as undo:
-            undo.callback(
-                evidence.set_rng_states,
-                evidence.rng_states((), (x for m in modules for x in m.parameters(recurse=False))),
-            )
-            undo.callback(random.setstate, random.getstate())
-            undo.callback(np.random.set_state, np.random.get_state())
-            undo.enter_context(warnings.catch_warnings())
-            warnings.simplefilter("ignore")  # The job has had them already.
-            old_buffers = {id(buffer): old for buffer, old in self._state.saved_buffers.values()}
-            for module in modules:
-                parameters, buffers = internals.parameters_of(module), internals.buffers_of(module)
-                if isinstance(parameters, dict):
-                    undo.callback(_set_attributes, module, dict(vars(module)))
-                    internals.set_state_dicts(
-                        module,
-                        {key: self._stand_in(x) for key, x in parameters.items()},
-                        {
-                            key: old_buffers[id(x)].clone() if id(x) in old_buffers else x
-                            for key, x in buffers.items()
-                        },
-                    )
-            undo.enter_context(internals.eagerly())
-            undo.callback(setattr, calls, "replaying", None)
-            calls.replaying = self
-            undo.enter_context(self)
+    def _tracing(self, is_on: bool) -> Iterator[None]:
+        was_tracing, self._is_tracing = self._is_tracing, is_on
+        try:
             yield
+        finally:
+            self._is_tracing = was_tracing
 
-    def _stand_in(self, tensor: Any) -> Any:
-        """A new leaf with the same memory, so that the job's gradients and hooks are untouched."""
-        if tensor is None or not tensor.requires_grad or nn.parameter.is_lazy(tensor):
-            return tensor
-        if id(tensor) not in self._stand_ins:
-            is_parameter = isinstance(tensor, nn.Parameter)
-            leaf = (
-                nn.Parameter(tensor.detach()) if is_parameter else tensor.detach().requires_grad_()
-            )
-            vars(leaf).update(vars(tensor))
-            self._stand_ins[id(tensor)] = leaf
-        return self._stand_ins[id(tensor)]
+    def _traced(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._tracing(True):
+            return function(*args, **kwargs)
 
-    def find_origin(
-        self, model: nn.Module, tape: Tape, gradients_count: bool, buffer: str | None, crashed: bool
-    ) -> Origin | None:
+    @contextlib.contextmanager
+    def _on_copies(self) -> Iterator[None]:
+        copies = self.copier.copy([module for _, module in self._model.modules()])
+        layers = (layer for layer, _ in self._model.modules())
+        self._layers = dict(zip(map(id, copies), layers, strict=True))
+        with torch.inference_mode(False), self.running(self._model.devices):
+            try:
+                calls.thread.replay = self._call_module
+                yield
+            finally:
+                calls.thread.replay = None
+
+    def find_origin(self, tape: Tape, entries: list[Entry], question: Question) -> Origin | None:
         """Returns the origin of the first loss or gradient that is not finite.
 
-        With `buffer`, that buffer counts too. With `crashed`, so does a value that the job's last
-        calls met. Returns None if all stays finite.
+        A buffer that the checks blame counts too, and after a crash so does a value that the job's
+        last calls met. Returns None if all stays finite.
         """
-        self.gap = tape.gap
-        last_use = _last_uses(tape.entries)
-        others = [e.function for e in tape.entries if isinstance(e.function, nn.Module)]
-        modules = list(dict.fromkeys(m for root in (model, *others) for m in root.modules()))
+        self.gap, cause = tape.gap, question.cause
+        last_use = {parent: entry for entry in entries for parent in entry.parents}
         suspect = None
-        with self._without_a_trace(modules):
-            for index, entry in enumerate(tape.entries):
-                is_current = index >= tape.first_current
-                is_near_end = crashed and index >= len(tape.entries) - _ENTRIES_BEFORE_A_CRASH
+        with self._on_copies():
+            buffer = cause if cause and cause.site.subject is Subject.BUFFER else None
+            for index, entry in enumerate(entries):
+                is_current = entry.order >= tape.first_current
                 try:
-                    args, kwargs = map_leaves(self._resolve, entry.arguments)
-                except KeyError:  # An entry that it depends on has failed.
+                    function, (args, kwargs) = self._resolve((entry.function, entry.arguments))
+                except _Gone:
                     continue
                 self._place = Place(None, Phase.LOSS, "", entry.source, entry.batch, entry.order)
                 origin = None
-                if entry.function is None or entry.is_backward:
+                if function is None or entry.is_backward:
                     origin = self._origin_of(args[0]) if is_current else None
-                    if origin is None and entry.is_backward and is_current and gradients_count:
+                    differentiates = entry.is_backward and question.counts(Subject.GRADIENT)
+                    if origin is None and is_current and differentiates:
                         origin = self._backward(entry, args, kwargs)
                 else:
-                    output, failed = self._call(entry, args, kwargs)
-                    if buffer is not None:
-                        values = dict(self._state.buffers())[buffer]
-                        origin = self._origin_of(values)
-                        self.wrote_buffer = (
-                            origin is not None and origin.storage == tensors.storage_of(values)
-                        )
+                    output, failed = self._call(entry, function, args, kwargs)
+                    origin = self._origin_in_buffer(buffer) if buffer else None
                     # Where the loss cannot be followed, a NaN that the model gave is the best lead.
-                    if self.gap and is_current and isinstance(entry.function, nn.Module):
-                        made = self._origin_of(output) if suspect is None else None
-                        suspect = made if made and made.place.op and made.stats.nan else suspect
-                    if is_near_end:
-                        met = self._origin_of((args, kwargs, output)) or (
-                            self._latest if failed else None
-                        )
+                    is_cut = self.gap or not tape.has_backward
+                    if is_cut and is_current and entry.is_module and suspect is None:
+                        made = self._origin_of(output)
+                        suspect = made if made and made.place.op and made.stats.nan else None
+                    if question.crashed and index >= len(entries) - _ENTRIES_BEFORE_A_CRASH:
+                        met = self._origin_of((args, kwargs, output))
+                        met = met or (self._latest if failed else None)
                         suspect = met if met and not met.intended else suspect
                 if origin is not None:
-                    if self._if_known(origin):
+                    if self._is_explained(origin):
                         return origin
                     break
-                self._values = {n: x for n, x in self._values.items() if last_use.get(n, 0) > index}
-        return suspect and self._if_known(suspect)
+                for done in (x for x in (entry, *entry.parents) if last_use.get(x, x) is entry):
+                    self._results.pop(done, None)
+        return suspect if suspect and self._is_explained(suspect) else None
 
-    def _if_known(self, origin: Origin) -> Origin | None:
+    def _origin_in_buffer(self, check: Check) -> Origin | None:
+        for layer, module in self._model.modules():
+            for key, values in internals.buffers_of(self.copier.copy(module)).items():
+                if layer.prefix + key == check.site.name and values is not None:
+                    origin = self._origin_of(values)
+                    storage = tensors.storage_of(self.current(values))
+                    if origin is not None and origin.storage == storage:
+                        origin.site = check.site
+                    return origin
+        return None
+
+    def _is_explained(self, origin: Origin) -> bool:
         if not origin.place.op and origin.storage in self._unknown:
             self.gap = self.gap or "the value came from code that ran before the model was called"
-            return None
-        return origin
+            return False
+        return True
 
-    def _resolve(self, value: Any) -> Any:
-        if isinstance(value, Result):
-            return self._values[value.number]
-        if not isinstance(value, Given):
-            return value
-        if (
-            value.version != internals.version_of(value.tensor)
-            and value.tensor.numel() > 1
-            and not isinstance(value.tensor, nn.Parameter)
-        ):
+    def _resolve(self, recorded: Any) -> Any:
+        copy = self.copier.copy(recorded)
+        return nested.replace(self._value_of, copy, (Result, Given), objects=True)
+
+    def _value_of(self, reference: Result | Given) -> Any:
+        if isinstance(reference, Result):
+            results = self._results.get(reference.entry, ())
+            if reference.number >= len(results):  # The entry that gave it has failed.
+                raise _Gone
+            return results[reference.number]
+        value = reference.kept.get()
+        if value is None:
+            self.gap = self.gap or taping.TOO_LARGE
+            raise _Gone
+        if not isinstance(value, Tensor) or isinstance(value, nn.Parameter):
+            return self.copier.copy(value)
+        if reference.version != internals.version_of(value) and value.numel() > 1:
             self.gap = self.gap or "an input of the step has been changed in place"
-        if value.has_history:
-            self._unknown.add(tensors.storage_of(value.tensor))
-        return self._stand_in(value.tensor)
+        if id(value) not in self._given:
+            is_as_kept = value.requires_grad == reference.needs_gradient
+            made = self.copier.copy(value) if is_as_kept else self.copier.stand_in(value, True)
+            self._given[id(value)] = value, made
+        made = self._given[id(value)][1]
+        if reference.has_history:
+            self._unknown.add(tensors.storage_of(made))
+        return made
 
     def _origin_of(self, values: Any) -> Origin | None:
-        return likeliest(self.origins.of(x, self._place) for x in tensors.tensors_in(values))
+        current = map(self.current, tensors.tensors_in(values))
+        return likeliest(self.origins.of(x, self._place) for x in current)
 
-    def _traced(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        self._is_tracing = True
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self._is_tracing = False
-            self._modules.clear()
-
-    def _call(self, entry: Entry, args: Any, kwargs: Any) -> tuple[Any, bool]:
+    def _call(self, entry: Entry, function: Any, args: Any, kwargs: Any) -> tuple[Any, bool]:
         """Returns the entry's output, and whether it raised."""
-        function = _unwrapped(entry.function)
         evidence.set_rng_states(entry.rng)
         try:
             with torch.set_grad_enabled(entry.grad_enabled), _autocast(entry.autocast):
-                output = self._traced(function, *args, **kwargs)
+                output = self._traced(_unwrapped(function), *args, **kwargs)
         except torch.OutOfMemoryError:
-            raise Unavailable("there was not enough memory to replay the step") from None
+            raise NotSeen("there was not enough memory to replay the step") from None
         except Exception as error:
+            if guard.is_from_signal_handler(error):
+                raise
             self.gap = self.gap or f"the replay raised {type(error).__name__}: {str(error)[:200]}"
             return None, True
-        results = tensors.tensors_in(args[0] if output is None and args else output)
-        self._values.update(zip(entry.results, results, strict=False))
+        self._results[entry] = taping.results_in(output, args)
         return output, False
 
     def _backward(self, entry: Entry, args: Any, kwargs: Any) -> Origin | None:
         losses = [loss for loss in tensors.tensors_in(args[0]) if loss.requires_grad]
-        leaves = list(self._stand_ins.values())
+        leaves = [x for x in self.copier.leaves if x.requires_grad]
         if not losses or not leaves:
             return None
         # `inputs` keeps the gradients from any other leaf, but a reentrant checkpoint refuses it.
         inputs = None if _has_reentrant_checkpoint(losses) else leaves
         given = kwargs.get("gradient", kwargs.get("grad_tensors"))
         with _autocast(entry.autocast):
-            self._traced(
-                torch.autograd.backward, losses, given, kwargs.get("retain_graph"), inputs=inputs
-            )
+            retains = kwargs.get("retain_graph")
+            self._traced(torch.autograd.backward, losses, given, retains, inputs=inputs)
         origin = likeliest(self._origin_of(leaf.grad) for leaf in leaves)
         for leaf in leaves:
             leaf.grad = None
@@ -283,18 +346,22 @@ class Replay(OpTracer):
         """
 
         def cleaned(x: Tensor) -> Tensor:
-            return x.detach().nan_to_num(0, 0, 0) if x.is_floating_point() else x.clone()
+            made = x.detach().nan_to_num(0, 0, 0) if x.is_floating_point() else x.clone()
+            self.after([made], [], self._place)
+            return made
 
-        copy, stand_in = internals.unhooked_copy(optimizer), cleaned(weight)
-        stand_in.grad = gradient.clone()
         groups = [g for g in optimizer.param_groups if any(x is weight for x in g["params"])]
+        if not groups:
+            return None
+        copy, stand_in = internals.unhooked_copy(optimizer), cleaned(weight)
+        stand_in.grad = cleaned(gradient) if not gradient.is_sparse else gradient.clone()
         copy.param_groups = [{**groups[0], "params": [stand_in]}]
         copy.state = {
-            stand_in: internals.map_tensors(cleaned, dict(optimizer.state.get(weight, {})))
+            stand_in: nested.replace(cleaned, dict(optimizer.state.get(weight, {})), Tensor)
         }
         self._place = Place(None, Phase.UPDATE, "", source, None, _native.next_order())
-        with self._without_a_trace([]):
-            self._traced(copy.step)
+        with self.running():
+            self._traced(internals.cell_of_step(optimizer).cell_contents, copy)
             return self._origin_of([copy.state[stand_in], stand_in])
 
 
@@ -317,21 +384,6 @@ def _share_by_share(parallel: Any, /, *args: Any, **kwargs: Any) -> Any:
     return (
         parallel.gather(outputs, parallel.output_device) if parallel.device_ids[1:] else outputs[0]
     )
-
-
-def _last_uses(entries: list[Entry]) -> dict[int, int]:
-    """For each result, the index of the last entry that takes it. After that it can be freed."""
-    uses: dict[int, int] = {}
-    for index, entry in enumerate(entries):
-        taken: list[Any] = []
-        map_leaves(taken.append, entry.arguments)
-        uses.update({x.number: index for x in taken if isinstance(x, Result)})
-    return uses
-
-
-def _set_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
-    vars(module).clear()
-    vars(module).update(attributes)
 
 
 @contextlib.contextmanager

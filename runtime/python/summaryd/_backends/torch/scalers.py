@@ -1,4 +1,4 @@
-"""Finds the loss scaler that steps an optimizer, so that the user need not name it."""
+"""The one patch of `GradScaler`. With it the user need not name the scaler."""
 
 from __future__ import annotations
 
@@ -9,54 +9,43 @@ from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
 
-# Takes an enabled scaler and the optimizer that it is about to unscale or step.
-Listener = Callable[[Any, Any], None]
-
-_listeners: list[Listener] = []
-_originals: dict[str, Any] = {}
-
-
-class DeepSpeedScaler:
-    """In float16, DeepSpeed's wrapper around an optimizer scales the loss and skips overflows."""
-
-    def __init__(self, wrapper: Any) -> None:
-        self._wrapper = wrapper
-
-    def get_scale(self) -> float:
-        return float(self._wrapper.loss_scale)
+from summaryd._backends.torch import internals
+from summaryd._process import patches
 
 
 def layers_of(optimizer: Any) -> list[Any]:
     """Libraries wrap an optimizer in ones of their own, which have no hooks. Outermost first."""
-    return [optimizer, *(layers_of(optimizer.optimizer) if hasattr(optimizer, "optimizer") else ())]
+    layers = [optimizer]
+    while (inner := getattr(layers[-1], "optimizer", None)) is not None and len(layers) < 10:
+        layers.append(inner)
+    return layers
 
 
-def built_into(optimizers: list[Any]) -> DeepSpeedScaler | None:
-    wrappers = (layer for optimizer in optimizers for layer in layers_of(optimizer))
-    return next((DeepSpeedScaler(w) for w in wrappers if getattr(w, "dynamic_loss_scale", 0)), None)
+def hearing(
+    name: str, before: Callable[..., object] | None, after: Callable[..., object] | None = None
+) -> patches.Patch:
+    """Tells of each call of a method of an enabled scaler. The listeners must be guarded.
 
+    Each takes the scaler. `before` also takes the method's first argument, and `after` its result.
+    """
+    before, after = (x and internals.outside_compiler(x) for x in (before, after))
 
-def _telling(method: Any) -> Any:
-    @functools.wraps(method)
-    def tell(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if scaler.is_enabled():
-            for listener in _listeners:
-                listener(scaler, optimizer)
-        return method(scaler, optimizer, *args, **kwargs)
+    def around(method: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if before is not None and scaler.is_enabled() and (args or kwargs):
+            before(scaler, args[0] if args else next(iter(kwargs.values())))
+        result = method(scaler, *args, **kwargs)
+        if after is not None and scaler.is_enabled():
+            after(scaler, result)
+        return result
 
-    return tell
+    return internals.wrap(GradScaler, name, around)
 
 
 @contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    if not _listeners:
-        for name in ("unscale_", "step"):
-            _originals[name] = getattr(GradScaler, name)
-            setattr(GradScaler, name, _telling(_originals[name]))
-    _listeners.append(listener)
-    try:
+def hearing_steps(listener: Callable[..., object]) -> Iterator[None]:
+    """The listener takes a scaler, its optimizer, and whether it is to step or only to unscale."""
+    with (
+        hearing("unscale_", functools.partial(listener, steps=False)),
+        hearing("step", functools.partial(listener, steps=True)),
+    ):
         yield
-    finally:
-        _listeners.remove(listener)
-        while _originals and not _listeners:
-            setattr(GradScaler, *_originals.popitem())

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from summaryd._backends.torch import calls, device, internals, tensors
+from summaryd import _native
+from summaryd._backends.torch import device, internals, tensors
 from summaryd._watch.tap import Call, Tap
 
 # What each tap of a compiled graph was asked to do, by the number that its ops carry.
@@ -16,7 +17,7 @@ _NO_STEP = -(2**62)
 
 
 def eager(x: Tensor, tap: Tap, step: Any) -> None:
-    if calls.replaying or internals.is_jit_tracing() or internals.is_transformed(x):
+    if _native.is_replaying() or internals.is_jit_tracing() or internals.is_transformed(x):
         return
     if not internals.in_backward():  # A checkpoint runs its code again.
         _report(x, tap, step)
@@ -60,7 +61,7 @@ class _Handles(dict[str, Any]):
 
 
 def _report(x: Tensor, tap: Tap, step: Any) -> None:
-    if x.is_meta or x.is_quantized or calls.replaying:
+    if x.is_meta or x.is_quantized or _native.is_replaying():
         return
     values = tensors.floats_of(x)
     if values is None and type(x) not in tensors.PLAIN and x.is_floating_point():

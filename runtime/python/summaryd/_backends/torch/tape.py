@@ -1,8 +1,9 @@
-"""Records a training step as a list of calls, so that it can be run again.
+"""Records a training step as a graph of calls, so that it can be run again.
 
-A call of the model is one entry. Between its return and the update, a torch function mode adds the
-calls that compute the loss, and `backward`. An entry refers to the results of earlier entries by
-number, so the tape keeps no activation alive: it holds only tensors such as inputs and targets.
+A call of the model is one entry. Between its return and the update, a function mode adds the calls
+that compute the loss, and `backward`. An entry refers to the entries whose results it took, and
+keeps only tensors that no entry returned, such as inputs and targets. It lives for as long as one
+of its results does, or an entry that took one. So what the job has dropped leaves the tape too.
 """
 
 from __future__ import annotations
@@ -17,303 +18,355 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from summaryd import _native
-from summaryd._backends.torch import evidence, internals, ops, tensors
-from summaryd._backends.torch.session import Session
-from summaryd._watch.checks import SMALL, Phase
+from summaryd._backends.torch import evidence, internals, modes, ops, tensors
+from summaryd._backends.torch.keeping import Keeper
+from summaryd._backends.torch.model import Model
+from summaryd._process.guard import Guard, guarded
+from summaryd._watch import nested
+from summaryd._watch.backend import FINDING
+from summaryd._watch.checks import SMALL
+from summaryd._watch.keeping import Kept, Shelf
 
-# Past either limit, the tape starts again from the next call of the model.
-_MAX_ENTRIES = 20_000
-_MAX_BYTES = 512 << 20
+_MAX_ENTRIES = 20_000  # Past it, the tape starts again from the next call of the model.
 ORDERS_PER_ENTRY = 1 << 16  # For the checks that a replay makes inside it.
-_BACKWARD = (Tensor.backward, torch.autograd.backward)
+TOO_LARGE = "the step's first micro-batches were too large to keep"
 _UNRECORDED_CODE = "a part of the step ran in compiled code or a custom Function outside the model"
+_KEPT_KINDS = (Tensor, nn.Module, np.ndarray)
 
 
-class Result(NamedTuple):
-    """Stands for a tensor that an earlier entry returned."""
-
-    number: int
-
-
-class Given(NamedTuple):
-    """A tensor that no entry returned."""
-
-    tensor: Tensor
-    version: int | None
-    has_history: bool  # Code that is not on the tape computed it from something that is trained.
-
-
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(eq=False, slots=True)
 class Entry:
-    function: Any  # A module, a function, or None for a tensor that the user has called the loss.
+    # A function, a module or a Given for one, or None for a tensor that is called the loss.
+    function: Any
     arguments: Any  # The args and the kwargs, with a Result or a Given for each tensor.
+    parents: list[Entry]
     source: tuple[str, int] | None
     order: int
     batch: int  # The number of its micro-batch.
     grad_enabled: bool
     autocast: dict[str, torch.dtype]
     rng: dict[str, Tensor]
-    results: range = range(0)
-
-    @property
-    def is_backward(self) -> bool:
-        return self.function in _BACKWARD
+    is_module: bool = False
+    is_backward: bool = False
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Copies nested tuples, lists and dicts, and applies `function` to what they hold."""
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return kind([map_leaves(function, item) for item in value])
-    if kind is dict:
-        return {key: map_leaves(function, item) for key, item in value.items()}
-    if isinstance(value, tuple) and hasattr(kind, "_make") and kind not in (Result, Given):
-        return kind._make(map_leaves(function, item) for item in value)
-    return function(value)
+class Result(NamedTuple):
+    """Stands for a tensor that an earlier entry returned."""
+
+    entry: Entry
+    number: int  # Among its `results_in`.
+
+
+class Given(NamedTuple):
+    """Stands for a tensor that no entry returned, a NumPy array or a module."""
+
+    kept: Kept
+    version: int | None = None
+    needs_gradient: bool = False
+    has_history: bool = False  # Code that is not on the tape computed it from what is trained.
 
 
 class _Function(NamedTuple):
     is_in_place: bool
     is_random: bool
     is_collective: bool
+    is_backward: bool
 
 
 @functools.lru_cache(4096)
 def _describe(function: Any) -> _Function:
     name, module = getattr(function, "__name__", ""), getattr(function, "__module__", "") or ""
+    in_place = r".*[^_]_|__(i(add|sub|mul|truediv|div|pow)|setitem)__"
+    random = "rand|dropout|bernoulli|normal(?!ize)|nomial|gumbel|uniform|exponential|poisson|gamma"
     return _Function(
-        is_in_place=bool(
-            re.fullmatch(r".*[^_]_|__(i(add|sub|mul|truediv|div|pow)|setitem)__", name)
-        ),
-        is_random=bool(
-            re.search(
-                "rand|dropout|bernoulli|normal(?!ize)|nomial|gumbel|uniform|exponential|poisson|gamma|attention",
-                name,
-            )
-        ),
+        is_in_place=bool(re.fullmatch(in_place, name)),
+        is_random=bool(re.search(f"{random}|attention", name)),
         is_collective=module.startswith("torch.distributed"),
+        is_backward=name == "backward" and module in ("torch._tensor", "torch.autograd"),
     )
 
 
-class _Mode(torch.overrides.TorchFunctionMode):
-    def __init__(self, tape: Tape) -> None:
-        super().__init__()
-        self._tape = tape
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
-            return func(*args, **(kwargs or {}))
-        return self._tape.call(func, args, kwargs or {})
-
-
-internals.never_compile_alone(_Mode.__torch_function__)
+def results_in(output: Any, args: Any) -> list[Tensor]:
+    """The tensors that an entry gave. An op in place, such as `x[0] = y`, may return nothing."""
+    output = args[0] if output is None and args else output
+    found = [output] if type(output) is Tensor else nested.find(output, _KEPT_KINDS, objects=True)
+    return [x for x in found if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)]
 
 
 class Tape:
-    """It records the thread that made it."""
+    """The tape of one step. It records the thread that first calls the model with gradients."""
 
-    def __init__(self, session: Session, after_backward: Callable[[Any], None]) -> None:
-        self._session, self._after_backward = session, after_backward
-        self._mode = _Mode(self)
-        self._thread = threading.get_ident()
-        self._is_on = self._in_function = False
-        self._first_module = 0
-        self.clear()
-
-    def clear(self) -> None:
-        self.entries: list[Entry] = []
+    def __init__(
+        self, guard: Guard, model: Model, shelf: Shelf, after_backward: Callable[[Any], None]
+    ) -> None:
+        """`shelf` is for what calls with no gradient were given."""
+        self.guard, self._model, self._shelf = guard, model, shelf
+        self._after_backward: Callable[[Any], None] | None = after_backward
         self.gap = ""  # Why the entries may not be the whole step.
         self.has_backward = False
-        # The backward passes before this entry belong to an update that is done.
-        self.first_current = self._updated_through = 0
-        self._calls = self._bytes = self._count = 0
-        self._first_node = 0
-        # By id: each result, its number, and whether it needed a gradient.
-        self._results: dict[int, tuple[weakref.ref[Tensor], int, bool]] = {}
-        self._running: tuple[nn.Module, Entry | None] | None = None
-        self._after_backward_pass = False
-        self._last_without_gradients: Entry | None = None
+        self.first_current = 0  # A loss before this order belongs to an update that is done.
+        # By id: each result, what stands for it, and whether it needed a gradient.
+        self._results: dict[int, tuple[weakref.ref[Tensor], Result, bool]] = {}
+        self._roots: list[Entry] = []  # These stay even if their results do not.
+        self._last_failed: Entry | None = None  # Or the last call with no gradient that was bad.
+        self._thread: int | None = None
+        self._wants_functions = self._follows_backward = False
+        self._other: tuple[Entry | None, Any] = None, ()
+        self._first_node = self._first_module = self._micro_batches = 0
+        self._made = self._updated_at = 0
+
+    @property
+    def is_listening(self) -> bool:
+        return self._wants_functions and bool(self._results) and self.guard.is_on(FINDING)
 
     def pause(self) -> None:
-        """Takes the function mode off the stack."""
-        if self._is_on and not self._in_function and threading.get_ident() == self._thread:
-            self._is_on = False
-            internals.set_function_mode(self._mode, False)
+        """Stops recording functions until the model's next call has returned."""
+        if self._wants_functions:
+            self._wants_functions = False
+            modes.turn_as_needed()
 
-    def _resume(self) -> None:
-        self._is_on = True
-        internals.set_function_mode(self._mode, True)
+    def forget(self) -> None:
+        """Any thread may call it, at any time."""
+        self._results.clear()
+        self._roots, self._last_failed = [], None
 
-    def enter(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> None:
-        """A module of the model is called from outside it. The tape has been paused."""
-        if self._in_function or internals.in_backward():
-            return
-        if not self.entries:
-            self._thread, self._first_node = threading.get_ident(), internals.next_node_number()
-        if threading.get_ident() != self._thread:
-            return
-        entry = None
-        if torch.is_grad_enabled():
-            if len(self.entries) >= _MAX_ENTRIES or self._bytes > _MAX_BYTES:
-                calls = self._calls
-                self.clear()
-                self._calls, self.gap = (
-                    calls,
-                    "the step's first micro-batches were too large to keep",
-                )
-            # The parts of a model may be called one by one, so only the first begins a micro-batch.
-            self._first_module = self._first_module if self._calls else id(module)
-            self._calls += self._first_module == id(module) or self._after_backward_pass
-            self._after_backward_pass = False
-            self.first_current = self._updated_through
-            entry = self._add(module, args, kwargs, frame, is_random=True)
-        else:
-            size, gap = self._bytes, self.gap
-            self._add(module, args, kwargs, frame, is_random=True)
-            self._last_without_gradients, self._bytes, self.gap = self.entries.pop(), size, gap
-        self._running = module, entry
+    def close(self) -> None:
+        self.forget()
+        self._wants_functions, self._after_backward = False, None
+        modes.remove(self)
 
-    def add_last_call(self) -> None:
-        """For a job that has crashed, perhaps in a call that trains nothing, as an agent's does."""
-        last = self._last_without_gradients
-        if last is not None and all(entry.order < last.order for entry in self.entries[-1:]):
-            last.batch = max(last.batch, 0)
-            self.entries.append(last)
+    def give_way(self) -> None:
+        self.forget()
+        self._thread, self.gap = None, "too many watches were recording at once"
 
-    def enter_other(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> None:
-        """A module that is no part of the model is called, such as a criterion or a teacher."""
-        if not self._is_on or self._in_function or threading.get_ident() != self._thread:
-            return
-        with internals.without_function_mode(self._mode):
-            is_trained = torch.is_grad_enabled() and any(
-                x.requires_grad for x in tensors.tensors_in((args, kwargs))
-            )
-        # The mode would turn off a Transformer's fast path, and cannot see inside compiled code.
-        if not is_trained or internals.uncompiled(module) is not module:
-            self.pause()
-            self._running = (
-                module,
-                self._add(module, args, kwargs, frame, True) if is_trained else None,
-            )
-
-    def leave(self, module: nn.Module, output: Any) -> None:
-        if (
-            self._running is None
-            or self._running[0] is not module
-            or threading.get_ident() != self._thread
-        ):
-            return
-        entry, self._running = self._running[1], None
-        if entry is not None:
-            self._number_results(entry, output)
-        if self.entries and self._session.phase is not Phase.UPDATE:
-            self._resume()
-
-    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """Runs a torch function for the job, and records it if the loss may depend on it."""
-        session = self._session
-        if session.own_work.depth or not session.is_open or not self.entries:
-            return function(*args, **kwargs)
-        about = _describe(function)
-        is_backward = function in _BACKWARD
-        entry = None
-        with session.own_work:
-            is_wanted = len(self.entries) < _MAX_ENTRIES and not about.is_collective
-            if is_wanted and self._after_backward_pass and not is_backward:
-                is_wanted = any(map(self._is_result, tensors.tensors_in((args, kwargs))))
-            if is_wanted and (is_backward or about.is_in_place or about.is_random):
-                given = (
-                    (self._copy_if_given(args[0]), *args[1:])
-                    if about.is_in_place and args
-                    else args
-                )
-                entry = self._add(function, given, kwargs, sys._getframe(1), about.is_random)
-        self._in_function = True
-        try:
-            result = function(*args, **kwargs)
-        except Exception:
-            if is_wanted and entry is None:
-                self._add(function, args, kwargs, sys._getframe(1), False)
-            raise
-        finally:
-            self._in_function = False
-        with session.own_work:
-            if is_backward:
-                self.has_backward = self._after_backward_pass = True
-                self._after_backward(args[0] if args else kwargs.get("tensors"))
-            elif is_wanted and (entry is not None or tensors.tensors_in(result)):
-                entry = entry or self._add(function, args, kwargs, sys._getframe(1), False)
-                self._number_results(entry, args[0] if result is None and args else result)
-        return result
+    def entries(self, crashed: bool = False) -> list[Entry]:
+        """Those that a replay needs, in the order of their calls."""
+        unvisited = [*self._roots, *(known[1].entry for known in self._results.copy().values())]
+        unvisited += [self._last_failed] if crashed and self._last_failed else []
+        found: set[Entry] = set()
+        while unvisited:
+            if (entry := unvisited.pop()) not in found:
+                found.add(entry)
+                unvisited += entry.parents
+        return sorted(found, key=lambda entry: entry.order)
 
     def note_update(self) -> None:
         """If the step goes on, as a GAN's does, the entries so far are those of another loss."""
-        self._updated_through = len(self.entries)
+        if self.has_backward:
+            self._updated_at = _native.next_order()
 
+    # The calls of the model.
+
+    @guarded(FINDING)
+    def enter(
+        self, module: nn.Module, args: Any, kwargs: Any, keeper: Keeper, is_troubled: bool
+    ) -> tuple[Entry, bool] | None:
+        """Returns what `leave` takes. A troubled step keeps the batches of its earlier updates."""
+        trains, thread = torch.is_grad_enabled(), threading.get_ident()
+        if self._after_backward is None or self._thread not in (None, thread):
+            return None
+        if modes.is_in_function():
+            return None
+        was_listening, self._wants_functions = self._wants_functions, False
+        if trains:
+            if self._thread is None:
+                self._thread, self._first_node = thread, internals.next_node_number()
+                modes.add(self)
+            if self._updated_at > self.first_current:
+                self.first_current = self._updated_at
+                self._roots = self._roots if is_troubled else []
+            # The parts of a model may be called one by one, so only the first begins a micro-batch.
+            self._first_module = self._first_module if self._micro_batches else id(module)
+            self._micro_batches += self._first_module == id(module) or self._follows_backward
+            self._follows_backward = False
+        modes.turn_as_needed()
+        gap = self.gap
+        entry = self._add_module(module, args, kwargs, keeper)
+        self.gap = self.gap if trains else gap
+        return entry, trains or was_listening
+
+    @guarded(FINDING)
+    def leave(
+        self, entered: tuple[Entry, bool], args: Any, output: Any, is_clean: bool, listens: bool
+    ) -> None:
+        entry, was_listening = entered
+        if self._after_backward is None:  # The step has ended inside the call.
+            return
+        if entry.grad_enabled:
+            self._note_results(entry, output, args)
+            if not is_clean:
+                self._roots.append(entry)
+        else:  # The job may be about to crash on what it gave, as an agent does.
+            self._last_failed = None if is_clean else entry
+        self._wants_functions = listens and was_listening
+
+    @guarded(FINDING)
+    def enter_other(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
+        """For a module that is no part of the model, such as a criterion or a teacher.
+
+        Returns whether the tape has stopped listening until `leave_other`. The mode would turn off
+        a Transformer's fast path, move the warnings of PyTorch's own layers, and see nothing of
+        compiled code. Any other module may call the model, so its functions are recorded.
+        """
+        is_trained = torch.is_grad_enabled() and any(
+            x.requires_grad for x in tensors.tensors_in((args, kwargs))
+        )
+        is_one_entry = internals.uncompiled(module) is not module or _is_builtin_layer(module)
+        if is_trained and not is_one_entry:
+            return False
+        keeper = Keeper(self._shelf, trains=True)
+        self._other = self._add_module(module, args, kwargs, keeper) if is_trained else None, args
+        self._wants_functions = False
+        return True
+
+    @guarded(FINDING)
+    def leave_other(self, output: Any) -> None:
+        (entry, args), self._other = self._other, (None, ())
+        if self._after_backward is not None:
+            if entry is not None and output is None:
+                self._last_failed = entry
+            elif entry is not None:
+                self._note_results(entry, output, args)
+            self._wants_functions = True
+
+    def _add_module(self, module: nn.Module, args: Any, kwargs: Any, keeper: Keeper) -> Entry:
+        # A criterion is often made for one call, and holds nothing large.
+        is_light = _is_builtin_layer(module) and not internals.parameters_of(module)
+        function = module if is_light else Given(keeper.keep(module))
+        entry = self._add(function, args, kwargs, sys._getframe(), keeper, is_random=True)
+        entry.is_module = True
+        return entry
+
+    # The calls of functions.
+
+    @guarded(FINDING)
+    def record(self, function: Any, args: Any, kwargs: Any, frame: FrameType) -> modes.After | None:
+        """Records a function that is about to run, if the loss may depend on it."""
+        about = _describe(function)
+        if about.is_collective:
+            return None
+        if self._follows_backward and not (about.is_backward or self._takes_result(args, kwargs)):
+            return None  # Such as the clipping of gradients.
+        entry = None
+        if about.is_in_place and args and isinstance(target := args[0], Tensor):
+            given = args
+            if not self._is_result(target) and not target.requires_grad:
+                if target.numel() <= SMALL:  # A replay needs its old values, as for `loss += x`.
+                    given = (target.clone(), *args[1:])
+                elif not self._takes_result(args, kwargs):
+                    return None  # A later call is given the tensor as this one leaves it.
+            entry = self._add(function, given, kwargs, frame, None, about.is_random)
+        elif about.is_backward or about.is_random:
+            entry = self._add(function, args, kwargs, frame, None, about.is_random)
+        return functools.partial(self._finish, function, args, kwargs, frame, about, entry)
+
+    @guarded(FINDING)
+    def _finish(
+        self,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        frame: FrameType,
+        about: _Function,
+        entry: Entry | None,
+        result: Any,
+        error: BaseException | None,
+    ) -> None:
+        if self._after_backward is None:
+            return
+        if error is not None:
+            self._last_failed = entry or self._add(function, args, kwargs, frame)
+        elif entry is not None and about.is_backward:
+            entry.is_backward = self.has_backward = self._follows_backward = True
+            self._roots.append(entry)
+            self._after_backward(args[0] if args else kwargs.get("tensors"))
+        elif entry is not None or tensors.tensors_in(result):
+            entry = entry or self._add(function, args, kwargs, frame)
+            self._note_results(entry, result, args, about.is_in_place)
+            if about.is_in_place and any(map(_is_view, results_in(result, args))):
+                self._roots.append(entry)  # It has changed the view's base too.
+
+    @guarded(FINDING)
     def add_loss(self, loss: Tensor) -> None:
-        if self._is_result(loss) and len(self.entries) < _MAX_ENTRIES:
-            self._add(None, (loss,), {}, None, False)
+        if self._is_result(loss):
+            self._roots.append(self._add(None, (loss,), {}, None))
+
+    def _takes_result(self, args: Any, kwargs: Any) -> bool:
+        return any(map(self._is_result, tensors.tensors_in((args, kwargs))))
 
     def _is_result(self, tensor: Tensor) -> bool:
-        known = self._results.get(id(tensor))
-        return known is not None and known[0]() is tensor
-
-    def _copy_if_given(self, value: Any) -> Any:
-        """A replay needs the old values of a tensor that is changed in place, as by `loss += x`."""
-        is_given = isinstance(value, Tensor) and not self._is_result(value)
-        return (
-            value.clone()
-            if is_given and not value.requires_grad and value.numel() <= SMALL
-            else value
-        )
-
-    def _refer_to(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        known = self._results.get(id(value))
-        if known is not None and known[0]() is value:
-            if value.requires_grad and not known[2]:
-                self.gap = _UNRECORDED_CODE
-            return Result(known[1])
-        if (node := value.grad_fn) is not None:
-            if internals.number_of(node) >= self._first_node:
-                self.gap = _UNRECORDED_CODE
-            value = value.detach().requires_grad_()
-        if not isinstance(value, nn.Parameter):
-            self._bytes += evidence.size_of(value)
-        return Given(value, internals.version_of(value), node is not None)
+        return id(tensor) in self._results
 
     def _add(
-        self, function: Any, args: Any, kwargs: Any, frame: FrameType | None, is_random: bool
+        self,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        frame: FrameType | None,
+        keeper: Keeper | None = None,
+        is_random: bool = False,
     ) -> Entry:
-        autocast = {}
+        self._made += 1
+        if self._made % (_MAX_ENTRIES // 4) == 0 and len(self.entries()) > _MAX_ENTRIES:
+            self.forget()
+            self.gap = TOO_LARGE
+        trains = torch.is_grad_enabled()
+        autocast, rng = {}, {}
         if internals.is_any_autocast_enabled():
             kinds = (kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
             autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
-        rng = {}
         if is_random:
-            rng = evidence.rng_states(self._session.devices, tensors.tensors_in((args, kwargs)))
-        arguments = map_leaves(self._refer_to, (tuple(args), dict(kwargs)))
-        entry = Entry(
-            function,
-            arguments,
-            ops.source_of(frame),
-            _native.next_order(ORDERS_PER_ENTRY),
-            self._calls - 1,
-            torch.is_grad_enabled(),
-            autocast,
-            rng,
-        )
-        self.entries.append(entry)
-        return entry
+            rng = evidence.rng_states(self._model.devices, tensors.tensors_in((args, kwargs)))
+        parents: list[Entry] = []
+        refer = functools.partial(self._refer_to, parents, keeper or Keeper(self._shelf, trains))
+        arguments = nested.replace(refer, (args, dict(kwargs)), _KEPT_KINDS, objects=True)
+        order, batch = _native.next_order(ORDERS_PER_ENTRY), max(self._micro_batches - 1, 0)
+        source = ops.source_of(frame)
+        return Entry(function, arguments, parents, source, order, batch, trains, autocast, rng)
 
-    def _number_results(self, entry: Entry, output: Any) -> None:
-        results = tensors.tensors_in(output)
-        entry.results = range(self._count, self._count + len(results))
-        self._count += len(results)
-        for number, tensor in zip(entry.results, results, strict=True):
-            self._results[id(tensor)] = weakref.ref(tensor), number, tensor.requires_grad
+    def _refer_to(self, parents: list[Entry], keeper: Keeper, value: Any) -> Result | Given:
+        if known := self._results.get(id(value)):
+            if value.requires_grad and not known[2]:
+                self.gap = _UNRECORDED_CODE
+            parents.append(known[1].entry)
+            return known[1]
+        kept = keeper.keep(value)
+        if not isinstance(value, Tensor):
+            return Given(kept)
+        node, held = value.grad_fn, kept.get()
+        if node is not None and internals.number_of(node) >= self._first_node:
+            self.gap = _UNRECORDED_CODE
+        version = None if held is None else internals.version_of(held)
+        return Given(kept, version, value.requires_grad, has_history=node is not None)
+
+    def _note_results(self, entry: Entry, output: Any, args: Any, in_place: bool = False) -> None:
+        results = self._results
+        for number, tensor in enumerate(results_in(output, args)):
+            key = id(tensor)
+            # An entry that returns what it was given would otherwise keep itself alive.
+            if in_place or key in results or not _was_given(entry, tensor):
+                reference = weakref.ref(tensor, functools.partial(results.pop, key))
+                results[key] = reference, Result(entry, number), tensor.requires_grad
+
+
+def _was_given(entry: Entry, tensor: Tensor) -> bool:
+    if tensor.grad_fn is not None:
+        return False
+    return any(x.kept.get() is tensor for x in stand_ins_of(entry) if type(x) is Given)
+
+
+def stand_ins_of(entry: Entry) -> list[Result | Given]:
+    return nested.find(entry.arguments, (Result, Given), objects=True)
+
+
+def _is_view(tensor: Tensor) -> bool:
+    return internals.base_of(tensor) is not None
+
+
+def _is_builtin_layer(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.") and not internals.has_children(module)

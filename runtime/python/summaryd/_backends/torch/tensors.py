@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,39 +10,16 @@ from torch import Tensor
 from summaryd import _native
 from summaryd._backends.torch import device, internals
 from summaryd._process.errors import warn_once
+from summaryd._watch import nested
 
 # In the order of kFloatTypes in torch_tensors.cc.
 _TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 PLAIN = (Tensor, torch.nn.Parameter)
 READER = _native.TorchReader(PLAIN, _TYPES)
-_MAX_DEPTH = 5
-_MAX_ITEMS = 1000
-
-
-def leaves(value: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
-    """What tuples, lists, mappings, namespaces and dataclasses hold, each with its path."""
-    if isinstance(value, Tensor) or depth == 0:
-        yield name, value
-    elif isinstance(value, (tuple, list)):
-        for index, item in enumerate(value[:_MAX_ITEMS]):
-            yield from leaves(item, f"{name}[{index}]", depth - 1)
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from leaves(item, f"{name}.{key}" if name else str(key), depth - 1)
-    elif isinstance(value, SimpleNamespace):
-        yield from leaves(vars(value), name, depth)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from leaves(
-            {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}, name, depth
-        )
-    else:
-        yield name, value
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor)]
+    return [value] if type(value) is Tensor else nested.find(value, Tensor)
 
 
 def float_parts(tensor: Tensor) -> list[Tensor]:
@@ -84,11 +58,12 @@ def floats_of(tensor: Tensor) -> Tensor | None:
             len(parts) == 1 and (parts[0].shape, parts[0].dtype) == (tensor.shape, tensor.dtype)
         )
     )
-    return None if not parts or is_encoded else _widened(parts[0])
+    return None if not parts or is_encoded else widened(parts[0])
 
 
-def _widened(part: Tensor) -> Tensor:
-    return part if part.dtype in _TYPES else part.detach().float()
+def widened(part: Tensor) -> Tensor:
+    """Few ops take 8-bit floats."""
+    return part if part.dtype in _TYPES or not part.is_floating_point() else part.detach().float()
 
 
 def quick_stats(part: Tensor) -> _native.Stats | None:
@@ -101,7 +76,7 @@ def quick_stats(part: Tensor) -> _native.Stats | None:
     if not ends.kinds:
         return ends
     if part.is_cpu:
-        return READER.stats_of(_widened(part))
+        return READER.stats_of(widened(part))
     return device.to_stats(device.stats(part.detach()))
 
 

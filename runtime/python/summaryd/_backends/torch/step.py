@@ -1,19 +1,26 @@
-"""Checks PyTorch tensors for a step's log: in place in main memory, and later on a device."""
+"""One step of a PyTorch model. It reads main memory at once, and a device's results later."""
 
 from __future__ import annotations
 
 import collections
 import functools
+import weakref
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from summaryd import _native
-from summaryd._backends.torch import device, histograms, tensors
+from summaryd._backends.torch import device, histograms, internals, tensors
 from summaryd._backends.torch.device_checks import DeviceChecks, Member, Probe
+from summaryd._backends.torch.sizes import Sizes
 from summaryd._watch.checks import Check, Phase, Site
-from summaryd._watch.step_log import StepLog
+from summaryd._watch.step import Step
+
+if TYPE_CHECKING:
+    from summaryd._backends.torch.model import Model
+    from summaryd._backends.torch.tape import Tape
 
 
 class _Nothing:
@@ -32,19 +39,73 @@ class _Nothing:
         pass
 
 
-class TorchLog(StepLog):
-    def __init__(self, waits: bool = False) -> None:
-        """With `waits`, a tensor on a device is read at its check, like one in main memory."""
+class TorchStep(Step):
+    def __init__(self, reads_at_once: bool = False) -> None:
+        """With `reads_at_once`, a tensor on a device is read at its check."""
         super().__init__()
-        self._waits = waits
+        self._reads_at_once = reads_at_once
         self.devices = DeviceChecks(self)
-        # For each outermost call of a training step, the order at which it returned.
-        self.forward_ends: list[int] = []
-        self.input_sites: dict[int, Site] = {}  # For the flagged inputs, by their storage.
+        self.measures = Sizes(self)
         self.when_arrived: list[Callable[[], None]] = []
+        self.loss_probes: list[Probe] = []  # On a device: of the losses that `backward` was given.
+
+        # What the finders have chosen for this step.
+        self.tape: Tape | None = None
+        self.can_replay = False  # The last step could have been replayed.
+        self.checks_layers = True
+        self.checks_flows = False  # Of the gradients between modules.
+        self.sees_own_gradients = False  # Before the ranks exchange them.
+        self.on_flagged: Callable[[Check, Tensor], None] | None = None  # For each that may be bad.
+
+        # What has run.
+        self.phase = Phase.INPUT  # Of the code that runs outside the model's modules.
+        self.forward_ends: list[int] = []  # The order at which each outermost call returned.
+        self.last_training = 0, 0  # The thread and the order of the last call with gradients.
+        self.inner_calls = 0
+        self.is_partial = False  # Its forward pass ran before it began.
+        # By id: a tensor that was checked, its version then, and its check if it may be bad.
+        self.seen: dict[int, tuple[weakref.ref[Tensor], int | None, Check | None]] = {}
+        self._gradients: dict[int, tuple[weakref.ref[Tensor], int | None]] = {}  # By site.
+        self.input_sites: dict[int, Site] = {}  # For the flagged inputs, by their storage.
+        self.old_buffers: dict[str, Tensor] | None = None  # The small ones, from before the step.
+        # By slot, the last update: its optimizer, its line, and any gradients that it has kept.
+        self.updates_run: dict[int, tuple[Any, tuple[str, int] | None, dict[int, Any]]] = {}
+
+    @property
+    def has_backward(self) -> bool:
+        return self.tape is not None and self.tape.has_backward
+
+    @property
+    def is_updating(self) -> bool:
+        return self.phase is Phase.UPDATE
+
+    def pause_tape(self) -> None:
+        if self.tape is not None:
+            self.tape.pause()
+
+    def let_go(self) -> None:
+        super().let_go()
+        self.old_buffers, self.updates_run = None, {}
+        if self.tape is not None:
+            self.tape.forget()
+
+    def forget_gradients(self) -> None:
+        """The job has gone on to its next batch, so it may have freed those of its updates."""
+        self.updates_run = {slot: (*run[:2], {}) for slot, run in self.updates_run.items()}
+
+    def buffers_with_old_values(self, model: Model) -> list[tuple[Tensor, Tensor]]:
+        old = self.old_buffers or {}
+        return [(x, old[n]) for n, x in model.buffers() if n in old and old[n].shape == x.shape]
+
+    def note_gradient(self, site: Site, gradient: Tensor) -> bool:
+        """Returns whether it has changed since it was last noted."""
+        seen, version = self._gradients.get(site.number), internals.version_of(gradient)
+        if is_new := seen is None or seen[0]() is not gradient or seen[1] != version:
+            self._gradients[site.number] = weakref.ref(gradient), version
+        return is_new
 
     def _is_read_later(self, part: Tensor) -> bool:
-        return not (part.is_cpu or self._waits)
+        return not (part.is_cpu or self._reads_at_once)
 
     def check(
         self, tensor: Tensor, site: Site, phase: Phase, evaluating: bool = False
@@ -66,6 +127,8 @@ class TorchLog(StepLog):
                 self.add(check, stats)
             elif stats:
                 self.trace.note_finite(site.number, stats.magnitude)
+        if check is not None and self.on_flagged is not None:
+            self.on_flagged(check, tensor)
         return check
 
     def check_many(
@@ -131,7 +194,7 @@ class TorchLog(StepLog):
 
     def then(self, callback: Callable[[], object]) -> None:
         """Calls it once the results of all checks so far have arrived."""
-        self.devices.send()
+        self.send()
         if self.receive():
             callback()
         else:
@@ -143,8 +206,11 @@ class TorchLog(StepLog):
         check.masked = type(tensor.grad_fn).__name__.startswith("MaskedFill")
         return check
 
-    def known_through(self) -> float:
+    def send(self) -> None:
         self.devices.send()
+
+    def known_through(self) -> float:
+        self.send()
         self.receive()
         return self.devices.known_through()
 
@@ -163,7 +229,7 @@ class TorchLog(StepLog):
         counted = self.histograms[kind]
         groups: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
         for name, tensor in named:
-            if tensor is None or not tensor.numel():
+            if tensor is None or not tensors.has_memory(tensor) or not tensor.numel():
                 continue
             floats = tensors.floats_of(tensor.coalesce() if tensor.is_sparse else tensor)
             if floats is None or not floats.numel():

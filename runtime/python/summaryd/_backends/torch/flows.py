@@ -8,7 +8,6 @@ not tell two users of one tensor apart, and an in-place op would defeat them.
 from __future__ import annotations
 
 import bisect
-import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,10 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from summaryd import _native
 from summaryd._backends.torch import internals, tensors
-from summaryd._backends.torch.session import Session
+from summaryd._backends.torch.model import Model
+from summaryd._backends.torch.step import TorchStep
+from summaryd._process.guard import guarded
+from summaryd._watch.backend import FLOWS, Finder
 from summaryd._watch.checks import NAN, Check, Phase, Site, Subject
-from summaryd._watch.step_log import StepLog
+from summaryd._watch.watch import Watch
 
 # These only rearrange, mask or hand on a gradient, so they need no check of their own.
 _IDLE = frozenset(
@@ -46,6 +49,55 @@ _PARTIAL: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
 _Gradients = Sequence[Tensor | None]
 
 
+class LayerFinder(Finder):
+    """It names no op of its own: the hooks that it turns on leave the cause in the checks."""
+
+    def __init__(self, watch: Watch, model: Model) -> None:
+        self._watch, self.guard, self._model = watch, watch.guard, model
+        self._handles: dict[int, Any] = {}  # By the site of the gradient.
+        watch.undo.callback(self._unhook_weights)
+
+    def begin(self, step: TorchStep) -> bool:
+        step.checks_flows = True
+        return True
+
+    @guarded(FLOWS)
+    def hook_weights(self, on: bool) -> None:
+        """A hook on each parameter sees its gradient before the ranks exchange it.
+
+        It also sees a backward pass that the watch does not record. A sharded parameter gets none:
+        FSDP calls it after the exchange, and with offload it would have to wait for each copy.
+        """
+        self._watch.step.sees_own_gradients = on
+        if not on:
+            self._unhook_weights()
+            return
+        for weight in self._model.weights:
+            tensor, handle = weight.get(), self._handles.get(weight.gradient.number)
+            if tensor is None or not (tensor.requires_grad and tensor.is_leaf):
+                continue
+            if internals.local_part(tensor) is tensor and not internals.has_hook(tensor, handle):
+                if handle is not None:
+                    handle.remove()
+                hook = _guarded_hook(self._watch, _accumulated, weight.gradient)
+                handle = tensor.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+                self._handles[weight.gradient.number] = handle
+
+    def _unhook_weights(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].remove()
+
+
+def _accumulated(watch: Watch, site: Site, weight: Tensor) -> None:
+    step: TorchStep = watch.step
+    if (gradient := weight.grad) is not None:
+        if step.phase is Phase.LOSS:
+            step.phase = Phase.BACKWARD
+        step.note_gradient(site, gradient)
+        # With no tape, nothing else measures the gradient before it is clipped.
+        step.check_many([gradient], [site], Phase.BACKWARD, measures=step.tape is None)
+
+
 class Graph:
     """The nodes that one outermost call makes."""
 
@@ -63,7 +115,7 @@ class Graph:
         self.results += [output.grad_fn for output in outputs if output.requires_grad]
 
 
-def hook(session: Session, graph: Graph, outputs: list[Tensor]) -> None:
+def hook(watch: Watch, graph: Graph, outputs: list[Tensor]) -> None:
     """Hooks the nodes of a call that has returned. `outputs` are those that the loss uses."""
     end = internals.next_node_number()
     owners: dict[Any, Site | None] = {None: None}
@@ -106,11 +158,11 @@ def hook(session: Session, graph: Graph, outputs: list[Tensor]) -> None:
             and (name in _PARTIAL or leaves(owner, to))
         ]
         if edges:
-            node.register_hook(functools.partial(_after_node, session, owner, name, edges))
-    loss = session.sites.get("loss", Subject.FLOW)
+            node.register_hook(_guarded_hook(watch, _after_node, owner, name, edges))
+    loss = watch.sites.get("loss", Subject.FLOW)
     for output in outputs:
         if (last := output.grad_fn) is not None and owners.get(last) is not None:
-            last.register_prehook(functools.partial(_from_loss, session, loss, output.output_nr))
+            last.register_prehook(_guarded_hook(watch, _from_loss, loss, output.output_nr))
 
 
 def _ends_in_parameter(node: Any) -> bool:
@@ -119,26 +171,31 @@ def _ends_in_parameter(node: Any) -> bool:
     return isinstance(getattr(node, "variable", None), torch.nn.Parameter)
 
 
-def _from_loss(session: Session, site: Site, index: int, gradients: _Gradients) -> None:
-    gradient = gradients[index]
-    if session.is_open and gradient is not None and not torch.compiler.is_compiling():
-        session.check(gradient, site, Phase.BACKWARD)
+def _guarded_hook(watch: Watch, function: Callable[..., None], *first: Any) -> Callable[..., None]:
+    def run(*rest: Any) -> None:
+        if not torch.compiler.is_compiling() and watch.is_open and not _native.is_replaying():
+            watch.guard.run(FLOWS, function, watch, *first, *rest)
+
+    return run
+
+
+def _from_loss(watch: Watch, site: Site, index: int, gradients: _Gradients) -> None:
+    if (gradient := gradients[index]) is not None:
+        watch.step.check(gradient, site, Phase.BACKWARD)
 
 
 def _after_node(
-    session: Session, site: Site, name: str, edges: list[int], made: _Gradients, given: _Gradients
+    watch: Watch, site: Site, name: str, edges: list[int], made: _Gradients, given: _Gradients
 ) -> None:
-    if torch.compiler.is_compiling() or not session.is_open:
-        return
-    log = session.log
+    step = watch.step
     for edge in edges:
-        previous = next(reversed(log.bad), None)
+        previous = next(reversed(step.bad_checks()), None)
         gradient = made[edge]
-        check = None if gradient is None else session.check(gradient, site, Phase.BACKWARD)
+        check = None if gradient is None else step.check(gradient, site, Phase.BACKWARD)
         if check is None:
             continue
-        if check not in log.bad:
-            _name_op_later(session, check, name, given)
+        if check not in step.bad:
+            _name_op_later(watch, check, name, given)
         elif not (previous and previous.phase is Phase.BACKWARD) and not tensors.kinds_in(given):
             check.op = _op_of(name)
             saved = internals.saved_by(internals.running_node())
@@ -146,40 +203,44 @@ def _after_node(
             result = _forward_result(name, saved)
             if (
                 result is not None
-                and not _has_nan_beside(log, check)
+                and not _has_nan_beside(step, check)
                 and (stats := tensors.bad_stats(result))
             ):
-                log.add(_forward_check(session, check, result), stats)
+                step.add(_forward_check(watch, check, result), stats)
 
 
-def _name_op_later(session: Session, check: Check, name: str, given: _Gradients) -> None:
+def _name_op_later(watch: Watch, check: Check, name: str, given: _Gradients) -> None:
     """The same for a device, where it is not known yet whether the gradient is bad."""
-    log, result = session.log, None
+    step, result = watch.step, None
     if name in _PARTIAL:
         result = _forward_result(name, internals.saved_by(internals.running_node()))
-    taken, remade = log.probe(given), log.probe(result)
-    forward = None if result is None else _forward_check(session, check, result)
+    taken, remade = step.probe(given), step.probe(result)
+    forward = None if result is None else _forward_check(watch, check, result)
 
     def name_op() -> None:
-        backward = (other for other in log.bad if other.phase is Phase.BACKWARD)
-        if check in log.bad and not taken.stats.kinds and min(backward, key=log.order_of) is check:
+        backward = (other for other in step.bad_checks() if other.phase is Phase.BACKWARD)
+        if (
+            check in step.bad
+            and not taken.stats.kinds
+            and min(backward, key=step.order_of) is check
+        ):
             check.op = _op_of(name)
             # What the node saved is gone. If it was bad, an earlier check has most likely seen so.
-            has_nan = _has_nan_beside(log, check)
+            has_nan = _has_nan_beside(step, check)
             check.given_kinds = NAN if has_nan else remade.stats.kinds
             if forward is not None and remade.stats.kinds and not has_nan:
                 forward.op, forward.uncounted = check.op, remade.stats.size != 1
-                log.add(forward, remade.stats)
+                step.add(forward, remade.stats)
 
-    log.when_arrived.append(name_op)
+    step.when_arrived.append(name_op)
 
 
 def _op_of(node_name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", re.sub(r"Backward\d*$", "", node_name)).lower()
 
 
-def _has_nan_beside(log: StepLog, check: Check) -> bool:
-    return any(stats.nan and other.order < check.order for other, stats in log.bad.items())
+def _has_nan_beside(step: TorchStep, check: Check) -> bool:
+    return any(stats.nan and other.order < check.order for other, stats in step.bad.copy().items())
 
 
 def _forward_result(name: str, saved: dict[str, Any] | None) -> Tensor | None:
@@ -189,14 +250,14 @@ def _forward_result(name: str, saved: dict[str, Any] | None) -> Tensor | None:
     return compute(saved[key].detach())
 
 
-def _forward_check(session: Session, gradient: Check, result: Tensor) -> Check:
+def _forward_check(watch: Watch, gradient: Check, result: Tensor) -> Check:
     """If the op's result was not finite already, the forward pass is to blame."""
     return Check(
-        session.sites.get(gradient.site.name, Subject.INNER),
+        watch.sites.get(gradient.site.name, Subject.INNER),
         Phase.FORWARD,
         tensors.dtype_of(result),
         tensors.shape_of(result),
         gradient.position,
-        (session.log.forward_ends or [gradient.order])[-1],
+        (watch.step.forward_ends or [gradient.order])[-1],
         op=gradient.op,
     )

@@ -1,0 +1,263 @@
+"""Checks the losses, gradients, weights, buffers and optimizer state of a PyTorch model."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from summaryd import _native
+from summaryd._backends.torch import compiled, internals, ranks, recount, tensors
+from summaryd._backends.torch.flows import LayerFinder
+from summaryd._backends.torch.layers import Layers
+from summaryd._backends.torch.model import Model, Weight
+from summaryd._backends.torch.snapshot import Snapshot
+from summaryd._backends.torch.step import TorchStep
+from summaryd._backends.torch.updates import Update
+from summaryd._watch import backend, nested
+from summaryd._watch.checks import SMALL, Check, Phase, Subject
+from summaryd._watch.watch import Watch
+from summaryd._writer import arrays
+
+_LARGE = 1e15  # Its square is near the end of float32.
+_FIND_DEVICES_EVERY = 20  # Steps. A job may move its model.
+Weights = list[tuple[Weight, Tensor]]
+
+
+class Checker(backend.Checker):
+    def __init__(
+        self, watch: Watch, model: Model, layers: Layers, flows: LayerFinder, snapshot: Snapshot
+    ) -> None:
+        self._watch, self._model, self._layers = watch, model, layers
+        self._flows, self._snapshot = flows, snapshot
+        self.scaler: Any = None
+        self.has_optimizer = False  # It has one, or has had one.
+        self._has_seen_whole_step = False
+        # By site: the id and the version of each frozen weight, when it was last found finite.
+        self._settled: dict[int, tuple[int, int | None]] = {}
+        self._bad_before: dict[Check, Any] = {}  # Of the last step, whose results may arrive late.
+
+    def new_step(self) -> TorchStep:
+        count = self._watch.numbers.count
+        if count < 2 or count % _FIND_DEVICES_EVERY == 0:
+            self._model.find_devices()
+        return TorchStep(reads_at_once=self._watch.options.ops)
+
+    def begin(self, step: TorchStep) -> None:
+        watch, devices = self._watch, self._model.devices
+        # On a device each check is costly, and a replay tells whose value it was.
+        rare_from = _native.FIRST_STEPS if devices and step.can_replay else None
+        every = watch.options.layers_every
+        step.checks_layers = watch.watcher.checks_layers(watch.numbers.count, every, rare_from)
+        self._flows.hook_weights(not step.can_replay or (ranks.is_distributed() and not devices))
+        if not step.can_replay:  # Otherwise the model's first call is seen, and takes it.
+            self._snapshot.take(step)
+
+    def check_at_start(self, step: TorchStep) -> None:
+        for check in self._check_what_is_stored(step, with_state=True):
+            check.at_start = True
+
+    def check_inputs(self, step: TorchStep, batch: Any) -> None:
+        self._layers.check_inputs(step, nested.leaves(batch, "batch", Tensor), False, None)
+
+    def check_losses(self, step: TorchStep, losses: Any) -> None:
+        """A loss is handed over late, so it takes the order at which its forward pass ended."""
+        named = [(name, x) for name, x in nested.leaves(losses, "loss", object) if x is not None]
+        ends = step.forward_ends
+        if not isinstance(losses, (list, tuple)) or len(ends) != len(named):
+            ends = (ends[-1:] or [0]) * len(named)
+        for (name, loss), ended in zip(named, tuple(ends), strict=True):
+            if not isinstance(loss, Tensor):
+                loss = torch.tensor(arrays.to_floats(name, loss), dtype=torch.float64, device="cpu")
+            step.measures.add_loss(loss, was_handed=True)
+            site = self._watch.sites.get(name if isinstance(losses, dict) else "loss", Subject.LOSS)
+            if check := step.check(loss, site, Phase.LOSS):
+                bad = step.bad_checks() if ended == ends[-1] else ()
+                inputs = [other.order for other in bad if other.phase is Phase.INPUT]
+                check.order, check.is_late = max([ended or check.order, *inputs]), not ended
+                if step.tape is not None:
+                    step.tape.add_loss(loss)
+
+    def after_backward(self, loss: Any) -> None:
+        """Checks each micro-batch's gradients, before clipping can spread one NaN to all."""
+        step: TorchStep = self._watch.step
+        if self._model.devices:
+            step.loss_probes.append(step.probe(loss))
+        step.measures.add_loss(loss, was_handed=False)
+        self._check_gradients(step, self._model.all_weights(), again=True, measures=True)
+
+    def check_gradients(self, step: TorchStep, update: Update) -> None:
+        watch, model = self._watch, self._model
+        weights = model.weights_of(update.optimizer)
+        # A write through `.data` does not change a version. After the update, bad weights would
+        # lead to a second look, but that is too late to stop it, and a device gets none.
+        missed_backward = step.can_replay and not step.has_backward
+        again = watch.options.stops_damage or missed_backward or bool(model.devices)
+        self._check_gradients(step, weights, again)
+        if watch.is_due_to_log():
+            # A fused optimizer unscales the gradients itself.
+            scale = getattr(update.optimizer, "grad_scale", None)
+            named = (
+                (weight.name, x.grad) for weight, x in weights if x.requires_grad and x.is_leaf
+            )
+            watch.guard.run(backend.HISTOGRAMS, step.add_histograms, "gradient", named, scale)
+        if watch.waits and step.inner_calls == 0 and not step.updated_at:  # No hook checked them.
+            self._check_buffers(step, SMALL)
+        sites = [weight.gradient.number for weight, _ in weights]
+        step.measures.end_update(update.slot, sites, self._scale())
+
+    def note_risk(self, step: TorchStep, update: Update) -> None:
+        """Runs just before the update, when the results of the gradients' checks have arrived."""
+        weights = self._model.weights_of(update.optimizer)
+        is_risky = self._is_risky(step, weights, [update.optimizer])
+        step.is_risky |= is_risky
+        if step.tape is not None:
+            # The job may clear its gradients before the step ends. Only a risky update keeps them.
+            gradients = {id(x): x.grad for _, x in weights if x.is_leaf} if is_risky else {}
+            step.updates_run[update.slot] = weakref.ref(update.optimizer), update.source, gradients
+
+    def check_state(self, step: TorchStep) -> None:
+        watch, model = self._watch, self._model
+        step.pause_tape()
+        step.updates = bool(step.updated_at) or not self.has_optimizer
+        if not step.updated_at:
+            weights = model.all_weights()
+            self._check_gradients(step, weights, again=model.has_graphs)
+            if not self.has_optimizer:
+                sites = [weight.gradient.number for weight, _ in weights]
+                step.measures.end_update(0, sites, self._scale())
+            step.is_risky |= self._is_risky(step, weights, model.optimizers())
+        step.measures.end_step()
+        step.is_risky |= _has_bad_gradient_or_loss(step) or bool(
+            model.devices and not step.is_vetted
+        )
+        state_was_bad = any(check.site.subject is Subject.STATE for check in list(self._bad_before))
+        is_due = watch.numbers.count % _native.STATE_EVERY == 0
+        checks = self._check_what_is_stored(step, step.is_risky or state_was_bad or is_due)
+        self._bad_before = step.bad
+        if any(check in step.bad for check in checks if check.site.subject is not Subject.BUFFER):
+            # Check the gradients again: a write through `.data` does not change the version.
+            self._check_gradients(step, model.all_weights(), again=True)
+            step.updated_at = step.updated_at and _native.next_order()
+        for check in checks:
+            check.order = step.updated_at or _native.next_order()
+        if not (self._has_seen_whole_step or step.is_partial):
+            self._has_seen_whole_step = True
+            compiled.tell_of_blind_spots(model, step)
+
+    def check_unfinished(self, step: TorchStep, crashed: bool) -> None:
+        step.pause_tape()
+        try:
+            for one in self._model.devices * crashed:  # A replay needs a device that answers.
+                step.probe(torch.zeros((), device=one))
+        except RuntimeError as failure:
+            step.lost = str(failure)
+
+    def count_histograms(self, step: TorchStep) -> None:
+        trainable = list(self._model.trainable())
+        step.add_histograms("weight", trainable)
+        if "gradient" not in step.histograms and self.scaler is None:
+            step.add_histograms("gradient", ((name, x.grad) for name, x in trainable if x.is_leaf))
+
+    def count_exactly(self, step: TorchStep) -> None:
+        if step.tape is not None or self._watch.options.stops_damage:  # The device is waited for.
+            recount.count_survivors(step)
+
+    def read_scale(self, step: TorchStep) -> None:
+        scale = self._scale()
+        if isinstance(scale, Tensor):  # The scaler changes it in place.
+            step.read(scale, functools.partial(setattr, step, "scale"))
+        else:
+            step.scale = scale
+
+    def _scale(self) -> Tensor | float | None:
+        """The scaler's scale, without the wait for a device that get_scale() has."""
+        if self.scaler is None:
+            return None
+        scale = internals.scale_of(self.scaler)
+        return float(self.scaler.get_scale()) if scale is None else scale
+
+    def _check_gradients(
+        self, step: TorchStep, weights: Weights, again: bool, measures: bool = False
+    ) -> None:
+        """Checks the gradients that have changed since their last check, or with `again` all."""
+        gradients, sites = [], []
+        for weight, tensor in reversed(weights):
+            gradient = tensor.grad if tensor.is_leaf else None
+            if gradient is not None and (step.note_gradient(weight.gradient, gradient) or again):
+                gradients.append(gradient)
+                sites.append(weight.gradient)
+        for _, check in step.check_many(gradients, sites, Phase.BACKWARD, measures):
+            check.exchanged = ranks.is_distributed()
+
+    def _check_buffers(self, step: TorchStep, limit: float) -> list[Check]:
+        named = [(name, x) for name, x in self._model.buffers() if x.numel() <= limit]
+        sites = [self._watch.sites.get(name, Subject.BUFFER) for name, _ in named]
+        return [check for _, check in step.check_many([x for _, x in named], sites, Phase.FORWARD)]
+
+    def _is_risky(self, step: TorchStep, weights: Weights, optimizers: Iterable[Any]) -> bool:
+        """Whether an update may go bad although its gradients are finite, by what has arrived.
+
+        Otherwise an optimizer of torch.optim cannot make a value that is not finite.
+        """
+        if step.trace.largest([weight.gradient.number for weight, _ in weights]) > _LARGE:
+            return True
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            settings = [x for x in group.values() if isinstance(x, float)]
+            if group.get("eps") == 0 or not all(abs(x) < _LARGE for x in settings):
+                return True
+        return any(x.dtype is torch.float16 and x.requires_grad for _, x in weights)
+
+    def _check_what_is_stored(self, step: TorchStep, with_state: bool) -> list[Check]:
+        """Returns the checks that may be bad."""
+        checks, weights = self._check_buffers(step, math.inf), self._model.all_weights()
+        # A frozen base model is most of the memory, so it is read only if it changes.
+        due = [
+            (weight, x)
+            for weight, x in weights
+            if x.requires_grad or self._settled.get(weight.site.number) != _identity(x)
+        ]
+        flagged = step.check_many([x for _, x in due], [w.site for w, _ in due], Phase.UPDATE)
+        bad = {index for index, check in flagged if check in step.bad}
+        for index, (weight, x) in enumerate(due):
+            if not x.requires_grad and index not in bad and tensors.has_memory(x):
+                self._settled[weight.site.number] = _identity(x)
+            elif self._settled:
+                self._settled.pop(weight.site.number, None)
+        bad_weights = [check for _, check in flagged]
+        if with_state or bad:
+            # An optimizer writes its state before the weight, so these go first.
+            checks += self._check_optimizer_state(step)
+            for check in bad_weights:
+                check.order = _native.next_order()
+        return checks + bad_weights
+
+    def _check_optimizer_state(self, step: TorchStep) -> list[Check]:
+        named = [
+            (f"{weight.name}.{key}", value)
+            for optimizer in self._model.optimizers()
+            for weight, tensor in self._model.weights_of(optimizer)
+            if isinstance(state := optimizer.state.get(tensor), dict)
+            for key, value in state.items()
+            # bitsandbytes' paged state poses as main memory. A read would evict it from the GPU.
+            if isinstance(value, Tensor) and key != "step" and not getattr(value, "is_paged", False)
+        ]
+        sites = [self._watch.sites.get(name, Subject.STATE) for name, _ in named]
+        return [check for _, check in step.check_many([x for _, x in named], sites, Phase.UPDATE)]
+
+
+def _has_bad_gradient_or_loss(step: TorchStep) -> bool:
+    subjects = (check.site.subject for check in step.bad_checks())
+    return any(probe.stats.kinds for probe in step.loss_probes) or any(
+        subject in (Subject.GRADIENT, Subject.LOSS) for subject in subjects
+    )
+
+
+def _identity(tensor: Tensor) -> tuple[int, int | None]:
+    """This changes when a tensor is replaced, or changed in place."""
+    return id(tensor), internals.version_of(tensor)

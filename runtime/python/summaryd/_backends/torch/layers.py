@@ -1,0 +1,323 @@
+"""Checks what goes into a model and what comes out of each module."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from summaryd import _native
+from summaryd._backends.torch import calls, evidence, flows, internals, tape, tensors
+from summaryd._backends.torch.keeping import Keeper
+from summaryd._backends.torch.model import Layer, Model
+from summaryd._backends.torch.step import TorchStep
+from summaryd._process.guard import guarded
+from summaryd._watch import nested
+from summaryd._watch.backend import EVIDENCE, LAYERS
+from summaryd._watch.checks import SMALL, Check, Phase, Site, Subject
+from summaryd._watch.evidence import Batch
+from summaryd._watch.keeping import Kept, Shelf
+from summaryd._watch.watch import Watch
+
+_MAX_SEEN = 4096
+_MAX_FORWARD_ENDS = 1000
+_DEEP = 50  # Modules inside one another.
+
+
+class Pass:
+    """What the calls inside one outermost call share. It belongs to that call's thread."""
+
+    def __init__(self, evaluating: bool, recomputing: bool = False) -> None:
+        self.evaluating = evaluating
+        self.recomputing = recomputing  # It is a checkpoint's second run, which shows nothing new.
+        self.graph: flows.Graph | None = None
+        self.batch: Batch | None = None
+        self.taped: Any = None  # The tape, and what its `enter` returned.
+        self.bad_before = 0  # How many bad checks the step had.
+
+
+class Call:
+    __slots__ = ("depth", "layer", "listener", "module", "order", "parent", "shared")
+
+    def __init__(
+        self, listener: Layers, layer: Layer, module: nn.Module, parent: Call | None, shared: Pass
+    ) -> None:
+        self.listener, self.layer, self.module = listener, layer, module
+        self.parent, self.shared = parent, shared
+        self.order = _native.next_order()
+        self.depth: int = parent.depth + 1 if parent else 0
+
+
+class Layers:
+    def __init__(
+        self, watch: Watch, model: Model, shelf: Shelf, before_training: Callable[[TorchStep], None]
+    ) -> None:
+        self._watch, self.guard, self._model, self._shelf = watch, watch.guard, model, shelf
+        self._before_training = before_training
+        self._trainer = threading.get_ident()  # The thread that last called with gradients.
+        self._parallel: Pass | None = None  # Of a running call of nn.DataParallel.
+
+    def module_ids(self) -> list[int]:
+        layers = self._model.layers
+        return [*layers, *(layer.hooks_id for layer in layers.values())]
+
+    def running(self) -> str | None:
+        """The name of the model's innermost module that is running on this thread."""
+        call = calls.thread.call
+        return call.layer.name if call is not None and call.listener is self else None
+
+    def _layer_of(self, module: nn.Module) -> Layer | None:
+        model = self._model
+        layer = model.layer_of(module) or model.layer_of(calls.unwrapped(module))
+        if layer is None and internals.is_replica(module):
+            original = internals.original_of(module)
+            return next((x for x in model.layers.values() if x.hooks_id == original), None)
+        return layer
+
+    @guarded(LAYERS)
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Call | None:
+        """Starts an outermost call of the model, or of one of its modules."""
+        watch, model, layer = self._watch, self._model, self._layer_of(module)
+        if layer is None or not watch.is_open:
+            return None
+        step: TorchStep = watch.step
+        if internals.is_replica(module):  # nn.DataParallel runs it in a thread of its own.
+            if self._parallel is None or not step.checks_layers:
+                return None
+            return Call(self, layer, module, None, Pass(self._parallel.evaluating))
+        if model.in_capture():
+            step.pause_tape()
+            return None
+
+        trains, thread = torch.is_grad_enabled(), threading.get_ident()
+        if trains:
+            self._trainer, step.last_training = thread, (thread, _native.next_order())
+        is_trainer = thread == self._trainer
+        whole = (None if model.is_container else model.root.module()) or module
+        shared = Pass(not trains and not (whole.training and is_trainer), internals.in_backward())
+        if not shared.recomputing:
+            shared.bad_before = len(step.bad)
+            if len(step.seen) > _MAX_SEEN:
+                step.seen.clear()
+            if is_trainer and not step.forward_ends:
+                watch.follow_writer(steps_back=1)
+            if not shared.evaluating:
+                self._before_training(step)
+                if step.updates_run and not step.is_troubled:
+                    step.forget_gradients()
+            keeper = Keeper(self._shelf, trains)
+            names = _argument_names(type(layer.module()), len(args))
+            given = {**dict(zip(names, args, strict=True)), **kwargs}
+            named = nested.leaves(given, layer.path, Tensor)
+            if layer is not model.root:
+                named = [(name, x) for name, x in named if not _is_known(step, x)]
+            if named:
+                shared.batch = self.check_inputs(step, named, shared.evaluating, keeper)
+            if step.tape is not None and is_trainer:
+                entered = step.tape.enter(module, args, kwargs, keeper, step.is_troubled)
+                shared.taped = entered and (step.tape, entered)
+        if step.checks_flows and step.checks_layers:
+            shared.graph = flows.Graph()
+            shared.graph.turn_to(layer.flow)
+        if isinstance(internals.uncompiled(module), nn.DataParallel):
+            self._parallel = shared
+        return Call(self, layer, module, None, shared)
+
+    @guarded(LAYERS)
+    def enter_inner(self, outer: Call, module: nn.Module) -> Call | None:
+        layer = self._layer_of(module)
+        if layer is None:
+            return None
+        if outer.depth == _DEEP:
+            _make_room_for_our_frames()
+        if not (self._watch.is_open and self._watch.step.checks_layers):
+            return outer
+        shared = outer.shared
+        if shared.graph is not None:
+            shared.graph.turn_to(layer.flow)
+        if isinstance(module, nn.DataParallel):
+            self._parallel = shared
+        return Call(self, layer, module, outer, shared)
+
+    @guarded(LAYERS)
+    def leave(self, call: Call, args: Any, kwargs: Any, output: Any) -> None:
+        if not self._watch.is_open:
+            return
+        step: TorchStep = self._watch.step
+        layer, parent, shared = call.layer, call.parent, call.shared
+        step.inner_calls += layer is not self._model.root
+        if not shared.recomputing:
+            self.check_output(step, call, args, kwargs, output)
+        if shared.graph is not None:
+            outputs = tensors.tensors_in(output)
+            shared.graph.add_results(outputs)
+            if parent is not None:
+                shared.graph.turn_to(parent.layer.flow)
+            elif layer.module() is call.module:  # A compiled graph is a single node.
+                is_final = layer is self._model.root and not shared.recomputing
+                flows.hook(self._watch, shared.graph, outputs if is_final else [])
+        if parent is None and not internals.is_replica(call.module):
+            self._leave_outermost(step, shared, args, output)
+
+    def _leave_outermost(self, step: TorchStep, shared: Pass, args: Any, output: Any) -> None:
+        if self._parallel is shared:
+            self._parallel = None
+        if self._model.devices:  # If the loss asserts on a NaN, the results must have left.
+            step.send()
+            step.receive()
+        if shared.recomputing:
+            return
+        listens = not step.is_updating
+        if not shared.evaluating:
+            step.phase = Phase.LOSS
+            step.forward_ends.append(_native.next_order())
+            del step.forward_ends[:-_MAX_FORWARD_ENDS]
+        is_clean = output is not None and len(step.bad) == shared.bad_before
+        is_clean &= step.devices.is_idle()
+        if shared.taped:
+            shared.taped[0].leave(shared.taped[1], args, output, is_clean, listens)
+        if is_clean and (batch := shared.batch) is not None:
+            if not torch.is_grad_enabled():
+                step.evidence.replace(batch)
+            elif shared.taped and step.can_replay:  # The tape holds it while it can reach a loss.
+                step.evidence.replace(batch, _held_by(shared.taped[1][0], batch))
+
+    def check_inputs(
+        self, step: TorchStep, named: list[tuple[str, Any]], evaluating: bool, keeper: Keeper | None
+    ) -> Batch | None:
+        """Returns what the evidence has kept of them."""
+        batch = self._keep_batch(
+            step, named, evaluating, keeper or Keeper(self._shelf, trains=True)
+        )
+        for name, value in named:
+            if isinstance(value, Tensor) and value.grad_fn is None:
+                site = self._watch.sites.get(name, Subject.INPUT)
+                check = step.check(value, site, Phase.INPUT, evaluating)
+                _remember(step, value, check)
+                if check is not None and not evaluating:
+                    step.input_sites[tensors.storage_of(value)] = site
+        return batch
+
+    @guarded(EVIDENCE)
+    def _keep_batch(
+        self, step: TorchStep, named: list[tuple[str, Any]], evaluating: bool, keeper: Keeper
+    ) -> Batch | None:
+        if (cap := self._watch.options.evidence_bytes) <= 0:
+            return None
+        values = {name: x for name, x in named if isinstance(x, (Tensor, int, float, str))}
+        size = sum(map(evidence.size_of, values.values()))
+        # With no tape the step is judged later, when the job may have refilled an input buffer.
+        copies = step.tape is None and size <= cap
+        held = {
+            name: x.detach().clone() if copies and isinstance(x, Tensor) and not x.is_cpu else x
+            for name, x in values.items()
+        }
+        inputs = {name: keeper.keep(x) if isinstance(x, Tensor) else x for name, x in held.items()}
+        rng = evidence.rng_states(self._model.devices, values.values())
+        batch = Batch(inputs, rng, _native.next_order(), evaluating, size)
+        step.evidence.keep(batch, cap, step.cleanness)
+        return batch
+
+    def check_output(
+        self, step: TorchStep, call: Call, args: Any, kwargs: Any, output: Any
+    ) -> None:
+        layer, evaluating = call.layer, call.shared.evaluating
+        if layer.may_be_idle and args and output is args[0]:  # It has made nothing.
+            return
+        buffers = internals.buffers_of(call.module)
+        if not buffers and call.module is not layer.module():  # It may be a wrapper.
+            buffers = internals.buffers_of(calls.unwrapped(call.module))
+        for name, buffer in buffers.items() if buffers else ():
+            if buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.numel() <= SMALL:
+                site = self._watch.sites.get(layer.prefix + name, Subject.BUFFER)
+                step.check(buffer, site, Phase.FORWARD, evaluating)
+        given, outputs = None, tensors.tensors_in(output)
+        for tensor in outputs:
+            if _is_known(step, tensor):
+                continue
+            check = step.check(tensor, layer.output, Phase.FORWARD, evaluating)
+            if check is not None:
+                # The inputs are read only now, so a healthy step in main memory never reads them.
+                if given is None:
+                    inner = (call.parent.layer if call.parent else self._model.root).inner
+                    given = _checks_of_inputs(step, call, (args, kwargs), outputs, inner)
+                check.given, check.call_order = given, call.order
+            _remember(step, tensor, check)
+
+
+def check_again(step: TorchStep, tensor: Tensor, site: Site | None) -> None:
+    """For an input of a replay. It has a site if it was bad the first time."""
+    _remember(step, tensor, site and step.check(tensor, site, Phase.INPUT))
+
+
+def _checks_of_inputs(
+    step: TorchStep, call: Call, inputs: Any, outputs: list[Tensor], inner: Site
+) -> list[Check]:
+    """An input that has no check yet is the work of the calling module, whose site is `inner`."""
+    given = []
+    for tensor in tensors.tensors_in(inputs):
+        # An in-place module has overwritten its input, so the earlier check stands for it.
+        seen = _is_known(step, tensor, any_version=any(tensor is output for output in outputs))
+        check = (
+            seen[2] if seen else step.check(tensor, inner, Phase.FORWARD, call.shared.evaluating)
+        )
+        if not seen:
+            _remember(step, tensor, check)
+            if check is not None:
+                check.order = call.order
+        if check is not None:
+            given.append(check)
+    return given
+
+
+def _is_known(step: TorchStep, tensor: Tensor, any_version: bool = False) -> Any:
+    """Returns the tensor's entry in `step.seen`, if it has not changed since."""
+    seen = step.seen.get(id(tensor))
+    if seen is None or seen[0]() is not tensor:
+        return None
+    return seen if any_version or seen[1] == internals.version_of(tensor) else None
+
+
+def _remember(step: TorchStep, tensor: Tensor, check: Check | None) -> None:
+    if type(tensor) is not nn.Parameter and (version := internals.version_of(tensor)) is not None:
+        step.seen[id(tensor)] = weakref.ref(tensor), version, check
+
+
+def _held_by(entry: Any, batch: Batch) -> Batch:
+    """The batch, with only a weak hold on the tensors that the tape's entry keeps."""
+    held = {id(x.kept) for x in tape.stand_ins_of(entry) if isinstance(x, tape.Given)}
+    inputs = {
+        name: x.weakly() if type(x) is Kept and id(x) in held else x
+        for name, x in batch.inputs.items()
+    }
+    return batch._replace(inputs=inputs)
+
+
+def _make_room_for_our_frames() -> None:
+    """The patch adds a frame to the three of each module's call, so a deep model needs more."""
+    global _raised_limit
+    if sys.getrecursionlimit() != _raised_limit:
+        _raised_limit = sys.getrecursionlimit() * 4 // 3 + 100
+        sys.setrecursionlimit(_raised_limit)
+
+
+_raised_limit = 0
+# By class. A class may hold its one instance, so it is held weakly too.
+_names: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()
+
+
+def _argument_names(kind: Any, count: int) -> list[str]:
+    names = _names.get(kind)
+    if names is None:
+        try:
+            parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+        except (TypeError, ValueError, AttributeError):
+            parameters = []
+        names = _names[kind] = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]

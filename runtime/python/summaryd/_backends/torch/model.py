@@ -1,0 +1,187 @@
+"""The modules and the weights of a watched model, each with its name. All are held weakly."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from summaryd._backends.torch import calls, device, internals, tensors
+from summaryd._watch.checks import Site, Sites, Subject
+
+_MAY_BE_IDLE = (nn.Dropout, nn.Identity)
+
+
+class Layer:
+    def __init__(self, sites: Sites, path: str, module: nn.Module) -> None:
+        self.module, self.path, self.prefix = weakref.ref(module), path, f"{path}." if path else ""
+        self.name = path or type(module).__name__
+        self.output = sites.get(self.name, Subject.OUTPUT)
+        self.inner = sites.get(self.name, Subject.INNER)
+        self.flow = sites.get(self.name, Subject.FLOW)
+        self.may_be_idle = type(module) in _MAY_BE_IDLE and not getattr(module, "inplace", False)
+        self.hooks_id = internals.original_of(module)
+
+
+class Weight:
+    """Its tensor is looked up each time, since training may replace it.
+
+    A weak reference to a parameter would also make `torch.utils.swap_tensors` fail.
+    """
+
+    def __init__(self, sites: Sites, name: str, owner: Any, find: Callable[[Any], Any]) -> None:
+        self.name, self._owner, self._find = name, weakref.ref(owner), find
+        self.site = sites.get(name, Subject.WEIGHT)
+        self.gradient = sites.get(name, Subject.GRADIENT)
+
+    def look_up(self) -> Tensor | None:
+        """The tensor may be lazy, or have no memory. A check allows for both."""
+        owner = self._owner()
+        try:
+            return None if owner is None else self._find(owner)
+        except (LookupError, RuntimeError):
+            return None
+
+    def get(self) -> Tensor | None:
+        tensor = self.look_up()
+        return tensor if tensor is not None and tensors.has_memory(tensor) else None
+
+
+class Model:
+    def __init__(self, sites: Sites, root: nn.Module) -> None:
+        self._sites = sites
+        root = internals.uncompiled(root)
+        self.root = Layer(sites, "", root)
+        self.is_container = type(root) is nn.ModuleDict  # It only holds models.
+        self.layers = {id(root): self.root}  # By the id of the module.
+        self.weights: list[Weight] = []
+        self._weights_by_id: dict[int, Weight] = {}
+        self._optimizers: list[weakref.ref[Any]] = []
+        self.on_change: Callable[[], object] | None = None
+        self.devices: list[torch.device] = []  # Those that hold weights, apart from the CPU.
+        self.has_graphs = False  # A CUDA graph's replay changes tensors, and not their versions.
+        self.survey()
+
+    def survey(self) -> None:
+        """Takes up the modules and the parameters that the job has added or replaced."""
+        layers: dict[int, Layer] = {}
+        for known, top in self.modules():
+            if id(top) not in layers:
+                for path, module in calls.named_modules(top, known.path):
+                    if id(module) not in layers:
+                        layers[id(module)] = self.layer_of(module) or Layer(
+                            self._sites, path, module
+                        )
+        self.layers = layers
+
+        weights: dict[int, Weight] = {}
+        for layer, module in self.modules():
+            for key, tensor in internals.parameters_of(module).items():
+                if tensor is not None and id(tensor) not in weights:
+                    find = _parameter_finder(key)
+                    weights[id(tensor)] = Weight(self._sites, layer.prefix + key, module, find)
+        # Some parameters only an optimizer has, such as a learned temperature.
+        groups = [(one, n) for one in self.optimizers() for n in range(len(one.param_groups))]
+        for number, (optimizer, own_number) in enumerate(groups):
+            for index, tensor in enumerate(optimizer.param_groups[own_number]["params"]):
+                if id(tensor) not in weights:
+                    name, find = (
+                        f"param_groups[{number}][{index}]",
+                        _stray_finder(own_number, index),
+                    )
+                    weights[id(tensor)] = Weight(self._sites, name, optimizer, find)
+        self._weights_by_id, self.weights = weights, list(weights.values())
+        self.find_devices()
+        if self.on_change is not None:
+            self.on_change()
+
+    def find_devices(self) -> None:
+        found = (weight.look_up() for weight in self.weights)
+        self.devices = list(
+            {x.device for x in found if x is not None and not (x.is_cpu or x.is_meta)}
+        )
+
+    def in_capture(self) -> bool:
+        """Whether the job is recording a CUDA graph, so that nothing runs."""
+        is_capturing = bool(self.devices) and device.in_capture(self.devices[0])
+        self.has_graphs |= is_capturing
+        return is_capturing
+
+    def layer_of(self, module: nn.Module) -> Layer | None:
+        layer = self.layers.get(id(module))
+        return layer if layer is not None and layer.module() is module else None
+
+    def modules(self) -> list[tuple[Layer, nn.Module]]:
+        found = ((layer, layer.module()) for layer in self.layers.values())
+        return [(layer, module) for layer, module in found if module is not None]
+
+    def add_optimizer(self, optimizer: Any) -> None:
+        self._optimizers = [*map(weakref.ref, (*self.optimizers(), optimizer))]
+        self.weights_of(optimizer)
+
+    def optimizers(self) -> list[Any]:
+        return [one for reference in self._optimizers if (one := reference()) is not None]
+
+    def weight_of(self, tensor: Tensor) -> Weight | None:
+        weight = self._weights_by_id.get(id(tensor))
+        return weight if weight is not None and weight.look_up() is tensor else None
+
+    def count_of(self, parameters: list[Tensor]) -> int:
+        """How many of those are the model's."""
+        known = self._weights_by_id
+        return sum(id(x) in known and self.weight_of(x) is not None for x in parameters)
+
+    def weights_of(self, optimizer: Any) -> list[tuple[Weight, Tensor]]:
+        """For one of `optimizers()`."""
+        own = parameters_in(optimizer)
+        found = list(map(self.weight_of, own))
+        if not all(found):
+            self.survey()
+            found = list(map(self.weight_of, own))
+        return [(weight, x) for weight, x in zip(found, own, strict=True) if weight is not None]
+
+    def all_weights(self) -> list[tuple[Weight, Tensor]]:
+        return [(weight, x) for weight in self.weights if (x := weight.look_up()) is not None]
+
+    def trainable(self) -> Iterator[tuple[str, Tensor]]:
+        for weight in self.weights:
+            if (tensor := weight.get()) is not None and tensor.requires_grad:
+                yield weight.name, tensor
+
+    def buffers(self) -> list[tuple[str, Tensor]]:
+        return [
+            (layer.prefix + key, buffer)
+            for layer in self.layers.values()
+            if (module := layer.module()) is not None and (own := internals.buffers_of(module))
+            for key, buffer in own.items()
+            if buffer is not None and tensors.has_memory(buffer)
+        ]
+
+    def site_of(self, tensor: Tensor) -> Site | None:
+        """The site of the weight or the buffer whose memory the tensor views."""
+        storage = tensors.storage_of(tensor)
+        for weight in self.weights:
+            if (x := weight.get()) is not None and tensors.storage_of(x) == storage:
+                return weight.site
+        names = (name for name, x in self.buffers() if tensors.storage_of(x) == storage)
+        name = next(names, None)
+        return self._sites.get(name, Subject.BUFFER) if name else None
+
+    def has_collectives(self) -> bool:
+        modules = (module for _, module in self.modules())
+        return any(isinstance(x, nn.SyncBatchNorm) or internals.is_sharded(x) for x in modules)
+
+
+def parameters_in(optimizer: Any) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def _parameter_finder(key: str) -> Callable[[Any], Any]:
+    return lambda module: internals.parameters_of(module)[key]
+
+
+def _stray_finder(group: int, index: int) -> Callable[[Any], Any]:
+    return lambda optimizer: optimizer.param_groups[group]["params"][index]

@@ -1,0 +1,225 @@
+"""A PyTorch script that knows nothing of summaryd: places its watches, and finds its losses.
+
+A watch begins at a model's first call after it has an optimizer, when the script has placed and
+wrapped it. It stays with that model, whatever optimizers come later, until the model is dropped.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from summaryd import _native
+from summaryd._backends.torch import calls, internals, scalers, tensors
+from summaryd._backends.torch.model import parameters_in
+from summaryd._backends.torch.updates import adopter
+from summaryd._process.guard import Guard, guarded
+from summaryd._trainers import torch_models
+from summaryd._trainers.lightning import Lightning
+from summaryd._trainers.plain_torch import TorchLoop
+from summaryd._trainers.torch_models import trained_by
+from summaryd._trainers.transformers import Transformers
+from summaryd._trainers.turns import Turns
+from summaryd._watch.options import Options
+from summaryd._watch.watch import open_watches, tell_newest_writer
+
+_STARTING = "new models are no longer watched, and their updates are not stopped"
+_LOSSES = "the losses that are given to backward() are no longer checked"
+
+
+@dataclasses.dataclass(eq=False)
+class _Placed:
+    loop: TorchLoop
+    turns: Turns
+    models: list[weakref.ref[nn.Module]]
+
+    def alive(self) -> list[nn.Module]:
+        return [model for reference in self.models if (model := reference()) is not None]
+
+
+class _Thread(threading.local):
+    last_loss: weakref.ref[Tensor] | None = None  # It has been checked, or is one scaled.
+    updated_at = 0  # The order of this thread's last update.
+    latest: _Placed | None = None  # The watch that it last started or updated.
+
+
+class Script:
+    def __init__(
+        self,
+        modules: torch_models.Modules,
+        options: Callable[[], Options],
+        announce: Callable[[str, Options], object],
+    ) -> None:
+        """`options` gives those of a new watch. `announce` takes what it watches, if anything."""
+        self.guard = Guard(tell_newest_writer)
+        self._modules, self._options, self._announce = modules, options, announce
+        # The optimizers that have not been placed yet, each with the ids of its parameters.
+        self._new: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+        self._placed: list[_Placed] = []
+        self._by_optimizer: weakref.WeakKeyDictionary[Any, _Placed | None]
+        self._by_optimizer = weakref.WeakKeyDictionary()
+        self._next_steps: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._thread, self._lock = _Thread(), threading.RLock()
+        adopter.first = self._before_update
+        adopter.update_hooks()
+        note_losses = internals.outside_compiler(self._note_losses)
+
+        def backward(original: Any, *args: Any, **kwargs: Any) -> Any:
+            if not internals.is_being_compiled():
+                note_losses(args[0] if args else kwargs.get("tensors"))
+            return original(*args, **kwargs)
+
+        internals.wrap(torch.autograd, "backward", backward)
+        # A scaled loss may overflow with no harm, so the loss is checked before that.
+        scalers.hearing("scale", lambda _, x: self._note_losses(x), self._note_scaled)
+        scalers.hearing("update", None, self._after_scaler)
+
+    @guarded(_STARTING)
+    def add(self, optimizer: Any) -> None:
+        """Takes each optimizer that the script makes."""
+        with self._lock:
+            self._new[optimizer] = trained_by([optimizer])
+            calls.observe(self._before_call, on=True)
+
+    @guarded(_STARTING)
+    def _before_call(self, module: nn.Module) -> None:
+        if internals.in_backward():
+            return
+        with self._lock:
+            own = set(internals.parameter_ids(module))
+            if called := [one for one, trained in self._new.items() if not own.isdisjoint(trained)]:
+                self._place(called, [module], is_late=False)
+            elif not self._new:
+                calls.observe(self._before_call, on=False)
+
+    @guarded(_STARTING)
+    def _before_update(self, optimizer: Any) -> None:
+        """For a model whose calls were missed, and for one whose watch has been closed."""
+        placed = self._by_optimizer.get(optimizer)
+        if optimizer not in self._by_optimizer or (placed and not placed.loop.watch.is_open):
+            with self._lock:
+                self._place([optimizer], placed.alive() if placed else [], is_late=True)
+            placed = self._by_optimizer.get(optimizer)
+        self._thread.updated_at = _native.next_order()
+        self._thread.latest = placed
+
+    def _place(self, optimizers: list[Any], hints: list[nn.Module], is_late: bool) -> None:
+        """Gives the optimizers a watch. `hints` are modules that may hold their parameters."""
+        self._forget_closed()
+        homeless = [one for one in optimizers if not self._joins_a_watch(one)]
+        if homeless:
+            self._start(homeless, hints, is_late)
+        calls.observe(self._before_call, on=bool(self._new))
+
+    def _forget_closed(self) -> None:
+        for placed in self._placed:
+            if not placed.loop.watch.is_open:
+                self._next_steps.update(dict.fromkeys(placed.alive(), placed.loop.next_step))
+                for module in (x for model in placed.alive() for x in model.modules()):
+                    self._modules.add(module)
+        self._placed = [placed for placed in self._placed if placed.loop.watch.is_open]
+
+    def _joins_a_watch(self, optimizer: Any) -> bool:
+        """Whether an open watch has the optimizer's model: one of ours, or one of the script's."""
+        self._new.pop(optimizer, None)
+        self._by_optimizer[optimizer], trained = None, trained_by([optimizer])
+        best = adopter.best_for(optimizer)
+        placed = next((one for one in self._placed if one.loop.updates is best), None)
+        if placed is None:
+            ours = {id(one.loop.watch) for one in self._placed}
+            models = (x for watch in open_watches() if id(watch) not in ours for x in watch.models)
+            held = (internals.parameter_ids(x) for x in models if isinstance(x, nn.Module))
+            if is_the_scripts := best is not None or any(not trained.isdisjoint(x) for x in held):
+                self._announce("", Options())
+            return is_the_scripts
+        assert best is not None
+        rest = {id(x) for x in parameters_in(optimizer) if best.model.weight_of(x) is None}
+        if rest and self._modules.holding(rest):  # It is a new model that shares a part.
+            return False
+        best.add(optimizer)
+        self._by_optimizer[optimizer] = placed
+        return True
+
+    def _start(self, optimizers: list[Any], hints: list[nn.Module], is_late: bool) -> None:
+        trained, best = trained_by(optimizers), adopter.best_for(optimizers[0])
+        shared = [
+            x for placed in self._placed if placed.loop.updates is best for x in placed.alive()
+        ]
+        models = self._modules.holding(trained, [*hints, *shared])
+        # Models that the script has in variables train together, as those of a GAN do. Those that
+        # it has only in a list are a sweep, and each gets a watch of its own.
+        others = set().union(*self._new.values())
+        others |= self._modules.ids_with_gradients() if is_late else set()
+        names = torch_models.names_of_models() if others or len(models) > 1 else {}
+        own = {key for model in models for key in internals.parameter_ids(model)}
+        if others - own:
+            models += [x for x in self._modules.holding(others - own) if id(x) in names]
+        own = trained.union(*map(internals.parameter_ids, models))
+        for optimizer, ids in list(self._new.items()):
+            if not own.isdisjoint(ids) or not (models or self._modules.holding(ids)):
+                optimizers.append(optimizer)
+                del self._new[optimizer]
+
+        model, options = torch_models.as_one_model(models, names), self._options()
+        trainers = ((kind, kind.calling_trainer()) for kind in (Transformers, Lightning))
+        trainer = next((kind(one) for kind, one in trainers if one is not None), None)
+        options = dataclasses.replace(options, scaler=trainer and trainer.scaler)
+        loop = TorchLoop(model, optimizers, options)
+        if loop.updates is None:
+            return
+        loop.watch.ends_with(models or optimizers)
+        loop.watch.step.is_partial = is_late
+        loop.watch.numbers.shift(max((self._next_steps.get(one, 0) for one in models), default=0))
+        loop.updates.turns = turns = Turns(loop.watch, loop.updates, trainer)
+        placed = self._thread.latest = _Placed(loop, turns, list(map(weakref.ref, models)))
+        self._placed = [*self._placed, placed]
+        self._by_optimizer.update(dict.fromkeys(optimizers, placed))
+        self._modules.remove(model)
+        self._announce(_describe(model, len(models), optimizers), options)
+
+    @guarded(_LOSSES)
+    def _note_losses(self, value: Any) -> None:
+        if _native.is_replaying() or internals.in_backward():
+            return
+        thread = self._thread
+        for loss in tensors.tensors_in(value):
+            if loss.numel() == 1 and not (thread.last_loss and thread.last_loss() is loss):
+                thread.last_loss = weakref.ref(loss)
+                for placed in self._having_run_since(thread.updated_at):
+                    placed.loop.watch.check_losses(loss)
+
+    def _having_run_since(self, order: int) -> Iterable[_Placed]:
+        """The watches whose models this thread has called. Compiled code hides such calls."""
+        here = threading.get_ident()
+        steps = ((placed, placed.loop.watch.step) for placed in self._placed)
+        running = [
+            placed
+            for placed, step in steps
+            if placed.loop.watch.is_open
+            and step.last_training[0] == here
+            and step.last_training[1] > order
+        ]
+        return running or filter(None, [self._thread.latest])
+
+    @guarded(_LOSSES)
+    def _note_scaled(self, scaler: Any, scaled: Any) -> None:
+        if isinstance(scaled, Tensor):
+            self._thread.last_loss = weakref.ref(scaled)
+
+    def _after_scaler(self, scaler: Any, result: Any) -> None:
+        for placed in self._placed:
+            placed.turns.after_scaler(scaler)
+
+
+def _describe(model: nn.Module, count: int, optimizers: list[Any]) -> str:
+    names = [type(model).__name__] if count == 1 else list(dict(model.named_children()))
+    if strays := len(trained_by(optimizers).difference(internals.parameter_ids(model))):
+        names.append(f"{strays} parameter{'s' * (strays > 1)} of no module")
+    by = " and ".join(dict.fromkeys(type(one).__name__ for one in optimizers))
+    return f"{' and '.join(names)}, trained by {by}"
