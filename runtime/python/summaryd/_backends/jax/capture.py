@@ -11,21 +11,20 @@ import jax
 import numpy as np
 
 from summaryd._backends.jax import modules, sums
-from summaryd._watch.activations import Activations, matcher
+from summaryd._watch.activations import Activations, Filter
 
 
 @contextlib.contextmanager
 def capture_modules(
     model: Any, names: str | Sequence[str] | None, types: Any
 ) -> Iterator[Activations]:
-    activations, matches = Activations(), matcher(names)
-    kinds = object if types is None else types if isinstance(types, type) else tuple(types)
+    activations, wanted = Activations(), Filter(names, types)
     seen: list[str] = []
     roots: list[Any] = []
 
     def keep(name: str, module: Any, output: Any) -> None:
         seen.append(name)
-        if matches(name) and isinstance(module, kinds):
+        if wanted.wants(name, module):
             leaves, structure = jax.tree.flatten(output)
             arrays = {i: x for i, x in enumerate(leaves) if sums.is_array(x)}
 
@@ -33,7 +32,7 @@ def capture_modules(
                 copies = [np.array(values[i]) if i in values else x for i, x in enumerate(leaves)]
                 activations._add(name, structure.unflatten(copies))
 
-            jax.debug.callback(add, arrays)  # It has the values under grad and vmap too.
+            jax.debug.callback(add, arrays)  # A callback gets the values under grad and vmap too.
 
     def around(name: str, module: Any, run: Callable[[], Any]) -> Any:
         roots.append(module)
@@ -62,6 +61,4 @@ def capture_modules(
         yield activations
         jax.effects_barrier()
     if seen and not activations:
-        raise ValueError(
-            f"no module matches those names and types; the model's begin with {', '.join(seen[:5])}"
-        )
+        wanted.refuse(seen)
