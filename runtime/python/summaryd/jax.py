@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from summaryd._backends.floors import require as _require
 from summaryd._backends.jax import tap as _jax
-from summaryd._backends.jax.watch import WatchedStep as _WatchedStep
+from summaryd._backends.jax.backend import WatchedStep as _WatchedStep
 from summaryd._watch import tap as _tap
-from summaryd._watch.engine import Options as _Options
+from summaryd._watch.options import Mode as _Mode
+from summaryd._watch.options import Options as _Options
 from summaryd._writer import port as _port
 from summaryd._writer.writer import SummaryWriter
 
@@ -22,16 +23,17 @@ def watch(
     train_step: Callable[..., Any],
     *,
     writer: SummaryWriter | None = None,
-    replay: bool = True,
-    on_nonfinite: Literal["alert", "skip", "raise"] = "alert",
-    log_every: int = 100,
-    evidence_mb: float = 64,
+    replay: bool = _Options.replay,
+    on_nonfinite: _Mode = _Options.on_nonfinite,
+    log_every: int = _Options.log_every,
+    evidence_mb: float = _Options.evidence_mb,
 ) -> _WatchedStep:
     """Returns a function with the same results, which reports the op that made a bad value.
 
     Args:
         train_step: A jitted function. Each call is one step.
         on_nonfinite: With "skip", a step that would do damage returns the state that it was given.
+            The first call raises ValueError if it is unclear which argument an output replaces.
         evidence_mb: It also caps the donated arguments that are kept for a replay.
         The rest: As for `summaryd.watch`.
     """
@@ -44,13 +46,12 @@ def watch(
             f"watch takes the training step's function, not a {type(train_step).__name__}"
         )
     options = _Options(
-        writer,
+        writer=writer,
         on_nonfinite=on_nonfinite,
         log_every=log_every,
         evidence_mb=evidence_mb,
         replay=replay,
     )
-    options.check()
     return _WatchedStep(train_step, options)
 
 

@@ -26,6 +26,18 @@ CALLS = {
     "custom_vjp_call": "call_jaxpr",
 }
 _BODIES = CALLS | {"shard_map": "jaxpr", "xla_pmap": "call_jaxpr"}
+# Of the primitives on one line, these are the likeliest to have a bad derivative.
+STEEP = frozenset(
+    """
+    acos acosh asin atan2 atanh cbrt div exp exp2 expm1 log log1p pow rsqrt sqrt tan
+    """.split()  # noqa: SIM905
+)
+ELEMENTWISE = STEEP | frozenset(
+    """
+    abs add add_any clamp convert_element_type copy cos cosh erf erf_inv integer_pow lgamma
+    logistic max min mul neg rem select_n sin sinh square stop_gradient sub tanh
+    """.split()  # noqa: SIM905
+)
 _JITTED = type(jax.jit(lambda: None))
 _OF_JAX = ("checkpoint", "rematted_computation", "while", "body", "cond")
 
@@ -92,6 +104,10 @@ def holds_backward(eqn: Any) -> bool:
 
 def is_backward(eqn: Any) -> bool:
     return has_transform(stack_of(eqn), "transpose")
+
+
+def is_differentiated(eqn: Any) -> bool:
+    return has_transform(stack_of(eqn), "jvp")
 
 
 def body_of(eqn: Any) -> Any:

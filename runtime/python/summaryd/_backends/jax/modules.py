@@ -2,37 +2,96 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from summaryd._backends.jax import internals
+from summaryd._backends.jax import internals, trees
 from summaryd._process import patches
 
 # Takes a module's path, the module, and a function that runs it.
 Around = Callable[[str, Any, Callable[[], Any]], Any]
+# NNX variables, by the index of the object that has them and their path in it.
+Variables = dict[tuple[int, str], Any]
+
+_PLAIN = frozenset({type(None), bool, int, float, str, type, types.FunctionType})
 
 
-def is_nnx(value: Any) -> bool:
+def _nnx_kinds() -> tuple[type, ...]:
     nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(value, (nnx.Module, nnx.Optimizer, nnx.Rngs, nnx.Metric))
+    return (
+        ()
+        if nnx is None
+        else (nnx.Module, nnx.Optimizer, nnx.Rngs, nnx.RngStream, nnx.Metric, nnx.Variable)
+    )
 
 
-def variables_of(node: Any) -> dict[str, Any]:
-    """The variables of an NNX object, by path. A jitted step gives them new values."""
-    nnx = sys.modules["flax.nnx"]
-    found = ((path, x) for path, x in nnx.iter_graph(node) if isinstance(x, nnx.Variable))
-    return {"/".join(map(str, path)): variable for path, variable in found}
+def leaf_test() -> Callable[[Any], bool]:
+    """For a walk through a pytree that stops at NNX objects, and at bulk."""
+    kinds = _nnx_kinds()
+    return lambda value: issubclass(type(value), kinds) or trees.is_bulk(value)
 
 
-def assign(variables: dict[str, Any], values: dict[str, Any]) -> None:
-    for path, variable in variables.items():
-        internals.set_variable(variable, values[path])
+def nodes_in(leaves: Sequence[Any]) -> dict[int, Any]:
+    """The NNX objects among the leaves, by index."""
+    kinds = _nnx_kinds()
+    return {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
+
+
+def variables_of(nodes: dict[int, Any]) -> Variables:
+    """A jitted step gives these new values.
+
+    The job may replace a layer between steps, so they are looked for at each. `nnx.iter_graph`
+    would take four times as long.
+    """
+    found: Variables = {}
+    if not nodes:
+        return found
+    kinds, variable, is_leaf = _nnx_kinds(), sys.modules["flax.nnx"].Variable, leaf_test()
+    seen: set[int] = set()
+    waiting = collections.deque((index, node, "") for index, node in nodes.items())
+    while waiting:
+        index, node, path = waiting.popleft()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if isinstance(node, variable):
+            found[index, path[1:]] = node
+            continue
+        for name, value in sorted(vars(node).items()):
+            if issubclass(type(value), kinds):
+                waiting.append((index, value, f"{path}/{name}"))
+            elif type(value) not in _PLAIN:
+                for keys, leaf in jax.tree_util.tree_leaves_with_path(value, is_leaf):
+                    if issubclass(type(leaf), kinds):
+                        waiting.append((index, leaf, f"{path}/{name}/{trees.name_of(keys)}"))
+    return found
+
+
+def random_leaves(variables: Variables) -> list[bool]:
+    """For each leaf of the variables, whether it is a key or the count of a stream of keys."""
+    kind = sys.modules["flax.nnx"].RngState if variables else ()
+    return [isinstance(x, kind) for _, x in sorted(variables.items()) for _ in jax.tree.leaves(x)]
+
+
+def clone(nodes: dict[int, Any]) -> dict[int, Any]:
+    return dict(sys.modules["flax.nnx"].clone(nodes)) if nodes else {}
+
+
+def assign(variables: Variables, values: Variables) -> None:
+    for key, variable in variables.items():
+        internals.set_variable(variable, values[key])
+
+
+def may_have_unnamed_modules() -> bool:
+    return bool(_bases())
 
 
 def _bases() -> tuple[type, ...]:

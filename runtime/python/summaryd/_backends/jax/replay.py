@@ -11,26 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from summaryd._backends.jax import internals, shards, sums
+from summaryd._backends.jax import internals, modules, shards, sums
+from summaryd._backends.jax.calls import Call
 from summaryd._process import frames
 from summaryd._watch.array_origins import ArrayOrigins
-from summaryd._watch.backend import NotSeen, Question
-from summaryd._watch.checks import Phase, Site, Subject
+from summaryd._watch.backend import Finder, NotSeen, Question
+from summaryd._watch.checks import Phase, Site, Sites, Subject
 from summaryd._watch.examine import Deadline
 from summaryd._watch.origins import ForwardOp, Origin, Place, likeliest, made_at
-
-# Of the primitives on one line, these are the likeliest to have a bad derivative.
-_STEEP = frozenset(
-    """
-    acos acosh asin atan2 atanh cbrt div exp exp2 expm1 log log1p pow rsqrt sqrt tan
-    """.split()  # noqa: SIM905
-)
-_ELEMENTWISE = _STEEP | frozenset(
-    """
-    abs add add_any clamp convert_element_type copy cos cosh erf erf_inv integer_pow lgamma
-    logistic max min mul neg rem select_n sin sinh square stop_gradient sub tanh
-    """.split()  # noqa: SIM905
-)
 
 
 class _Context(NamedTuple):
@@ -39,6 +27,35 @@ class _Context(NamedTuple):
     stack: tuple[Any, ...] = ()
     source: tuple[str, int] | None = None
     for_backward: Sequence[bool] = ()  # For each output: only the backward pass needs it.
+
+
+class Replayer(Finder):
+    def __init__(self, sites: Sites) -> None:
+        self._sites = sites
+
+    def find(self, call: Any, question: Question) -> Origin | None:
+        if not isinstance(call, Call) or call.plan is None:
+            raise NotSeen("the step did not return")
+        if any(map(sums.is_deleted, call.old)):
+            raise NotSeen(
+                "the step donates its arguments, and to keep them would double their memory. With "
+                'on_nonfinite="skip" or "raise", or an evidence_mb above their size, they are kept'
+            )
+        plan, indexes = call.plan, call.array_indexes()
+        sites = [
+            plan.state.get(i) or self._sites.get(plan.input_names[i], Subject.INPUT)
+            for i in indexes
+        ]
+        suspects = {i: plan.sites[i].subject for i in call.bad_outputs}
+        # The job's Python code runs again only if its modules must be heard to be named.
+        function = (
+            call.function.uncompiled()
+            if modules.may_have_unnamed_modules()
+            else call.function.original
+        )
+        with modules.hearing_calls(modules.in_scope):
+            arrays = [call.old[i] for i in indexes]
+            return find_origin(call.as_pure(function, indexes), arrays, sites, question, suspects)
 
 
 def find_origin(
@@ -176,9 +193,11 @@ class _Replay:
         if op == "select_n" and self.origins.bad_stats(results[0]):
             chosen = np.asarray(args[0])
             used = [np.where(chosen == i, x, np.zeros((), x.dtype)) for i, x in enumerate(operands)]
-        found = self.origins.follow(results, operands, op in _ELEMENTWISE, place, used)
+        found = self.origins.follow(results, operands, op in internals.ELEMENTWISE, place, used)
         own = made_at(place, found, forward if is_derivative else None)
-        is_likelier = forward.place.op not in _STEEP or (op in _STEEP and not forward.origin)
+        is_likelier = forward.place.op not in internals.STEEP or (
+            op in internals.STEEP and not forward.origin
+        )
         if not is_derivative and (own or is_likelier):
             self._forward[key] = ForwardOp(place, own)
 

@@ -32,7 +32,7 @@ def is_deleted(leaf: Any) -> bool:
 
 
 def is_random_state(leaf: Any) -> bool:
-    """A key, or the counter of a stream of keys."""
+    """Whether it may be a key, or the counter of a stream of keys, going by its type alone."""
     return is_array(leaf) and (
         jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) or leaf.dtype == np.uint32
     )
@@ -46,6 +46,13 @@ def sums_of(arrays: Sequence[Any]) -> Any:
         return jnp.sum(x * x) if x.ndim else x
 
     return jnp.stack([reduce(x) for x in arrays]) if arrays else jnp.zeros(0)
+
+
+def with_sums(result: Any) -> tuple[Any, Any]:
+    """The barrier keeps XLA from fusing the step's own ops in another way."""
+    leaves, structure = jax.tree.flatten(result)
+    leaves = jax.lax.optimization_barrier(leaves)
+    return structure.unflatten(leaves), sums_of([x for x in leaves if is_float(x)])
 
 
 compiled_sums_of = jax.jit(sums_of)
@@ -85,7 +92,7 @@ class Sums:
         suspects = np.flatnonzero(~np.isfinite(magnitudes)).tolist()  # A sum may overflow.
         magnitudes[suspects] = -math.inf
         step.trace.note_min_max(self._sites, self._sizes, magnitudes.tolist() + self._rest)
-        first = _native.next_order(len(_IN_ORDER))  # Leaves of one kind have no order among them.
+        first = _native.next_order(len(_IN_ORDER))  # Leaves of one kind share an order.
         bad = []
         for index in suspects:
             site, phase = self._places[index]

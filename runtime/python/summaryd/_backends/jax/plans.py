@@ -1,0 +1,245 @@
+"""Works out what each leaf that a step takes and gives is: a weight, a loss, a batch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from summaryd import _native
+from summaryd._backends.jax import calls, internals, modules, pairs, sums
+from summaryd._backends.jax.flow import Flows, Pass
+from summaryd._process import guard
+from summaryd._process.errors import Refused
+from summaryd._watch.backend import STOPPING
+from summaryd._watch.checks import Phase, Sites, Subject
+from summaryd._watch.examine import replaying
+from summaryd._watch.watch import Watch
+
+ROLES = "the step's outputs are now told apart only by their names and their structure"
+_OF_OPTIMIZER = re.compile(r"(^|[/_])opt(im|imizer)?([/_]|$)|/(mu|nu|trace)/")
+
+
+class Plan:
+    """For the calls that have one form. It holds nothing of the job's."""
+
+    def __init__(self, call: calls.Call, sites: Sites, layout: _Layout, settings: int) -> None:
+        self.input_names, self.untraceable = layout.input_names, layout.untraceable
+        self.settings = settings
+        self.is_provisional = layout.is_provisional  # The step has not been traced for it.
+        # From each output to the argument that a skipped step returns in its place.
+        self.restored = layout.restored
+        self.floats = [i for i, leaf in enumerate(call.new) if sums.is_float(leaf)]
+        roles = layout.roles_of(self.floats)
+        self.sites = {i: sites.get(name, subject) for i, (name, subject, _) in roles.items()}
+        places = [(self.sites[i], roles[i][2]) for i in self.floats]
+        self.sums = sums.Sums(places, [call.new[i] for i in self.floats])
+        # The arguments that are state, with their sites, and the other arrays.
+        self.state = {old: self.sites[i] for i, old in layout.old.items() if i in self.sites}
+        self.batch = sorted(set(call.array_indexes()) - set(layout.old.values()))
+        losses = (n for n, i in enumerate(self.floats) if roles[i][1] is Subject.LOSS)
+        self.loss = next((n for n in losses if not call.new[self.floats[n]].ndim), None)
+
+
+class Planner:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._plans: dict[int, Plan] = {}
+        self._has_told_of_guess = False
+
+    def plan_for(self, call: calls.Call) -> Plan:
+        """May raise `Refused`."""
+        key = hash((call.form, call.new_structure, len(call.sums)))
+        plan, is_bad = self._plans.get(key), not np.isfinite(call.sums).all()
+        # That key is cheap, and says too little to act on or to log by.
+        if plan is None or is_bad or self._watch.is_due_to_log():
+            exact = hash((key, _signature_of(call)))
+            settings = call.settings() if self._watch.options.stops_damage else 0
+            plan = self._plans.get(exact)
+            if plan is None or (is_bad and (plan.is_provisional or plan.settings != settings)):
+                plan = self._make(call, is_bad, settings)
+            calls.remember(self._plans, exact, plan)
+            calls.remember(self._plans, key, plan)
+        if is_bad and plan.untraceable and not self._has_told_of_guess:
+            self._has_told_of_guess, watch = True, self._watch
+            why = f"the step cannot be traced: {plan.untraceable}"
+            _native.report_unchecked(watch.port.writer, ROLES, why, watch.next_step)
+        return plan
+
+    def _make(self, call: calls.Call, is_bad: bool, settings: int) -> Plan:
+        watch, layout = self._watch, _Layout(call)
+        mode = watch.options.on_nonfinite
+        # To trace a function that is not jitted runs its code again, which a healthy job is spared.
+        if call.function.is_jitted or is_bad or mode != "alert":
+            layout.is_provisional = False
+            try:
+                watch.guard.run(STOPPING if mode == "skip" else ROLES, layout.follow_flow, mode)
+            except Refused:
+                call.replace_outputs({o: call.old[i] for o, i in layout.variables.items()})
+                raise
+        return Plan(call, watch.sites, layout, settings)
+
+
+def _signature_of(call: calls.Call) -> int:
+    shapes = (x.shape if sums.is_array(x) else None for x in (*call.old, *call.new))
+    return hash((*call.input_names(), *call.output_names(), *shapes))
+
+
+class _Layout:
+    """It begins as a guess from structures and names, which is never used to put anything back."""
+
+    def __init__(self, call: calls.Call) -> None:
+        self._call = call
+        self.input_names, self._output_names = call.input_names(), call.output_names()
+        self._inputs = pairs.Tree(call.old, call.structure())
+        self._outputs = pairs.Tree(call.new, call.new_structure)
+        of_variables = range(len(call.old) - call.variable_count, len(call.old))
+        self.variables = dict(enumerate(of_variables, len(self._output_names)))
+        self.old = pairs.guess(self._inputs, self._outputs, self.variables)
+        self.restored: dict[int, int] = {}
+        self._passes: Sequence[Pass] = ()  # For each output, once the flow is known.
+        self.is_provisional, self.untraceable = True, ""
+
+    def follow_flow(self, mode: str) -> None:
+        flows = self._trace()
+        if flows is None:
+            self._do_without_flow(mode)
+            return
+        pairing = pairs.Pairing(self._inputs, self._outputs, flows, self.variables)
+        unpaired = dict(pairing.unpaired())
+        if mode != "alert":
+            self._refuse_doubts(mode, pairing, unpaired)
+        keys, passes = pairing.random_state(), [flow.made_in for flow in flows.outputs]
+        # Where the flow leaves a doubt, a guess still gives the output a name.
+        guessed = {
+            o: self.old[o]
+            for o, x in unpaired.items()
+            if self.old.get(o) in x and passes[o] is not Pass.BACKWARD
+        }
+        guessed |= {
+            o: self.old[o] if self.old.get(o) in x else x[0] for o, x in pairing.ambiguous.items()
+        }
+        self.restored = {o: i for o, i in pairing.old.items() if o not in keys}
+        self.old, self._passes = guessed | pairing.old, passes
+
+    def _trace(self) -> Flows | None:
+        """Returns None for a function with code that needs concrete values."""
+        call, function = self._call, self._call.function
+        # A Python number may be state, such as a count. It may also be static, as in Equinox.
+        attempts = [
+            call.array_indexes(
+                with_numbers=not internals.is_equinox_transform(type(function.original))
+            )
+        ]
+        if (arrays_only := call.array_indexes()) != attempts[0]:
+            attempts.append(arrays_only)
+        for indexes in attempts:
+            given = [_abstract(call.old[i]) for i in indexes]
+            try:
+                with replaying():
+                    jaxpr = jax.make_jaxpr(call.as_pure(function.original, indexes))(given)
+            except Exception as error:  # The job's code may raise anything on a tracer.
+                is_ours = function.is_jitted and indexes is attempts[-1]
+                if is_ours or guard.is_from_signal_handler(error):
+                    raise
+                self.untraceable = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+            else:
+                self.untraceable = ""
+                return Flows(jaxpr, indexes)
+        return None
+
+    def _do_without_flow(self, mode: str) -> None:
+        """NNX variables can still be put back, since each replaces itself."""
+        new = self._call.new
+        returns_arrays = any(sums.is_float(x) and x.ndim for x in new[: len(self._output_names)])
+        if mode == "skip" and (returns_arrays or not self.variables):
+            raise Refused(
+                'on_nonfinite="skip" must trace the step to learn which argument each output '
+                f"replaces, and could not ({self.untraceable}). Watch the jitted function itself"
+            )
+        are_random = modules.random_leaves(self._call.variables)
+        variables = zip(self.variables.items(), are_random, strict=True)
+        self.restored = dict(pair for pair, is_random in variables if not is_random)
+
+    def _refuse_doubts(
+        self, mode: str, pairing: pairs.Pairing, unpaired: dict[int, list[int]]
+    ) -> None:
+        for output, options in pairing.ambiguous.items():
+            raise Refused(
+                f'on_nonfinite="{mode}" cannot tell which argument "{self._name_of(output)}" '
+                f"replaces: {self._list(options)}. Pass the state as one dict or dataclass and "
+                "return it in the same form, or also return, unchanged, the arguments that the "
+                "step does not update"
+            )
+        if mode != "skip":  # Under "raise" the job never gets the outputs of a bad step.
+            return
+        returns_state = any(self._outputs.kinds[o] == "float" for o in pairing.old)
+        needs = 'on_nonfinite="skip" needs a step that returns its state'
+        for output, sources in unpaired.items():
+            raise Refused(
+                f'{needs}. "{self._name_of(output)}" may be state, or an update to it, but does '
+                f"not plainly replace {self._list(sources)}. Apply the update inside the step, "
+                "pass all state as one dict or dataclass, and return it in the same form. If that "
+                "output is a metric, reduce it to a scalar or compute it outside the step"
+            )
+        if not returns_state:
+            raise Refused(f"{needs}, and no output is an argument with an update applied")
+
+    def _name_of(self, output: int) -> str:
+        return f"output/{self._output_names[output]}".rstrip("/")
+
+    def _list(self, indexes: Sequence[int]) -> str:
+        return " or ".join(f'"{self.input_names[i]}"' for i in indexes[:4])
+
+    def roles_of(self, floats: Sequence[int]) -> dict[int, tuple[str, Subject, Phase]]:
+        """The name, subject and phase of each of those outputs."""
+        losses = self._losses_among([i for i in floats if i not in self.old])
+        return {
+            i: (losses[i], Subject.LOSS, Phase.LOSS)
+            if i in losses
+            else self._role_of_state(i)
+            if i in self.old
+            else (self._name_of(i), *self._role_of_other(i))
+            for i in floats
+        }
+
+    def _losses_among(self, outputs: Sequence[int]) -> dict[int, str]:
+        names, shapes = self._output_names, self._outputs.shapes
+        named = [i for i in outputs if "loss" in names[i].lower() and "scale" not in names[i]]
+        if named:
+            return {i: names[i].lstrip("0123456789/") for i in named}
+        # Under pmap or vmap, a scalar has the leading axis that all of the state has.
+        leading = {shapes[i][:1] for i in self.old}
+        scalars = [i for i in outputs if not shapes[i]] or [
+            i for i in outputs if leading == {shapes[i]}
+        ]
+        if self._passes:
+            scalars.sort(key=self._passes.__getitem__)
+        elif len(scalars) > 1 and not self.is_provisional:
+            return {}  # To take a metric for the loss would report damage where there is none.
+        return dict.fromkeys(scalars[:1], "loss")
+
+    def _role_of_state(self, output: int) -> tuple[str, Subject, Phase]:
+        name = self.input_names[self.old[output]]
+        if any(self._passes) and self._passes[output] is Pass.FORWARD:
+            return name, Subject.BUFFER, Phase.FORWARD
+        return name, Subject.STATE if _OF_OPTIMIZER.search(name) else Subject.WEIGHT, Phase.UPDATE
+
+    def _role_of_other(self, output: int) -> tuple[Subject, Phase]:
+        if not self._passes or self._passes[output] is Pass.FORWARD:
+            return Subject.OUTPUT, Phase.LOSS
+        if not self._outputs.shapes[
+            output
+        ]:  # Such as a norm of gradients, which a scaler may discard.
+            return Subject.FLOW, Phase.BACKWARD
+        if self._passes[output] is Pass.BACKWARD:
+            return Subject.GRADIENT, Phase.BACKWARD
+        return Subject.WEIGHT, Phase.UPDATE
+
+
+def _abstract(leaf: Any) -> Any:
+    """A donated array has only its type left."""
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if sums.is_deleted(leaf) else leaf
