@@ -10,6 +10,7 @@ import tensorflow as _framework
 from summaryd import _native
 from summaryd._backends.floors import require as _require
 from summaryd._backends.tensorflow import sessions as _sessions
+from summaryd._watch.tap import guard_for as _guard_for
 from summaryd._writer import port as _port
 from summaryd._writer.writer import SummaryWriter
 
@@ -41,6 +42,7 @@ class Hook(_v1.train.SessionRunHook):  # type: ignore[misc, name-defined]
         every: int = 1,
     ) -> None:
         self._writer, self._every = _checked(writer, every), every
+        self._guard = _guard_for(_port.key_of(self._writer))
         self._asked = images, tensors, summaries
         self._steps, self._step = itertools.count(), 0
 
@@ -53,6 +55,19 @@ class Hook(_v1.train.SessionRunHook):  # type: ignore[misc, name-defined]
         self._runs: dict[Any, tuple[set[Any], bool]] = {}
 
     def before_run(self, run_context: Any) -> Any:
+        lost = "the hook no longer logs anything, nor reads the taps"
+        if not self._guard.is_on(lost):
+            return None
+        try:
+            return self._choose_fetches(run_context)
+        except _framework.errors.OpError:  # A monitored session recovers from some of these.
+            raise
+        except Exception as error:
+            if not self._guard.contains(lost, error):
+                raise
+            return None
+
+    def _choose_fetches(self, run_context: Any) -> Any:
         session, given = run_context.session, run_context.original_args
         fetched = _framework.nest.flatten(given.fetches)
         key = tuple(
@@ -81,7 +96,8 @@ class Hook(_v1.train.SessionRunHook):  # type: ignore[misc, name-defined]
         return _v1.train.SessionRunArgs([one.tensors for one in self._fetched])
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        self._log(self._fetched, run_values.results or [])
+        if run_values.results:
+            self._log(self._fetched, run_values.results)
 
     def end(self, session: Any) -> None:
         self._writer.flush()

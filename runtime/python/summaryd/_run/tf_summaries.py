@@ -12,10 +12,15 @@ import tensorflow as tf
 
 from summaryd import _native
 from summaryd._backends.tensorflow import graphs
+from summaryd._process import patches
 from summaryd._process.errors import warn_once
 from summaryd._run import redirect
+from summaryd._watch.tap import guard_for
 from summaryd._writer import options as writer_options
+from summaryd._writer import port
 from summaryd._writer.writer import SummaryWriter
+
+_LOST = "the summaries of this tf.summary writer are no longer logged"
 
 
 def install() -> None:
@@ -25,13 +30,13 @@ def install() -> None:
     ops = summary_ops_v2.gen_summary_ops
     for name in ("create_summary_file_writer", "write_summary", "flush_summary_writer"):
         getattr(ops, name)
-    summary_ops_v2.gen_summary_ops = _Ops(ops)
+    patches.replace(summary_ops_v2, "gen_summary_ops", _Ops(ops))
     redirect.replace_event_files(v1_writer)
 
 
 class _File:
     def __init__(self, writer: SummaryWriter, create: Callable[[], object]) -> None:
-        self.writer = writer
+        self.writer, self.guard = writer, guard_for(port.key_of(writer))
         self.create_original = functools.cache(create)
 
 
@@ -70,7 +75,7 @@ class _Ops:
                 with tf.init_scope():
                     file.create_original()
                 return original(resource, *args, **kwargs)
-            call = functools.partial(_guarded, handler, file.writer)
+            call = functools.partial(file.guard.run, _LOST, _log, handler, file.writer)
             if tf.executing_eagerly():
                 return call(*(x.numpy() if tf.is_tensor(x) else x for x in args))
             return tf.numpy_function(
@@ -80,7 +85,7 @@ class _Ops:
         return graphs.plain(op)
 
 
-def _guarded(handler: Callable[..., object], writer: Any, *args: Any) -> None:
+def _log(handler: Callable[..., object], writer: Any, *args: Any) -> None:
     """Only warns of a bad summary, because TensorFlow's own writer would not have raised."""
     try:
         handler(writer, *args)

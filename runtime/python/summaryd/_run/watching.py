@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 from typing import Any
 
 from summaryd._backends.floors import importing_for
+from summaryd._process import patches
 from summaryd._run import settings
 
 
@@ -29,12 +30,12 @@ def keras(module: Any) -> None:
     if not settings.WATCHES:
         return
     trainer = next(kind for kind in module.Model.__mro__ if "fit" in vars(kind))
-    fit = trainer.fit
 
-    @functools.wraps(fit)
-    def watched_fit(model: Any, *args: Any, **kwargs: Any) -> Any:
-        from summaryd._run import keras_fit
+    def watched_fit(fit: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as undo:
+            from summaryd._run import keras_fit
 
-        return keras_fit.with_callback(fit, model, args, kwargs)
+            args, kwargs = keras_fit.with_callback(fit, model, args, kwargs, undo)
+            return fit(model, *args, **kwargs)
 
-    trainer.fit = watched_fit
+    patches.wrap(trainer, "fit", watched_fit)

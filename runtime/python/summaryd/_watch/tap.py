@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import sys
 import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from summaryd import _native
 from summaryd._process.guard import Guard
 from summaryd._writer import lazy, port
+
+T = TypeVar("T")
 
 # A tap warns after this many calls at step 0, which is more than the micro-batches of one step.
 _UNNUMBERED_CALLS = 100
@@ -41,6 +44,9 @@ def guard_for(writer_key: str = "") -> Guard:
     return Guard(report)
 
 
+_guard_of_taps = functools.lru_cache(maxsize=256)(guard_for)
+
+
 class Tap(NamedTuple):
     """The arguments of `summaryd.tap`."""
 
@@ -68,6 +74,11 @@ class Tap(NamedTuple):
     @property
     def wants_values(self) -> bool:
         return bool(self.histogram or self.image or self.print)
+
+    def guarded(self, function: Callable[..., T], *args: Any) -> T | None:
+        """An error turns off this one tap. In traced code or a callback it would fail the step."""
+        part = f'the tap "{self.name}" no longer checks its values'
+        return _guard_of_taps(self.writer_key).run(part, function, *args)
 
     def of_gradient(self) -> Tap:
         return self._replace(name=f"{self.name}/grad", image=False)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +16,8 @@ from jax.interpreters import ad, batching, mlir
 
 from summaryd import _native
 from summaryd._backends.jax.trees import name_of
-from summaryd._process.guard import Guard
 from summaryd._watch.tap import Call, Tap
-from summaryd._writer import deferred, port
-
-T = TypeVar("T")
+from summaryd._writer import deferred
 
 _positions = itertools.count()
 # For the latest step: when its first callback came, and the order of position 0.
@@ -48,27 +44,12 @@ def to_stats(counts: Any, rest: Any, size: int) -> _native.Stats:
     return _native.Stats(nan, pos_inf, neg_inf, size, *rest.tolist())
 
 
-@functools.lru_cache(maxsize=256)
-def _guard_of(writer_key: str) -> Guard:
-    def report(part: str, why: str) -> None:
-        if (writer := port.find(writer_key)) is not None:
-            _native.report_unchecked(writer, part, why, port.Port(writer).current_step())
-
-    return Guard(report)
-
-
-def _guarded(asked: Tap, function: Callable[..., T], *args: Any) -> T | None:
-    """An error turns off this one tap. In a callback it would fail the job's step."""
-    part = f'the tap "{asked.name}" no longer checks its values'
-    return _guard_of(asked.writer_key).run(part, function, *args)
-
-
 def _send(asked: Tap, receive: Callable[..., None], step: Any, *values: Any) -> None:
     """Has `receive` called with the step, an order and the values."""
     ordered, position = jax.device_count() == 1, next(_positions)
 
     def callback(step: Any, *values: Any) -> None:
-        _guarded(asked, lambda: receive(step, 0 if ordered else _order_of(step, position), *values))
+        asked.guarded(lambda: receive(step, 0 if ordered else _order_of(step, position), *values))
 
     jax.debug.callback(callback, step, *values, ordered=ordered)
 
@@ -111,7 +92,7 @@ def _forward(primals: Any, tangents: Any, *, asked: Tap) -> Any:
 
 def _transpose(gradient: Any, x: Any, *step: Any, asked: Tap) -> list[Any]:
     if not isinstance(gradient, ad.Zero):
-        _guarded(asked, _report, gradient, asked, step[0] if step else None)
+        asked.guarded(_report, gradient, asked, step[0] if step else None)
     return [gradient, *(None for _ in step)]
 
 
@@ -134,7 +115,7 @@ def tap_tracer(x: Any, asked: Tap, step: Any) -> Any:
     if not jnp.issubdtype(x.dtype, jnp.number) and x.dtype != bool:
         raise TypeError(f'tag "{asked.name}": cannot read {x.dtype} as real numbers')
     _refuse_wrong_step(asked, step)
-    tapped = _guarded(asked, _tap, x, asked, step)
+    tapped = asked.guarded(_tap, x, asked, step)
     return x if tapped is None else tapped
 
 
@@ -148,7 +129,7 @@ def _tap(x: Any, asked: Tap, step: Any) -> Any:
 
 def check_tree(tree: Any, asked: Tap, step: Any) -> None:
     _refuse_wrong_step(asked, step)
-    _guarded(asked, _check_tree, tree, asked, step)
+    asked.guarded(_check_tree, tree, asked, step)
 
 
 def _check_tree(tree: Any, asked: Tap, step: Any) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from summaryd._backends.tensorflow import sessions
+from summaryd._process import patches
 from summaryd._watch import activations as _activations
 
 _ACTIVATIONS = (
@@ -42,9 +43,11 @@ def capture_ops(
     if not chosen:
         known = ", ".join(sorted({op.type for op in graph.get_operations()})[:30])
         raise ValueError(f"no op matches those names and types; the graph's types include {known}")
-    activations, run = _activations.Activations(), session.run
+    activations = _activations.Activations()
 
-    def run_and_keep(fetches: Any, feed_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def run_and_keep(
+        run: Any, /, fetches: Any, feed_dict: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         # Fetch only ops that this run executes, since others may need inputs that it is not fed.
         with graph.as_default():
             executed = sessions.ancestors(fetches, feed_dict or ())
@@ -56,8 +59,5 @@ def capture_ops(
             activations._add(op.name, values[0] if len(values) == 1 else tuple(values))
         return result
 
-    session.run = run_and_keep
-    try:
+    with patches.wrap(session, "run", run_and_keep):
         yield activations
-    finally:
-        del session.run

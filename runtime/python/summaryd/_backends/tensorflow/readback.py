@@ -49,7 +49,7 @@ def during(step: TracedStep) -> Iterator[None]:
 
 
 Merge = Callable[[Any, Any], Any]
-Receive = Callable[[int, Any], None]
+Receive = Callable[[int, Any], object]
 
 
 class _ReadbackBuffer:

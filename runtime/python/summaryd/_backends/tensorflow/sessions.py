@@ -11,8 +11,10 @@ import tensorflow as tf
 from summaryd import _native
 from summaryd._backends.tensorflow import graphs, internals
 from summaryd._backends.tensorflow import tap as tapping
+from summaryd._process import patches
 from summaryd._process.errors import warn_once
-from summaryd._watch.tap import Call, Tap, channels_last_layout
+from summaryd._watch.tap import Call, Tap, channels_last_layout, guard_for
+from summaryd._writer import port
 from summaryd._writer.writer import SummaryWriter
 
 v1 = tf.compat.v1
@@ -58,7 +60,14 @@ def taps_of(graph: Any) -> Taps:
 
 
 def tap_in_graph(x: Any, asked: Tap, step: Any) -> Any:
-    graph, values = graphs.current(), tapping.real(tapping.values_of(x, asked))
+    values = tapping.values_of(x, asked)
+    tapping.refuse_wrong_step(asked, step)
+    tapped = asked.guarded(_add_tap, x, tapping.real(values), asked, step)
+    return x if tapped is None else tapped
+
+
+def _add_tap(x: Any, values: Any, asked: Tap, step: Any) -> Any:
+    graph = graphs.current()
     if graph.building_function or not can_fetch(values.op):
         warn_once(
             f"the tap {asked.name!r} is inside a loop, a condition or a function of a TensorFlow 1 "
@@ -72,8 +81,8 @@ def tap_in_graph(x: Any, asked: Tap, step: Any) -> Any:
             call.report(rest[-1] if asked.wants_values else None, _native.Stats(*stats.tolist()))
 
     tensors = [tapping.stats_of(values), *([] if step is None else [tf.identity(step)])]
-    taps = taps_of(graph)
-    taps.wanted.append(Wanted(tensors + [values] * asked.wants_values, log, is_tap=True))
+    taps, guarded = taps_of(graph), functools.partial(asked.guarded, log)
+    taps.wanted.append(Wanted(tensors + [values] * asked.wants_values, guarded, is_tap=True))
     taps.names.append(asked.name)
     _listen_for_runs()
     return x
@@ -88,19 +97,18 @@ def can_fetch(op: Any) -> bool:
 @functools.cache
 def _listen_for_runs() -> None:
     """Warns at Session.run of taps that nothing reads. Until then, a hook may still be added."""
-    run = v1.Session.run
+    for kind in (v1.Session, v1.InteractiveSession):
+        patches.wrap(kind, "run", _warn_and_run)
 
-    @functools.wraps(run)
-    def run_and_warn(session: Any, *args: Any, **kwargs: Any) -> Any:
-        taps = taps_of(session.graph)
-        if taps.read < len(taps.names):
-            warn_once(
-                f"nothing reads the tap {taps.names[taps.read]!r} of this TensorFlow 1 graph. Add "
-                "summaryd.tensorflow.Hook, or use summaryd.tensorflow.wrap_train_op"
-            )
-        return run(session, *args, **kwargs)
 
-    v1.Session.run = v1.InteractiveSession.run = run_and_warn
+def _warn_and_run(run: Callable[..., Any], session: Any, /, *args: Any, **kwargs: Any) -> Any:
+    taps = taps_of(session.graph)
+    if taps.read < len(taps.names):
+        warn_once(
+            f"nothing reads the tap {taps.names[taps.read]!r} of this TensorFlow 1 graph. Add "
+            "summaryd.tensorflow.Hook, or use summaryd.tensorflow.wrap_train_op"
+        )
+    return run(session, *args, **kwargs)
 
 
 def ancestors(fetches: Any, fed: Iterable[Any] = ()) -> set[Any]:
@@ -186,6 +194,10 @@ def gather(writer: SummaryWriter, images: Names, tensors: Names, summaries: bool
             if one.op.type == "HistogramSummary"
             else Wanted([one], summary)
         )
+    guard = guard_for(port.key_of(writer))
+    for index, one in enumerate(wanted):
+        part = f"{one.tensors[-1].name} is no longer logged"
+        wanted[index] = one._replace(log=functools.partial(guard.run, part, one.log))
     taps = taps_of(v1.get_default_graph())
     taps.read = len(taps.wanted)
     return taps.wanted + wanted

@@ -14,10 +14,18 @@ def reader_of(variables: Sequence[Any]) -> Callable[[], list[Any]]:
     traced = tf.function(lambda: [x.read_value() for x in variables], autograph=False)
     function = traced.get_concrete_function()
 
+    has_values = False
+
     def read() -> list[Any]:
-        # In its first trace a tf.function makes variables with no values, and it is traced again.
-        with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+        nonlocal has_values
+        if has_values:
             return function()  # type: ignore[no-any-return]
-        return []
+        # In its first trace a tf.function makes variables with no values, and it is traced again.
+        # To read one fails, or gives an empty tensor.
+        with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+            values = function()
+            pairs = zip(variables, values, strict=True)
+            has_values = all(x.shape.is_compatible_with(value.shape) for x, value in pairs)
+        return values if has_values else []
 
     return read

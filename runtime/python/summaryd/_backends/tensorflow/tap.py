@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -31,10 +32,23 @@ def tap_tensor(x: Any, asked: Tap, step: Any) -> Any:
         graphs.is_exporting() or (graphs.is_scratch() and not graphs.outlives_scratch())
     ):
         return x
-    _report(values, asked, step)
+    if tf.executing_eagerly():
+        _report(values, asked, step)
+    else:
+        refuse_wrong_step(asked, step)
+        asked.guarded(_report, values, asked, step)
     if not internals.is_recording():
         return x
-    return graphs.on_gradient(x, lambda gradient: _report(gradient, asked.of_gradient(), step))
+    of_gradient = asked.of_gradient()
+    stand_in = asked.guarded(
+        graphs.on_gradient, x, lambda y: of_gradient.guarded(_report, y, of_gradient, step)
+    )
+    return x if stand_in is None else stand_in
+
+
+def refuse_wrong_step(asked: Tap, step: Any) -> None:
+    if step is not None and not tf.is_tensor(step):
+        _native.check_call(asked.name, step, None)
 
 
 def real(x: Any) -> Any:
@@ -71,7 +85,8 @@ def call_back(x: Any, asked: Tap, step: Any) -> Any:
             call.report(values, _native.Stats(*stats.tolist()))
 
     given = [traced.slot if traced else 0, 0 if step is None else step, stats_of(x)]
-    return tf.numpy_function(graphs.plain(receive), given + [x] * asked.wants_values, [])
+    guarded = graphs.plain(lambda *values: asked.guarded(receive, *values))
+    return tf.numpy_function(guarded, given + [x] * asked.wants_values, [])
 
 
 def _report(x: Any, asked: Tap, step: Any) -> None:
@@ -120,7 +135,7 @@ def _send(x: Any, asked: Tap, step: Any) -> None:
         _warn_of_no_reader(asked)
     # If the tap runs several times between two reads, keep the first value with NaN or +Inf.
     keep = lambda old, new: tf.where(old[0] + old[1] > 0, old, new)  # noqa: E731
-    readback.taps.send(tf.concat(parts, 0), receive, keep)
+    readback.taps.send(tf.concat(parts, 0), functools.partial(asked.guarded, receive), keep)
 
 
 def _whole_rows(values: Any, shape: list[int]) -> Any:

@@ -136,7 +136,7 @@ class Fit:
         self, logs: Any, data: Any, again: Callable[[Any, Question], Origin | None]
     ) -> None:
         """The first batch of an evaluation whose loss is not finite is replayed, and reported."""
-        if self._has_damaged_weights or self.has_bad_evaluation:
+        if self._has_damaged_weights or self.has_bad_evaluation or not self.watch.is_open:
             return
         watch, step = self.watch, self.watch.step
         for name, value in losses_in(logs).items():

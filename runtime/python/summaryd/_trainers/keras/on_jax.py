@@ -154,6 +154,8 @@ class JaxFit(Fit):
     @guarded(EVERYTHING)
     def _end(self, before: Any, new: list[Any], data: Any, results: Any) -> None:
         """Puts the old values in `new` if the step must be undone."""
+        if not self.watch.is_open:  # A signal handler or another thread has closed the writer.
+            return
         watch, step, (losses, small) = self.watch, self.watch.step, results
         arrays = [*losses.values(), *(new[i] for i in self._places)]
         if self._sums is None:

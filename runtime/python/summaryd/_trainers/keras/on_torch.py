@@ -161,6 +161,8 @@ class TorchFit(Fit):
 
     @guarded(EVERYTHING)
     def _after_train(self, data: Any, logs: Any) -> None:
+        if not self.watch.is_open:  # A signal handler or another thread has closed the writer.
+            return
         step, site = self.watch.step, self.watch.sites.get
         if self.watch.numbers.count == 0:
             self._state = self.trained.state()

@@ -17,7 +17,7 @@ from summaryd._process.errors import Refused
 from summaryd._trainers.keras import internals
 from summaryd._trainers.keras.on_tensorflow.layers import Layers
 from summaryd._trainers.keras.on_tensorflow.updates import Updates
-from summaryd._trainers.keras.replay import Replay, restoring
+from summaryd._trainers.keras.replay import Replay, muted, restoring
 from summaryd._trainers.keras.snapshot import Variables
 from summaryd._trainers.keras.step import KerasStep
 from summaryd._trainers.keras.variables import Trained, value_of
@@ -118,7 +118,7 @@ class Checker(TensorChecker):
             raise NotSeen("under tf.distribute a step is not replayed. ops=True names the op")
         kinds = (keras.Variable, tf.Variable, tf.random.Generator)
         owners = [*self.trained.models, *of_tensorflow.global_generators()]
-        with restoring(owners, kinds, (tf.Module,)) as held:
+        with restoring(owners, kinds, (tf.Module,)) as held, muted(tf, "print"):
             held = [x.state if isinstance(x, tf.random.Generator) else x for x in held]
             with self.snapshot.rewound(step, [*held, *others]):
                 try:

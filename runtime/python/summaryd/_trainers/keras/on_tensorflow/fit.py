@@ -183,6 +183,8 @@ class TensorFlowFit(Fit):
     @guarded(EVERYTHING)
     def _after_train(self, data: Any) -> None:
         watch, checker, count = self.watch, self._checker, self.watch.numbers.count
+        if not watch.is_open:  # A signal handler or another thread has closed the writer.
+            return
         if self._counter is not None:
             self._counter.assign(0, read_value=False)
         checker.taps.read()

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from summaryd._backends.tensorflow import graphs, internals, readback
 from summaryd._backends.tensorflow.checker import TensorChecker
-from summaryd._process.guard import guarded
+from summaryd._process.guard import EVERYTHING, guarded
 from summaryd._trainers.keras import calls
 from summaryd._watch import nested
 from summaryd._watch.backend import FLOWS, LAYERS, Finder
@@ -37,7 +37,8 @@ class Layers(calls.Listener, Finder):
         super().__init__(roots)
         self._checker, self.guard, self._in_fit = checker, checker.guard, in_fit
         self._thread = _Thread()
-        self.on_training: Callable[[], object] = lambda: None  # Runs before an outermost layer.
+        # Runs before each layer that is called in a training step.
+        self.on_training: Callable[[calls.Call], object] = lambda call: None
         self.has_run = False
 
     def forget(self) -> None:
@@ -58,14 +59,14 @@ class Layers(calls.Listener, Finder):
             is_numpy_float = is_array and getattr(getattr(x, "dtype", None), "kind", "") == "f"
             self._check(name, Subject.INPUT, tf.convert_to_tensor(x) if is_numpy_float else x)
 
+    @guarded(EVERYTHING)
     def before(self, call: calls.Call) -> None:
         if call.outer is None:
             trains = internals.is_recording() or call.kwargs.get("training") is True
             self._thread.is_on = readback.traced_step() is not None if self._in_fit else trains
         if self._thread.is_on and not graphs.is_scratch():
             self.has_run = True
-            if call.outer is None:
-                self.on_training()
+            self.on_training(call)
             self._check_inputs(call)
 
     @guarded(LAYERS)

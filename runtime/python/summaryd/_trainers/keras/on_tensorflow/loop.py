@@ -14,12 +14,13 @@ from summaryd import _native
 from summaryd._backends.tensorflow import functions, graphs
 from summaryd._backends.tensorflow.internals import is_recording
 from summaryd._backends.tensorflow.replay import FunctionCalls
+from summaryd._process import patches
 from summaryd._process.guard import EVERYTHING, guarded
-from summaryd._trainers.keras import internals, variables
+from summaryd._trainers.keras import calls, internals, variables
 from summaryd._trainers.keras.on_tensorflow import backend
 from summaryd._trainers.plain import Loop
 from summaryd._watch import nested
-from summaryd._watch.backend import FINDING, Backend, NotSeen, Question
+from summaryd._watch.backend import FINDING, STOPPING, Backend, NotSeen, Question
 from summaryd._watch.checks import Subject
 from summaryd._watch.options import Options
 from summaryd._watch.origins import Origin
@@ -102,7 +103,7 @@ class _Checker(backend.Checker):
 
     def __init__(self, watch: Watch, trained: variables.Trained) -> None:
         super().__init__(watch, trained, in_fit=False)
-        self.layers.on_training = self.updates.on_training = self._on_training
+        self.layers.on_training, self.updates.on_training = self._before_layer, self._on_training
         # A description of the variables, and the function that checks them.
         self._traced_checks: tuple[object, Any] = None, None
         self._has_new_variables = False
@@ -111,6 +112,24 @@ class _Checker(backend.Checker):
 
     def new_step(self) -> _Step:
         return _Step()
+
+    def _before_layer(self, call: calls.Call) -> None:
+        if call.outer is None:
+            self._on_training()
+        if not call.layer.built and self.watch.options.stops_damage:
+            # Its statistics are about to be made, and the same call then writes to them.
+            def keep_and_call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+                self._keep_new_buffers(call.layer)
+                return original(*args, **kwargs)
+
+            call.exits.enter_context(patches.wrap(call.layer, "call", keep_and_call))
+
+    @guarded(STOPPING)
+    def _keep_new_buffers(self, layer: Any) -> None:
+        if tf.executing_eagerly():  # In traced code they are kept with the optimizer's variables.
+            step = self.watch.step
+            new = {id(x): (x, tf.identity(x.value)) for x in layer.non_trainable_weights}
+            step.old = new | (step.old or {})
 
     @guarded(EVERYTHING)
     def _on_training(self) -> None:
@@ -189,12 +208,12 @@ class _Checker(backend.Checker):
             step.scale = float(scale)
 
     def _call_again(self, step: Any, question: Question) -> Origin | None:
-        calls, losses = step.calls, list(step.losses)
-        if not calls.count:
+        made, losses = step.calls, list(step.losses)
+        if not made.count:
             raise NotSeen("the watch saw no call of the model, nor a trace of one")
         return self.run_again(
-            lambda: self.check_losses(None, calls.run_again(losses)),
-            calls.variables(),
+            lambda: self.check_losses(None, made.run_again(losses)),
+            made.variables(),
             step,
             question,
         )
