@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
-import logging
-import random
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from summaryd import _native
 from summaryd._backends.torch import evidence, internals, modes, ops, tensors
-from summaryd._process import patches
-from summaryd._watch import copies, nested
+from summaryd._watch import copies, nested, quiet
 from summaryd._watch.backend import NotSeen
 from summaryd._watch.checks import SMALL, Site
 from summaryd._watch.examine import Deadline
@@ -87,6 +80,13 @@ class Isolated(ops.OpTracer):
         whole = known[1].view(tensor.dtype)
         return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
+    def start_from(self, tensor: Tensor, values: Tensor) -> None:
+        """Before the mode is on: has the ops read `values` in place of a tensor of the job's."""
+        if tensor.numel():
+            if self._is_the_jobs(tensor):
+                self._make_private(tensor)
+            self.current(tensor).copy_(values.detach())
+
     def before(self, func: Any, args: Any, kwargs: Any) -> modes.Plan:
         if self.is_paused() or internals.schema_of(func) is None:
             return super().before(func, args, kwargs)
@@ -133,18 +133,9 @@ class Isolated(ops.OpTracer):
         """Turns the mode on. Afterwards the process's random generators are as they were."""
         with self._undo as undo:
             undo.callback(evidence.set_rng_states, evidence.rng_states(devices))
-            undo.callback(random.setstate, random.getstate())
-            undo.callback(np.random.set_state, np.random.get_state())
-            # The job has shown its lines and warnings already.
-            outputs = (builtins, "print"), (logging.Logger, "handle"), (warnings, "_showwarnmsg")
-            for owner, name in outputs:
-                undo.enter_context(patches.wrap(owner, name, _unless_replaying))
+            undo.enter_context(quiet.quietly())
             undo.enter_context(internals.eagerly())
             # The backward pass then runs on this thread, which is the one that is muted.
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             undo.enter_context(self)
             yield
-
-
-def _unless_replaying(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return None if _native.is_replaying() else original(*args, **kwargs)

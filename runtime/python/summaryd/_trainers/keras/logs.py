@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from summaryd import _native
+from summaryd._process import patches
 from summaryd._process.guard import guarded
 from summaryd._trainers.keras import internals
 from summaryd._trainers.keras.variables import numpy_of
@@ -63,7 +64,9 @@ class Logs:
         ):
             return
         has_no_config = contextlib.suppress(NotImplementedError, TypeError, ValueError)
-        with has_no_config, warnings.catch_warnings():
+        # The graph needs no optimizer, whose config would hand a tensor of the job's to NumPy.
+        uncompiled = patches.Patch(model, "get_compile_config", lambda: None)
+        with uncompiled, has_no_config, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about loading it again.
             about = ("graph_keras_model", b"1", "", 0)
             tensor = (_DT_STRING, (), b"", [model.to_json().encode()], _native.Stats())

@@ -24,6 +24,7 @@ from summaryd._trainers.keras.variables import size_of
 from summaryd._watch.backend import Backend, Checker, Finder, NotSeen, Question, Snapshot
 from summaryd._watch.checks import Phase, Site, Subject
 from summaryd._watch.origins import Origin
+from summaryd._watch.quiet import quietly
 from summaryd._watch.watch import Watch
 
 
@@ -203,5 +204,5 @@ class JaxFit(Fit):
             losses = losses_in(logs, heard).values()
             return [sum(jax.numpy.sum(x) for x in losses), *jax.tree.leaves(after)]
 
-        with restoring([self.model]), _Scopes([self.model]):
+        with restoring([self.model]), quietly(), _Scopes([self.model]):
             return replay.find_origin(pure, arrays, sites, question, suspects, own_scopes_only=True)

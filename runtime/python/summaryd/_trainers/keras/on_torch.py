@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +16,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from summaryd import _native
-from summaryd._backends.torch import internals, ops, tensors
+from summaryd._backends.torch import internals, isolation, tensors
+from summaryd._backends.torch.step import TorchStep
 from summaryd._process import frames, patches
 from summaryd._process.guard import EVERYTHING, guarded
 from summaryd._trainers.keras import calls
@@ -27,7 +29,6 @@ from summaryd._trainers.keras.variables import Entry, is_float, unique, value_of
 from summaryd._watch import nested
 from summaryd._watch.backend import STOPPING, Backend, Checker, Finder, NotSeen, Question
 from summaryd._watch.checks import STATE, Phase, Site, Subject
-from summaryd._watch.examine import Deadline
 from summaryd._watch.origins import Origin, Place
 from summaryd._watch.watch import Watch
 
@@ -43,7 +44,7 @@ def _clone(tensor: Any) -> Any:
     return tensor.detach().clone()
 
 
-class _Step(KerasStep):
+class _Step(KerasStep, TorchStep):
     def __init__(self) -> None:
         super().__init__()
         # For each `torch.optim` optimizer that the model's own step uses, its state before it.
@@ -87,14 +88,12 @@ class _Snapshot(Variables):
         return super().put_back(step, spared)
 
 
-class _Tracer(ops.OpTracer):
+class _Tracer(isolation.Isolated):
     def __init__(self, model: Any, sites: dict[int, Site]) -> None:
-        super().__init__(lambda tensor: sites.get(tensors.storage_of(tensor)))
-        self.layers, self._deadline = calls.Listener([model]), Deadline()
-        self._outside = Phase.LOSS
+        super().__init__(lambda tensor: sites.get(tensors.storage_of(tensor)), isolation.Copier())
+        self.layers, self._outside = calls.Listener([model]), Phase.LOSS
 
     def here(self, op: str) -> Place:
-        self._deadline.check()
         source = frames.source_in(frames.lines_of(sys._getframe(1)), _NEVER_A_SOURCE)
         if internals.in_backward():
             self._outside = Phase.UPDATE
@@ -199,9 +198,10 @@ class TorchFit(Fit):
         return [Entry(site(name, Subject.INPUT), Phase.INPUT, x) for name, x in named_batch(data)]
 
     def _check(self, entries: list[Entry]) -> None:
-        for site, phase, value in entries:
-            if is_float(value):
-                self.watch.step.check_array(site, phase, _tensor_of(value).detach())
+        floats = (entry for entry in entries if is_float(entry.value))
+        for phase, group in itertools.groupby(floats, key=lambda entry: entry.phase):
+            sites, _, values = zip(*group, strict=True)
+            self.watch.step.check_many(list(map(_tensor_of, values)), list(sites), phase)
 
     def _run_again(self, run: Any, data: Any, step: Any, question: Question) -> Origin | None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -212,23 +212,24 @@ class TorchFit(Fit):
         bad = {check.site for check in step.bad_checks() if not check.at_start}
         weights = list(self.model.parameters())
         self._heard.clear()
-        with contextlib.ExitStack() as stack:
-            entered = (torch.nn.Module, torch.optim.Optimizer)
-            held = stack.enter_context(restoring([self.model], torch.Tensor, entered))
-            stack.enter_context(self._snapshot.rewound(step, held))
-            stack.enter_context(torch.random.fork_rng([]))
-            stack.enter_context(_without_gradients(weights))
-            with internals.eagerly(), torch.set_grad_enabled(step.updates), tracer.layers, tracer:
+        for variable, value in self._snapshot.for_replay(step):
+            tracer.start_from(value_of(variable), value)
+        entered = (torch.nn.Module, torch.optim.Optimizer)
+        with restoring([self.model], modules=entered), _without_gradients(weights):
+            devices = {weight.device for weight in weights}
+            with torch.set_grad_enabled(step.updates), tracer.layers, tracer.running(devices):
                 logs = run(data)
             values: dict[tuple[Subject, ...], list[Any]] = {
                 (Subject.LOSS,): list(losses_in(logs, self._heard).values()),
                 (Subject.GRADIENT,): [x.grad for x in weights if x.grad is not None],
                 STATE: [x for site, _, x in self._state if site in bad],
             }
-            place = Place(None, Phase.LOSS)
-            return question.first_origin(
-                lambda group: (tracer.origins.of(_tensor_of(x), place) for x in values[group])
+        place = Place(None, Phase.LOSS)
+        return question.first_origin(
+            lambda group: (
+                tracer.origins.of(tracer.current(_tensor_of(x)), place) for x in values[group]
             )
+        )
 
 
 def _on_host(data: Any) -> list[tuple[str, Any]]:

@@ -5,30 +5,24 @@ A Keras model cannot be copied without running its constructors, so a replay use
 
 from __future__ import annotations
 
-import builtins
 import collections
 import contextlib
-import logging
 import random
 import sys
 import types
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
-from summaryd import _native
-from summaryd._process import frames, patches
+from summaryd._process import frames
 from summaryd._watch import nested
 from summaryd._watch.backend import Finder, NotSeen, Question
 from summaryd._watch.checks import SMALL
 from summaryd._watch.origins import Origin
 
 _CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque, tuple)
-# The job has shown its lines and warnings already.
-_OUTPUTS = (builtins, "print"), (logging.Logger, "handle"), (warnings, "_showwarnmsg")
 _MAX_ITEMS = 1000  # Of one container, in which to look for more that may change.
 _MAX_OBJECTS = 100_000
 
@@ -44,7 +38,7 @@ class Replay(Finder):
 def restoring(
     owners: Iterable[Any], wanted: Any = (), modules: tuple[type, ...] = ()
 ) -> Iterator[list[Any]]:
-    """Undoes what the block does to the owners' attributes, and to Python's and NumPy's generators.
+    """Undoes what the block does to the owners' attributes, and to the containers in those.
 
     Yields the instances of `wanted` that the owners hold, which the caller must restore. Of other
     libraries' objects it enters only Keras's own and `modules`: a queue or a logger is left alone.
@@ -54,10 +48,6 @@ def restoring(
     seen: dict[int, Any] = {}
     waiting = collections.deque([*owners])
     with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
-        for owner, name in _OUTPUTS:
-            undo.enter_context(muted(owner, name))
         while waiting and len(seen) < _MAX_OBJECTS:
             value = waiting.popleft()
             kind = type(value)
@@ -78,13 +68,6 @@ def restoring(
                     undo.callback(_restore_items, value, base, items)
                     waiting += items[: 2 * _MAX_ITEMS]
         yield found
-
-
-def muted(owner: Any, name: str) -> patches.Patch:
-    def unless_replaying(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return None if _native.is_replaying() else original(*args, **kwargs)
-
-    return patches.wrap(owner, name, unless_replaying)
 
 
 def _is_users(kind: type) -> bool:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 
-from summaryd._trainers.keras import internals, variables
+from summaryd._trainers.keras import variables
 from summaryd._watch.backend import FINDING, STOPPING, NotSeen, Snapshot
 from summaryd._watch.watch import Watch
 
@@ -75,26 +74,16 @@ class Variables(Snapshot):
                 self.assign(variable, value)
         return bool(step.old)
 
-    @contextlib.contextmanager
-    def rewound(self, step: Any, others: Iterable[Any]) -> Iterator[None]:
-        """The variables have their old values in the block. Then they and `others` are restored.
+    def for_replay(self, step: Any) -> list[tuple[Any, Any]]:
+        """The variables that a replay must start with other values, and those values.
 
         Optimizer state that was not kept has 0 for each bad value. An op that divides by 0 or
         overflows does so with that too.
         """
-        if step.updates and not step.old:
+        if not step.updates:
+            return []
+        if not step.old:
             raise NotSeen(NOT_KEPT)
-        slots = self._trained.optimizer_variables()
-        old = list(step.old.values()) if step.updates else []
-        everything = [*self.model_variables(), *slots, *internals.global_seeds(), *others]
-        everything = variables.unique([*everything, *(variable for variable, _ in old)])
-        now = self.reader_of(everything)()
-        try:
-            for slot in filter(variables.is_float, slots if step.updates else ()):
-                self.assign(slot, keras.ops.nan_to_num(slot, 0, 0, 0))
-            for variable, value in old:
-                self.assign(variable, value)
-            yield
-        finally:
-            for variable, value in zip(everything, now, strict=True):
-                self.assign(variable, value)
+        slots = filter(variables.is_float, self._trained.optimizer_variables())
+        cleaned = [(x, keras.ops.nan_to_num(x, 0, 0, 0)) for x in slots if id(x) not in step.old]
+        return [*cleaned, *step.old.values()]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -17,12 +18,13 @@ from summaryd._process.errors import Refused
 from summaryd._trainers.keras import internals
 from summaryd._trainers.keras.on_tensorflow.layers import Layers
 from summaryd._trainers.keras.on_tensorflow.updates import Updates
-from summaryd._trainers.keras.replay import Replay, muted, restoring
+from summaryd._trainers.keras.replay import Replay, restoring
 from summaryd._trainers.keras.snapshot import Variables
 from summaryd._trainers.keras.step import KerasStep
-from summaryd._trainers.keras.variables import Trained, value_of
+from summaryd._trainers.keras.variables import Trained, unique, value_of
 from summaryd._watch.backend import Backend, Finder, NotSeen, Question
 from summaryd._watch.origins import Origin
+from summaryd._watch.quiet import quietly
 from summaryd._watch.watch import Watch
 
 
@@ -55,6 +57,21 @@ class Ops(Replay):
 class Snapshot(Variables):
     def reader_of(self, chosen: list[Any]) -> Callable[[], list[Any]]:
         return snapshot.reader_of(list(map(value_of, chosen)))
+
+    @contextlib.contextmanager
+    def rewound(self, step: Any, others: Iterable[Any]) -> Iterator[None]:
+        """In the block the variables have their old values. Then they and `others` are restored."""
+        old, trained = self.for_replay(step), self._trained
+        own = [*trained.model_variables(), *trained.optimizer_variables(), *(x for x, _ in old)]
+        everything = unique([*own, *internals.global_seeds(), *others])
+        now = list(zip(everything, self.reader_of(everything)(), strict=True))
+        try:
+            for variable, value in old:
+                variable.assign(value)
+            yield
+        finally:
+            for variable, value in now:
+                variable.assign(value)
 
 
 class Checker(TensorChecker):
@@ -118,7 +135,7 @@ class Checker(TensorChecker):
             raise NotSeen("under tf.distribute a step is not replayed. ops=True names the op")
         kinds = (keras.Variable, tf.Variable, tf.random.Generator)
         owners = [*self.trained.models, *of_tensorflow.global_generators()]
-        with restoring(owners, kinds, (tf.Module,)) as held, muted(tf, "print"):
+        with restoring(owners, kinds, (tf.Module,)) as held, quietly((tf, "print")):
             held = [x.state if isinstance(x, tf.random.Generator) else x for x in held]
             with self.snapshot.rewound(step, [*held, *others]):
                 try:
