@@ -200,6 +200,7 @@ def test_nnx(box, writer, mode, donates):
     for x in with_row(0, normal(4)):
         step(model, optimizer, x)
     assert first_of(box, writer, "name", "op") == ("body/layers/1", "div")
+    assert events.steps(writer.log_dir, "watch.weights/model/body/layers/0/kernel") == [0]
     assert is_finite(nnx.state((model, optimizer))) == (mode == "skip")
     assert optimizer.opt_state[0].count[...] == STEPS - (mode == "skip")
 

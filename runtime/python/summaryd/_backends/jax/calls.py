@@ -180,7 +180,7 @@ class Call(Step):
         self.function, self.returned, self.new_structure = cast(Any, None), None, None
         self._structure = self._variables_structure = None
         self.arguments, self._values, self.old, self.new = [], [], [], []
-        self._nodes, self.variables, self._kept = {}, {}, {}
+        self._nodes, self.variables, self._kept = {}, [], {}
 
     # What a plan is made of.
 
@@ -195,9 +195,16 @@ class Call(Step):
             for name, value in zip(self.names, self._values, strict=True)
             for path, _ in jax.tree_util.tree_leaves_with_path(value, self._is_leaf)
         ]
-        for (key, *rest), _ in jax.tree_util.tree_leaves_with_path(self.variables):
-            node, path = key.key
-            names.append(f"{names[node]}/{path}/{trees.name_of(rest)}")
+        paths = {
+            key: f"{names[index]}/{path}".rstrip("/")
+            for index, node in reversed(self._nodes.items())
+            for key, path in modules.paths_in(node).items()
+        }
+        names += [
+            f"{paths.get(id(variable), 'variable')}/{trees.name_of(path)}"
+            for variable in self.variables
+            for path, _ in jax.tree_util.tree_leaves_with_path(variable)
+        ]
         # An NNX variable, and a linen box, has one leaf with the name "value".
         return [name.removesuffix("/value") for name in names]
 

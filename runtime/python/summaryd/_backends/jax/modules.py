@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import sys
@@ -18,8 +17,6 @@ from summaryd._process import patches
 
 # Takes a module's path, the module, and a function that runs it.
 Around = Callable[[str, Any, Callable[[], Any]], Any]
-# NNX variables, by the index of the object that has them and their path in it.
-Variables = dict[tuple[int, str], Any]
 
 _PLAIN = frozenset({type(None), bool, int, float, str, type, types.FunctionType})
 
@@ -45,49 +42,47 @@ def nodes_in(leaves: Sequence[Any]) -> dict[int, Any]:
     return {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
 
 
-def variables_of(nodes: dict[int, Any]) -> Variables:
+def variables_of(nodes: dict[int, Any]) -> list[Any]:
     """A jitted step gives these new values.
 
     The job may replace a layer between steps, so they are looked for at each. `nnx.iter_graph`
-    would take four times as long.
+    would take several times as long. A clone has its variables in the same order.
     """
-    found: Variables = {}
     if not nodes:
-        return found
+        return []
     kinds, variable, is_leaf = _nnx_kinds(), sys.modules["flax.nnx"].Variable, leaf_test()
-    seen: set[int] = set()
-    waiting = collections.deque((index, node, "") for index, node in nodes.items())
-    while waiting:
-        index, node, path = waiting.popleft()
-        if id(node) in seen:
-            continue
-        seen.add(id(node))
-        if isinstance(node, variable):
-            found[index, path[1:]] = node
-            continue
-        for name, value in sorted(vars(node).items()):
-            if issubclass(type(value), kinds):
-                waiting.append((index, value, f"{path}/{name}"))
-            elif type(value) not in _PLAIN:
-                for keys, leaf in jax.tree_util.tree_leaves_with_path(value, is_leaf):
-                    if issubclass(type(leaf), kinds):
-                        waiting.append((index, leaf, f"{path}/{name}/{trees.name_of(keys)}"))
-    return found
+    found: dict[int, Any] = {}
+    waiting = list(nodes.values())
+    for node in waiting:
+        if id(node) not in found:
+            found[id(node)] = node
+            if not issubclass(type(node), variable):
+                fields = [x for _, x in sorted(vars(node).items()) if type(x) not in _PLAIN]
+                waiting += [
+                    x for x in jax.tree.leaves(fields, is_leaf) if issubclass(type(x), kinds)
+                ]
+    return [node for node in found.values() if issubclass(type(node), variable)]
 
 
-def random_leaves(variables: Variables) -> list[bool]:
+def paths_in(node: Any) -> dict[int, str]:
+    """Of an NNX object's variables and inner objects, by their id."""
+    found = sys.modules["flax.nnx"].iter_graph(node)
+    return {id(x): "/".join(map(str, path)) for path, x in reversed(list(found))}
+
+
+def random_leaves(variables: list[Any]) -> list[bool]:
     """For each leaf of the variables, whether it is a key or the count of a stream of keys."""
     kind = sys.modules["flax.nnx"].RngState if variables else ()
-    return [isinstance(x, kind) for _, x in sorted(variables.items()) for _ in jax.tree.leaves(x)]
+    return [isinstance(x, kind) for x in variables for _ in jax.tree.leaves(x)]
 
 
 def clone(nodes: dict[int, Any]) -> dict[int, Any]:
     return dict(sys.modules["flax.nnx"].clone(nodes)) if nodes else {}
 
 
-def assign(variables: Variables, values: Variables) -> None:
-    for key, variable in variables.items():
-        internals.set_variable(variable, values[key])
+def assign(variables: list[Any], values: list[Any]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        internals.set_variable(variable, value)
 
 
 def may_have_unnamed_modules() -> bool:
