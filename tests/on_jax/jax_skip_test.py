@@ -391,7 +391,7 @@ def nnx_step(nets, optimizer, x):
     return loss
 
 
-def split_step(nets, optimizer, x):
+def split_step(nets, optimizer, x, jit=jax.jit):
     """The way of Flax's guide to performance, in which the step takes and returns a pytree."""
     graph, state = nnx.split((nets, optimizer))
 
@@ -399,7 +399,7 @@ def split_step(nets, optimizer, x):
         nodes = nnx.merge(graph, state)
         return nnx_step(*nodes, x), nnx.state(nodes)
 
-    watched = skipping(jax.jit(step))
+    watched = skipping(jit(step))
     nnx.update((nets, optimizer), watched(state, x)[1])
 
 
@@ -412,6 +412,7 @@ def untraceable_step(*args, step=nnx.jit(nnx_step)):  # noqa: B008
     [
         lambda *args: skipping(nnx.jit(nnx_step))(*args),
         split_step,
+        functools.partial(split_step, jit=eqx.filter_jit),
         lambda *args: skipping(untraceable_step)(*args),
     ],
 )
