@@ -37,13 +37,6 @@ def is_deleted(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and leaf.is_deleted()
 
 
-def is_random_state(leaf: Any) -> bool:
-    """Whether it may be a key, or the counter of a stream of keys, going by its type alone."""
-    return is_array(leaf) and (
-        jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) or leaf.dtype == np.uint32
-    )
-
-
 def sums_of(arrays: Sequence[Any]) -> Any:
     """The sum of squares of each array, and the value of each scalar."""
 
