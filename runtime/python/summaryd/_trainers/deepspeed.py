@@ -8,14 +8,11 @@ from typing import Any
 
 
 class Scaler:
-    """Has the methods of a `GradScaler` that a watch uses."""
+    """Has the method of a `GradScaler` that a watch uses."""
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = weakref.ref(wrapper)  # It holds the weights.
         self._scale = float(wrapper.loss_scale)
-
-    def is_enabled(self) -> bool:
-        return True
 
     def get_scale(self) -> float:
         self._scale = float(getattr(self._wrapper(), "loss_scale", self._scale))

@@ -29,10 +29,10 @@ class TorchLoop(Loop):
         scaler = options.scaler
         if scaler is not None and not hasattr(scaler, "is_enabled"):
             raise TypeError(f"the scaler must be a GradScaler, not {type(scaler).__name__}")
-        if scaler is None or not scaler.is_enabled():
-            scaler = deepspeed.scaler_in(wrapper for each in layers for wrapper in each)
-        options = dataclasses.replace(options, scaler=scaler)
-        watch, self.updates = backend.open_watch(model, innermost, options)
+        self._built_in = deepspeed.scaler_in(wrapper for each in layers for wrapper in each)
+        scaler = scaler if scaler is not None and scaler.is_enabled() else self._built_in
+        options = dataclasses.replace(options, scaler=None)  # The watch holds it weakly.
+        watch, self.updates = backend.open_watch(model, innermost, scaler, options)
         super().__init__(watch)
 
     inputs = internals.outside_compiler(Loop.inputs)

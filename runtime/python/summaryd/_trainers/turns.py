@@ -57,6 +57,10 @@ class Turns:
             self._scaled[slot] = id(scaler)
         self._has_ended, self._last_call = False, last_call
 
+    @property
+    def awaits_scaler(self) -> bool:
+        return bool(self._scaled)
+
     def after_scaler(self, scaler: Any) -> None:
         if id(scaler) in self._scaled.values():
             self._scaled = {slot: key for slot, key in self._scaled.items() if key != id(scaler)}

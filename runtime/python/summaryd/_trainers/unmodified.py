@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from torch import Tensor, nn
 
 from summaryd import _native
 from summaryd._backends.torch import calls, internals, scalers, tensors
+from summaryd._backends.torch.adoption import adopter
 from summaryd._backends.torch.model import parameters_in
-from summaryd._backends.torch.updates import adopter
+from summaryd._backends.torch.updates import Updates
 from summaryd._process.guard import Guard, guarded
 from summaryd._trainers import torch_models
 from summaryd._trainers.lightning import Lightning
@@ -27,7 +28,7 @@ from summaryd._trainers.torch_models import trained_by
 from summaryd._trainers.transformers import Transformers
 from summaryd._trainers.turns import Turns
 from summaryd._watch.options import Options
-from summaryd._watch.watch import open_watches, tell_newest_writer
+from summaryd._watch.watch import tell_newest_writer, watch_of
 
 _STARTING = "new models are no longer watched, and their updates are not stopped"
 _LOSSES = "the losses that are given to backward() are no longer checked"
@@ -45,8 +46,10 @@ class _Placed:
 
 class _Thread(threading.local):
     last_loss: weakref.ref[Tensor] | None = None  # It has been checked, or is one scaled.
-    updated_at = 0  # The order of this thread's last update.
     latest: _Placed | None = None  # The watch that it last started or updated.
+
+    def __init__(self) -> None:
+        self.stepped: dict[_Placed, None] = {}  # Their steps may end when a scaler is updated.
 
 
 class Script:
@@ -61,13 +64,12 @@ class Script:
         self._modules, self._options, self._announce = modules, options, announce
         # The optimizers that have not been placed yet, each with the ids of its parameters.
         self._new: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
-        self._placed: list[_Placed] = []
+        self._placed: dict[Updates | None, _Placed] = {}
         self._by_optimizer: weakref.WeakKeyDictionary[Any, _Placed | None]
         self._by_optimizer = weakref.WeakKeyDictionary()
         self._next_steps: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._thread, self._lock = _Thread(), threading.RLock()
-        adopter.first = self._before_update
-        adopter.update_hooks()
+        adopter.tell_first(self._before_update)
         note_losses = internals.outside_compiler(self._note_losses)
 
         def backward(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -106,51 +108,47 @@ class Script:
             with self._lock:
                 self._place([optimizer], placed.alive() if placed else [], is_late=True)
             placed = self._by_optimizer.get(optimizer)
-        self._thread.updated_at = _native.next_order()
         self._thread.latest = placed
+        if placed is not None:
+            waiting = (other for other in self._thread.stepped if other.turns.awaits_scaler)
+            self._thread.stepped = dict.fromkeys([*waiting, placed])
 
     def _place(self, optimizers: list[Any], hints: list[nn.Module], is_late: bool) -> None:
         """Gives the optimizers a watch. `hints` are modules that may hold their parameters."""
-        self._forget_closed()
         homeless = [one for one in optimizers if not self._joins_a_watch(one)]
         if homeless:
             self._start(homeless, hints, is_late)
         calls.observe(self._before_call, on=bool(self._new))
 
-    def _forget_closed(self) -> None:
-        for placed in self._placed:
-            if not placed.loop.watch.is_open:
-                self._next_steps.update(dict.fromkeys(placed.alive(), placed.loop.next_step))
-                for module in (x for model in placed.alive() for x in model.modules()):
-                    self._modules.add(module)
-        self._placed = [placed for placed in self._placed if placed.loop.watch.is_open]
+    def _forget(self, placed: _Placed) -> None:
+        """For a watch that has closed. Its writer may have, and the script may train on."""
+        del self._placed[placed.loop.updates]
+        self._next_steps.update(dict.fromkeys(placed.alive(), placed.loop.next_step))
+        for module in (x for model in placed.alive() for x in model.modules()):
+            self._modules.add(module)
 
     def _joins_a_watch(self, optimizer: Any) -> bool:
         """Whether an open watch has the optimizer's model: one of ours, or one of the script's."""
         self._new.pop(optimizer, None)
         self._by_optimizer[optimizer], trained = None, trained_by([optimizer])
         best = adopter.best_for(optimizer)
-        placed = next((one for one in self._placed if one.loop.updates is best), None)
-        if placed is None:
-            ours = {id(one.loop.watch) for one in self._placed}
-            models = (x for watch in open_watches() if id(watch) not in ours for x in watch.models)
-            held = (internals.parameter_ids(x) for x in models if isinstance(x, nn.Module))
-            if is_the_scripts := best is not None or any(not trained.isdisjoint(x) for x in held):
+        placed = self._placed.get(best)
+        if best is None or placed is None:
+            # Keras's callback watches a model on PyTorch without this backend's hooks.
+            is_the_scripts = best is not None or any(map(watch_of, self._modules.holding(trained)))
+            if is_the_scripts:
                 self._announce("", Options())
             return is_the_scripts
-        assert best is not None
         rest = {id(x) for x in parameters_in(optimizer) if best.model.weight_of(x) is None}
         if rest and self._modules.holding(rest):  # It is a new model that shares a part.
             return False
-        best.add(optimizer)
+        adopter.give(optimizer, best)
         self._by_optimizer[optimizer] = placed
         return True
 
     def _start(self, optimizers: list[Any], hints: list[nn.Module], is_late: bool) -> None:
         trained, best = trained_by(optimizers), adopter.best_for(optimizers[0])
-        shared = [
-            x for placed in self._placed if placed.loop.updates is best for x in placed.alive()
-        ]
+        shared = self._placed[best].alive() if best in self._placed else []
         models = self._modules.holding(trained, [*hints, *shared])
         # Models that the script has in variables train together, as those of a GAN do. Those that
         # it has only in a list are a sweep, and each gets a watch of its own.
@@ -178,7 +176,8 @@ class Script:
         loop.watch.numbers.shift(max((self._next_steps.get(one, 0) for one in models), default=0))
         loop.updates.turns = turns = Turns(loop.watch, loop.updates, trainer)
         placed = self._thread.latest = _Placed(loop, turns, list(map(weakref.ref, models)))
-        self._placed = [*self._placed, placed]
+        self._placed[loop.updates] = placed
+        loop.watch.undo.callback(self._forget, placed)
         self._by_optimizer.update(dict.fromkeys(optimizers, placed))
         self._modules.remove(model)
         self._announce(_describe(model, len(models), optimizers), options)
@@ -191,21 +190,14 @@ class Script:
         for loss in tensors.tensors_in(value):
             if loss.numel() == 1 and not (thread.last_loss and thread.last_loss() is loss):
                 thread.last_loss = weakref.ref(loss)
-                for placed in self._having_run_since(thread.updated_at):
+                for placed in self._in_training():
                     placed.loop.watch.check_losses(loss)
 
-    def _having_run_since(self, order: int) -> Iterable[_Placed]:
-        """The watches whose models this thread has called. Compiled code hides such calls."""
-        here = threading.get_ident()
-        steps = ((placed, placed.loop.watch.step) for placed in self._placed)
-        running = [
-            placed
-            for placed, step in steps
-            if placed.loop.watch.is_open
-            and step.last_training[0] == here
-            and step.last_training[1] > order
-        ]
-        return running or filter(None, [self._thread.latest])
+    def _in_training(self) -> list[_Placed]:
+        """The watches that a loss may belong to. Compiled code and bare tensors show no call."""
+        found = list(filter(None, map(self._placed.get, adopter.in_training())))
+        latest = self._thread.latest
+        return [*found, latest] if latest and not (found and latest.models) else found
 
     @guarded(_LOSSES)
     def _note_scaled(self, scaler: Any, scaled: Any) -> None:
@@ -213,8 +205,11 @@ class Script:
             self._thread.last_loss = weakref.ref(scaled)
 
     def _after_scaler(self, scaler: Any, result: Any) -> None:
-        for placed in self._placed:
+        waiting, self._thread.stepped = self._thread.stepped, {}
+        for placed in waiting:
             placed.turns.after_scaler(scaler)
+            if placed.turns.awaits_scaler:
+                self._thread.stepped[placed] = None
 
 
 def _describe(model: nn.Module, count: int, optimizers: list[Any]) -> str:

@@ -31,6 +31,12 @@ class Batch(NamedTuple):
     evaluating: bool = False
     size: int = 0
 
+    @property
+    def is_gone(self) -> bool:
+        """It was held weakly, and the job has dropped it."""
+        kept = [x for x in self.inputs.values() if type(x) is Kept]
+        return bool(kept) and all(x.storage is None and x.get() is None for x in kept)
+
 
 class Format(NamedTuple):
     """How a backend stores evidence."""
@@ -100,6 +106,7 @@ class Evidence:
 
     def save(self, folder: str, step: int, cause_order: int, cap: int, form: Format) -> str:
         """Returns the file's path, or an empty string. The batch of the cause goes first."""
+        self.batches = [batch for batch in self.batches if not batch.is_gone]
         if not self.batches or cap <= 0:
             return ""
         guilty = max((i for i, b in enumerate(self.batches) if b.order <= cause_order), default=0)

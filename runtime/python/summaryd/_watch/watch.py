@@ -37,6 +37,13 @@ _CRASHES = (RuntimeError, ValueError, AssertionError, FloatingPointError)
 # The watches whose models the job has dropped. The collector may notice that in the middle of any
 # code, so they are closed later.
 dropped: collections.deque[Watch] = collections.deque()
+_by_model: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()  # By its id.
+
+
+def watch_of(model: Any) -> Watch | None:
+    watch = _by_model.get(id(model))
+    is_its_own = watch is not None and watch.is_open and any(x is model for x in watch.models)
+    return watch if is_its_own else None
 
 
 def open_watches() -> list[Watch]:
@@ -69,10 +76,8 @@ class Watch:
         close_dropped()
         self._models = [weakref.ref(model) for model in models]
         # A second watch on a model replaces the first, as when a notebook runs a cell again.
-        own = set(map(id, self.models))
-        for other in open_watches():
-            if not own.isdisjoint(map(id, other.models)):
-                other.close()
+        for other in filter(None, map(watch_of, self.models)):
+            other.close()
         self.options = options
         self.port = port.Port(port.given_or_newest(options.writer))
         self.guard = Guard(self._tell_of_failure)
@@ -87,6 +92,8 @@ class Watch:
         self._lives: list[set[weakref.ref[Any]]] = []
         self._unraised = ""  # A cause that came too late to be raised in its own step.
         self._use(Backend())
+        for key in map(id, self.models):
+            _by_model[key] = self
         self.is_open = True
         self.port.watches.append(self)
         _native.open_watch(self.port.writer)
@@ -307,10 +314,10 @@ class Watch:
     def is_due_to_log(self) -> bool:
         return self.options.log_every > 0 and self.numbers.count % self.options.log_every == 0
 
-    def use_scaler(self) -> None:
-        if not self.is_scaled:
-            self.is_scaled = True
-            _native.watch_scaler(self.port.writer, True)
+    def use_scaler(self, on: bool = True) -> None:
+        if on != self.is_scaled:
+            self.is_scaled = on
+            _native.watch_scaler(self.port.writer, on)
 
     @property
     def next_step(self) -> int:
@@ -402,8 +409,7 @@ class Watch:
         try:
             self._judge_last(step)
         finally:
-            if self.is_scaled:
-                _native.watch_scaler(self.port.writer, False)
+            self.use_scaler(False)
             _native.close_watch(self.port.writer)
 
     @guarded(EVERYTHING)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from summaryd._backends.torch import calls, evidence, internals, ranks
+from summaryd._backends.torch.adoption import adopter
 from summaryd._backends.torch.checker import Checker
 from summaryd._backends.torch.flows import LayerFinder
 from summaryd._backends.torch.layers import Layers
@@ -24,16 +25,17 @@ from summaryd._watch.watch import Watch
 
 
 def open_watch(
-    root: nn.Module, optimizers: Sequence[Any], options: Options
+    root: nn.Module, optimizers: Sequence[Any], scaler: Any, options: Options
 ) -> tuple[Watch, Updates | None]:
     """The second result is None if the watch has failed to open."""
     made: list[Updates] = []
+    root = internals.uncompiled(root)
 
     def make_backend(watch: Watch) -> Backend:
         ranks.warn_if_unranked(watch.port)
         model, shelf = Model(watch.sites, root), Shelf(options.evidence_bytes)
         snapshot = Snapshot(model, options)
-        layers = Layers(watch, model, shelf, before_training=snapshot.take)
+        layers = Layers(watch, model, shelf, before_training=snapshot.before_call)
         layer_finder = LayerFinder(watch, model)
         checker = Checker(watch, model, layers, layer_finder, snapshot)
         finders: list[Finder] = [layer_finder]
@@ -43,14 +45,14 @@ def open_watch(
             finders.insert(0, ReplayFinder(watch, model, layers, shelf, checker.after_backward))
 
         updates = Updates(watch, model, checker)
-        watch.undo.enter_context(updates.listening())
+        watch.undo.enter_context(adopter.serving(updates))
         for optimizer in optimizers:
-            updates.add(optimizer)
-        if options.scaler is not None and options.scaler.is_enabled():
-            updates.use_scaler(options.scaler)
+            adopter.give(optimizer, updates)
+        checker.use_scaler(scaler)
         watch.undo.enter_context(calls.listening(layers))
-        model.on_change = functools.partial(calls.note_modules, layers)
-        watch.ends_with(x for _, x in model.modules() if internals.parameters_of(x))
+        model.on_change.append(functools.partial(calls.note_modules, layers))
+        if holders := [x for _, x in model.modules() if internals.parameters_of(x)]:
+            watch.ends_with([root, *holders])
         agrees = options.stops_updates and ranks.is_distributed()
         peers = ranks.Agreement(options.group, model) if agrees else Peers()
 
@@ -59,5 +61,5 @@ def open_watch(
         made.append(updates)
         return Backend(checker, finders, snapshot, peers, evidence.FORMAT)
 
-    watch = Watch([internals.uncompiled(root)], options, make_backend)
+    watch = Watch([root], options, make_backend)
     return watch, made[0] if made else None

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from torch import nn
@@ -45,6 +45,10 @@ class _Thread(threading.local):
     # A replay takes the original function, the module, the args and the kwargs of each call.
     replay: Callable[[Any, nn.Module, Any, Any], Any] | None = None
 
+    def __init__(self) -> None:
+        # The ids of the watches whose models it has called with gradients since its last update.
+        self.trained: dict[int, None] = {}
+
 
 thread = _Thread()
 
@@ -52,14 +56,14 @@ thread = _Thread()
 class _Router:
     def __init__(self) -> None:
         self.guard = Guard(watch.tell_newest_writer)
-        self.listeners: dict[Listener, None] = {}
-        self.by_module: dict[int, Listener] = {}  # A shared module goes to the newest listener.
+        self.listeners: dict[Listener, set[int]] = {}  # Each with its keys in `by_module`.
+        self.by_module: dict[int, tuple[Listener, ...]] = {}  # The last has a shared module.
         self.observers: list[Callable[[nn.Module], object]] = []
         self._patch: patches.Patch | None = None
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     def update_patch(self) -> None:
-        with self._lock:
+        with self.lock:
             is_needed = bool(self.listeners or self.observers)
             if is_needed and self._patch is None:
                 self._patch = _patch_calls()
@@ -75,8 +79,8 @@ class _Router:
         for observer in tuple(self.observers):
             observer(module)
         keys = id(module), id(unwrapped(module)), internals.original_of(module)
-        listener = next(filter(None, map(self.by_module.get, keys)), None)
-        call = listener.enter(module, args, kwargs) if listener else None
+        listeners = next(filter(None, map(self.by_module.get, keys)), None)
+        call = listeners[-1].enter(module, args, kwargs) if listeners else None
         return call, modes.enter_module(module, args, kwargs)
 
     @guarded(_ROUTING)
@@ -118,26 +122,30 @@ def _patch_calls() -> patches.Patch:
     return patch
 
 
-def note_modules(listener: Listener) -> None:
+def note_modules(listener: Listener, keys: Iterable[int] | None = None) -> None:
     """Call it again when the listener's modules have changed."""
-    _router.by_module.update(dict.fromkeys(listener.module_ids(), listener))
+    with _router.lock:
+        by_module, old = _router.by_module, _router.listeners.get(listener)
+        if old is None:
+            return
+        new = _router.listeners[listener] = set(listener.module_ids() if keys is None else keys)
+        for key in new - old:
+            by_module[key] = (*by_module.get(key, ()), listener)
+        for key in old - new:
+            if others := tuple(other for other in by_module.pop(key) if other is not listener):
+                by_module[key] = others
 
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    _router.listeners[listener] = None
+    _router.listeners[listener] = set()
     try:
         note_modules(listener)
         _router.update_patch()
         yield
     finally:
+        note_modules(listener, ())
         del _router.listeners[listener]
-        by_module = _router.by_module
-        freed = {key for key, owner in by_module.copy().items() if owner is listener}
-        for key in freed:
-            by_module.pop(key, None)
-        for other in tuple(_router.listeners):
-            by_module.update(dict.fromkeys(freed.intersection(other.module_ids()), other))
         _router.update_patch()
 
 

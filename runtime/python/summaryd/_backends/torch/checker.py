@@ -18,7 +18,7 @@ from summaryd._backends.torch.layers import Layers
 from summaryd._backends.torch.model import Model, Weight
 from summaryd._backends.torch.snapshot import Snapshot
 from summaryd._backends.torch.step import TorchStep
-from summaryd._backends.torch.updates import Update
+from summaryd._backends.torch.stopping import Update
 from summaryd._watch import backend, nested
 from summaryd._watch.checks import SMALL, Check, Phase, Subject
 from summaryd._watch.watch import Watch
@@ -35,12 +35,20 @@ class Checker(backend.Checker):
     ) -> None:
         self._watch, self._model, self._layers = watch, model, layers
         self._flows, self._snapshot = flows, snapshot
-        self.scaler: Any = None
+        self._scaler: weakref.ref[Any] | None = None
         self.has_optimizer = False  # It has one, or has had one.
         self._has_seen_whole_step = False
         # By site: the id and the version of each frozen weight, when it was last found finite.
         self._settled: dict[int, tuple[int, int | None]] = {}
         self._bad_before: dict[Check, Any] = {}  # Of the last step, whose results may arrive late.
+
+    @property
+    def scaler(self) -> Any:
+        return None if self._scaler is None else self._scaler()
+
+    def use_scaler(self, scaler: Any) -> None:
+        self._scaler = None if scaler is None else weakref.ref(scaler)
+        self._watch.use_scaler(scaler is not None)
 
     def new_step(self) -> TorchStep:
         count = self._watch.numbers.count
@@ -55,8 +63,7 @@ class Checker(backend.Checker):
         every = watch.options.layers_every
         step.checks_layers = watch.watcher.checks_layers(watch.numbers.count, every, rare_from)
         self._flows.hook_weights(not step.can_replay or (ranks.is_distributed() and not devices))
-        if not step.can_replay:  # Otherwise the model's first call is seen, and takes it.
-            self._snapshot.take(step)
+        self._snapshot.begin(step)
 
     def check_at_start(self, step: TorchStep) -> None:
         for check in self._check_what_is_stored(step, with_state=True):
@@ -83,16 +90,24 @@ class Checker(backend.Checker):
                 if step.tape is not None:
                     step.tape.add_loss(loss)
 
-    def after_backward(self, loss: Any) -> None:
-        """Checks each micro-batch's gradients, before clipping can spread one NaN to all."""
-        step: TorchStep = self._watch.step
+    def after_backward(self, loss: Any) -> bool:
+        """Checks each micro-batch's gradients, before clipping can spread one NaN to all.
+
+        Returns False for a frozen model, through which something else is being trained.
+        """
+        step, weights = self._watch.step, self._model.all_weights()
+        if not any(x.requires_grad for _, x in weights):
+            return False
         if self._model.devices:
             step.loss_probes.append(step.probe(loss))
         step.measures.add_loss(loss, was_handed=False)
-        self._check_gradients(step, self._model.all_weights(), again=True, measures=True)
+        self._check_gradients(step, weights, again=True, measures=True)
+        return True
 
     def check_gradients(self, step: TorchStep, update: Update) -> None:
         watch, model = self._watch, self._model
+        if watch.is_scaled and self.scaler is None:  # The job trains on without it.
+            self.use_scaler(None)
         weights = model.weights_of(update.optimizer)
         # A write through `.data` does not change a version. After the update, bad weights would
         # lead to a second look, but that is too late to stop it, and a device gets none.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -13,21 +13,25 @@ from summaryd._watch.evidence import Format
 from summaryd._writer import deferred
 
 
-def rng_states(devices: Iterable[torch.device], values: Iterable[Any] = ()) -> dict[str, Tensor]:
+def rng_states(devices: Iterable[torch.device], values: Iterable[Any] = ()) -> dict[str, bytes]:
     """The states of the generators of the CPU, the devices, and those that hold the tensors."""
     states = {"cpu": torch.get_rng_state()}
     for one in {*devices, *(x.device for x in values if isinstance(x, Tensor) and x.is_cuda)}:
         if one.type == "cuda" and not device.in_capture(one):
             states[str(one)] = torch.cuda.get_rng_state(one)
-    return states
+    return {name: state.numpy().tobytes() for name, state in states.items()}
 
 
-def set_rng_states(states: dict[str, Tensor]) -> None:
+def _as_tensor(state: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+def set_rng_states(states: dict[str, bytes]) -> None:
     for name, state in states.items():
         if name == "cpu":
-            torch.set_rng_state(state)
+            torch.set_rng_state(_as_tensor(state))
         else:
-            torch.cuda.set_rng_state(state, name)
+            torch.cuda.set_rng_state(_as_tensor(state), name)
 
 
 def plain(value: Any) -> Any:
@@ -62,4 +66,10 @@ def size_of(value: Any) -> int:
     return len(value) if isinstance(value, str) else 0
 
 
-FORMAT = Format(".pt", _copy_of, size_of, torch.save)
+def _write(manifest: dict[str, Any], file: IO[bytes]) -> None:
+    for batch in manifest["batches"]:
+        batch["rng"] = {name: _as_tensor(state) for name, state in batch["rng"].items()}
+    torch.save(manifest, file)
+
+
+FORMAT = Format(".pt", _copy_of, size_of, _write)

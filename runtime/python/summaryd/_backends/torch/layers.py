@@ -97,7 +97,7 @@ class Layers:
 
         trains, thread = torch.is_grad_enabled(), threading.get_ident()
         if trains:
-            self._trainer, step.last_training = thread, (thread, _native.next_order())
+            self._trainer, calls.thread.trained[id(watch)] = thread, None
         is_trainer = thread == self._trainer
         whole = (None if model.is_container else model.root.module()) or module
         shared = Pass(not trains and not (whole.training and is_trainer), internals.in_backward())
@@ -300,10 +300,10 @@ def _held_by(entry: Any, batch: Batch) -> Batch:
 
 
 def _make_room_for_our_frames() -> None:
-    """The patch adds a frame to the three of each module's call, so a deep model needs more."""
+    """The patch makes each module's call half as deep again, which a recursive model would feel."""
     global _raised_limit
     if sys.getrecursionlimit() != _raised_limit:
-        _raised_limit = sys.getrecursionlimit() * 4 // 3 + 100
+        _raised_limit = sys.getrecursionlimit() * 3 // 2 + 100
         sys.setrecursionlimit(_raised_limit)
 
 

@@ -60,7 +60,7 @@ class Model:
         self.weights: list[Weight] = []
         self._weights_by_id: dict[int, Weight] = {}
         self._optimizers: list[weakref.ref[Any]] = []
-        self.on_change: Callable[[], object] | None = None
+        self.on_change: list[Callable[[], object]] = []  # Each is called after a survey.
         self.devices: list[torch.device] = []  # Those that hold weights, apart from the CPU.
         self.has_graphs = False  # A CUDA graph's replay changes tensors, and not their versions.
         self.survey()
@@ -95,8 +95,8 @@ class Model:
                     weights[id(tensor)] = Weight(self._sites, name, optimizer, find)
         self._weights_by_id, self.weights = weights, list(weights.values())
         self.find_devices()
-        if self.on_change is not None:
-            self.on_change()
+        for tell in self.on_change:
+            tell()
 
     def find_devices(self) -> None:
         found = (weight.look_up() for weight in self.weights)
@@ -124,6 +124,10 @@ class Model:
 
     def optimizers(self) -> list[Any]:
         return [one for reference in self._optimizers if (one := reference()) is not None]
+
+    def parameter_ids(self) -> set[int]:
+        """As of the last survey."""
+        return set(self._weights_by_id)
 
     def weight_of(self, tensor: Tensor) -> Weight | None:
         weight = self._weights_by_id.get(id(tensor))

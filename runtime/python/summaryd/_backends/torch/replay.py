@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from summaryd import _native
-from summaryd._backends.torch import calls, evidence, internals, ranks, tensors, updates
+from summaryd._backends.torch import calls, evidence, internals, ranks, stopping, tensors
 from summaryd._backends.torch import tape as taping
 from summaryd._backends.torch.isolation import Copier, Isolated
 from summaryd._backends.torch.layers import Layers
@@ -49,7 +49,7 @@ class ReplayFinder(Finder):
         model: Model,
         layers: Layers,
         shelf: Shelf,
-        after_backward: Callable[[Any], None],
+        after_backward: Callable[[Any], bool],
     ) -> None:
         self._watch, self._model, self._layers = watch, model, layers
         self._new_tape = functools.partial(Tape, watch.guard, model, shelf, after_backward)
@@ -109,7 +109,7 @@ class ReplayFinder(Finder):
             for reference, source, gradients in step.updates_run.values():
                 optimizer, gradient = reference(), gradients.get(id(weight), weight.grad)
                 # Another optimizer may have side effects, and L-BFGS needs its closure.
-                if optimizer is None or gradient is None or not updates.is_plain(optimizer):
+                if optimizer is None or gradient is None or not stopping.is_plain(optimizer):
                     continue
                 run = _Run(self._model, step, None)
                 origin = run.find_update_origin(optimizer, weight, gradient, source)

@@ -10,7 +10,7 @@ from torch import Tensor
 from summaryd._backends.torch import evidence, internals, ranks, tensors
 from summaryd._backends.torch.model import Model, parameters_in
 from summaryd._backends.torch.step import TorchStep
-from summaryd._backends.torch.updates import Update
+from summaryd._backends.torch.stopping import Update
 from summaryd._watch import backend
 from summaryd._watch.checks import NEG_INF, SMALL
 from summaryd._watch.options import Options
@@ -19,11 +19,29 @@ from summaryd._watch.options import Options
 class Snapshot(backend.Snapshot):
     def __init__(self, model: Model, options: Options) -> None:
         self._model, self._options = model, options
+        self._is_needed = options.stops_damage or (options.replay and not options.ops)
+        # Compiled code changes buffers with no call that the watch sees, or before the first one.
+        self._sees_first_change = False
 
-    def take(self, step: TorchStep) -> None:
-        """Copies the small buffers, once in a step, if a replay or a skip may need them."""
-        if step.old_buffers is not None or not (step.tape or self._options.stops_damage):
-            return
+    def begin(self, step: TorchStep) -> None:
+        """The model's first call is the better time to copy, since the job may yet load others."""
+        if self._is_needed and not step.can_replay:
+            if not self._sees_first_change:
+                self._take(step)
+            step.buffer_versions, self._sees_first_change = self._versions(), False
+
+    def before_call(self, step: TorchStep) -> None:
+        if step.buffer_versions is not None:
+            self._sees_first_change = step.buffer_versions == self._versions()
+            step.buffer_versions = None
+        if self._is_needed and step.old_buffers is None:
+            self._take(step)
+
+    def _versions(self) -> list[int | None]:
+        return [internals.version_of(x) for _, x in self._model.buffers()]
+
+    def _take(self, step: TorchStep) -> None:
+        """Copies the small buffers."""
         groups: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
         for name, x in self._model.buffers():
             if x.numel() <= SMALL and x.is_floating_point() and tensors.float_parts(x):

@@ -60,13 +60,13 @@ class TorchStep(Step):
         # What has run.
         self.phase = Phase.INPUT  # Of the code that runs outside the model's modules.
         self.forward_ends: list[int] = []  # The order at which each outermost call returned.
-        self.last_training = 0, 0  # The thread and the order of the last call with gradients.
         self.inner_calls = 0
         self.is_partial = False  # Its forward pass ran before it began.
         # By id: a tensor that was checked, its version then, and its check if it may be bad.
         self.seen: dict[int, tuple[weakref.ref[Tensor], int | None, Check | None]] = {}
         self._gradients: dict[int, tuple[weakref.ref[Tensor], int | None]] = {}  # By site.
         self.input_sites: dict[int, Site] = {}  # For the flagged inputs, by their storage.
+        self.buffer_versions: list[int | None] | None = None  # Until the first call is seen.
         self.old_buffers: dict[str, Tensor] | None = None  # The small ones, from before the step.
         # By slot, the last update: its optimizer, its line, and any gradients that it has kept.
         self.updates_run: dict[int, tuple[Any, tuple[str, int] | None, dict[int, Any]]] = {}

@@ -50,7 +50,7 @@ class Entry:
     batch: int  # The number of its micro-batch.
     grad_enabled: bool
     autocast: dict[str, torch.dtype]
-    rng: dict[str, Tensor]
+    rng: dict[str, bytes]
     is_module: bool = False
     is_backward: bool = False
 
@@ -102,11 +102,11 @@ class Tape:
     """The tape of one step. It records the thread that first calls the model with gradients."""
 
     def __init__(
-        self, guard: Guard, model: Model, shelf: Shelf, after_backward: Callable[[Any], None]
+        self, guard: Guard, model: Model, shelf: Shelf, after_backward: Callable[[Any], bool]
     ) -> None:
         """`shelf` is for what calls with no gradient were given."""
         self.guard, self._model, self._shelf = guard, model, shelf
-        self._after_backward: Callable[[Any], None] | None = after_backward
+        self._after_backward: Callable[[Any], bool] | None = after_backward
         self.gap = ""  # Why the entries may not be the whole step.
         self.has_backward = False
         self.first_current = 0  # A loss before this order belongs to an update that is done.
@@ -282,9 +282,10 @@ class Tape:
         if error is not None:
             self._last_failed = entry or self._add(function, args, kwargs, frame)
         elif entry is not None and about.is_backward:
-            entry.is_backward = self.has_backward = self._follows_backward = True
-            self._roots.append(entry)
-            self._after_backward(args[0] if args else kwargs.get("tensors"))
+            entry.is_backward = self._follows_backward = True
+            if self._after_backward(args[0] if args else kwargs.get("tensors")):
+                self.has_backward = True
+                self._roots.append(entry)
         elif entry is not None or tensors.tensors_in(result):
             entry = entry or self._add(function, args, kwargs, frame)
             self._note_results(entry, result, args, about.is_in_place)
