@@ -156,21 +156,6 @@ Verdict VerdictOn(Watcher& watcher, nb::handle step, bool scaled) {
           .cause = diagnosis.cause ? checks[*diagnosis.cause] : nb::none()};
 }
 
-struct Preview {
-  bool damaged;
-  bool skipped;
-  bool has_new_cause;
-  std::optional<size_t> cause;
-};
-
-Preview PreviewStep(const Watcher& watcher, const Trace& trace, bool scaled) {
-  const Diagnosis diagnosis = watcher.Preview(trace, scaled);
-  return {.damaged = diagnosis.harm == Harm::kDamage,
-          .skipped = diagnosis.skipped,
-          .has_new_cause = watcher.HasNewCause(trace, diagnosis),
-          .cause = diagnosis.cause};
-}
-
 // Reports the step's findings. Returns the cause of its damage in words, or an empty string.
 std::string Judge(Watcher& watcher, PythonWriter& writer, const Trace& trace, int64_t number,
                   double time, uint64_t order, std::optional<double> scale, bool updated,
@@ -247,7 +232,6 @@ void DefineWatching(nb::module_& module) {
       .def(nb::init<>())
       .def("note_finite", &Trace::NoteFinite)
       .def("note_min_max", NoteMinMax)
-      .def("forget_checks", [](Trace& trace) { trace.checks.clear(); })
       .def("note_squares",
            [](Trace& trace, const std::vector<uint32_t>& sites, const std::vector<double>& sums) {
              for (size_t i = 0; i < sites.size(); ++i) trace.NoteSquares(sites[i], sums.at(i));
@@ -259,11 +243,6 @@ void DefineWatching(nb::module_& module) {
           largest = std::max(largest, site < trace.magnitudes.size() ? trace.magnitudes[site] : 0);
         return largest;
       });
-  nb::class_<Preview>(module, "Preview")
-      .def_ro("damaged", &Preview::damaged)
-      .def_ro("skipped", &Preview::skipped)
-      .def_ro("has_new_cause", &Preview::has_new_cause)
-      .def_ro("cause", &Preview::cause);
   nb::class_<Verdict>(module, "Verdict")
       .def_ro("damaged", &Verdict::damaged)
       .def_ro("skipped", &Verdict::skipped)
@@ -298,8 +277,6 @@ void DefineWatching(nb::module_& module) {
            [](Watcher& watcher, nb::handle name, int subject) {
              return watcher.AddSite(TextOf(name, SIZE_MAX), static_cast<Subject>(subject));
            })
-      .def("add_check", AddCheck, "trace"_a, "check"_a, "stats"_a, "order"_a, "given"_a)
-      .def("preview", PreviewStep, "trace"_a, "scaled"_a)
       .def("verdict_on", VerdictOn, "step"_a, "scaled"_a)
       .def("arrange",
            [](Watcher& watcher, nb::handle step, Trace& trace) { Arrange(watcher, step, trace); })
@@ -316,7 +293,6 @@ void DefineWatching(nb::module_& module) {
            [](const Watcher& watcher, size_t optimizer, double loss, double norm) {
              return watcher.IsSpike(optimizer, {.loss = loss, .gradient_norm = norm});
            })
-      .def("is_spiking", &Watcher::is_spiking)
       .def("report_skips",
            [](Watcher& watcher, PythonWriter& writer) {
              writer.core->ReportFindings(watcher.UnreportedSkips());

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast
 
 from summaryd._backends.floors import importing_for
 from summaryd._process.import_lock import importing
+from summaryd._watch import defaults
 from summaryd._watch.tap import Call, Tap
 from summaryd._writer import port
 from summaryd._writer.writer import SummaryWriter
@@ -60,8 +61,8 @@ def watch(
     ops: bool = False,
     on_nonfinite: Literal["alert", "skip", "raise"] = "alert",
     skip_spikes: bool = False,
-    log_every: int = 100,
-    evidence_mb: float = 64,
+    log_every: int = defaults.LOG_EVERY,
+    evidence_mb: float = defaults.EVIDENCE_MB,
     group: Any = None,
 ) -> Watch:
     """Checks every step of a model, and reports which tensor stopped being finite first.
@@ -72,11 +73,10 @@ def watch(
     Args:
         model: A PyTorch module, or for several a `ModuleDict` of them. With TensorFlow, a Keras
             model, a `tf.Module`, or a list of them.
-        optimizer: One, or a list.
+        optimizer: One, or a list. Any later optimizer of the same weights is found too.
         writer: Default: the newest open one, or else a new one.
         scaler: PyTorch's `GradScaler`. Default: the one that steps the optimizer.
-        replay: Run a bad step again to name the op and the source line. Turn it off for a
-            model whose `forward` has side effects.
+        replay: Run a bad step again, on copies of the modules, to name the op and the line.
         layers_every: With PyTorch, check the layers' outputs once in this many steps. Default: 1,
             and on a GPU 20 after the first 100 steps.
         ops: Check every op as it runs, in place of a replay. That is slow.
@@ -99,20 +99,19 @@ def watch(
     optimizers = list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
     optimizers = [one for one in optimizers if one is not None]
     with importing:
-        from summaryd._watch.engine import Options
+        from summaryd._watch.options import Options
     options = Options(
-        writer,
-        scaler,
-        ops,
-        on_nonfinite,
-        log_every,
-        evidence_mb,
-        group,
-        replay,
-        layers_every,
-        skip_spikes,
+        writer=writer,
+        scaler=scaler,
+        replay=replay,
+        layers_every=layers_every,
+        ops=ops,
+        on_nonfinite=on_nonfinite,
+        skip_spikes=skip_spikes,
+        log_every=log_every,
+        evidence_mb=evidence_mb,
+        group=group,
     )
-    options.check()
     if on_nonfinite != "alert" and not optimizers:
         raise ValueError(
             f"on_nonfinite={on_nonfinite!r} needs the optimizer, whose update it stops"
@@ -122,12 +121,10 @@ def watch(
     if is_torch:
         with importing_for("torch"):
             from summaryd._trainers import plain_torch
-            from summaryd._watch.options import Options as NewOptions
-        return plain_torch.watch(model, optimizers, NewOptions(**options._asdict()))
+        return plain_torch.watch(model, optimizers, options)
     with importing_for("tensorflow", "keras"):
         from summaryd._trainers.keras.on_tensorflow.loop import TapeLoop
-        from summaryd._watch import options as new
-    return TapeLoop(models, optimizers, new.Options(**options._asdict()))
+    return TapeLoop(models, optimizers, options)
 
 
 def capture(

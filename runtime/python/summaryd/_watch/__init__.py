@@ -1,1 +1,1 @@
-"""The watch engine, which imports no framework. Backends gather checks, and C++ judges them."""
+"""The watch, which imports no framework. Backends gather checks, and C++ judges them."""

@@ -26,7 +26,7 @@ class Activations(dict[str, Any]):
 
     def tensors(self) -> dict[str, Any]:
         """The same with tuples and dicts taken apart, as `name[0]` and `name.key`."""
-        flat = (leaf for name, value in self.items() for leaf in leaves(value, name))
+        flat = (leaf for name, value in self.items() for leaf in nested.leaves(value, name, object))
         return {name: value for name, value in flat if isinstance(value, (np.ndarray, np.generic))}
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -58,10 +58,6 @@ class Activations(dict[str, Any]):
     def _add(self, name: str, output: Any) -> None:
         self._calls[name] += 1
         self[name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"] = output
-
-
-def leaves(value: Any, name: str) -> list[tuple[str, Any]]:
-    return nested.leaves(value, name, object)
 
 
 def save_arrays(file: Any, arrays: Mapping[str, Any]) -> None:

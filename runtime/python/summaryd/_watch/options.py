@@ -6,6 +6,7 @@ import dataclasses
 import numbers
 from typing import Any, Literal, get_args
 
+from summaryd._watch import defaults
 from summaryd._writer import port
 from summaryd._writer.writer import SummaryWriter
 
@@ -23,8 +24,8 @@ class Options:
     ops: bool = False
     on_nonfinite: Mode = "alert"
     skip_spikes: bool = False
-    log_every: int = 100
-    evidence_mb: float = 64
+    log_every: int = defaults.LOG_EVERY
+    evidence_mb: float = defaults.EVIDENCE_MB
     group: Any = None
 
     def __post_init__(self) -> None:

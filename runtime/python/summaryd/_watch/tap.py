@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from summaryd import _native
@@ -21,15 +20,6 @@ _UNNUMBERED_CALLS = 100
 _FREE_PRINTS = 10  # After this many lines, a tap prints once a second at most.
 
 _told_of_no_writer = False
-
-
-@contextlib.contextmanager
-def muted() -> Iterator[None]:
-    _native.set_replaying(True)
-    try:
-        yield
-    finally:
-        _native.set_replaying(False)
 
 
 def guard_for(writer_key: str = "") -> Guard:
