@@ -1,0 +1,488 @@
+"""A watch keeps nothing that the job has dropped, and leaves no mark on it."""
+
+import collections
+import copy
+import dataclasses
+import gc
+import logging
+import math
+import os
+import sys
+import threading
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.amp.grad_scaler import GradScaler
+
+import summaryd
+from summaryd._watch import keeping
+from summaryd._watch.watch import open_watches
+from support import events
+from support.training import BAD, STEPS, Apply, cause, data, incidents, length, net, squared, train
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def one_step(model, optimizer, x):
+    optimizer.zero_grad()
+    (loss := squared(model(x))).backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def op_found(box, writer):
+    (incident,) = incidents(box, writer)
+    return incident["step"], incident["first"].get("op"), incident["replay"]
+
+
+@pytest.fixture
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+# What it keeps.
+
+
+@pytest.mark.parametrize("options", [{}, {"ops": True}, {"on_nonfinite": "skip"}], ids=str)
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_a_dropped_model_is_freed_and_ends_its_watch(box, writer, options, interrupted):
+    def trial():
+        model, x = net(norm=nn.BatchNorm1d(4)), data()[0].clone()
+        optimizer = torch.optim.Adam(model.parameters())
+        watch = summaryd.watch(model, optimizer, **options)
+        watch.step(one_step(model, optimizer, x))
+        if interrupted:
+            one_step(model, optimizer, x)
+        held = model, optimizer, x, model.fc.weight, model.fc.weight.grad, model.norm.running_mean
+        return watch, list(map(weakref.ref, held))
+
+    watches, references = zip(*(trial() for _ in range(3)), strict=True)
+    gc.collect()
+    assert [reference() for each in references for reference in each] == [None] * 18
+    net()(data()[0])
+    assert open_watches() == [] and incidents(box, writer) == []
+    watches[0].step(math.nan)
+
+
+def test_a_container_that_was_made_for_the_call_does_not_end_the_watch(box, writer):
+    body, head = net(length=length), nn.Linear(1, 1)
+    optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], lr=0.01)
+    watch = summaryd.watch(nn.ModuleDict({"body": body, "head": head}), optimizer)
+    gc.collect()
+    for x in data(0.0):
+        watch.step(one_step(lambda x: head(body(x)), optimizer, x))
+    assert cause(box, writer) == ("critical", BAD, "backward", "body.length")
+
+
+@pytest.mark.parametrize("keeps_preview", [False, True])
+@pytest.mark.parametrize("mode", ["eval", "train"])
+def test_an_evaluation_leaves_no_tensor_behind(writer, no_collector, keeps_preview, mode):
+    model = net()
+    optimizer, seen = sgd(model), []
+    watch = summaryd.watch(model, optimizer)
+    watch.step(one_step(model, optimizer, data()[0]))
+    getattr(model, mode)()
+    preview = model(x := data()[0].clone())
+    if not keeps_preview:
+        seen.append(weakref.ref(x))
+        del preview, x
+    with torch.no_grad():
+        for _ in range(20):
+            logits = model(x := torch.rand(6, 4))
+            logits /= 2
+            F.mse_loss(logits.float().cpu(), y := torch.rand(6, 1)).item()
+            seen += map(weakref.ref, (x, y, logits))
+    del x, y, logits
+    assert [reference() for reference in seen] == [None] * len(seen)
+
+
+def test_many_updates_in_one_step_keep_only_the_last_batch(writer, no_collector):
+    model, seen = net(), []
+    optimizer = torch.optim.Adam(model.parameters(), eps=0)  # Each update is risky.
+    with summaryd.watch(model, optimizer) as watch:
+        watch.step(one_step(model, optimizer, data()[0]))
+        for _ in range(20):
+            one_step(model, optimizer, x := torch.rand(6, 4))
+            seen += weakref.ref(x), weakref.ref(model.fc.weight.grad)
+        assert sum(reference() is not None for reference in seen) == 2
+
+
+@dataclasses.dataclass
+class Record:
+    x: torch.Tensor
+
+
+class Opaque:
+    def __init__(self, x):
+        self.x = x
+
+
+@pytest.mark.parametrize("pack", [Record, Opaque])
+def test_micro_batches_count_by_whole_storages(box, writer, no_collector, monkeypatch, pack):
+    monkeypatch.setattr(keeping.FOR_TRAINING, "limit", 1 << 20)
+    model, wholes = Apply(None), []
+    model.function, model.net = lambda batch: model.net(batch.x), net()
+    with summaryd.watch(model, sgd(model)):
+        for _ in range(40):
+            whole = torch.rand(25_000, 4)
+            squared(model(pack(whole[:6]))).backward()
+            wholes.append(weakref.ref(whole.untyped_storage()))
+        del whole
+        assert sum(reference() is not None for reference in wholes) == 2
+
+
+def test_a_slice_of_a_data_set_past_the_budget_is_still_replayed(box, writer, monkeypatch):
+    monkeypatch.setattr(keeping.FOR_TRAINING, "limit", 500)
+    whole = data(0.0)
+    train(net(length=length), (whole[i] for i in range(STEPS)))
+    assert op_found(box, writer) == (BAD, "sqrt", "reproduced")
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_batches_in_shared_memory_hold_few_descriptors(writer, trains):
+    model = net()
+    with summaryd.watch(model, sgd(model)), torch.set_grad_enabled(trains):
+        before = len(os.listdir("/proc/self/fd"))
+        for _ in range(100):
+            loss = (model(torch.rand(6, 4).share_memory_()) - torch.rand(6).share_memory_()).sum()
+            if trains:
+                loss.backward()
+        assert len(os.listdir("/proc/self/fd")) - before <= 8
+
+
+# What it leaves alone.
+
+
+class Pair(collections.namedtuple("Pair", "x y")):
+    made = 0
+
+    def __new__(cls, x):
+        Pair.made += 1
+        return super().__new__(cls, x, x)
+
+    def __len__(self):
+        return len(self.x)
+
+
+class Lazy(collections.abc.Mapping):
+    """Each read draws a random number, as an augmentation does."""
+
+    def __init__(self, x):
+        self.x = x
+
+    def __getitem__(self, key):
+        return self.x + torch.rand(1)
+
+    def __iter__(self):
+        return iter("x")
+
+    def __len__(self):
+        return 1
+
+
+def cycle(x):
+    tree = {"children": [], "x": x}
+    tree["children"].append({"parent": tree, "x": x})
+    return tree
+
+
+def chain(x):
+    link = {}
+    for _ in range(2000):
+        link = {"next": link, "x": x}
+    return link
+
+
+ODD = {
+    "named tuple": Pair,
+    "cycle": cycle,
+    "chain": chain,
+    "lazy mapping": Lazy,
+    "after many numbers": lambda x: {"ids": [[1] * 512] * 256, "x": x},
+    "user dict": lambda x: collections.UserDict(x=x),
+}
+
+
+@pytest.mark.parametrize("kind", ODD)
+def test_an_odd_batch_is_checked_and_replayed_with_none_of_its_code(box, writer, kind):
+    results = []
+    for watched in (False, True):
+        unpack = lambda batch: batch.x if hasattr(batch, "x") else batch["x"]  # noqa: E731
+        model, Pair.made = nn.Sequential(Apply(unpack), net(length=length)), 0
+        losses = train(model, map(ODD[kind], data(0.0)), watched=watched)
+        results.append((losses, Pair.made, torch.rand(1)))
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+    assert op_found(box, writer) == (BAD, "sqrt", "reproduced")
+
+
+def test_storages_stay_resizable_and_parameters_swappable(writer):
+    model = net(norm=nn.BatchNorm1d(4))
+    optimizer = sgd(model)
+    with summaryd.watch(model, optimizer, log_every=1) as watch:
+        for x in data():
+            watch.step(one_step(model, optimizer, x))
+            writer.add_histogram("weight", model.fc.weight)
+        stored = (*model.parameters(), *model.buffers(), model.fc.weight.grad)
+        assert all(x.untyped_storage().resizable() for x in stored)
+        torch.utils.swap_tensors(model.fc.weight, nn.Parameter(torch.ones(4, 4)))
+
+
+def warns(x):
+    for level in (1, 2, 3, 4, 5):
+        warnings.warn(f"level {level}", stacklevel=level)
+    return x
+
+
+@pytest.mark.parametrize("options", [{}, {"ops": True}], ids=str)
+def test_warnings_keep_their_lines_and_come_as_often(writer, options):
+    def loss_of(y):
+        y[:1].std()
+        return F.mse_loss(y, torch.ones(6)) + nn.L1Loss()(y, torch.ones(6)) + F.softmax(y).sum()
+
+    shown = []
+    for watched in (False, True):
+        model = net(warns=warns, soft=nn.Softmax(), length=lambda x: length(x * (x != 0.25)))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            train(model, data(0.0)[: BAD + 1], loss_of, watched=watched, **options)
+        shown.append([(str(one.message), one.filename, one.lineno) for one in caught])
+    assert shown[0] == shown[1] and len(set(shown[0])) == 10
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(GradScaler, "step"), (GradScaler, "unscale_"), (nn.Module, "__call__")]
+)
+def test_another_librarys_patch_stays(box, writer, monkeypatch, owner, name):
+    original, model = getattr(owner, name), net(length=length)
+    monkeypatch.setattr(owner, name, original)
+    with summaryd.watch(model):
+        ours = getattr(owner, name)
+        setattr(owner, name, theirs := lambda *args, **kwargs: ours(*args, **kwargs))
+    assert getattr(owner, name) is theirs and ours is not original
+    train(model, data(0.0))
+    assert getattr(owner, name) is theirs and op_found(box, writer) == (BAD, "sqrt", "reproduced")
+
+
+def test_a_deep_model_that_fits_the_recursion_limit_still_does(box):
+    box.run("""
+        import torch
+        class Tree(torch.nn.Linear):
+            def forward(self, x, depth):
+                return self(x, depth - 1) if depth else super().forward(x)
+        model = Tree(1, 1)
+        for watch in (lambda: None, lambda: summaryd.watch(model)):
+            kept = watch()
+            model(torch.ones(1), 240)
+    """)
+
+
+def test_actors_neither_crash_nor_hide_the_learners_nan(box, writer):
+    model = net(mask=lambda x: x.masked_fill(torch.arange(4) > 2, -math.inf).exp(), length=length)
+    model = nn.Sequential(Apply(length), model)
+    stop, errors, interval = threading.Event(), [], sys.getswitchinterval()
+
+    def act():
+        try:
+            while not stop.is_set():
+                with torch.no_grad():
+                    model(torch.rand(1, 4))
+        except Exception as error:
+            errors.append(error)
+
+    actors = [threading.Thread(target=act) for _ in range(2)]
+    x = data().repeat(8, 1, 1)
+    x[-1, 0, 0] = math.nan
+    sys.setswitchinterval(1e-5)
+    try:
+        for actor in actors:
+            actor.start()
+        train(model, x)
+    finally:
+        sys.setswitchinterval(interval)
+        stop.set()
+        for actor in actors:
+            actor.join()
+    assert errors == [] and cause(box, writer) == ("critical", len(x) - 1, "input", "input")
+
+
+# A replay.
+
+SHARED = {}  # What a model reaches through a global.
+
+
+class Busy(nn.Module):
+    """Has a side effect of each kind."""
+
+    def __init__(self, writer):
+        super().__init__()
+        self.rng, self.bank = np.random.default_rng(0), collections.deque(maxlen=3)
+        self.stats, self.counts, self.writer = Opaque({"calls": []}), np.zeros(1), writer
+        self.table, self.lock = nn.Embedding(70_000, 1, max_norm=0.01), threading.Lock()
+        self.register_buffer("large", torch.zeros(70_000))
+        outputs = self.outputs = []
+        self.table.register_forward_hook(lambda *args: outputs.append(len(outputs)))
+
+    def forward(self, x):
+        self.bank.append(x.detach().nan_to_num())
+        self.stats.x["calls"].append(self.rng.random())
+        self.counts += 1
+        self.large[:5] += 1
+        SHARED["total"].add_(1)
+        with self.lock:
+            print("printed")
+        logging.getLogger("busy").warning("logged")
+        self.writer.add_scalar("inside", 1, len(self.outputs))
+        return x * (1 + self.table(torch.tensor(len(self.outputs))))
+
+    def seen(self):
+        plain = self.stats.x, self.counts, self.outputs, self.rng.random()
+        return *plain, list(self.bank), self.state_dict(), self.large._version, SHARED["total"]
+
+
+def test_a_replay_changes_nothing_of_the_jobs_and_logs_nothing(box, writer, capsys, caplog):
+    results = []
+    for watched in (False, True):
+        torch.manual_seed(0)
+        SHARED["total"], busy = torch.zeros(1), Busy(writer)
+        model = net(busy=busy, length=length)
+        optimizer = sgd(model)
+        watch = watched and summaryd.watch(model, optimizer)
+        for x in data(0.0)[: BAD + 1]:
+            optimizer.zero_grad()
+            squared(model(x)).backward()
+            with busy.lock:
+                optimizer.step()
+            if watch:
+                watch.step()
+        results.append(busy.seen())
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+    assert op_found(box, writer) == (BAD, "sqrt", "reproduced")
+    logged = capsys.readouterr().out.count("printed"), len(caplog.records)
+    assert {*logged, len(events.steps(writer.log_dir, "inside"))} == {2 * (BAD + 1)}
+
+
+def test_a_replay_mutes_no_other_thread(box, writer):
+    def elsewhere(x):
+        if summaryd._native.is_replaying():
+            thread = threading.Thread(target=summaryd.tap, args=(math.nan, "other"))
+            thread.start(), thread.join()
+        return x
+
+    train(net(elsewhere=elsewhere, length=length), data(0.0))
+    names = [x["name"] for one in incidents(box, writer) for x in (one["first"], *one["followed"])]
+    assert "other" in names
+
+
+# What it acts on.
+
+
+class Counting(torch.optim.Optimizer):
+    """Like many optimizers of other libraries, it needs each gradient and counts its own steps."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {"lr": 0.01, "steps": 0})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            group["steps"] += 1
+            for weight in group["params"]:
+                weight.mul_(0.99).sub_(weight.grad * group["lr"] / group["steps"])
+        return loss
+
+
+class Decaying(torch.optim.Adam):
+    def step(self, closure=None):
+        self.param_groups[0]["lr"] *= 0.9
+        return super().step(closure)
+
+
+class LookingAround(Counting):
+    """As SAM does, it moves the weights before it runs its closure."""
+
+    @torch.no_grad()
+    def step(self, closure):
+        for weight in self.param_groups[0]["params"]:
+            weight += 0.01
+        return Counting.step.__wrapped__(self, closure)
+
+
+OPTIMIZERS = {
+    "moving": lambda weights: (Counting([torch.zeros(1)]), LookingAround(weights))[1],
+    "Adam": torch.optim.Adam,
+    "momentum": lambda weights: torch.optim.SGD(weights, 0.01, momentum=0.9),
+    "own": Counting,
+    "subclass": lambda weights: (torch.optim.Adam([torch.zeros(1)]), Decaying(weights))[1],
+    "L-BFGS": lambda weights: torch.optim.LBFGS(weights, 0.1, max_iter=3),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "uses_closure"),
+    [
+        (kind, x)
+        for kind in OPTIMIZERS
+        for x in (False, True)
+        if x or kind not in ("L-BFGS", "moving")
+    ],
+)
+def test_a_skipped_batch_leaves_weights_and_state_as_they_were(writer, kind, uses_closure):
+    results = []
+    for batches in (data(math.nan), torch.cat([data()[:BAD], data()[BAD + 1 :]])):
+        model = net()
+        optimizer = OPTIMIZERS[kind](model.parameters())
+        torch.optim.lr_scheduler.ConstantLR(optimizer, 1)  # It keeps its own reference to step().
+        with summaryd.watch(model, optimizer, on_nonfinite="skip") as watch:
+            for x in batches:
+
+                def closure(x=x, model=model):
+                    model.zero_grad()
+                    (loss := squared(model(x))).backward()
+                    return loss
+
+                optimizer.step(closure) if uses_closure else (closure(), optimizer.step())
+                watch.step()
+        state = optimizer.state_dict()
+        groups = [
+            {k: v for k, v in g.items() if k in ("lr", "steps")} for g in state["param_groups"]
+        ]
+        results.append((model.state_dict(), state["state"], groups))
+        assert watch.skipped == (len(batches) == STEPS)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_skip_never_puts_back_statistics_from_before_a_load(writer):
+    model = net(norm=nn.BatchNorm1d(4))
+    optimizer, loaded = sgd(model), copy.deepcopy(model.state_dict())
+    with summaryd.watch(model, optimizer, on_nonfinite="skip") as watch:
+        for step, x in enumerate(data(math.nan)[: BAD + 1]):
+            if step == BAD:
+                model.load_state_dict(loaded)
+            watch.step(one_step(model, optimizer, x))
+    assert model.norm.running_mean.equal(loaded["norm.running_mean"])
+
+
+@pytest.mark.parametrize("change", ["optimizer", "parameter", "layer"])
+def test_what_the_job_replaces_stays_guarded(box, writer, change):
+    model = net()
+    watch = summaryd.watch(model, sgd(model), on_nonfinite="skip")
+    for x in data(math.nan):
+        if change == "parameter":
+            model.fc.weight = nn.Parameter(model.fc.weight.detach().clone())
+        elif change == "layer":
+            model.fc, model.head = copy.deepcopy(model.fc), copy.deepcopy(model.head)
+        watch.step(one_step(model, sgd(model), x))
+    assert all(x.isfinite().all() for x in model.parameters()) and watch.skipped == 1
+    assert cause(box, writer) == ("critical", BAD, "input", "input")
