@@ -94,8 +94,8 @@ class Evidence:
                 break
         self.batches = [b for b in batches if b.order not in dropped]
 
-    def replace(self, batch: Batch, *new: Batch) -> None:
-        self.batches = [x for old in self.batches for x in (new if old is batch else (old,))]
+    def replace(self, batch: Batch, new: Batch) -> None:
+        self.batches = [new if old is batch else old for old in self.batches]
 
     def drop_clean_evaluations(self, is_clean: IsClean) -> None:
         self.batches[:-1] = [

@@ -129,7 +129,7 @@ def _rebuild(container: Any, changes: dict[Any, Any]) -> Any:
     if kind is dict:
         return container | changes
     if kind is tuple or kind is list:
-        return kind([changes.get(index, item) for index, item in enumerate(container)])
+        return kind(map(changes.get, range(len(container)), container))
     base = tuple if issubclass(kind, tuple) else base_of(kind)
     if base is None:
         return container

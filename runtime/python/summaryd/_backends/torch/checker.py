@@ -15,7 +15,7 @@ from summaryd import _native
 from summaryd._backends.torch import compiled, internals, ranks, recount, tensors
 from summaryd._backends.torch.flows import LayerFinder
 from summaryd._backends.torch.layers import Layers
-from summaryd._backends.torch.model import Model, Weight
+from summaryd._backends.torch.model import Model, Weights
 from summaryd._backends.torch.snapshot import Snapshot
 from summaryd._backends.torch.step import TorchStep
 from summaryd._backends.torch.stopping import Update
@@ -26,7 +26,6 @@ from summaryd._writer import arrays
 
 _LARGE = 1e15  # Its square is near the end of float32.
 _FIND_DEVICES_EVERY = 20  # Steps. A job may move its model.
-Weights = list[tuple[Weight, Tensor]]
 
 
 class Checker(backend.Checker):
@@ -70,7 +69,7 @@ class Checker(backend.Checker):
             check.at_start = True
 
     def check_inputs(self, step: TorchStep, batch: Any) -> None:
-        self._layers.check_inputs(step, nested.leaves(batch, "batch", Tensor), False, None)
+        self._layers.check_batch(step, batch)
 
     def check_losses(self, step: TorchStep, losses: Any) -> None:
         """A loss is handed over late, so it takes the order at which its forward pass ended."""
@@ -108,7 +107,7 @@ class Checker(backend.Checker):
         watch, model = self._watch, self._model
         if watch.is_scaled and self.scaler is None:  # The job trains on without it.
             self.use_scaler(None)
-        weights = model.weights_of(update.optimizer)
+        weights = update.weights
         # A write through `.data` does not change a version. After the update, bad weights would
         # lead to a second look, but that is too late to stop it, and a device gets none.
         missed_backward = step.can_replay and not step.has_backward
@@ -128,7 +127,7 @@ class Checker(backend.Checker):
 
     def note_risk(self, step: TorchStep, update: Update) -> None:
         """Runs just before the update, when the results of the gradients' checks have arrived."""
-        weights = self._model.weights_of(update.optimizer)
+        weights = update.weights
         is_risky = self._is_risky(step, weights, [update.optimizer])
         step.is_risky |= is_risky
         if step.tape is not None:

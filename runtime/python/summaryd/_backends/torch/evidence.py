@@ -16,7 +16,7 @@ from summaryd._writer import deferred
 def rng_states(devices: Iterable[torch.device], values: Iterable[Any] = ()) -> dict[str, bytes]:
     """The states of the generators of the CPU, the devices, and those that hold the tensors."""
     states = {"cpu": torch.get_rng_state()}
-    for one in {*devices, *(x.device for x in values if isinstance(x, Tensor) and x.is_cuda)}:
+    for one in {*devices, *[x.device for x in values if isinstance(x, Tensor) and x.is_cuda]}:
         if one.type == "cuda" and not device.in_capture(one):
             states[str(one)] = torch.cuda.get_rng_state(one)
     return {name: state.numpy().tobytes() for name, state in states.items()}

@@ -7,6 +7,7 @@ of `watch`, and not in the middle of training.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from summaryd._process import patches
 
 DispatchMode: Any = _python_dispatch.TorchDispatchMode
 _frames: Any = torch._C._dynamo.eval_frame
+_CAN_SKIP_CALLEES = hasattr(_frames, "set_code_exec_strategy")  # From 2.7.
 # False whenever it really runs. The compiler takes it for True, and only on its own thread.
 is_being_compiled = torch.compiler.is_dynamo_compiling
 # Autograd numbers its nodes in the order in which a thread makes them.
@@ -70,7 +72,7 @@ _compiler_callback = getattr(_frames, "get_eval_frame_callback", _swap_compiler_
 def never_compile(function: Any, or_its_callees: bool = False) -> None:
     """torch.compile may inline it, but makes no graph of it when it runs after a graph break."""
     code = getattr(function, "__code__", function)
-    if not hasattr(_frames, "set_code_exec_strategy"):  # Before 2.7.
+    if not _CAN_SKIP_CALLEES:
         _frames.skip_code(code)
         return
     action = _frames._FrameAction
@@ -84,7 +86,16 @@ for _function in (is_in_traced_code, _swap_compiler_callback, is_being_compiled)
 
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function runs eagerly. In compiled code, its call is a graph break."""
-    return torch.compiler.disable(function)  # type: ignore[no-untyped-call,no-any-return]
+    disabled: Callable[..., Any] = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+    if not _CAN_SKIP_CALLEES:
+        return disabled
+
+    @functools.wraps(function)  # PyTorch's own wrapper would cost ten times as much at each call.
+    def eager(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if is_being_compiled() else function)(*args, **kwargs)
+
+    never_compile(eager, or_its_callees=True)
+    return eager
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> patches.Patch:
@@ -338,10 +349,10 @@ def cell_of_step(optimizer: Any) -> CellType:
 
 def is_in_outer_step(hook: FrameType | None, optimizer: Any) -> bool:
     """Whether the optimizer's hook was called by a `step` that runs inside another of its own."""
-    if (
-        sum(getattr(vars(kind).get("step"), "hooked", False) for kind in type(optimizer).__mro__)
-        < 2
-    ):
+    for base in type(optimizer).__mro__[1:]:
+        if getattr(base.__dict__.get("step"), "hooked", False):
+            break
+    else:
         return False
     steps = 0
     while hook is not None:
@@ -385,6 +396,9 @@ def set_function_mode(mode: Any, on: bool) -> None:
 
     It goes below the user's own modes, because each of those pops the top one when it exits.
     """
+    if on and not _function_mode_count():
+        _push_function_mode(mode)
+        return
     stack = [_pop_function_mode() for _ in range(_function_mode_count())]
     stack = [other for other in reversed(stack) if other is not mode]
     if on:  # `with torch.device(...)` insists on the bottom place.

@@ -7,16 +7,17 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from summaryd import _native
-from summaryd._backends.torch import calls, evidence, flows, internals, tape, tensors
+from summaryd._backends.torch import calls, evidence, flows, internals, tensors
 from summaryd._backends.torch.keeping import Keeper
 from summaryd._backends.torch.model import Layer, Model
 from summaryd._backends.torch.step import TorchStep
+from summaryd._backends.torch.tape import Entry, Given, Tape, stand_ins_of
 from summaryd._process.guard import guarded
 from summaryd._watch import nested
 from summaryd._watch.backend import EVIDENCE, LAYERS
@@ -30,6 +31,14 @@ _MAX_FORWARD_ENDS = 1000
 _DEEP = 50  # Modules inside one another.
 
 
+class Inputs(NamedTuple):
+    """Of an outermost call."""
+
+    named: list[tuple[str, Any]]
+    order: int
+    rng: dict[str, bytes]
+
+
 class Pass:
     """What the calls inside one outermost call share. It belongs to that call's thread."""
 
@@ -37,9 +46,12 @@ class Pass:
         self.evaluating = evaluating
         self.recomputing = recomputing  # It is a checkpoint's second run, which shows nothing new.
         self.graph: flows.Graph | None = None
-        self.batch: Batch | None = None
-        self.taped: Any = None  # The tape, and what its `enter` returned.
         self.bad_before = 0  # How many bad checks the step had.
+        self.tape: Tape | None = None  # The one that has taken the call.
+        self.inputs: Inputs | None = None
+        # With gradients, these are made when the call begins.
+        self.entry: Entry | None = None
+        self.batch: Batch | None = None
 
 
 class Call:
@@ -107,27 +119,43 @@ class Layers:
                 step.seen.clear()
             if is_trainer and not step.forward_ends:
                 watch.follow_writer(steps_back=1)
+            if step.tape is not None and is_trainer and step.tape.enter(module):
+                shared.tape = step.tape
             if not shared.evaluating:
                 self._before_training(step)
                 if step.updates_run and not step.is_troubled:
                     step.forget_gradients()
-            keeper = Keeper(self._shelf, trains)
-            names = _argument_names(type(layer.module()), len(args))
-            given = {**dict(zip(names, args, strict=True)), **kwargs}
-            named = nested.leaves(given, layer.path, Tensor)
-            if layer is not model.root:
-                named = [(name, x) for name, x in named if not _is_known(step, x)]
-            if named:
-                shared.batch = self.check_inputs(step, named, shared.evaluating, keeper)
-            if step.tape is not None and is_trainer:
-                entered = step.tape.enter(module, args, kwargs, keeper, step.is_troubled)
-                shared.taped = entered and (step.tape, entered)
+            self._take_inputs(step, shared, layer, module, args, kwargs)
         if step.checks_flows and step.checks_layers:
             shared.graph = flows.Graph()
             shared.graph.turn_to(layer.flow)
         if isinstance(internals.uncompiled(module), nn.DataParallel):
             self._parallel = shared
         return Call(self, layer, module, None, shared)
+
+    def _take_inputs(
+        self, step: TorchStep, shared: Pass, layer: Layer, module: nn.Module, args: Any, kwargs: Any
+    ) -> None:
+        names = _argument_names(type(layer.module()), len(args))
+        named = nested.leaves(dict(zip(names, args, strict=True)) | kwargs, layer.path, Tensor)
+        rng = evidence.rng_states(self._model.devices, (x for _, x in named))
+        if layer is not self._model.root:
+            named = [(name, x) for name, x in named if not _is_known(step, x)]
+        shared.inputs = Inputs(named, _native.next_order(), rng)
+        self._check_inputs(step, named, shared.evaluating)
+        if torch.is_grad_enabled():
+            self._keep_call(step, shared, module, args, kwargs)
+
+    def _keep_call(
+        self, step: TorchStep, shared: Pass, module: nn.Module, args: Any, kwargs: Any
+    ) -> None:
+        if (inputs := shared.inputs) is not None:
+            keeper = Keeper(self._shelf, torch.is_grad_enabled())
+            shared.batch = self._keep_batch(step, inputs, shared.evaluating, keeper)
+            if shared.tape is not None:
+                shared.entry = shared.tape.add_call(
+                    module, args, kwargs, keeper, inputs.rng, step.is_troubled
+                )
 
     @guarded(LAYERS)
     def enter_inner(self, outer: Call, module: nn.Module) -> Call | None:
@@ -163,9 +191,12 @@ class Layers:
                 is_final = layer is self._model.root and not shared.recomputing
                 flows.hook(self._watch, shared.graph, outputs if is_final else [])
         if parent is None and not internals.is_replica(call.module):
-            self._leave_outermost(step, shared, args, output)
+            self._leave_outermost(step, call, args, kwargs, output)
 
-    def _leave_outermost(self, step: TorchStep, shared: Pass, args: Any, output: Any) -> None:
+    def _leave_outermost(
+        self, step: TorchStep, call: Call, args: Any, kwargs: Any, output: Any
+    ) -> None:
+        shared = call.shared
         if self._parallel is shared:
             self._parallel = None
         if self._model.devices:  # If the loss asserts on a NaN, the results must have left.
@@ -180,21 +211,25 @@ class Layers:
             del step.forward_ends[:-_MAX_FORWARD_ENDS]
         is_clean = output is not None and len(step.bad) == shared.bad_before
         is_clean &= step.devices.is_idle()
-        if shared.taped:
-            shared.taped[0].leave(shared.taped[1], args, output, is_clean, listens)
-        if is_clean and (batch := shared.batch) is not None:
-            if not torch.is_grad_enabled():
-                step.evidence.replace(batch)
-            elif shared.taped and step.can_replay:  # The tape holds it while it can reach a loss.
-                step.evidence.replace(batch, _held_by(shared.taped[1][0], batch))
+        if not (is_clean or torch.is_grad_enabled()):  # With no gradient, only such a call is kept.
+            self._keep_call(step, shared, call.module, args, kwargs)
+        if shared.tape is not None:
+            shared.tape.leave(shared.entry, args, output, is_clean, listens)
+        if is_clean and shared.batch and shared.entry and step.can_replay:
+            # The tape holds the batch for as long as it can reach a loss.
+            step.evidence.replace(shared.batch, _held_by(shared.entry, shared.batch))
 
-    def check_inputs(
-        self, step: TorchStep, named: list[tuple[str, Any]], evaluating: bool, keeper: Keeper | None
-    ) -> Batch | None:
-        """Returns what the evidence has kept of them."""
-        batch = self._keep_batch(
-            step, named, evaluating, keeper or Keeper(self._shelf, trains=True)
-        )
+    def check_batch(self, step: TorchStep, batch: Any) -> None:
+        """For data that does not pass through the model."""
+        named = nested.leaves(batch, "batch", Tensor)
+        rng = evidence.rng_states(self._model.devices, (x for _, x in named))
+        inputs = Inputs(named, _native.next_order(), rng)
+        self._check_inputs(step, named, evaluating=False)
+        self._keep_batch(step, inputs, False, Keeper(self._shelf, trains=True))
+
+    def _check_inputs(
+        self, step: TorchStep, named: list[tuple[str, Any]], evaluating: bool
+    ) -> None:
         for name, value in named:
             if isinstance(value, Tensor) and value.grad_fn is None:
                 site = self._watch.sites.get(name, Subject.INPUT)
@@ -202,25 +237,23 @@ class Layers:
                 _remember(step, value, check)
                 if check is not None and not evaluating:
                     step.input_sites[tensors.storage_of(value)] = site
-        return batch
 
     @guarded(EVIDENCE)
     def _keep_batch(
-        self, step: TorchStep, named: list[tuple[str, Any]], evaluating: bool, keeper: Keeper
+        self, step: TorchStep, inputs: Inputs, evaluating: bool, keeper: Keeper
     ) -> Batch | None:
-        if (cap := self._watch.options.evidence_bytes) <= 0:
+        if (cap := self._watch.options.evidence_bytes) <= 0 or not inputs.named:
             return None
-        values = {name: x for name, x in named if isinstance(x, (Tensor, int, float, str))}
+        values: dict[str, Any] = {
+            name: x for name, x in inputs.named if isinstance(x, (Tensor, int, float, str))
+        }
         size = sum(map(evidence.size_of, values.values()))
         # With no tape the step is judged later, when the job may have refilled an input buffer.
         copies = step.tape is None and size <= cap
-        held = {
-            name: x.detach().clone() if copies and isinstance(x, Tensor) and not x.is_cpu else x
-            for name, x in values.items()
-        }
-        inputs = {name: keeper.keep(x) if isinstance(x, Tensor) else x for name, x in held.items()}
-        rng = evidence.rng_states(self._model.devices, values.values())
-        batch = Batch(inputs, rng, _native.next_order(), evaluating, size)
+        for name, x in values.items():
+            if isinstance(x, Tensor):
+                values[name] = keeper.keep(x.detach().clone() if copies and not x.is_cpu else x)
+        batch = Batch(values, inputs.rng, inputs.order, evaluating, size)
         step.evidence.keep(batch, cap, step.cleanness)
         return batch
 
@@ -289,9 +322,9 @@ def _remember(step: TorchStep, tensor: Tensor, check: Check | None) -> None:
         step.seen[id(tensor)] = weakref.ref(tensor), version, check
 
 
-def _held_by(entry: Any, batch: Batch) -> Batch:
+def _held_by(entry: Entry, batch: Batch) -> Batch:
     """The batch, with only a weak hold on the tensors that the tape's entry keeps."""
-    held = {id(x.kept) for x in tape.stand_ins_of(entry) if isinstance(x, tape.Given)}
+    held = {id(x.kept) for x in stand_ins_of(entry) if isinstance(x, Given)}
     inputs = {
         name: x.weakly() if type(x) is Kept and id(x) in held else x
         for name, x in batch.inputs.items()

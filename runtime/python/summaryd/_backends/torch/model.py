@@ -50,6 +50,9 @@ class Weight:
         return tensor if tensor is not None and tensors.has_memory(tensor) else None
 
 
+Weights = list[tuple[Weight, Tensor]]
+
+
 class Model:
     def __init__(self, sites: Sites, root: nn.Module) -> None:
         self._sites = sites
@@ -138,16 +141,17 @@ class Model:
         known = self._weights_by_id
         return sum(id(x) in known and self.weight_of(x) is not None for x in parameters)
 
-    def weights_of(self, optimizer: Any) -> list[tuple[Weight, Tensor]]:
+    def weights_of(self, optimizer: Any) -> Weights:
         """For one of `optimizers()`."""
         own = parameters_in(optimizer)
         found = list(map(self.weight_of, own))
-        if not all(found):
-            self.survey()
-            found = list(map(self.weight_of, own))
+        if all(found):
+            return list(zip(found, own, strict=True))  # type: ignore[arg-type]
+        self.survey()
+        found = list(map(self.weight_of, own))
         return [(weight, x) for weight, x in zip(found, own, strict=True) if weight is not None]
 
-    def all_weights(self) -> list[tuple[Weight, Tensor]]:
+    def all_weights(self) -> Weights:
         return [(weight, x) for weight in self.weights if (x := weight.look_up()) is not None]
 
     def trainable(self) -> Iterator[tuple[str, Tensor]]:

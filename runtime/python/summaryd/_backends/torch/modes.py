@@ -121,7 +121,10 @@ class _FunctionMode(torch.overrides.TorchFunctionMode):
         return self.is_on and not internals.has_function_mode(self)
 
     def turn_as_needed(self) -> None:
-        is_needed = self.guard.is_on(_RECORDING) and any(tape.is_listening for tape in self.tapes)
+        is_needed = False
+        for tape in self.tapes:
+            is_needed |= tape.is_listening
+        is_needed = is_needed and self.guard.is_on(_RECORDING)
         if is_needed != self.is_on and not self.is_in_function:
             self.is_on = is_needed
             internals.set_function_mode(self, is_needed)

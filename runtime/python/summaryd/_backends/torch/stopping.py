@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from summaryd._backends.torch import evidence, internals
-from summaryd._backends.torch.model import parameters_in
+from summaryd._backends.torch.model import Weights, parameters_in
 from summaryd._process.errors import NonFiniteError
 from summaryd._process.guard import Guard, guarded
 from summaryd._watch import keeping, nested
@@ -31,8 +31,10 @@ def is_plain(optimizer: Any) -> bool:
 class Update:
     """One call of `optimizer.step`."""
 
-    def __init__(self, optimizer: Any, slot: int, source: tuple[str, int] | None) -> None:
-        self.optimizer, self.slot, self.source = optimizer, slot, source
+    def __init__(
+        self, optimizer: Any, slot: int, weights: Weights, source: tuple[str, int] | None
+    ) -> None:
+        self.optimizer, self.slot, self.weights, self.source = optimizer, slot, weights, source
         self.is_dropped = False
         self.versions: list[int | None] | None = None  # Of the weights, if `step` can be left.
         self.has_moved_weights = False  # Before a run of its closure, as L-BFGS and SAM do.
@@ -115,7 +117,7 @@ class Stopper:
 
         patch = internals.wrap(internals.cell_of_step(update.optimizer), "cell_contents", step)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @internals.outside_compiler
     @guarded(STOPPING)
     def _keep(self, update: Update) -> _Before:
         optimizer = update.optimizer
@@ -127,14 +129,14 @@ class Stopper:
         update.versions = _versions_in(optimizer)
         return before
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @internals.outside_compiler
     @guarded(STOPPING)
     def _put_back(self, update: Update, before: _Before) -> None:
         before.put_back()
         if update.has_moved_weights and not before.is_deep:
             raise RuntimeError(f"{type(update.optimizer).__name__} had moved the weights already")
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @internals.outside_compiler
     @guarded(STOPPING)
     def _note_habit(self, update: Update) -> None:
         may_move = update.has_moved_weights or isinstance(update.optimizer, torch.optim.LBFGS)

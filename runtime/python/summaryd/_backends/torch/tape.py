@@ -115,7 +115,7 @@ class Tape:
         self._roots: list[Entry] = []  # These stay even if their results do not.
         self._last_failed: Entry | None = None  # Or the last call with no gradient that was bad.
         self._thread: int | None = None
-        self._wants_functions = self._follows_backward = False
+        self._wants_functions = self._was_listening = self._follows_backward = False
         self._other: tuple[Entry | None, Any] = None, ()
         self._first_node = self._first_module = self._micro_batches = 0
         self._made = self._updated_at = 0
@@ -163,47 +163,60 @@ class Tape:
     # The calls of the model.
 
     @guarded(FINDING)
-    def enter(
-        self, module: nn.Module, args: Any, kwargs: Any, keeper: Keeper, is_troubled: bool
-    ) -> tuple[Entry, bool] | None:
-        """Returns what `leave` takes. A troubled step keeps the batches of its earlier updates."""
-        trains, thread = torch.is_grad_enabled(), threading.get_ident()
+    def enter(self, module: nn.Module) -> bool:
+        """Returns whether it has taken the call, and so has stopped listening until `leave`."""
+        thread = threading.get_ident()
         if self._after_backward is None or self._thread not in (None, thread):
-            return None
+            return False
         if modes.is_in_function():
-            return None
-        was_listening, self._wants_functions = self._wants_functions, False
-        if trains:
+            return False
+        self._was_listening = self._wants_functions
+        self.pause()
+        if torch.is_grad_enabled():
             if self._thread is None:
                 self._thread, self._first_node = thread, internals.next_node_number()
                 modes.add(self)
-            if self._updated_at > self.first_current:
-                self.first_current = self._updated_at
-                self._roots = self._roots if is_troubled else []
             # The parts of a model may be called one by one, so only the first begins a micro-batch.
             self._first_module = self._first_module if self._micro_batches else id(module)
             self._micro_batches += self._first_module == id(module) or self._follows_backward
-            self._follows_backward = False
-        modes.turn_as_needed()
-        gap = self.gap
-        entry = self._add_module(module, args, kwargs, keeper)
-        self.gap = self.gap if trains else gap
-        return entry, trains or was_listening
+            self._follows_backward, self._was_listening = False, True
+        return True
+
+    @guarded(FINDING)
+    def add_call(
+        self,
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        keeper: Keeper,
+        rng: dict[str, bytes],
+        is_troubled: bool,
+    ) -> Entry:
+        """A troubled step keeps the batches of its earlier updates."""
+        trains, gap = torch.is_grad_enabled(), self.gap
+        if trains and self._updated_at > self.first_current:
+            self.first_current = self._updated_at
+            self._roots = self._roots if is_troubled else []
+        # A criterion is often made for one call, and holds nothing large.
+        is_light = _is_builtin_layer(module) and not internals.parameters_of(module)
+        function = module if is_light else Given(keeper.keep(module))
+        entry = self._add(function, args, kwargs, sys._getframe(), keeper)
+        entry.is_module, entry.rng, self.gap = True, rng, self.gap if trains else gap
+        return entry
 
     @guarded(FINDING)
     def leave(
-        self, entered: tuple[Entry, bool], args: Any, output: Any, is_clean: bool, listens: bool
+        self, entry: Entry | None, args: Any, output: Any, is_clean: bool, listens: bool
     ) -> None:
-        entry, was_listening = entered
         if self._after_backward is None:  # The step has ended inside the call.
             return
-        if entry.grad_enabled:
+        if entry is not None and entry.grad_enabled:
             self._note_results(entry, output, args)
             if not is_clean:
                 self._roots.append(entry)
         else:  # The job may be about to crash on what it gave, as an agent does.
-            self._last_failed = None if is_clean else entry
-        self._wants_functions = listens and was_listening
+            self._last_failed = entry
+        self._wants_functions = listens and self._was_listening
 
     @guarded(FINDING)
     def enter_other(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
@@ -219,8 +232,10 @@ class Tape:
         is_one_entry = internals.uncompiled(module) is not module or _is_builtin_layer(module)
         if is_trained and not is_one_entry:
             return False
-        keeper = Keeper(self._shelf, trains=True)
-        self._other = self._add_module(module, args, kwargs, keeper) if is_trained else None, args
+        if is_trained:
+            rng = evidence.rng_states(self._model.devices, tensors.tensors_in((args, kwargs)))
+            keeper = Keeper(self._shelf, trains=True)
+            self._other = self.add_call(module, args, kwargs, keeper, rng, True), args
         self._wants_functions = False
         return True
 
@@ -233,14 +248,6 @@ class Tape:
             elif entry is not None:
                 self._note_results(entry, output, args)
             self._wants_functions = True
-
-    def _add_module(self, module: nn.Module, args: Any, kwargs: Any, keeper: Keeper) -> Entry:
-        # A criterion is often made for one call, and holds nothing large.
-        is_light = _is_builtin_layer(module) and not internals.parameters_of(module)
-        function = module if is_light else Given(keeper.keep(module))
-        entry = self._add(function, args, kwargs, sys._getframe(), keeper, is_random=True)
-        entry.is_module = True
-        return entry
 
     # The calls of functions.
 
@@ -325,7 +332,7 @@ class Tape:
             rng = evidence.rng_states(self._model.devices, tensors.tensors_in((args, kwargs)))
         parents: list[Entry] = []
         refer = functools.partial(self._refer_to, parents, keeper or Keeper(self._shelf, trains))
-        arguments = nested.replace(refer, (args, dict(kwargs)), _KEPT_KINDS, objects=True)
+        arguments = nested.replace(refer, (args, kwargs.copy()), _KEPT_KINDS, objects=True)
         order, batch = _native.next_order(ORDERS_PER_ENTRY), max(self._micro_batches - 1, 0)
         source = ops.source_of(frame)
         return Entry(function, arguments, parents, source, order, batch, trains, autocast, rng)

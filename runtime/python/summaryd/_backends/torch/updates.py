@@ -8,12 +8,11 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from summaryd import _native
 from summaryd._backends.torch import calls, compiled, internals, ops
-from summaryd._backends.torch.model import Model
+from summaryd._backends.torch.model import Model, Weights
 from summaryd._backends.torch.stopping import Dropped, Stopper, Update, is_plain
 from summaryd._process import patches
 from summaryd._process.errors import warn_once
@@ -57,13 +56,12 @@ class Updates:
             self.model.add_optimizer(optimizer)
 
     def slot_of(self, optimizer: Any) -> int:
-        first = next(
-            (group["params"][0] for group in optimizer.param_groups if group["params"]), None
+        return self._slot_for(self.model.weights_of(optimizer))
+
+    def _slot_for(self, weights: Weights) -> int:
+        return self._slots.setdefault(
+            weights[0][0].site.number if weights else -1, len(self._slots)
         )
-        if first is not None and self.model.weight_of(first) is None:
-            self.model.survey()
-        weight = None if first is None else self.model.weight_of(first)
-        return self._slots.setdefault(weight.site.number if weight else -1, len(self._slots))
 
     def remove_hooks(self) -> None:
         for handles in list(self._handles.values()):
@@ -109,7 +107,8 @@ class Updates:
             return None
         if internals.is_in_outer_step(frame, optimizer):  # A subclass has called its base's step().
             return None
-        update = Update(optimizer, self.slot_of(optimizer), ops.source_of(frame))
+        weights = self.model.weights_of(optimizer)
+        update = Update(optimizer, self._slot_for(weights), weights, ops.source_of(frame))
         if self.turns is not None:
             self.turns.before_update(update.slot)
         return update
@@ -142,7 +141,7 @@ class Updates:
         internals.never_compile(watched)
         return watched
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @internals.outside_compiler
     @guarded(_UPDATES)
     def _before_closure(self, update: Update, is_again: bool) -> None:
         if self.watch.is_open:
@@ -152,7 +151,7 @@ class Updates:
             if is_again and step.tape is not None:  # L-BFGS has moved the weights since.
                 step.tape.forget()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @internals.outside_compiler
     def _after_closure(self, update: Update, loss: Any) -> None:
         if self.watch.is_open:
             self.guard.run(_UPDATES, self._pause_tape)
