@@ -85,9 +85,9 @@ class Recording:
         if op.startswith(_IDLE):
             return
         frame: Any = sys._getframe(3)
-        differentiated, never = None, self._never
+        differentiated, never, gradient_code = None, self._never, internals.gradient_code()
         while frame.f_back is not None and frame.f_code.co_filename.startswith(never):
-            if frame.f_code is internals.gradient_code():
+            if frame.f_code is gradient_code:
                 differentiated = internals.differentiated_in(frame)
             frame = frame.f_back
         place = Place(None, Phase.LOSS, op, frames.source_in(frames.lines_of(frame), never))

@@ -19,7 +19,7 @@ class KerasStep(Step):
     again: Callable[[Any, Question], Origin | None] | None = None
 
     def keep_batch(self, named: Sequence[tuple[str, Any]]) -> None:
-        if batch := {name: x for name, x in named if hasattr(x, "shape")}:
+        if batch := {name: x for name, x in named if hasattr(type(x), "shape")}:
             self.evidence.batches = [Batch(batch, {})]
 
     def let_go(self) -> None:

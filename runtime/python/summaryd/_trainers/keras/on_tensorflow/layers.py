@@ -21,6 +21,7 @@ from summaryd._watch.checks import Check, Phase, Subject
 
 # These layers only rearrange or mask a value and its gradient, so they need no checks.
 _IDLE = (keras.layers.ReLU, keras.layers.Flatten, keras.layers.Reshape, keras.layers.Identity)
+_TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor, tf.Variable, keras.Variable)
 
 
 class _Thread(threading.local):
@@ -81,7 +82,7 @@ class Layers(calls.Listener, Finder):
             named = {**dict(zip(names, call.args, strict=False)), **call.kwargs}
             for path, x in nested.leaves(named, "", object):
                 self._check(path or "inputs", Subject.INPUT, x)
-        parent, inputs = (call.outer or call).name, nested.find((call.args, call.kwargs), object)
+        parent, inputs = (call.outer or call).name, nested.find((call.args, call.kwargs), _TENSORS)
         call.note = [check for x in inputs if (check := self._check(parent, Subject.INNER, x))]
         if not _is_idle(call):
             call.args, call.kwargs = self._stand_ins((call.args, call.kwargs), call.name)
@@ -93,7 +94,7 @@ class Layers(calls.Listener, Finder):
         if _is_idle(call):
             self._thread.seen.setdefault(id(call.output), (call.output, call.note[0]))
         else:
-            for x in nested.find(call.output, object):
+            for x in nested.find(call.output, _TENSORS):
                 self._check(call.name, Subject.OUTPUT, x, given=call.note)
         if call.outer is None and id(call.layer) in self.root_ids:
             call.output = self._stand_ins(call.output, "loss")
