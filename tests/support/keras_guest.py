@@ -200,15 +200,15 @@ def a_sweep_keeps_no_model_and_no_watch(runs):
     def note(epoch, logs):
         alive.append(weakref.ref(writer._watches[0]))
 
-    for _ in range(2):
+    for validation in ((X, Y), None):
         model = small(layers.Dense(2))
         noting = keras.callbacks.LambdaCallback(on_epoch_end=note)
-        fit(model, summaryd.keras.Callback(writer), noting, validation_data=(X, Y))
-        alive += map(weakref.ref, (model, model.optimizer, model.weights[0]))
-    del model, noting
+        fit(model, summaryd.keras.Callback(writer), noting, validation_data=validation)
+        alive += map(weakref.ref, (model, model.optimizer, model.weights[0])) if validation else ()
     gc.collect()
     gc.collect()  # JAX's and TensorFlow's caches let go of a trace once its function has died.
-    assert [reference() for reference in alive] == [None] * 8
+    # The last model is still alive, and does not keep its watch alive.
+    assert [reference() for reference in alive] == [None] * 5 and model.test_function is None
     writer.close()
     return {}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 from summaryd._process import patches
 from summaryd._process.errors import NonFiniteError
 from summaryd._process.guard import EVERYTHING, guarded
-from summaryd._trainers.keras import variables
+from summaryd._trainers.keras import functions, variables
 from summaryd._watch import nested
 from summaryd._watch.backend import Backend, Question
 from summaryd._watch.checks import Phase, Subject
@@ -81,6 +82,11 @@ class Fit:
         self.watch, self.guard = watch, watch.guard
         self.trained = variables.Trained(watch, self.optimizers)
         self.follow_optimizer()
+        # The model's own functions are made before its steps are patched, and only for this watch.
+        for kind in ("train", "test")[not self.trains :]:
+            if getattr(self.model, name := f"{kind}_function") is None:
+                own = functools.partial(functions.made_anew(self.model, kind))
+                watch.undo.enter_context(patches.Patch(self.model, name, own))
         backend = self.hook(watch)
         watch.step = backend.checker.new_step()
         self.trained.check_at_start(watch.step)
@@ -107,7 +113,6 @@ class Fit:
             finally:
                 self._is_in_function = False
 
-        getattr(self.model, f"make_{kind}_function")()
         self.watch.undo.enter_context(patches.wrap(self.model, f"{kind}_function", around))
         if kind == "train":
             self._train_function = self.model.train_function

@@ -126,7 +126,6 @@ class TorchFit(Fit):
         return Backend(_Checker(), [Replay() if options.replay else Finder()], self._snapshot)
 
     def _replace(self, kind: str, step: Callable[[Any, Any], Any]) -> None:
-        getattr(self.model, f"make_{kind}_function")()
         function = getattr(self.model, f"{kind}_function")
 
         def one_by_one(batches: Any) -> Any:
