@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
 
 import summaryd
 from summaryd._backends.tensorflow import internals, ops, recorder, tap
@@ -179,10 +180,14 @@ def test_a_tape_loops_watch_ends_with_its_model(writer, traced):
     assert [reference() for reference in gone] == [None] * 8
 
 
-def test_many_open_watches_share_one_patch(writer):
-    models = [small() for _ in range(3)]
+def test_many_open_watches_share_one_patch_and_cause_no_warning(writer, monkeypatch):
+    warned, models = [], [small() for _ in range(3)]
+    # TensorFlow warns twice at most in a process, so this counts the traces that it would.
+    detector = polymorphic_function._FrequentTracingDetectorManager
+    monkeypatch.setattr(detector, "called_with_tracing", lambda *call: warned.append(call))
     for model in models:
-        summaryd.watch(model)
+        summaryd.watch(model).step()
+    assert warned == []
     assert keras.Layer.__call__.__wrapped__ is keras_guest.LAYER_CALL
 
 

@@ -75,7 +75,10 @@ class _Ops:
                 with tf.init_scope():
                     file.create_original()
                 return original(resource, *args, **kwargs)
-            call = functools.partial(file.guard.run, _LOST, _log, handler, file.writer)
+
+            def call(*values: Any) -> None:
+                file.guard.run(_LOST, _log, handler, file.writer, *values)
+
             if tf.executing_eagerly():
                 return call(*(x.numpy() if tf.is_tensor(x) else x for x in args))
             return tf.numpy_function(

@@ -195,7 +195,8 @@ class _Checker(backend.Checker):
         )
         known, function = self._traced_checks
         if description != known:
-            function = tf.function(self.check_variables, autograph=False)
+            # TensorFlow warns of frequent tracing, but does not count a concrete function.
+            function = tf.function(self.check_variables, autograph=False).get_concrete_function()
             self._traced_checks, self._has_new_variables = (description, function), True
         function()
 
