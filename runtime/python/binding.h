@@ -36,7 +36,7 @@ void DefineWatching(nb::module_& module);
 // Defines the walk through nested values.
 void DefineNested(nb::module_& module);
 
-// Defines the callback of PyTorch's modes.
+// Defines the callbacks of PyTorch's modes and of weak references.
 void DefineRelay(nb::module_& module);
 
 // Defines the class that checks PyTorch tensors in main memory.

@@ -1,10 +1,14 @@
-// The callback of a PyTorch mode. It runs the job's op with no Python frame of ours above it, so a
-// warning from the op keeps the job's own file and line.
+// Callbacks in which a Python frame of ours would change what the job sees.
+#include <memory>
+
 #include "runtime/python/binding.h"
 
 namespace summaryd::python {
 namespace {
 
+// The callback of a PyTorch mode. It runs the job's op with no Python frame of ours above it, so a
+// warning from the op keeps the job's own file and line.
+//
 // `mode` has two attributes. `ignored` is a set of functions that are only to be run. `before`
 // takes any other function with its args and kwargs, and returns a tuple of:
 // - what to call in its place, and the args and the kwargs for that;
@@ -38,9 +42,23 @@ nb::object Relay(nb::handle mode, nb::handle function, nb::handle /*types*/, nb:
   return after.is_none() ? result : UnlessExiting([&] { return after(result, nb::none()); });
 }
 
+// For a weak reference's callback, whose exceptions Python drops. The handlers of waiting signals
+// run first, and what one raises is raised again in the next Python code of the main thread.
+void CallPastSignals(nb::handle function, nb::handle argument) {
+  std::unique_ptr<nb::python_error> raised;
+  if (Py_MakePendingCalls() < 0) raised = std::make_unique<nb::python_error>();
+  UnlessExiting([&] { return function(argument); });
+  const auto raise = [](void* error) {
+    std::unique_ptr<nb::python_error>(static_cast<nb::python_error*>(error))->restore();
+    return -1;
+  };
+  if (raised != nullptr) Py_AddPendingCall(raise, raised.release());
+}
+
 }  // namespace
 
 void DefineRelay(nb::module_& module) {
+  DefineFunction(module, "call_past_signals", CallPastSignals);
   module.def("relay", Relay, nb::arg("mode"), nb::arg("function"), nb::arg("types"),
              nb::arg("args") = nb::tuple(), nb::arg("kwargs") = nb::none());
 }

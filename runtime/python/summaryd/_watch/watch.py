@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from summaryd import _native
-from summaryd._process import endings
+from summaryd._process import endings, weak
 from summaryd._process.errors import NonFiniteError, Stopped
 from summaryd._process.guard import EVERYTHING, Guard, guarded
 from summaryd._watch.backend import FINDING, HISTOGRAMS, RANKS, STOPPING, Backend, Trouble, Update
@@ -37,24 +37,17 @@ _CRASHES = (RuntimeError, ValueError, AssertionError, FloatingPointError)
 # The watches whose models the job has dropped. The collector may notice that in the middle of any
 # code, so they are closed later.
 dropped: collections.deque[Watch] = collections.deque()
-_by_model: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()  # By its id.
+_by_model: weak.WeakMap[weakref.ref[Watch]] = weak.WeakMap()
 
 
 def watch_of(model: Any) -> Watch | None:
-    watch = _by_model.get(id(model))
-    is_its_own = watch is not None and watch.is_open and any(x is model for x in watch.models)
-    return watch if is_its_own else None
+    watch = _by_model[model]() if model in _by_model else None
+    return watch if watch is not None and watch.is_open else None
 
 
 def open_watches() -> list[Watch]:
     every = [watch for writer in list(writers.values()) for watch in port.Port(writer).watches]
     return [watch for watch in every if isinstance(watch, Watch)]
-
-
-def tell_newest_writer(part: str, why: str) -> None:
-    """For the guard of code that serves all watches."""
-    to = port.Port(port.given_or_newest(None))
-    _native.report_unchecked(to.writer, part, why, to.current_step())
 
 
 def close_dropped() -> None:
@@ -92,8 +85,8 @@ class Watch:
         self._lives: list[set[weakref.ref[Any]]] = []
         self._unraised = ""  # A cause that came too late to be raised in its own step.
         self._use(Backend())
-        for key in map(id, self.models):
-            _by_model[key] = self
+        for model in self.models:
+            _by_model[model] = weakref.ref(self)
         self.is_open = True
         self.port.watches.append(self)
         _native.open_watch(self.port.writer)
@@ -355,7 +348,7 @@ class Watch:
                 self.step.let_go()
                 dropped.append(self)
 
-        alive.update(_Life(one, note_death) for one in objects)
+        alive.update(_Life(one, weak.callback(note_death)) for one in objects)
         self._lives.append(alive)
 
     def _tell_of_failure(self, part: str, why: str) -> None:

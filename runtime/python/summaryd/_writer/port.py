@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from summaryd import _native
+from summaryd._process.guard import Guard
 from summaryd._writer.deferred import Copy
 from summaryd._writer.writer import OpenWatch, SummaryWriter, writers
 
@@ -117,3 +118,15 @@ def check_type(writer: object, tag: str | None = None) -> None:
         kind = f"{type(writer).__module__}.{type(writer).__name__}"
         where = "" if tag is None else f'tag "{tag}": '
         raise TypeError(f"{where}the writer must be a summaryd.SummaryWriter, not {kind}")
+
+
+def guard_for(writer_key: str = "") -> Guard:
+    """A guard for work that belongs to no watch. It reports to that writer, or else the newest."""
+
+    def report(part: str, why: str) -> None:
+        if (writer := find(writer_key)) is None:
+            _native.warn(f"{part}: {why}")
+        else:
+            _native.report_unchecked(writer, part, why, Port(writer).current_step())
+
+    return Guard(report)

@@ -19,6 +19,7 @@ from summaryd._backends.torch.model import Layer, Model
 from summaryd._backends.torch.step import TorchStep
 from summaryd._backends.torch.tape import Entry, Given, Tape, stand_ins_of
 from summaryd._process.guard import guarded
+from summaryd._process.weak import WeakMap
 from summaryd._watch import nested
 from summaryd._watch.backend import EVIDENCE, LAYERS
 from summaryd._watch.checks import SMALL, Check, Phase, Site, Subject
@@ -342,7 +343,7 @@ def _make_room_for_our_frames() -> None:
 
 _raised_limit = 0
 # By class. A class may hold its one instance, so it is held weakly too.
-_names: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()
+_names: WeakMap[list[str]] = WeakMap()
 
 
 def _argument_names(kind: Any, count: int) -> list[str]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from summaryd._backends.torch import calls, device, internals, tensors
+from summaryd._process.weak import WeakMap
 from summaryd._watch.checks import Site, Sites, Subject
 
 _MAY_BE_IDLE = (nn.Dropout, nn.Identity)
@@ -62,7 +63,7 @@ class Model:
         self.layers = {id(root): self.root}  # By the id of the module.
         self.weights: list[Weight] = []
         self._weights_by_id: dict[int, Weight] = {}
-        self._optimizers: list[weakref.ref[Any]] = []
+        self._optimizers: WeakMap[None] = WeakMap()
         self.on_change: list[Callable[[], object]] = []  # Each is called after a survey.
         self.devices: list[torch.device] = []  # Those that hold weights, apart from the CPU.
         self.has_graphs = False  # A CUDA graph's replay changes tensors, and not their versions.
@@ -122,11 +123,11 @@ class Model:
         return [(layer, module) for layer, module in found if module is not None]
 
     def add_optimizer(self, optimizer: Any) -> None:
-        self._optimizers = [*map(weakref.ref, (*self.optimizers(), optimizer))]
+        self._optimizers[optimizer] = None
         self.weights_of(optimizer)
 
     def optimizers(self) -> list[Any]:
-        return [one for reference in self._optimizers if (one := reference()) is not None]
+        return list(self._optimizers)
 
     def parameter_ids(self) -> set[int]:
         """As of the last survey."""

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from summaryd import _native
 from summaryd._backends.torch import internals
 from summaryd._process import guard
-from summaryd._watch import watch
+from summaryd._writer import port
 
 # Takes an op's result and its exception, one of which is None. Returns the result.
 After = Callable[[Any, BaseException | None], Any]
@@ -43,13 +43,14 @@ def _pass_on(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> A
     return function(*args, **(kwargs or {}))
 
 
-class _Callback:
-    """Binds the relay to a mode. The compiler cannot trace C++, so it gets a function of Python."""
+class _Callback(property):
+    """Binds the relay to a mode with no Python code: PyTorch cannot take a Ctrl-C at that point."""
 
-    def __get__(self, mode: Any, kind: Any = None) -> Any:
-        if internals.is_being_compiled() or mode is None:
-            return _pass_on
-        return MethodType(_native.relay, mode)
+    # The compiler cannot trace C++. It reads this attribute, which the interpreter does not.
+    fget = staticmethod(lambda mode: _pass_on)
+
+    def __init__(self) -> None:
+        super().__init__(functools.partial(MethodType, _native.relay))
 
 
 class DispatchMode(internals.DispatchMode):  # type: ignore[misc]
@@ -88,20 +89,14 @@ class _FunctionMode(torch.overrides.TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.guard = guard.Guard(watch.tell_newest_writer)
+        self.guard = port.guard_for()
         self.tapes: list[Tape] = []
         self.is_on = False
         self._thread = threading.get_ident()
 
     def before(self, function: Any, args: Any, kwargs: Any) -> Plan:
-        if guard.thread.depth:
-            return function, args, kwargs, None
-        return self._plan(function, args, kwargs, sys._getframe(1)) or (
-            function,
-            args,
-            kwargs,
-            None,
-        )
+        plan = None if guard.thread.depth else self._plan(function, args, kwargs, sys._getframe(1))
+        return plan or (function, args, kwargs, None)
 
     @guard.guarded(_RECORDING)
     def _plan(self, function: Any, args: Any, kwargs: Any, frame: FrameType) -> Plan:
@@ -157,7 +152,6 @@ def _code_at(path: str, line: int | None, name: str) -> CodeType:
     return code
 
 
-internals.never_compile(_Callback.__get__, or_its_callees=True)
 internals.never_compile(_FunctionMode.before, or_its_callees=True)
 internals.never_compile(_after_each, or_its_callees=True)
 

@@ -8,7 +8,6 @@ its closure.
 from __future__ import annotations
 
 import copy
-import weakref
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from summaryd._backends.torch import evidence, internals
 from summaryd._backends.torch.model import Weights, parameters_in
 from summaryd._process.errors import NonFiniteError
 from summaryd._process.guard import Guard, guarded
+from summaryd._process.weak import WeakMap
 from summaryd._watch import keeping, nested
 from summaryd._watch.backend import STOPPING
 
@@ -92,7 +92,7 @@ class Stopper:
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
         # The optimizers that have been seen to run their closure before they change anything.
-        self._patient: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._patient: WeakMap[bool] = WeakMap()
 
     def prepare(self, update: Update) -> None:
         """For a hook before `step`. The patch takes itself off when that call reaches it."""
