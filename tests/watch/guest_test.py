@@ -1,12 +1,17 @@
 """A watch keeps nothing that the job has dropped, and leaves no mark on it."""
 
+import _thread
 import collections
+import contextlib
 import copy
 import dataclasses
+import functools
 import gc
+import itertools
 import logging
 import math
 import os
+import queue
 import sys
 import threading
 import warnings
@@ -17,9 +22,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.amp.grad_scaler import GradScaler
+from torch.utils.flop_counter import FlopCounterMode
 
 import summaryd
+from summaryd._backends.torch import modes
 from summaryd._watch import keeping
 from summaryd._watch.watch import open_watches
 from support import events
@@ -315,6 +323,50 @@ def test_actors_neither_crash_nor_hide_the_learners_nan(box, writer):
     assert errors == [] and cause(box, writer) == ("critical", len(x) - 1, "input", "input")
 
 
+def test_the_jobs_choice_of_device_ends_where_it_should(box, writer):
+    model = net(length=length)
+    watch = summaryd.watch(model, optimizer := sgd(model))
+    for x in data(0.0)[: BAD + 1]:
+        with torch.device("meta"):
+            output = model(x)
+        assert torch.empty(1).is_cpu
+        optimizer.zero_grad(), squared(output).backward(), optimizer.step(), watch.step()
+    assert op_found(box, writer) == (BAD, "sqrt", "reproduced")
+
+
+def test_transforms_and_fake_tensors_fail_no_check(box, writer):
+    model, x = net(), data()[0]
+    watch = summaryd.watch(model, optimizer := sgd(model))
+    torch.func.vmap(torch.func.jacrev(model))(x)
+    torch.func.jvp(model, (x,), (x,))
+    with warnings.catch_warnings(), FakeTensorMode(allow_non_fake_inputs=True):
+        warnings.simplefilter("error")
+        model(torch.empty(2, 4))
+    watch.step(one_step(model, optimizer, x))
+    assert incidents(box, writer) == []
+
+
+def test_a_mode_of_ours_is_looked_up_with_no_python_code():
+    """PyTorch turns a Ctrl-C in that look-up into an error of its own."""
+    mode, calls = modes._FunctionMode(), []
+    sys.setprofile(lambda frame, event, _: calls.append(event))
+    callback = mode.__torch_function__
+    sys.setprofile(None)
+    assert callback.__self__ is mode and "call" not in calls
+
+
+def test_a_ctrl_c_while_a_model_is_freed_reaches_the_job(writer, no_collector):
+    model = net()
+    summaryd.watch(model, optimizer := sgd(model)).step(one_step(model, optimizer, data()[0]))
+    del optimizer
+    # The newest callback runs first. This one is in C, and leaves the signal waiting.
+    reference = weakref.ref(model, functools.partial(next, map(_thread.interrupt_main, [2])))
+    with pytest.raises(KeyboardInterrupt):
+        del model
+        open_watches()
+    assert reference() is None
+
+
 # A replay.
 
 SHARED = {}  # What a model reaches through a global.
@@ -369,6 +421,87 @@ def test_a_replay_changes_nothing_of_the_jobs_and_logs_nothing(box, writer, caps
     assert op_found(box, writer) == (BAD, "sqrt", "reproduced")
     logged = capsys.readouterr().out.count("printed"), len(caplog.records)
     assert {*logged, len(events.steps(writer.log_dir, "inside"))} == {2 * (BAD + 1)}
+
+
+def run_to_the_fault(model, around=contextlib.nullcontext):
+    watch = summaryd.watch(model, optimizer := sgd(model))
+    for x in data(0.0)[: BAD + 1]:
+        optimizer.zero_grad(), squared(model(x)).backward()
+        with around():
+            optimizer.step(), watch.step()
+
+
+@pytest.mark.parametrize("kind", ["generator", "cycle", "queue", "default"])
+def test_a_replay_takes_nothing_that_is_meant_for_a_later_step(box, writer, kind):
+    numbers, channel = list(range(BAD + 2)), queue.Queue()
+    for number in numbers:
+        channel.put(number)
+    take = {
+        "generator": functools.partial(next, (x for x in numbers)),
+        "cycle": functools.partial(next, itertools.cycle(numbers)),
+        "queue": channel.get,
+        "default": lambda left=numbers: left.pop(0),
+    }[kind]
+    run_to_the_fault(net(take=lambda x: x + 0 * take(), length=length))
+    assert take() == BAD + 1
+    assert op_found(box, writer)[2] == ("reproduced" if kind == "default" else "unavailable")
+
+
+LOCK = threading.Lock()
+
+
+class Locking(nn.Module):
+    def forward(self, x):
+        with LOCK:
+            return length(x)
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_replay_does_not_wait_for_a_global_lock(box, writer, is_held):
+    run_to_the_fault(net(length=Locking()), lambda: LOCK if is_held else contextlib.nullcontext())
+    assert op_found(box, writer)[2] == ("unavailable" if is_held else "reproduced")
+
+
+def test_the_jobs_own_mode_does_not_see_a_replay(box, writer):
+    counter = FlopCounterMode(display=False)
+    run_to_the_fault(net(length=length), lambda: counter)
+    assert counter.get_total_flops() == 0 and op_found(box, writer)[1] == "sqrt"
+
+
+def test_a_replay_does_not_copy_each_item_of_a_replay_buffer(box, writer):
+    model = net(length=length)
+    model.bank = [(torch.zeros(1),) for _ in range(5000)]
+    model.register_forward_hook(lambda module, *_: SHARED.update(bank=module.bank))
+    run_to_the_fault(model)
+    assert SHARED["bank"] is not model.bank and SHARED["bank"][-1] is model.bank[-1]
+
+
+class Tally(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (x * x).sum(-1, keepdim=True).sqrt()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_script_module_is_replayed_on_a_copy(box, writer):
+    run_to_the_fault(model := torch.jit.script(net(count=Tally())))
+    assert model.count.calls == BAD + 1 and op_found(box, writer)[2] == "reproduced"
+
+
+def test_an_update_inside_the_backward_pass_is_replayed(box, writer):
+    model = net(length=length)
+    own = {x: torch.optim.SGD([x], lr=0.01) for x in model.parameters()}
+    for x in own:
+        x.register_post_accumulate_grad_hook(lambda x: (own[x].step(), own[x].zero_grad())[1])
+    watch = summaryd.watch(model, list(own.values()))
+    for x in data()[: BAD + 1]:
+        squared(model(x * (watch.next_step != BAD))).backward()
+        watch.step()
+    assert op_found(box, writer) == (BAD, "sqrt", "reproduced")
 
 
 def test_a_replay_mutes_no_other_thread(box, writer):
@@ -486,3 +619,41 @@ def test_what_the_job_replaces_stays_guarded(box, writer, change):
         watch.step(one_step(model, sgd(model), x))
     assert all(x.isfinite().all() for x in model.parameters()) and watch.skipped == 1
     assert cause(box, writer) == ("critical", BAD, "input", "input")
+
+
+def test_a_skip_leaves_the_gradients_in_place_as_zeros(writer):
+    model = net()
+    flat = torch.zeros(sum(x.numel() for x in model.parameters()))
+    parts = flat.split([x.numel() for x in model.parameters()])
+    for weight, part in zip(model.parameters(), parts, strict=True):
+        weight.grad = part.view_as(weight)
+    watch = summaryd.watch(model, optimizer := sgd(model), on_nonfinite="skip")
+    for step, x in enumerate(data(math.nan)):
+        flat.zero_(), squared(model(x)).backward(), optimizer.step(), watch.step()
+        assert torch.equal(flat, torch.cat([x.grad.flatten() for x in model.parameters()]))
+        assert flat.any() == (step != BAD)
+
+
+class Lookahead(torch.optim.Optimizer):
+    """As it is usually written, with no call of its base's `__init__`."""
+
+    def __init__(self, base):
+        self.base, self.param_groups, self.state = base, base.param_groups, {}
+
+    def zero_grad(self):
+        self.base.zero_grad()
+
+    def step(self):
+        self.base.step()
+
+
+@pytest.mark.parametrize("kind", ["wrapped", "made again"])
+def test_an_optimizer_without_hooks_is_guarded(writer, kind):
+    model = net()
+    optimizer = Lookahead(sgd(model)) if kind == "wrapped" else sgd(model)
+    watch = summaryd.watch(model, optimizer, on_nonfinite="skip")
+    for x in data(math.nan):
+        if kind == "made again":
+            optimizer.__init__(model.parameters(), lr=0.01)
+        watch.step(one_step(model, optimizer, x))
+    assert watch.skipped == 1 and all(x.isfinite().all() for x in model.parameters())

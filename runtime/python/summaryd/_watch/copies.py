@@ -10,35 +10,56 @@ import array
 import collections
 import copy
 import functools
+import io
 import itertools
 import random
+import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from summaryd._watch import nested
+from summaryd._watch.backend import NotSeen
 
 _MAX_ITEMS = 2_000_000
+_MAX_LENGTH = 4096  # The copy of a longer container, such as a replay buffer, shares its items.
 _MAX_ARRAY_BYTES = 256 << 20
 _MAX_NESTING = 100  # Of what cannot be filled in later, such as tuples.
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, type, types.ModuleType)
 _COUNTERS = (itertools.count, type(iter([0])), type(iter((0,))), type(iter(range(0))))
 _LIBRARY_STATE = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+_LOCK: Any = type(threading.Lock())
 # The job may hold a lock while it updates, and take that lock in `forward` too.
 _NEW_LOCKS: dict[type, Callable[[], object]] = {
-    type(threading.Lock()): threading.Lock,
+    _LOCK: threading.Lock,
     type(threading.RLock()): threading.RLock,
     threading.Condition: threading.Condition,
 }
-# The objects of these packages stand for something outside, which a copy would wait for in vain.
-_SHARED = (
-    *("asyncio", "concurrent", "logging", "multiprocessing", "queue", "summaryd", "threading"),
-    *("weakref", "_weakrefset"),
-)
+# The objects of these packages stand for something outside, so a copy would be of no use.
+_SHARED = ("logging", "summaryd", "threading", "weakref", "_weakrefset")
+# A use of these would take something from the job, give it something twice, or wait for ever.
+_CHANNELS = ("asyncio", "concurrent", "multiprocessing", "queue", "_queue")
+
+
+class _Unusable:
+    """Stands in for a queue, a generator or the like. A use of it ends the replay."""
+
+    def __init__(self, kind: type) -> None:
+        self.__kind = kind
+
+    def __getattr__(self, name: str) -> _Unusable:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotSeen(f"the step uses a {self.__kind.__name__}, which cannot be copied")
+
+    __iter__ = __next__ = __enter__ = __exit__ = __call__
 
 
 class Copier:
@@ -47,6 +68,7 @@ class Copier:
     def __init__(self) -> None:
         self._copies: dict[int, tuple[Any, Any]] = {}  # By id: the original, and its copy.
         self._unfilled: collections.deque[Callable[[], object]] = collections.deque()
+        self._classes: set[type] = set()  # Those whose global locks have been tried.
         self._items_left, self._bytes_left = _MAX_ITEMS, _MAX_ARRAY_BYTES
 
     def copy_special(self, value: Any) -> Any:
@@ -110,16 +132,25 @@ class Copier:
             return copy.deepcopy(value)
         if kind is collections.deque and self._takes(len(value)):
             queue: collections.deque[Any] = collections.deque(maxlen=value.maxlen)
-            self._unfilled.append(lambda: queue.extend(map(self._of, tuple(value))))
+            items = tuple(value)
+            copied = map(self._of, items) if len(items) <= _MAX_LENGTH else items
+            self._unfilled.append(lambda: queue.extend(copied))
             return queue
-        return self._object(value, nesting)
+        package = str(kind.__module__).partition(".")[0]
+        if package in _CHANNELS:
+            return _Unusable(kind)
+        made = value if package in _SHARED else self._object(value, nesting)
+        is_spent_by_use = issubclass(kind, Iterator) and not issubclass(kind, io.IOBase)
+        return _Unusable(kind) if made is value and is_spent_by_use else made
 
     def _object(self, value: Any, nesting: int) -> Any:
         base = nested.base_of(type(value))
-        if base is None or str(type(value).__module__).partition(".")[0] in _SHARED:
+        if base is None:
             return value
         size = base.__len__(value) if issubclass(base, (dict, list, tuple)) else 0
         fields = nested.fields_of(value)
+        if self.is_essential(value):
+            self._refuse_held_locks(type(value))
         is_sentinel = base is object and not fields  # The job may compare it by identity.
         if not self.is_essential(value) and (is_sentinel or not self._takes(size + len(fields))):
             return value
@@ -128,9 +159,21 @@ class Copier:
             made = nested.new_like(value, base, {k: self._of(x, nesting) for k, x in items.items()})
         else:
             made = nested.new_like(value, base, {})
-            self._unfilled.append(lambda: nested.set_items(made, base, self._mapped(items)))
+            mapped = self._mapped if size <= _MAX_LENGTH else dict
+            self._unfilled.append(lambda: nested.set_items(made, base, mapped(items)))
         self._unfilled.append(lambda: nested.set_fields(made, self._mapped(fields)))
         return made
+
+    def _refuse_held_locks(self, kind: type) -> None:
+        """A lock of the class or of its file is shared. If this thread holds it, it stays held."""
+        if kind not in self._classes:
+            self._classes.add(kind)
+            outer = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+            for name, lock in (*vars(kind).items(), *outer.copy().items()):
+                if type(lock) is _LOCK:
+                    if not lock.acquire(timeout=1):
+                        raise NotSeen(f"the job holds the global lock {name}")
+                    lock.release()
 
     def _mapped(self, items: dict[Any, Any]) -> dict[Any, Any]:
         """A key is copied if it is found by its identity, as a module or a tensor is."""
@@ -144,13 +187,17 @@ class Copier:
         return hash_of is object.__hash__ or self.is_essential(key)
 
     def _function(self, function: types.FunctionType) -> Any:
-        """What its closure holds is copied. Its globals are shared."""
+        """What its closure and its defaults hold is copied. Its globals are shared."""
         is_ours = function.__globals__.get("__name__", "").startswith("summaryd.")
-        if not function.__closure__ or is_ours or not self._takes(len(function.__closure__)):
+        closure, defaults = function.__closure__ or (), function.__defaults__ or ()
+        by_name = function.__kwdefaults__ or {}
+        held = [x for x in (*closure, *defaults, *by_name.values()) if type(x) not in _ATOMS]
+        if not held or is_ours or not self._takes(len(held)):
             return function
-        cells = tuple(map(self._of, function.__closure__))
+        cells = tuple(map(self._of, closure))
         made = types.FunctionType(function.__code__, function.__globals__, None, None, cells)
-        made.__defaults__, made.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+        self._unfilled.append(lambda: setattr(made, "__defaults__", self._of(defaults)))
+        self._unfilled.append(lambda: setattr(made, "__kwdefaults__", self._of(by_name)))
         vars(made).update(vars(function))
         return made
 

@@ -19,7 +19,7 @@ def rng_states(devices: Iterable[torch.device], values: Iterable[Any] = ()) -> d
     for one in {*devices, *[x.device for x in values if isinstance(x, Tensor) and x.is_cuda]}:
         if one.type == "cuda" and not device.in_capture(one):
             states[str(one)] = torch.cuda.get_rng_state(one)
-    return {name: state.numpy().tobytes() for name, state in states.items()}
+    return {name: internals.bytes_of(state) for name, state in states.items()}
 
 
 def _as_tensor(state: bytes) -> Tensor:

@@ -7,6 +7,7 @@ of `watch`, and not in the middle of training.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import sys
@@ -16,7 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _device, _python_dispatch, _pytree
+from torch.utils import _python_dispatch, _pytree
 
 from summaryd._process import patches
 
@@ -197,6 +198,27 @@ def is_transformed(tensor: Tensor) -> bool:
     return _is_wrapped(tensor) or _is_batched(tensor)
 
 
+def bytes_of(state: Tensor) -> bytes:
+    """Of a generator's state. A transform or a mode of the job's would take over `numpy()`."""
+    with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
+        return state.numpy().tobytes()
+
+
+def is_script(kind: type) -> bool:
+    return issubclass(kind, torch.jit._script.RecursiveScriptModule)
+
+
+def copy_script(module: Any, copy_of: Callable[[Any], Any]) -> nn.Module:
+    """A script module keeps its attributes in C++, where `copy.copy` shares them."""
+    made = copy.copy(module._c)
+    for name in module._concrete_type.get_attributes():
+        if (copied := copy_of(value := made.getattr(name))) is not value:
+            made.setattr(name, copied)
+    for name, child in module._modules.items():
+        made.setattr(name, copy_of(child)._c)
+    return torch.jit._recursive.wrap_cpp_module(made)  # type: ignore[no-any-return, no-untyped-call]
+
+
 def parameters_of(module: nn.Module) -> Any:
     """The module's own parameters by name. For a script module it is no dict, and has no get()."""
     return module._parameters
@@ -321,12 +343,17 @@ def is_in_join(joinable: Any) -> bool:
     return bool(getattr(getattr(joinable, "_join_config", None), "enable", False))
 
 
+def hooks_before_step(optimizer: Any) -> dict[int, Any] | None:
+    """By the ids of their handles. None if `Optimizer.__init__` has not run."""
+    return getattr(optimizer, "_optimizer_step_pre_hooks", None)
+
+
 def unhooked_copy(optimizer: Any) -> Any:
     """A shallow copy of an optimizer with no hooks, and no scheduler's wrapper around `step`."""
-    copy = object.__new__(type(optimizer))
-    vars(copy).update(vars(optimizer), _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
-    vars(copy).pop("step", None)
-    return copy
+    made = object.__new__(type(optimizer))
+    vars(made).update(vars(optimizer), _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+    vars(made).pop("step", None)
+    return made
 
 
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
@@ -380,6 +407,10 @@ def let_higher_order_ops_pass(mode_class: Any) -> None:
             rules.setdefault(mode_class, lambda _, *args, _op=op, **kwargs: _op(*args, **kwargs))
 
 
+def without_dispatch_modes() -> Any:
+    return _python_dispatch._disable_current_modes()
+
+
 def remove_dispatch_mode(mode: Any) -> None:
     """Leaves the modes above it in place. From another thread it does nothing."""
     if mode in _dispatch_modes():
@@ -401,8 +432,8 @@ def set_function_mode(mode: Any, on: bool) -> None:
         return
     stack = [_pop_function_mode() for _ in range(_function_mode_count())]
     stack = [other for other in reversed(stack) if other is not mode]
-    if on:  # `with torch.device(...)` insists on the bottom place.
-        stack.insert(bool(stack) and isinstance(stack[0], _device.DeviceContext), mode)
+    if on:  # But the mode of `set_default_device`, which has this attribute, must be the lowest.
+        stack.insert(bool(stack) and "old_device" in vars(stack[0]), mode)
     for other in stack:
         _push_function_mode(other)
 

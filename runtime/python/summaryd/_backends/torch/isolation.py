@@ -35,6 +35,8 @@ class Copier(copies.Copier):
             return self.stand_in(value, value.requires_grad)
         if issubclass(kind, torch.Generator):
             return torch.Generator(value.device).set_state(value.get_state())
+        if internals.is_script(kind):
+            return internals.copy_script(value, self.copy)
         if issubclass(kind, nn.Module):
             if nested.base_of(kind) is None:
                 raise NotSeen(f"a {kind.__name__} cannot be copied, so it is not run again")
@@ -135,6 +137,7 @@ class Isolated(ops.OpTracer):
             undo.callback(evidence.set_rng_states, evidence.rng_states(devices))
             undo.enter_context(quiet.quietly())
             undo.enter_context(internals.eagerly())
+            undo.enter_context(internals.without_dispatch_modes())  # One may count the job's ops.
             # The backward pass then runs on this thread, which is the one that is muted.
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             undo.enter_context(self)

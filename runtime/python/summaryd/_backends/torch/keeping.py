@@ -54,10 +54,10 @@ class Keeper:
 
 def _storage_of(tensor: Tensor) -> tuple[int, int, bool]:
     """Its key, its size, and whether it holds a descriptor."""
-    if tensor.layout is torch.strided and not tensor.is_meta:
+    if tensor.layout is torch.strided:
         try:
             storage = tensor.untyped_storage()
-            if key := storage.data_ptr():
+            if storage.device.type != "meta" and (key := storage.data_ptr()):
                 return key, storage.nbytes(), tensor.is_cpu and storage.is_shared()
         except RuntimeError:  # It wraps other tensors.
             pass

@@ -102,6 +102,12 @@ class OpTracer(modes.DispatchMode):
         # For each autograd node: its number, and its forward op.
         self._numbers: list[int] = []
         self._forward: list[ForwardOp] = []
+        self._outer_node = internals.running_node()  # A hook may update during the backward pass.
+
+    def running_node(self) -> Any:
+        """That of a backward pass which began under this mode."""
+        node = internals.running_node()
+        return None if node is self._outer_node else node
 
     def reset(self) -> None:
         self.origins.forget()
@@ -175,7 +181,7 @@ class OpTracer(modes.DispatchMode):
 
     def _locate(self, op: str) -> tuple[Place, ForwardOp | None]:
         """An op of the backward pass is put down to the forward op that it differentiates."""
-        place, node = self.here(op), internals.running_node()
+        place, node = self.here(op), self.running_node()
         # A checkpoint runs forward code within the backward pass, with gradients on.
         if node is None or (torch.is_grad_enabled() and place.module is not None):
             return place, None

@@ -80,8 +80,6 @@ class ReplayFinder(Finder):
 
     def _replay(self, step: TorchStep, question: Question) -> Origin | None:
         cause, tape, model = question.cause, self._tape, self._model
-        if internals.in_backward():
-            raise NotSeen("the update runs inside the backward pass")
         if cause is not None and cause.phase is Phase.UPDATE and step.updated_at:
             return self._replay_update(step, cause)
         entries = tape.entries(question.crashed)
@@ -175,7 +173,7 @@ class _Run(Isolated):
         layer = self._layers.get(id(module))
         if layer is None:
             return original(module, *args, **kwargs)
-        recount, output = None if internals.in_backward() else self._recount, None
+        recount, output = None if self.running_node() else self._recount, None
         self._running.append(layer.name)
         if recount is not None:
             with self._tracing(False):

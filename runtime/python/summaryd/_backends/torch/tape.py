@@ -270,6 +270,9 @@ class Tape:
             entry = self._add(function, given, kwargs, frame, None, about.is_random)
         elif about.is_backward or about.is_random:
             entry = self._add(function, args, kwargs, frame, None, about.is_random)
+            if about.is_backward:  # A hook may update, and so end the step, before it returns.
+                entry.is_backward = True
+                self._roots.append(entry)
         return functools.partial(self._finish, function, args, kwargs, frame, about, entry)
 
     @guarded(FINDING)
@@ -289,10 +292,11 @@ class Tape:
         if error is not None:
             self._last_failed = entry or self._add(function, args, kwargs, frame)
         elif entry is not None and about.is_backward:
-            entry.is_backward = self._follows_backward = True
+            self._follows_backward = True
             if self._after_backward(args[0] if args else kwargs.get("tensors")):
                 self.has_backward = True
-                self._roots.append(entry)
+            elif entry in self._roots[-1:]:
+                self._roots.pop()
         elif entry is not None or tensors.tensors_in(result):
             entry = entry or self._add(function, args, kwargs, frame)
             self._note_results(entry, result, args, about.is_in_place)
