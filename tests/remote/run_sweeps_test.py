@@ -42,6 +42,52 @@ SCRIPTS = {
         """,
         [(102, 1)],
     ),
+    "a new optimizer for a part": (
+        """
+        model = network()
+        fit(model, [sgd(model)], bad=None)
+        fit(model, [sgd(model[2])], bad=1)
+        """,
+        [(5, 1)],
+    ),
+    "optimizers that share weights": (
+        """
+        model = network()
+        fit(model, [sgd(model[0]), sgd(model)], bad=3)
+        """,
+        [(3, 2)],
+    ),
+    "a weight that is renamed": (
+        """
+        from torch.nn.utils import prune
+        optimizer = sgd(model := network())
+        fit(model, [optimizer], bad=None)
+        prune.l1_unstructured(model[0], "weight", 0.3)
+        fit(model, [optimizer], bad=1)
+        """,
+        [(5, 1)],
+    ),
+    "parts in a dict": (
+        """
+        parts = {"body": network(), "head": nn.Linear(1, 1)}
+        optimizers = [sgd(x) for x in parts.values()]
+        for scale in (1, 1, float("nan"), 1):
+            [x.zero_grad() for x in optimizers]
+            parts["head"](parts["body"](torch.rand(8, 4) * scale)).sum().backward()
+            [x.step() for x in optimizers]
+        """,
+        [(2, 2)],
+    ),
+    "a call in a DataLoader's worker": (
+        """
+        optimizer = sgd(model := network())
+        def embed(items):
+            return model[0](torch.stack(items)).detach()
+        list(torch.utils.data.DataLoader(torch.rand(4, 4), 2, collate_fn=embed, num_workers=1))
+        fit(model, [optimizer], bad=1)
+        """,
+        [(1, 1)],
+    ),
     "copies of one model": (
         """
         server = network()

@@ -15,6 +15,8 @@ from summaryd._process import frames
 from summaryd._trainers import libraries
 from summaryd._watch import nested
 
+_MAX_IN_DICT = 8  # More models than that in one dict are a sweep.
+
 
 class Modules:
     """The script's modules. A search of the whole heap for each new model would be slow."""
@@ -36,12 +38,15 @@ class Modules:
         return [module for module in found if module is not None and internals.is_made(module)]
 
     def _outermost(self, others: Iterable[nn.Module]) -> list[nn.Module]:
-        alive = [*self._alive(), *others]
+        alive = [*others, *self._alive()]
         inner = {id(child) for module in alive for child in internals.children_of(module)}
         return list({id(x): x for x in alive if id(x) not in inner}.values())
 
     def holding(self, trained: set[int], others: Iterable[nn.Module] = ()) -> list[nn.Module]:
-        """The outermost modules that hold those parameters, without their wrappers."""
+        """The outermost modules that hold those parameters, without their wrappers.
+
+        Of two that hold the same, as a script module and its source do, one of `others` is chosen.
+        """
         held = []
         for module in self._outermost(others):
             if own := trained.intersection(internals.parameter_ids(module)):
@@ -70,7 +75,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def names_of_models() -> dict[int, str | None]:
-    """By id, the modules that the callers have in variables, or in attributes of `self`.
+    """By id, the modules that the callers have in variables, attributes of `self` or small dicts.
 
     Each has the script's name for it. One that only a library names has None.
     """
@@ -82,7 +87,10 @@ def names_of_models() -> dict[int, str | None]:
         variables, is_script = libraries.variables_of(frame), not frames.is_library(path)
         attributes = nested.fields_of(variables.get("self"))
         outer = frame.f_globals.copy() if is_script else {}
-        for name, value in (*attributes.items(), *variables.items(), *outer.items()):
+        named = [*attributes.items(), *variables.items(), *outer.items()]
+        small = [x for _, x in named if type(x) is dict and len(x) <= _MAX_IN_DICT]
+        named += [item for x in small for item in x.copy().items() if type(item[0]) is str]
+        for name, value in named:
             if issubclass(type(value), nn.Module) and name != "self" and internals.is_made(value):
                 key = id(unwrapped(value))
                 names[key] = names.get(key) or (name if is_script else None)

@@ -20,7 +20,8 @@ from summaryd._backends.torch import calls, internals, scalers, tensors
 from summaryd._backends.torch.adoption import adopter
 from summaryd._backends.torch.model import parameters_in
 from summaryd._backends.torch.updates import Updates
-from summaryd._process.guard import Guard, guarded
+from summaryd._process.guard import guarded
+from summaryd._process.weak import WeakMap
 from summaryd._trainers import torch_models
 from summaryd._trainers.lightning import Lightning
 from summaryd._trainers.plain_torch import TorchLoop
@@ -28,7 +29,8 @@ from summaryd._trainers.torch_models import trained_by
 from summaryd._trainers.transformers import Transformers
 from summaryd._trainers.turns import Turns
 from summaryd._watch.options import Options
-from summaryd._watch.watch import tell_newest_writer, watch_of
+from summaryd._watch.watch import watch_of
+from summaryd._writer import port
 
 _STARTING = "new models are no longer watched, and their updates are not stopped"
 _LOSSES = "the losses that are given to backward() are no longer checked"
@@ -60,14 +62,13 @@ class Script:
         announce: Callable[[str, Options], object],
     ) -> None:
         """`options` gives those of a new watch. `announce` takes what it watches, if anything."""
-        self.guard = Guard(tell_newest_writer)
+        self.guard = port.guard_for()
         self._modules, self._options, self._announce = modules, options, announce
         # The optimizers that have not been placed yet, each with the ids of its parameters.
-        self._new: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+        self._new: WeakMap[set[int]] = WeakMap()
         self._placed: dict[Updates | None, _Placed] = {}
-        self._by_optimizer: weakref.WeakKeyDictionary[Any, _Placed | None]
-        self._by_optimizer = weakref.WeakKeyDictionary()
-        self._next_steps: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._by_optimizer: WeakMap[_Placed | None] = WeakMap()
+        self._next_steps: WeakMap[int] = WeakMap()
         self._thread, self._lock = _Thread(), threading.RLock()
         adopter.tell_first(self._before_update)
         note_losses = internals.outside_compiler(self._note_losses)
@@ -91,7 +92,8 @@ class Script:
 
     @guarded(_STARTING)
     def _before_call(self, module: nn.Module) -> None:
-        if internals.in_backward():
+        # A DataLoader's worker has a copy of the optimizers, which it will never use.
+        if internals.in_backward() or torch.utils.data.get_worker_info() is not None:
             return
         with self._lock:
             own = set(internals.parameter_ids(module))

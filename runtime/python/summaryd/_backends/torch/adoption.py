@@ -6,7 +6,6 @@ import collections
 import contextlib
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,8 +16,9 @@ from summaryd import _native
 from summaryd._backends.torch import calls, compiled, scalers
 from summaryd._backends.torch.model import parameters_in
 from summaryd._backends.torch.updates import Updates
-from summaryd._process.guard import Guard, guarded
-from summaryd._watch.watch import tell_newest_writer
+from summaryd._process.guard import guarded
+from summaryd._process.weak import WeakMap
+from summaryd._writer import port
 
 _ADOPTING = "new optimizers are no longer found, so their updates are neither checked nor stopped"
 
@@ -27,11 +27,11 @@ class _Adopter:
     """Its cost for each optimizer does not grow with the number of watches."""
 
     def __init__(self) -> None:
-        self.guard, self._lock = Guard(tell_newest_writer), threading.RLock()
+        self.guard, self._lock = port.guard_for(), threading.RLock()
         self._by_watch: dict[int, Updates] = {}  # By the id of the watch.
         self._by_parameter: dict[int, Updates] = {}  # A shared parameter goes to the newest.
-        self._owners: weakref.WeakKeyDictionary[Any, list[Updates]] = weakref.WeakKeyDictionary()
-        self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()  # No watch has their weights.
+        self._owners: WeakMap[list[Updates]] = WeakMap()
+        self._strangers: WeakMap[None] = WeakMap()  # No watch has their weights.
         self._first: Callable[[Any], object] | None = None
         self._hooks: contextlib.ExitStack | None = None
 
@@ -120,10 +120,12 @@ class _Adopter:
             self._first(optimizer)
         if not self._open_owners(optimizer) and optimizer not in self._strangers:
             if (best := self.best_for(optimizer)) is None:
-                self._strangers.add(optimizer)
+                self._strangers[optimizer] = None
             else:
                 self.give(optimizer, best)
-        return self._open_owners(optimizer)
+        for owner in (owners := self._open_owners(optimizer)):
+            owner.add(optimizer)  # A second call of `__init__` takes its hooks off.
+        return owners
 
 
 adopter = _Adopter()

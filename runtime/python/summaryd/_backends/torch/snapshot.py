@@ -57,7 +57,9 @@ class Snapshot(backend.Snapshot):
     def drop(self, step: TorchStep, update: Update) -> None:
         update.is_dropped = True
         for weight in parameters_in(update.optimizer):
-            weight.grad = None
+            if weight.grad is not None:
+                step.taken_gradients.append((weight, weight.grad))
+                weight.grad = None
 
     def put_back(self, step: TorchStep) -> bool:
         """Takes a dropped batch out of the running statistics that it spoiled."""

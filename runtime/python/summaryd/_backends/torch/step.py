@@ -70,6 +70,7 @@ class TorchStep(Step):
         self.old_buffers: dict[str, Tensor] | None = None  # The small ones, from before the step.
         # By slot, the last update: its optimizer, its line, and any gradients that it has kept.
         self.updates_run: dict[int, tuple[Any, tuple[str, int] | None, dict[int, Any]]] = {}
+        self.taken_gradients: list[tuple[Tensor, Tensor]] = []  # With their weights, during a skip.
 
     @property
     def has_backward(self) -> bool:
@@ -85,9 +86,16 @@ class TorchStep(Step):
 
     def let_go(self) -> None:
         super().let_go()
-        self.old_buffers, self.updates_run = None, {}
+        self.old_buffers, self.updates_run, self.taken_gradients = None, {}, []
         if self.tape is not None:
             self.tape.forget()
+
+    def return_gradients(self) -> None:
+        """As zeros. The job may read them after its update, or they may be views of its buffer."""
+        while self.taken_gradients:
+            weight, gradient = self.taken_gradients.pop()
+            if weight.grad is None:
+                weight.grad = gradient.detach().zero_()
 
     def forget_gradients(self) -> None:
         """The job has gone on to its next batch, so it may have freed those of its updates."""

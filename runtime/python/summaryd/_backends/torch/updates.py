@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
@@ -12,11 +11,12 @@ from torch import Tensor
 
 from summaryd import _native
 from summaryd._backends.torch import calls, compiled, internals, ops
-from summaryd._backends.torch.model import Model, Weights
+from summaryd._backends.torch.model import Model
 from summaryd._backends.torch.stopping import Dropped, Stopper, Update, is_plain
 from summaryd._process import patches
 from summaryd._process.errors import warn_once
 from summaryd._process.guard import guarded
+from summaryd._process.weak import WeakMap
 from summaryd._watch.backend import STOPPING
 from summaryd._watch.checks import Phase
 from summaryd._watch.watch import Watch
@@ -37,18 +37,18 @@ class Updates:
         self.watch, self.guard, self.model, self._checker = watch, watch.guard, model, checker
         self.turns: Turns | None = None
         self._stopper = Stopper(watch.guard)
-        self._handles: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
-        self._slots: dict[int, int] = {}  # By the site of an optimizer's first weight.
+        self._handles: WeakMap[list[Any]] = WeakMap()
+        self._slots: dict[frozenset[int], int] = {}  # By the sites of an optimizer's weights.
+        self._slot_of: WeakMap[int] = WeakMap()
         self._hooks = compiled.optimizer_hook(self._before), compiled.optimizer_hook(self._after)
         watch.undo.callback(self.remove_hooks)
 
-    def has(self, optimizer: Any) -> bool:
-        return optimizer in self._handles
-
     def add(self, optimizer: Any) -> None:
         """The hooks are the optimizer's own, so that ours follow those that it has already."""
-        if not self.has(optimizer):
-            self._checker.has_optimizer = True
+        self._checker.has_optimizer = True
+        hooks, handles = internals.hooks_before_step(optimizer), self._handles.get(optimizer)
+        # One with no hooks only wraps another, which is found at its first step.
+        if hooks is not None and not (handles and handles[0].id in hooks):
             self._handles[optimizer] = [
                 optimizer.register_step_pre_hook(self._hooks[0]),
                 optimizer.register_step_post_hook(self._hooks[1]),
@@ -56,12 +56,19 @@ class Updates:
             self.model.add_optimizer(optimizer)
 
     def slot_of(self, optimizer: Any) -> int:
-        return self._slot_for(self.model.weights_of(optimizer))
+        """A number for the optimizer's part in a step, which it keeps.
 
-    def _slot_for(self, weights: Weights) -> int:
-        return self._slots.setdefault(
-            weights[0][0].site.number if weights else -1, len(self._slots)
-        )
+        It takes over from one with the same weights, or in mid-training from one with some of them.
+        """
+        if (slot := self._slot_of.get(optimizer)) is None:
+            own = frozenset(weight.site.number for weight, _ in self.model.weights_of(optimizer))
+            slots = self._slots
+            if own not in slots and self.watch.numbers.count:
+                earlier = next((other for other in slots if not other.isdisjoint(own)), None)
+                if earlier is not None:
+                    slots[own] = slots.pop(earlier)
+            slot = self._slot_of[optimizer] = slots.setdefault(own, len(slots))
+        return slot
 
     def remove_hooks(self) -> None:
         for handles in list(self._handles.values()):
@@ -108,7 +115,7 @@ class Updates:
         if internals.is_in_outer_step(frame, optimizer):  # A subclass has called its base's step().
             return None
         weights = self.model.weights_of(optimizer)
-        update = Update(optimizer, self._slot_for(weights), weights, ops.source_of(frame))
+        update = Update(optimizer, self.slot_of(optimizer), weights, ops.source_of(frame))
         if self.turns is not None:
             self.turns.before_update(update.slot)
         return update
@@ -179,6 +186,7 @@ class Updates:
         if internals.is_in_outer_step(frame, optimizer):
             return False
         watch.after_update()
+        watch.step.return_gradients()
         calls.thread.trained = {}
         watch.step.phase = Phase.INPUT
         if watch.step.tape is not None:
