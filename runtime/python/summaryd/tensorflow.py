@@ -10,7 +10,6 @@ import tensorflow as _framework
 from summaryd import _native
 from summaryd._backends.floors import require as _require
 from summaryd._backends.tensorflow import sessions as _sessions
-from summaryd._watch.tap import guard_for as _guard_for
 from summaryd._writer import port as _port
 from summaryd._writer.writer import SummaryWriter
 
@@ -42,7 +41,7 @@ class Hook(_v1.train.SessionRunHook):  # type: ignore[misc, name-defined]
         every: int = 1,
     ) -> None:
         self._writer, self._every = _checked(writer, every), every
-        self._guard = _guard_for(_port.key_of(self._writer))
+        self._guard = _port.guard_for(_port.key_of(self._writer))
         self._asked = images, tensors, summaries
         self._steps, self._step = itertools.count(), 0
 

@@ -13,11 +13,11 @@ from summaryd._process.errors import warn_once
 from summaryd._run import settings
 from summaryd._trainers.keras.callback import WatchCallback, require_floors
 from summaryd._watch.options import Options
-from summaryd._watch.tap import guard_for
+from summaryd._writer import port
 
 _OPTIONS = ("ops", "on_nonfinite", "evidence_mb", "replay")
 _LOST = "Keras's fit is no longer watched"
-_guard = guard_for()
+_guard = port.guard_for()
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 

@@ -15,7 +15,6 @@ from summaryd._backends.tensorflow import graphs
 from summaryd._process import patches
 from summaryd._process.errors import warn_once
 from summaryd._run import redirect
-from summaryd._watch.tap import guard_for
 from summaryd._writer import options as writer_options
 from summaryd._writer import port
 from summaryd._writer.writer import SummaryWriter
@@ -36,7 +35,7 @@ def install() -> None:
 
 class _File:
     def __init__(self, writer: SummaryWriter, create: Callable[[], object]) -> None:
-        self.writer, self.guard = writer, guard_for(port.key_of(writer))
+        self.writer, self.guard = writer, port.guard_for(port.key_of(writer))
         self.create_original = functools.cache(create)
 
 

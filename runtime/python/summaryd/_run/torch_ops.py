@@ -14,14 +14,13 @@ from torch.optim import optimizer as torch_optimizer
 from summaryd import _native
 from summaryd._backends.torch import internals, ops, tensors
 from summaryd._process import patches
-from summaryd._process.guard import Guard
 from summaryd._run import op_reports, settings
 from summaryd._watch.checks import Phase
 from summaryd._watch.origins import Origin, Place
-from summaryd._watch.watch import tell_newest_writer
+from summaryd._writer import port
 
 _OPS = "the ops of PyTorch are no longer checked"
-_guard = Guard(tell_newest_writer)
+_guard = port.guard_for()
 _updates: collections.Counter[int] = collections.Counter()  # By the id of the optimizer.
 # After its first result, such an op returns logarithms for its backward pass, which may be -Inf.
 _HAS_WORKSPACE = re.compile("ctc_loss|scaled_dot_product")

@@ -12,11 +12,10 @@ import torch.distributed as dist
 from summaryd import _native
 from summaryd._backends.floors import importing_for
 from summaryd._backends.torch import internals
-from summaryd._process.guard import Guard, guarded
+from summaryd._process.guard import guarded
 from summaryd._run import settings
 from summaryd._trainers.torch_models import Modules
 from summaryd._watch.options import Options
-from summaryd._watch.watch import tell_newest_writer
 from summaryd._writer import port
 from summaryd._writer.writer import SummaryWriter
 
@@ -26,7 +25,7 @@ _FINDING_MODELS = "new models and optimizers are no longer found, so they are no
 
 class _Births:
     def __init__(self) -> None:
-        self.guard, self._modules = Guard(tell_newest_writer), Modules()
+        self.guard, self._modules = port.guard_for(), Modules()
 
     @functools.cached_property
     def _script(self) -> Any:

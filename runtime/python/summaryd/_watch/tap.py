@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from summaryd import _native
-from summaryd._process.guard import Guard
 from summaryd._writer import lazy, port
 
 T = TypeVar("T")
@@ -22,19 +21,7 @@ _FREE_PRINTS = 10  # After this many lines, a tap prints once a second at most.
 _told_of_no_writer = False
 
 
-def guard_for(writer_key: str = "") -> Guard:
-    """A guard for work that belongs to no watch. It reports to that writer, or else the newest."""
-
-    def report(part: str, why: str) -> None:
-        if (writer := port.find(writer_key)) is None:
-            _native.warn(f"{part}: {why}")
-        else:
-            _native.report_unchecked(writer, part, why, port.Port(writer).current_step())
-
-    return Guard(report)
-
-
-_guard_of_taps = functools.lru_cache(maxsize=256)(guard_for)
+_guard_of_taps = functools.lru_cache(maxsize=256)(port.guard_for)
 
 
 class Tap(NamedTuple):

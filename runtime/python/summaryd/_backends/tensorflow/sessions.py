@@ -13,7 +13,7 @@ from summaryd._backends.tensorflow import graphs, internals
 from summaryd._backends.tensorflow import tap as tapping
 from summaryd._process import patches
 from summaryd._process.errors import warn_once
-from summaryd._watch.tap import Call, Tap, channels_last_layout, guard_for
+from summaryd._watch.tap import Call, Tap, channels_last_layout
 from summaryd._writer import port
 from summaryd._writer.writer import SummaryWriter
 
@@ -194,7 +194,7 @@ def gather(writer: SummaryWriter, images: Names, tensors: Names, summaries: bool
             if one.op.type == "HistogramSummary"
             else Wanted([one], summary)
         )
-    guard = guard_for(port.key_of(writer))
+    guard = port.guard_for(port.key_of(writer))
     for index, one in enumerate(wanted):
         part = f"{one.tensors[-1].name} is no longer logged"
         wanted[index] = one._replace(log=functools.partial(guard.run, part, one.log))

@@ -16,8 +16,9 @@ from torch import nn
 
 from summaryd._backends.torch import internals, modes
 from summaryd._process import patches
-from summaryd._process.guard import Guard, guarded
+from summaryd._process.guard import guarded
 from summaryd._watch import watch
+from summaryd._writer import port
 
 _ROUTING = "the calls of modules are no longer seen, so no layer is checked and no step is replayed"
 
@@ -55,7 +56,7 @@ thread = _Thread()
 
 class _Router:
     def __init__(self) -> None:
-        self.guard = Guard(watch.tell_newest_writer)
+        self.guard = port.guard_for()
         self.listeners: dict[Listener, set[int]] = {}  # Each with its keys in `by_module`.
         self.by_module: dict[int, tuple[Listener, ...]] = {}  # The last has a shared module.
         self.observers: list[Callable[[nn.Module], object]] = []

@@ -11,7 +11,6 @@ from summaryd._process.guard import EVERYTHING, guarded
 from summaryd._trainers.keras import endings
 from summaryd._trainers.keras.fit import Fit
 from summaryd._watch.options import Options
-from summaryd._watch.tap import guard_for
 from summaryd._writer import port
 
 _TAPS = "taps under XLA are no longer read at each batch of an evaluation or a prediction"
@@ -46,7 +45,7 @@ class WatchCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._options = options
         self._fit: Fit | None = None
         self._reader: Any = None
-        self.guard = guard_for(port.key_of(options.writer))
+        self.guard = port.guard_for(port.key_of(options.writer))
         self._listen()
 
     @guarded(EVERYTHING)

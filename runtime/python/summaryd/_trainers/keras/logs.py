@@ -16,7 +16,6 @@ from summaryd._process import patches
 from summaryd._process.guard import guarded
 from summaryd._trainers.keras import internals
 from summaryd._trainers.keras.variables import numpy_of
-from summaryd._watch.tap import guard_for
 from summaryd._writer import port
 from summaryd._writer.writer import SummaryWriter
 
@@ -36,7 +35,7 @@ class Choices(NamedTuple):
 class Logs:
     def __init__(self, writer: SummaryWriter, choices: Choices) -> None:
         self._writer, self._choices = writer, choices
-        self.guard = guard_for(port.key_of(writer))
+        self.guard = port.guard_for(port.key_of(writer))
         self._subruns: dict[str, SummaryWriter] = {}
         self._batches = 0
         self._epoch_started = self._batch_started = time.time()
