@@ -237,6 +237,15 @@ def by_hand(b, w, x):
     return b - 0.1 * error, w - 0.1 * x.T @ error
 
 
+def nesterov(w, ahead, x):
+    new = descended(ahead, x)
+    return new, new + 0.9 * (new - w)
+
+
+def nesterov_in_a_dict(state, x):
+    return (dict(zip(("w", "ahead"), nesterov(**state, x=x), strict=True)),)
+
+
 def half():
     return array(jnp.bfloat16)
 
@@ -253,6 +262,7 @@ STEPS = {
     coupled: lambda: (array(), array()),
     scheduled: lambda: (array(), array(), 0),
     by_hand: lambda: (array(), array()),
+    nesterov_in_a_dict: lambda: ({"w": array(), "ahead": array()},),
 }
 
 
@@ -451,6 +461,7 @@ def test_equinox_with_a_teacher(writer):
 
 
 AMBIGUOUS = {
+    "two values that are made of one argument": lambda a, b, x: nesterov(a, b, x),
     "an even blend": lambda a, b, x: (descended(a, x) + b) / 2,
     "a pull to the other": lambda a, b, x: 0.1 * descended(a, x) + 0.9 * b,
     "weights that are made of other state": lambda a, b, x: b - 0.1 * jax.grad(loss_of)(a, x),

@@ -236,7 +236,13 @@ class Pairing:
             is_term_of_update = not other.factor and not own.is_vague
             return is_term_of_update or not other.is_linear or flow.made_in is Pass.FORWARD
 
-        return {i for i in self._held_by(output) if is_free(i) and not is_minor(flow.shares[i])}
+        rivals = {i for i in self._held_by(output) if is_free(i) and not is_minor(flow.shares[i])}
+        # Only one value can replace an argument. The others may replace whatever any of them holds.
+        values = [o for o in takers[chosen] if not self._is_unchanged(o)]
+        if len(values) > 1:
+            held = (i for o in values for i in self._flows.outputs[o].shares)
+            rivals.update(i for i in held if i not in takers and self._fits(output, i))
+        return rivals
 
     # By containers.
 
