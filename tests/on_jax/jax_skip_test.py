@@ -500,6 +500,112 @@ def test_it_refuses_to_let_a_trained_output_through(writer, name):
         skipping(jax.jit(UNPAIRED[name]))(array(), array(), GOOD)
 
 
+def clipped(w, last, x):
+    loss, grad = jax.value_and_grad(loss_of)(w, x)
+    norm = jnp.linalg.norm(grad)
+    return w - 0.1 * grad * jnp.minimum(1, last / norm), norm, loss
+
+
+def recurrent(w, hidden, x):
+    def loss(w):
+        new = jnp.tanh(x + hidden @ w)
+        return jnp.square(new).mean(), new
+
+    (value, new), grad = jax.value_and_grad(loss, has_aux=True)(w)
+    return w - 0.1 * grad, new, value
+
+
+def with_last_loss(w, last, x):
+    loss, grad = jax.value_and_grad(loss_of)(w, x)
+    return w - jnp.where(loss < last, 0.1, 0.01) * grad, loss
+
+
+def with_last_token(w, token, x):
+    return descended(w, x + token), 1 + jnp.argmin(x @ w + jnp.array([[9, 9], [9, 0]]))
+
+
+def with_a_copy_for_evaluation(w, last, x):
+    new = descended(w, x + last.mean())
+    return new, 0.99 * new
+
+
+CARRIED = {
+    with_a_copy_for_evaluation: array,
+    clipped: lambda: 1.0,
+    recurrent: array,
+    with_last_loss: lambda: jnp.float32(9),
+    with_last_token: lambda: jnp.int32(0),
+}
+
+
+def first_two(step, state, x):
+    return step(*state, x)[:2]
+
+
+@pytest.mark.parametrize("jit", [jax.jit, functools.partial(eqx.filter_jit, donate="all")])
+@pytest.mark.parametrize("step", CARRIED)
+def test_an_output_that_the_job_passes_back_is_state(writer, step, jit):
+    assert_skips(jit(step), (array(), CARRIED[step]()), first_two, good=1)
+
+
+def test_carried_state_of_models_that_take_turns(writer):
+    watched = skipping(jax.jit(recurrent))
+    states = [watched(array(), array(), GOOD)[:2] for _ in range(3)]
+    assert_same([watched(*state, BAD)[:2] for state in states], states)
+
+
+def test_carried_state_is_guarded_just_after_a_reset(writer):
+    watched, state = skipping(jax.jit(recurrent)), (array(), array())
+    for _ in range(12):
+        state = first_two(watched, state, GOOD)
+    state = state[0], jnp.zeros(SHAPE)
+    assert_same(first_two(watched, state, BAD), state)
+
+
+def test_a_norm_that_is_not_passed_back_is_a_metric(writer):
+    watched = skipping(jax.jit(clipped))
+    w = watched(array(), jnp.float32(1), GOOD)[0]
+    assert np.isnan(watched(w, jnp.float32(1), BAD)[1])
+
+
+def test_a_bad_value_that_is_carried_before_any_good_one_is_told(box, writer):
+    watched, state = skipping(jax.jit(clipped)), (array(), 1.0)
+    for x in (BAD, GOOD, GOOD, GOOD):
+        state = first_two(watched, state, x)
+    assert watched.skipped == 2 and np.isfinite(state[1])
+    writer.flush()
+    assert 'came back as "last"' in str(incidents(box, writer))
+
+
+def test_a_carried_key_moves_on(writer):
+    @jax.jit
+    def step(w, key, x):
+        key, drawn = jax.random.split(key)
+        return descended(w, x + jax.random.normal(drawn, SHAPE)), key
+
+    for make in (jax.random.key, jax.random.PRNGKey):
+        watched = skipping(step)
+        w, key = watched(array(), make(0), GOOD)
+        assert (as_numbers(watched(w, key, BAD)[1]) != as_numbers(key)).all()
+
+
+def test_it_refuses_a_step_that_swaps_its_arguments(writer):
+    watched = skipping(jax.jit(lambda a, b, x: (b, descended(a, x, b))))
+    state = watched(array(), array(), GOOD)
+    with pytest.raises(ValueError, match='made from "a", but came back as "b"'):
+        watched(*state, GOOD)
+
+
+@pytest.mark.parametrize("returns_both", [False, True])
+def test_the_job_may_swap_its_models(writer, returns_both):
+    def in_turn(step, state, x):
+        a, b = (*step(*state, x), state[1])[:2]
+        return a, step(b, a, GOOD * 0)[0]
+
+    step = jax.jit(lambda a, b, x: (descended(a, x, b), b)[: 1 + returns_both])
+    assert_skips(step, (array(), array()), in_turn)
+
+
 def test_it_refuses_a_step_that_cannot_be_traced(writer):
     with pytest.raises(ValueError, match="must trace the step"):
         skipping(lambda w, x: (descended(w, x), float(x.sum())))(array(), GOOD)

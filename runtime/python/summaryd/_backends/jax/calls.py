@@ -49,7 +49,7 @@ class Function:
         except (TypeError, ValueError):
             parameters = []
         self._names = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
-        self.donated: dict[int, set[int]] = {}  # Indexes in `Call.old`, by `Call.form`.
+        self.donated: dict[int, set[int]] = {}  # Indexes in `Call.old`, by the form of the call.
 
         def summed(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
@@ -113,6 +113,7 @@ class Call(Step):
         self.variables = modules.variables_of(self._nodes)
         variables, self._variables_structure = jax.tree.flatten(self.variables)
         self.old += variables
+        self.given = self.old.copy()  # In `old`, a copy takes the place of what is donated.
         self.variable_count = len(variables)
         # Equal structures have equal hashes. Unlike a structure, a hash holds nothing of the job's.
         self.form = hash((*self.names, self._structure, self._variables_structure))
@@ -138,22 +139,23 @@ class Call(Step):
             donated = [x for name, x in zip(self.names, self._values, strict=True) if name in names]
             return function.with_sums[_size_of(jax.tree.leaves(donated)) > function.cap]
         # Another library's jit shows what it donates only by deleting it.
-        indexes = function.donated.get(self.form, range(len(self.old)))
+        indexes = function.donated.get(self._typed_form(), range(len(self.old)))
         arrays = {i: self.old[i] for i in indexes if _is_alive(self.old[i])}
         if arrays and _size_of(arrays.values()) <= function.cap:
             self._kept = dict(zip(arrays, _copies_of(list(arrays.values())), strict=True))
         return None
+
+    def _typed_form(self) -> int:
+        """State may begin as a number or a NumPy array, and be donated only from the next call."""
+        return hash((self.form, *map(type, self.given)))
 
     def take_result(self, result: Any, summed: Any) -> None:
         self.returned = result
         self.new, self.new_structure = self._flatten_outputs(result, self._nodes, self.variables)
         if not self.function.jit_options:
             deleted = {i for i, x in enumerate(self.old) if sums.is_deleted(x)}
-            remember(
-                self.function.donated,
-                self.form,
-                deleted.union(self.function.donated.get(self.form, ())),
-            )
+            donated, form = self.function.donated, self._typed_form()
+            remember(donated, form, deleted.union(donated.get(form, ())))
             for index in deleted & self._kept.keys():
                 self.old[index] = self._kept[index]
             self._kept = {}
@@ -179,7 +181,7 @@ class Call(Step):
         """A step may wait to be judged, and needs only its checks and its evidence for that."""
         self.function, self.returned, self.new_structure = cast(Any, None), None, None
         self._structure = self._variables_structure = None
-        self.arguments, self._values, self.old, self.new = [], [], [], []
+        self.arguments, self._values, self.given, self.old, self.new = [], [], [], [], []
         self._nodes, self.variables, self._kept = {}, [], {}
 
     # What a plan is made of.

@@ -30,6 +30,7 @@ class Checker(backend.Checker):
                 call.add(check, stats)
         bad = plan.sums.add(call, call.sums, [call.new[i] for i in plan.floats])
         call.bad_outputs = [plan.floats[i] for i in bad]
+        self._planner.note_outputs(call)
         call.sizes = [(math.nan if plan.loss is None else float(call.sums[plan.loss]), math.nan)]
 
         arrays = ((plan.input_names[i], call.old[i]) for i in plan.batch)

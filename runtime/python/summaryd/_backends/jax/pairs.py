@@ -337,6 +337,28 @@ class Pairing:
             if sources:
                 yield o, sources
 
+    def loose(self) -> list[int]:
+        """The new values to which the flow gives no argument of their own."""
+        counts = collections.Counter(self.old.values())
+        return [
+            o
+            for o, kind in enumerate(self._outputs.kinds)
+            if kind and o not in self._known and not self._is_unchanged(o)
+            if o not in self.old or counts[self.old[o]] > 1
+        ]
+
+    def completed_by(self, carried: Mapping[int, int]) -> dict[int, int]:
+        """Of the pairs that the job was seen to make, those that fill a gap. Keys are left out."""
+        return {
+            o: carried[o]
+            for o in self.loose()
+            if o in carried
+            and carried[o] not in self._taken
+            and self._fits(o, carried[o])
+            and self._outputs.kinds[o] != "key"
+            and (self._outputs.kinds[o] == "float" or not self._flows.seeds >> carried[o] & 1)
+        }
+
     def random_state(self) -> set[int]:
         """The outputs that are random keys, or counters that serve only to make keys."""
         flows, outputs = self._flows.outputs, self._outputs

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from summaryd import _native
-from summaryd._backends.jax import calls, internals, modules, pairs, sums
+from summaryd._backends.jax import calls, carries, internals, modules, pairs, sums
 from summaryd._backends.jax.flow import Flows, Pass
 from summaryd._process import guard
 from summaryd._process.errors import Refused
@@ -20,6 +20,7 @@ from summaryd._watch.examine import replaying
 from summaryd._watch.watch import Watch
 
 ROLES = "the step's outputs are now told apart only by their names and their structure"
+CARRIED = "a bad value from a skipped step is in the state"
 _OF_OPTIMIZER = re.compile(r"(^|[/_])opt(im|imizer)?([/_]|$)|/(mu|nu|trace)/")
 
 
@@ -32,6 +33,7 @@ class Plan:
         self.is_provisional = layout.is_provisional  # The step has not been traced for it.
         # From each output to the argument that a skipped step returns in its place.
         self.restored = layout.restored
+        self.loose = layout.loose  # The outputs that are state if the job passes them back in.
         self.floats = [i for i, leaf in enumerate(call.new) if sums.is_float(leaf)]
         roles = layout.roles_of(self.floats)
         self.sites = {i: sites.get(name, subject) for i, (name, subject, _) in roles.items()}
@@ -48,39 +50,83 @@ class Planner:
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
         self._plans: dict[int, Plan] = {}
-        self._has_told_of_guess = False
+        self._told: set[str] = set()
+        self._carries = carries.Carries()
+        # By the key of a plan, the outputs that the job has passed back in, each with its argument.
+        self._carried: dict[int, dict[int, int]] = {}
+        self._has_noted_all = False
 
     def plan_for(self, call: calls.Call) -> Plan:
         """May raise `Refused`."""
+        try:
+            return self._plan_for(call)
+        except Refused:
+            call.replace_outputs({o: call.old[i] for o, i in _variables_of(call).items()})
+            raise
+
+    def note_outputs(self, call: calls.Call) -> None:
+        """The first healthy call tests the pairs. Later, a job may swap its models as it likes."""
+        if self._watch.options.on_nonfinite == "skip":
+            every = range(len(call.new) - call.variable_count)
+            self._carries.note(call, call.plan.loose if self._has_noted_all else every)
+            self._has_noted_all |= not call.bad_outputs
+
+    def _plan_for(self, call: calls.Call) -> Plan:
         key = hash((call.form, call.new_structure, len(call.sums)))
+        if self._watch.options.on_nonfinite == "skip":
+            self._learn_carries(call, key)
         plan, is_bad = self._plans.get(key), not np.isfinite(call.sums).all()
         # That key is cheap, and says too little to act on or to log by.
         if plan is None or is_bad or self._watch.is_due_to_log():
             exact = hash((key, _signature_of(call)))
-            settings = call.settings() if self._watch.options.stops_damage else 0
+            carried = self._carried.get(key, {})
+            stops = self._watch.options.stops_damage
+            settings = hash((call.settings(), *carried.items())) if stops else 0
             plan = self._plans.get(exact)
             if plan is None or (is_bad and (plan.is_provisional or plan.settings != settings)):
-                plan = self._make(call, is_bad, settings)
+                plan = self._make(call, is_bad, settings, carried)
             calls.remember(self._plans, exact, plan)
             calls.remember(self._plans, key, plan)
-        if is_bad and plan.untraceable and not self._has_told_of_guess:
-            self._has_told_of_guess, watch = True, self._watch
-            why = f"the step cannot be traced: {plan.untraceable}"
-            _native.report_unchecked(watch.port.writer, ROLES, why, watch.next_step)
+        if is_bad and plan.untraceable:
+            self._tell(ROLES, f"the step cannot be traced: {plan.untraceable}")
         return plan
 
-    def _make(self, call: calls.Call, is_bad: bool, settings: int) -> Plan:
+    def _learn_carries(self, call: calls.Call, key: int) -> None:
+        for earlier, sources in self._carries.into(call):
+            if earlier.form == call.form and (swap := earlier.swap_in(sources)):
+                _Layout(call).refuse_swap(*swap)
+            carried = self._carried.get(key, {})
+            for output, index in earlier.news_in(sources):
+                if output not in earlier.bad:
+                    carried[output] = index
+                elif any(earlier.dropped) and CARRIED not in self._told:
+                    name = call.input_names()[index]
+                    why = f'an output that was taken for a metric came back as "{name}"'
+                    self._tell(CARRIED, f"{why}. Pass all state as one dict or dataclass")
+            calls.remember(self._carried, key, carried)
+
+    def _tell(self, what: str, why: str) -> None:
+        if what not in self._told:
+            self._told.add(what)
+            _native.report_unchecked(self._watch.port.writer, what, why, self._watch.next_step)
+
+    def _make(
+        self, call: calls.Call, is_bad: bool, settings: int, carried: Mapping[int, int]
+    ) -> Plan:
         watch, layout = self._watch, _Layout(call)
         mode = watch.options.on_nonfinite
         # To trace a function that is not jitted runs its code again, which a healthy job is spared.
         if call.function.is_jitted or is_bad or mode != "alert":
             layout.is_provisional = False
-            try:
-                watch.guard.run(STOPPING if mode == "skip" else ROLES, layout.follow_flow, mode)
-            except Refused:
-                call.replace_outputs({o: call.old[i] for o, i in layout.variables.items()})
-                raise
+            part = STOPPING if mode == "skip" else ROLES
+            watch.guard.run(part, layout.follow_flow, mode, carried)
         return Plan(call, watch.sites, layout, settings)
+
+
+def _variables_of(call: calls.Call) -> dict[int, int]:
+    """Each NNX variable replaces itself."""
+    count = call.variable_count
+    return dict(enumerate(range(len(call.old) - count, len(call.old)), len(call.new) - count))
 
 
 def _signature_of(call: calls.Call) -> int:
@@ -96,14 +142,14 @@ class _Layout:
         self.input_names, self._output_names = call.input_names(), call.output_names()
         self._inputs = pairs.Tree(call.old, call.structure())
         self._outputs = pairs.Tree(call.new, call.new_structure)
-        of_variables = range(len(call.old) - call.variable_count, len(call.old))
-        self.variables = dict(enumerate(of_variables, len(self._output_names)))
+        self.variables = _variables_of(call)
         self.old = pairs.guess(self._inputs, self._outputs, self.variables)
         self.restored: dict[int, int] = {}
+        self.loose: list[int] = []
         self._passes: Sequence[Pass] = ()  # For each output, once the flow is known.
         self.is_provisional, self.untraceable = True, ""
 
-    def follow_flow(self, mode: str) -> None:
+    def follow_flow(self, mode: str, carried: Mapping[int, int]) -> None:
         flows = self._trace()
         if flows is None:
             self._do_without_flow(mode)
@@ -124,6 +170,12 @@ class _Layout:
         }
         self.restored = {o: i for o, i in pairing.old.items() if o not in keys}
         self.old, self._passes = guessed | pairing.old, passes
+        self.loose, added = pairing.loose(), pairing.completed_by(carried)
+        self.restored |= added
+        # A loss that the next call takes is put back, and is still the loss.
+        floats = (o for o, leaf in enumerate(self._call.new) if sums.is_float(leaf))
+        losses = self._losses_among([o for o in floats if o not in self.old])
+        self.old |= {o: i for o, i in added.items() if o not in losses}
 
     def _trace(self) -> Flows | None:
         """Returns None for a function with code that needs concrete values."""
@@ -187,6 +239,14 @@ class _Layout:
             )
         if not returns_state:
             raise Refused(f"{needs}, and no output is an argument with an update applied")
+
+    def refuse_swap(self, output: int, made_from: int, passed_as: int) -> None:
+        raise Refused(
+            f'on_nonfinite="skip" cannot tell which argument "{self._name_of(output)}" replaces: '
+            f"it is made from {self._list([made_from])}, but came back as "
+            f"{self._list([passed_as])}. Return the state in the order of the arguments, and swap "
+            "it outside the step"
+        )
 
     def _name_of(self, output: int) -> str:
         return f"output/{self._output_names[output]}".rstrip("/")
