@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from types import CellType, ModuleType
 from typing import Any, TypeVar
 
@@ -18,6 +20,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _ABSENT = object()
 _UNSEEN = " (importlib._bootstrap)"
+# Held from reading an attribute to replacing it. A fork waits for it, so no child inherits it held.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 def unseen(function: F) -> F:
@@ -82,8 +89,9 @@ class Patch:
         if owner is None or layer is None:
             return
         layer.is_on = False
-        while (top := _layer_of(_own_value(owner, self._name))) is not None and not top.is_on:
-            _set_own_value(owner, self._name, top.covered)
+        with _lock:
+            while (top := _layer_of(_own_value(owner, self._name))) is not None and not top.is_on:
+                _set_own_value(owner, self._name, top.covered)
 
     def __enter__(self) -> Patch:
         return self
@@ -98,15 +106,18 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Patch:
     `around` is a plain function or method. It runs the job's code, so it is not guarded itself, and
     does its own work through guarded methods.
     """
-    original = getattr(owner, name)
+    patch: Patch | None = None  # Another thread may call the wrapper before this is set.
     unseen(around)
 
-    @functools.wraps(original)
     @unseen
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs) if patch.is_on else original(*args, **kwargs)
+        if patch is None or not patch.is_on:
+            return original(*args, **kwargs)
+        return around(original, *args, **kwargs)
 
-    patch = Patch(owner, name, wrapper)
+    with _lock:
+        original = getattr(owner, name)
+        patch = Patch(owner, name, functools.wraps(original)(wrapper))
     return patch
 
 
@@ -121,7 +132,7 @@ class Shared:
     However many watches need them, a call passes through one wrapper.
     """
 
-    def __init__(self, make: Callable[[], Iterable[Patch]]) -> None:
+    def __init__(self, make: Callable[[], Iterable[AbstractContextManager[Any]]]) -> None:
         self._make, self._users = make, 0
         self._undo, self._lock = contextlib.ExitStack(), threading.RLock()
 

@@ -58,7 +58,7 @@ class _Router:
     def __init__(self) -> None:
         self.guard = port.guard_for()
         self.listeners: dict[Listener, set[int]] = {}  # Each with its keys in `by_module`.
-        self.by_module: dict[int, tuple[Listener, ...]] = {}  # The last has a shared module.
+        self.by_module: dict[int, tuple[Listener, ...]] = {}  # The newest gets the call.
         self.observers: list[Callable[[nn.Module], object]] = []
         self._patch: patches.Patch | None = None
         self.lock = threading.RLock()
@@ -94,13 +94,18 @@ _router = _Router()
 
 def _patch_calls() -> patches.Patch:
     original: Any = nn.Module.__call__
+    patch: patches.Patch | None = None  # Another thread may call the wrapper before this is set.
 
     # It does not use `patches.wrap`, whose second frame would count against the recursion limit.
     @functools.wraps(original)
     @patches.unseen
     def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # torch.compile traces up to here, finds nothing to do, and so leaves no guard or break.
-        if internals.is_being_compiled() or not patch.is_on or internals.is_in_traced_code():
+        if (
+            internals.is_being_compiled()
+            or not (patch and patch.is_on)
+            or internals.is_in_traced_code()
+        ):
             return original(module, *args, **kwargs)
         if thread.replay is not None:
             return thread.replay(original, module, args, kwargs)
