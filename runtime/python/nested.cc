@@ -1,5 +1,5 @@
 // The one walk through nested values, such as a batch. Its cost follows the tensors that it finds:
-// it is bounded in size and depth, survives a cycle, and calls no method of the job's classes.
+// it is bounded in size and depth, survives a cycle, and calls the job's code only for keys.
 #include <algorithm>
 #include <string>
 
@@ -16,7 +16,8 @@ constexpr size_t kMaxVisits = 100'000;
 constexpr int kMaxObjectDepth = 2;
 // A container is left once the items in a row that hold nothing wanted have cost this much.
 constexpr int kMaxFruitlessCost = 256;
-constexpr int kCostOfContainer = 8;  // A number or a string costs 1.
+constexpr int kCostOfContainer = 8;       // A number or a string costs 1.
+constexpr Py_ssize_t kMaxColumns = 1024;  // A dict with no more keys than this is never left early.
 constexpr size_t kMaxPlainLeaves = 256;
 
 // As in nested.py.
@@ -136,7 +137,9 @@ class Walk {
     Py_ssize_t dict_position = 0;
     objects_left_ -= static_cast<int>(form == Form::kObject);
     path_.push_back({.container = container, .key = {}});
-    for (int fruitless = 0; fruitless < kMaxFruitlessCost && visits_ < kMaxVisits;
+    const bool has_columns = form != Form::kObject && PyDict_Check(items.ptr()) &&
+                             PyDict_Size(items.ptr()) <= kMaxColumns;
+    for (int fruitless = 0; (has_columns || fruitless < kMaxFruitlessCost) && visits_ < kMaxVisits;
          ++path_.back().index) {
       const nb::object item = ItemAt(items, path_.back(), dict_position);
       if (!item) break;

@@ -110,3 +110,11 @@ def test_a_failure_of_the_taps_last_read_is_told(box):
         summaryd._writer.deferred.collectors.append((os.getpid(), lambda: 1 / 0))
     """)
     assert "the last values of the taps were not read: division by zero" in done.stderr
+
+
+def test_a_leaf_is_found_in_a_deque_and_after_many_columns():
+    leaf = np.zeros(1)
+    batch = {**{f"column{n}": ["text"] * 8 for n in range(100)}, "x": collections.deque([leaf], 3)}
+    assert nested.find(batch, np.ndarray) == [leaf]
+    made = nested.replace(lambda _: 1, batch, np.ndarray)["x"]
+    assert made == collections.deque([1]) and made.maxlen == 3

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import enum
 import gc
+import itertools
 import struct
 import types
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from typing import Any
 from summaryd import _native
 
 _RECORD, _MAPPING, _OBJECT = range(3)  # As in nested.cc.
+_MAX_OF_DEQUE = 4096
 _IS_HEAP_TYPE = 1 << 9
 _POINTER_BYTES = struct.calcsize("P")
 # The built-in classes whose subclasses can be copied. A subclass comes before its base.
@@ -113,10 +115,12 @@ def set_items(container: Any, base: Any, items: dict[Any, Any]) -> None:
             base.__setitem__(container, key, item)
 
 
-def _open(value: Any, enters_objects: bool) -> tuple[int, dict[str, Any]] | None:
+def _open(value: Any, enters_objects: bool) -> tuple[int, Any] | None:
     kind = type(value)
     if kind is types.SimpleNamespace or hasattr(kind, "__dataclass_fields__"):
         return _RECORD, fields_of(value)
+    if kind is collections.deque:
+        return _RECORD, list(itertools.islice(value, _MAX_OF_DEQUE))
     if kind is types.MappingProxyType:
         return _MAPPING, {"": gc.get_referents(value)[0]}
     if issubclass(kind, Mapping):
@@ -126,6 +130,8 @@ def _open(value: Any, enters_objects: bool) -> tuple[int, dict[str, Any]] | None
 
 def _rebuild(container: Any, changes: dict[Any, Any]) -> Any:
     kind = type(container)
+    if kind is collections.deque:
+        return collections.deque(_rebuild(list(container), changes), container.maxlen)
     if kind is dict:
         return container | changes
     if kind is tuple or kind is list:
