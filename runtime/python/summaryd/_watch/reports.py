@@ -42,6 +42,7 @@ class Reporter:
         )
         if step.histograms:
             self._log_histograms(step, number)
+        step.let_go()
         return cause
 
     @guarded(EVIDENCE)

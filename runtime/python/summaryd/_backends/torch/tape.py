@@ -113,7 +113,8 @@ class Tape:
         # By id: each result, what stands for it, and whether it needed a gradient.
         self._results: dict[int, tuple[weakref.ref[Tensor], Result, bool]] = {}
         self._roots: list[Entry] = []  # These stay even if their results do not.
-        self._last_failed: Entry | None = None  # Or the last call with no gradient that was bad.
+        # The last call that raised, or that gave a bad value with no gradient. It explains a crash.
+        self._last_failed: Entry | None = None
         self._thread: int | None = None
         self._wants_functions = self._was_listening = self._follows_backward = False
         self._other: tuple[Entry | None, Any] = None, ()
@@ -136,7 +137,8 @@ class Tape:
         self._roots, self._last_failed = [], None
 
     def close(self) -> None:
-        self.forget()
+        """Its roots hold the step's batches, which may become evidence, until `forget`."""
+        self._results.clear()
         self._wants_functions, self._after_backward = False, None
         modes.remove(self)
 
@@ -214,7 +216,7 @@ class Tape:
             self._note_results(entry, output, args)
             if not is_clean:
                 self._roots.append(entry)
-        else:  # The job may be about to crash on what it gave, as an agent does.
+        else:  # An agent crashes if it samples an action from a NaN.
             self._last_failed = entry
         self._wants_functions = listens and self._was_listening
 
