@@ -60,7 +60,7 @@ class _Tracer(ops.GuardedTracer):
 
 def install() -> None:
     internals.import_compiler()
-    internals.eagerly().__enter__()
+    internals.eagerly.__enter__()
     torch_optimizer.register_optimizer_step_post_hook(lambda one, *_: _guard.run(_OPS, _count, one))
 
     # Each thread has its own stack of modes.

@@ -31,7 +31,8 @@ class _Adopter:
         self._by_watch: dict[int, Updates] = {}  # By the id of the watch.
         self._by_parameter: dict[int, Updates] = {}  # A shared parameter goes to the newest.
         self._owners: WeakMap[list[Updates]] = WeakMap()
-        self._strangers: WeakMap[None] = WeakMap()  # No watch has their weights.
+        self._strangers: WeakMap[int] = WeakMap()  # No watch has any of their so many weights.
+        self._latest = 0  # The id of the watch that last opened, or last had an update.
         self._first: Callable[[Any], object] | None = None
         self._hooks: contextlib.ExitStack | None = None
 
@@ -56,8 +57,8 @@ class _Adopter:
         keys: set[int] = set()
         updates.model.on_change.append(functools.partial(self._index, updates, keys))
         try:
-            self._by_watch[id(updates.watch)] = updates
-            self._strangers.clear()
+            self._latest = id(updates.watch)
+            self._by_watch[self._latest] = updates
             self._index(updates, keys)
             self._update_hooks()
             yield
@@ -67,9 +68,11 @@ class _Adopter:
             self._update_hooks()
 
     def _index(self, updates: Updates, keys: set[int]) -> None:
-        """`keys` are those that the watch had, and become those that it has."""
+        """`keys` has the ids that the index holds for the watch. This brings both up to date."""
         new = updates.model.parameter_ids() if id(updates.watch) in self._by_watch else set()
         with self._lock:
+            if new - keys:
+                self._strangers.clear()
             for key in keys - new:
                 if self._by_parameter.get(key) is updates:
                     del self._by_parameter[key]
@@ -92,9 +95,10 @@ class _Adopter:
         """The watch that has most of the optimizer's trained weights."""
         trained = [x for x in parameters_in(optimizer) if x.requires_grad]
         shares = self._shares_of(trained)
-        if shares.total() < len(trained):  # A model that has just run may have new parameters.
-            for updates in self.in_training():
-                updates.model.survey()
+        if shares.total() < len(trained):  # A model that is in use may have new parameters.
+            for updates in {*self.in_training(), self._by_watch.get(self._latest)}:
+                if updates is not None:
+                    updates.model.survey()
             shares = self._shares_of(trained)
         return shares.most_common(1)[0][0] if shares else None
 
@@ -118,13 +122,15 @@ class _Adopter:
             return []
         if self._first is not None:
             self._first(optimizer)
-        if not self._open_owners(optimizer) and optimizer not in self._strangers:
+        count = sum(len(group["params"]) for group in optimizer.param_groups)
+        if not self._open_owners(optimizer) and self._strangers.get(optimizer) != count:
             if (best := self.best_for(optimizer)) is None:
-                self._strangers[optimizer] = None
+                self._strangers[optimizer] = count
             else:
                 self.give(optimizer, best)
         for owner in (owners := self._open_owners(optimizer)):
             owner.add(optimizer)  # A second call of `__init__` takes its hooks off.
+            self._latest = id(owner.watch)
         return owners
 
 

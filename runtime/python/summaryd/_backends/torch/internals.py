@@ -296,17 +296,18 @@ def import_compiler() -> None:
     import torch._dynamo  # noqa: F401
 
 
-def eagerly() -> Any:
-    """A context in which compiled code runs eagerly. It does not import the compiler."""
+def _eagerly() -> Any:
     eval_frame: Any = sys.modules.get("torch._dynamo.eval_frame")
     if eval_frame is None:
         return contextlib.nullcontext()
     if hasattr(torch.compiler, "set_stance"):
         return torch.compiler.set_stance("force_eager")
-    from unittest import mock
-
     # In 2.5, a compiled function turns the compiler on through this.
-    return mock.patch.object(eval_frame, "_maybe_set_eval_frame", lambda callback: None)
+    return patches.Patch(eval_frame, "_maybe_set_eval_frame", lambda callback: None)
+
+
+# A context in which compiled code runs eagerly, in all threads. It does not import the compiler.
+eagerly = patches.Shared(lambda: [_eagerly()])
 
 
 def keep_in_order(op: Any) -> None:
@@ -374,18 +375,14 @@ def cell_of_step(optimizer: Any) -> CellType:
     raise TypeError(f"the step of {type(optimizer).__name__} has no hooks")
 
 
-def is_in_outer_step(hook: FrameType | None, optimizer: Any) -> bool:
-    """Whether the optimizer's hook was called by a `step` that runs inside another of its own."""
-    for base in type(optimizer).__mro__[1:]:
-        if getattr(base.__dict__.get("step"), "hooked", False):
-            break
-    else:
-        return False
-    steps = 0
-    while hook is not None:
-        steps += hook.f_code is _STEP_WRAPPER and hook.f_locals["self"] is optimizer
-        hook = hook.f_back
-    return steps > 1
+def stepping_optimizers(frame: FrameType | None) -> list[Any]:
+    """Those whose `step` is running in the frame or its callers, from the innermost outwards."""
+    found = []
+    while frame is not None:
+        if frame.f_code is _STEP_WRAPPER:
+            found.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return found
 
 
 def kernel_of(op: Any) -> Any:
@@ -396,6 +393,13 @@ def kernel_of(op: Any) -> Any:
 def schema_of(op: Any) -> Any:
     """None for a higher-order op."""
     return getattr(op, "_schema", None)
+
+
+def tensor_places(op: Any) -> list[int]:
+    """The places of the arguments that must be tensors, for which a number cannot stand."""
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return []
+    return [at for at, x in enumerate(op._schema.arguments) if str(x.type) == "Tensor"]
 
 
 def let_higher_order_ops_pass(mode_class: Any) -> None:

@@ -136,7 +136,7 @@ class Isolated(ops.OpTracer):
         with self._undo as undo:
             undo.callback(evidence.set_rng_states, evidence.rng_states(devices))
             undo.enter_context(quiet.quietly())
-            undo.enter_context(internals.eagerly())
+            undo.enter_context(internals.eagerly)
             undo.enter_context(internals.without_dispatch_modes())  # One may count the job's ops.
             # The backward pass then runs on this thread, which is the one that is muted.
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))

@@ -29,7 +29,7 @@ class LiveFinder(ops.GuardedTracer, Finder):
         self._flagged: dict[Check, tuple[Origin | None, int]] = {}
         internals.import_compiler()  # The job may compile later.
         # Left to skip a frame by itself, the compiler would raise under fullgraph=True.
-        watch.undo.enter_context(internals.eagerly())
+        watch.undo.enter_context(internals.eagerly)
         self.__enter__()
         watch.undo.callback(internals.remove_dispatch_mode, self)
 

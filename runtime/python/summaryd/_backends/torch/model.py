@@ -137,11 +137,6 @@ class Model:
         weight = self._weights_by_id.get(id(tensor))
         return weight if weight is not None and weight.look_up() is tensor else None
 
-    def count_of(self, parameters: list[Tensor]) -> int:
-        """How many of those are the model's."""
-        known = self._weights_by_id
-        return sum(id(x) in known and self.weight_of(x) is not None for x in parameters)
-
     def weights_of(self, optimizer: Any) -> Weights:
         """For one of `optimizers()`."""
         own = parameters_in(optimizer)

@@ -56,6 +56,7 @@ class Snapshot(backend.Snapshot):
 
     def drop(self, step: TorchStep, update: Update) -> None:
         update.is_dropped = True
+        self.put_back(step)  # The job may evaluate or save before the step ends.
         for weight in parameters_in(update.optimizer):
             if weight.grad is not None:
                 step.taken_gradients.append((weight, weight.grad))

@@ -13,13 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from summaryd._backends.torch import evidence, internals
+from summaryd._backends.torch import evidence, internals, tensors
 from summaryd._backends.torch.model import Weights, parameters_in
+from summaryd._process import patches
 from summaryd._process.errors import NonFiniteError
 from summaryd._process.guard import Guard, guarded
 from summaryd._process.weak import WeakMap
 from summaryd._watch import keeping, nested
 from summaryd._watch.backend import STOPPING
+
+_SAMPLES = 8
 
 
 def is_plain(optimizer: Any) -> bool:
@@ -36,16 +39,17 @@ class Update:
     ) -> None:
         self.optimizer, self.slot, self.weights, self.source = optimizer, slot, weights, source
         self.is_dropped = False
-        self.versions: list[int | None] | None = None  # Of the weights, if `step` can be left.
+        self.before: _Before | None = None  # Set if `step` can be left from inside its closure.
         self.has_moved_weights = False  # Before a run of its closure, as L-BFGS and SAM do.
 
     @property
     def can_leave(self) -> bool:
-        return self.versions is not None
+        """If not, the step goes on with no gradients, and moves its weights back by itself."""
+        return self.before is not None and (self.before.is_deep or not self.has_moved_weights)
 
     def note_closure(self, is_again: bool) -> None:
-        if self.can_leave:
-            self.has_moved_weights |= is_again or self.versions != _versions_in(self.optimizer)
+        if self.before is not None:
+            self.has_moved_weights |= is_again or self.before.have_weights_moved()
 
 
 class Dropped(BaseException):
@@ -63,12 +67,16 @@ class _Before:
         self._optimizer, self.is_deep = optimizer, deep
         self._groups = [(group, dict(group)) for group in optimizer.param_groups]
         self._weights = [(x, x.detach().clone()) for x in parameters_in(optimizer) * deep]
+        self._sample = _sample_of(optimizer)
         self._states = {
             key: {name: _copy_of(x, deep) for name, x in state.items()}
             if isinstance(state, dict)
             else state
             for key, state in optimizer.state.items()
         }
+
+    def have_weights_moved(self) -> bool:
+        return not all(map(torch.equal, self._sample, _sample_of(self._optimizer)))
 
     def put_back(self) -> None:
         for weight, old in self._weights:
@@ -84,8 +92,11 @@ def _copy_of(value: Any, deep: bool) -> Any:
     return copy.copy(value) if type(value) is list else value
 
 
-def _versions_in(optimizer: Any) -> list[int | None]:
-    return list(map(internals.version_of, parameters_in(optimizer)))
+def _sample_of(optimizer: Any) -> list[Tensor]:
+    """A few values of a few weights. A write through `.data` would not show in their versions."""
+    trained = [x for x in parameters_in(optimizer) if x.requires_grad and tensors.has_memory(x)]
+    some = trained[:: len(trained) // _SAMPLES + 1]
+    return [internals.local_part(x.detach()).flatten()[:_SAMPLES].clone() for x in some]
 
 
 class Stopper:
@@ -93,51 +104,64 @@ class Stopper:
         self.guard = guard
         # The optimizers that have been seen to run their closure before they change anything.
         self._patient: WeakMap[bool] = WeakMap()
+        self._results: WeakMap[Any] = WeakMap()  # What each one's last step returned.
+        self._patches: WeakMap[patches.Patch] = WeakMap()
 
-    def prepare(self, update: Update) -> None:
+    def withdraw(self, optimizer: Any) -> None:
+        """Takes off the patch of an earlier call, which an error may have kept from reaching it."""
+        if (patch := self._patches.pop(optimizer, None)) is not None:
+            patch.undo()
+
+    def prepare(self, update: Update, has_closure: bool) -> None:
         """For a hook before `step`. The patch takes itself off when that call reaches it."""
+        own = update.optimizer
+        self.withdraw(own)
+        if not (has_closure or update.is_dropped or self._results.get(own, True) is not None):
+            return
 
         def step(original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if optimizer is not update.optimizer:
+            if optimizer is not own:
                 return original(optimizer, *args, **kwargs)
             patch.undo()
-            if update.is_dropped:
-                return None
-            before = self._keep(update)
+            if update.is_dropped:  # The job may unpack the result.
+                return self._results.get(own)
+            if has_closure:
+                self._keep(update)
             try:
                 result = original(optimizer, *args, **kwargs)
             except Dropped as dropped:
-                self._put_back(update, before)
+                self._put_back(update)
                 return dropped.loss
             except NonFiniteError:
-                self._put_back(update, before)
+                self._put_back(update)
                 raise
-            self._note_habit(update)
+            self._note_habit(update, None if has_closure else result)
             return result
 
-        patch = internals.wrap(internals.cell_of_step(update.optimizer), "cell_contents", step)
+        cell = internals.cell_of_step(own)
+        patch = self._patches[own] = internals.wrap(cell, "cell_contents", step)
 
     @internals.outside_compiler
     @guarded(STOPPING)
-    def _keep(self, update: Update) -> _Before:
+    def _keep(self, update: Update) -> None:
         optimizer = update.optimizer
         deep = not self._patient.get(optimizer, False)
         if deep:
             held = [*parameters_in(optimizer), *nested.find(optimizer.state, Tensor)]
             deep = sum(map(evidence.size_of, held)) <= keeping.FOR_TRAINING.limit
-        before = _Before(optimizer, deep)
-        update.versions = _versions_in(optimizer)
-        return before
+        update.before = _Before(optimizer, deep)
 
     @internals.outside_compiler
     @guarded(STOPPING)
-    def _put_back(self, update: Update, before: _Before) -> None:
-        before.put_back()
-        if update.has_moved_weights and not before.is_deep:
-            raise RuntimeError(f"{type(update.optimizer).__name__} had moved the weights already")
+    def _put_back(self, update: Update) -> None:
+        if update.before is not None:
+            update.before.put_back()
 
     @internals.outside_compiler
     @guarded(STOPPING)
-    def _note_habit(self, update: Update) -> None:
-        may_move = update.has_moved_weights or isinstance(update.optimizer, torch.optim.LBFGS)
-        self._patient[update.optimizer] = self._patient.get(update.optimizer, True) and not may_move
+    def _note_habit(self, update: Update, result: Any) -> None:
+        optimizer = update.optimizer
+        self._results[optimizer] = nested.replace(Tensor.detach, result, Tensor)
+        if update.before is not None:
+            may_move = update.has_moved_weights or isinstance(optimizer, torch.optim.LBFGS)
+            self._patient[optimizer] = self._patient.get(optimizer, True) and not may_move

@@ -71,8 +71,11 @@ class Updates:
         return slot
 
     def remove_hooks(self) -> None:
-        for handles in list(self._handles.values()):
-            for handle in handles:
+        """A running step would fail if its hooks changed, so ours stay there, and do nothing."""
+        running = set(map(id, internals.stepping_optimizers(sys._getframe())))
+        for optimizer, handles in list(self._handles.items()):
+            self._stopper.withdraw(optimizer)
+            for handle in handles if id(optimizer) not in running else ():
                 handle.remove()
         self._handles.clear()
 
@@ -91,12 +94,11 @@ class Updates:
             return None
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
         if not callable(closure):
+            self._check_given_loss(args[1:], kwargs)
             self._take_turn(update)
-            if update.is_dropped:
-                self._prepare_to_stop(update)
+            self._prepare_to_stop(update, has_closure=False)
             return None
-        if self.watch.options.stops_updates:
-            self._prepare_to_stop(update)
+        self._prepare_to_stop(update, has_closure=True)
         watched = self._watched_closure(update, closure)
         if len(args) > 1:
             return (args[0], watched, *args[2:]), kwargs
@@ -112,13 +114,25 @@ class Updates:
             if watch.options.stops_updates:
                 warn_once("a watch cannot stop an update in a CUDA graph")
             return None
-        if internals.is_in_outer_step(frame, optimizer):  # A subclass has called its base's step().
+        outer = internals.stepping_optimizers(frame)[1:]
+        if any(x is optimizer for x in outer):  # A subclass has called its base's step().
             return None
         weights = self.model.weights_of(optimizer)
         update = Update(optimizer, self.slot_of(optimizer), weights, ops.source_of(frame))
-        if self.turns is not None:
-            self.turns.before_update(update.slot)
+        if self._takes_turns(outer):
+            self.turns.before_update(update.slot)  # type: ignore[union-attr]
         return update
+
+    def _takes_turns(self, outer: list[Any]) -> bool:
+        """An update inside another's step is checked, but it is a part of that one's turn."""
+        return self.turns is not None and not any(x in self._handles for x in outer)
+
+    @guarded(_UPDATES)
+    def _check_given_loss(self, args: Any, kwargs: Any) -> None:
+        """An optimizer that is given the loss may compute the gradients itself."""
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, Tensor) and value.grad_fn is not None and value.numel() == 1:
+                self.watch.check_losses(value)
 
     def _take_turn(self, update: Update) -> None:
         self.watch.before_update(update)
@@ -170,9 +184,9 @@ class Updates:
         self.watch.step.pause_tape()
 
     @guarded(STOPPING)
-    def _prepare_to_stop(self, update: Update) -> None:
-        if not is_plain(update.optimizer):
-            self._stopper.prepare(update)
+    def _prepare_to_stop(self, update: Update, has_closure: bool) -> None:
+        if self.watch.options.stops_updates and not is_plain(update.optimizer):
+            self._stopper.prepare(update, has_closure)
 
     def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if self._note_end(optimizer, sys._getframe(1)) and self.turns is not None:
@@ -183,7 +197,8 @@ class Updates:
         watch = self.watch
         if not watch.is_open or _native.is_replaying() or self.model.in_capture():
             return False
-        if internals.is_in_outer_step(frame, optimizer):
+        outer = internals.stepping_optimizers(frame)[1:]
+        if any(x is optimizer for x in outer):
             return False
         watch.after_update()
         watch.step.return_gradients()
@@ -191,4 +206,4 @@ class Updates:
         watch.step.phase = Phase.INPUT
         if watch.step.tape is not None:
             watch.step.tape.note_update()
-        return True
+        return self._takes_turns(outer)
