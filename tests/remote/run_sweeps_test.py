@@ -78,6 +78,40 @@ SCRIPTS = {
         """,
         [(2, 2)],
     ),
+    "a GAN in a list": (
+        """
+        models = [network(), nn.Linear(1, 1)]
+        optimizers = list(map(sgd, models))
+        for scale in (1, 1, float("nan"), 1):
+            fake = models[0](torch.rand(8, 4) * scale)
+            for optimizer, x in ((optimizers[1], fake.detach()), (optimizers[0], fake)):
+                optimizer.zero_grad(), models[1](x).sum().backward(), optimizer.step()
+        """,
+        [(2, 2)],
+    ),
+    "a temperature with an optimizer of its own": (
+        """
+        temperature = torch.zeros(1, requires_grad=True)
+        optimizer, other = sgd(model := network()), torch.optim.SGD([temperature], 0.01)
+        for step in range(4):
+            fit(model, [optimizer], bad=0 if step == 3 else None, steps=1)
+            if step < 3:
+                temperature.exp().backward(), other.step()
+        """,
+        [(3, 1)],
+    ),
+    "optimizers inside another": (
+        """
+        class Both(torch.optim.Optimizer):
+            def __init__(self, model):
+                super().__init__(model.parameters(), {})
+                self.inner = [sgd(model[0]), sgd(model[1:])]
+            def step(self):
+                return [x.step() for x in self.inner]
+        fit(model := network(), [Both(model)], bad=3)
+        """,
+        [(3, 1)],
+    ),
     "a call in a DataLoader's worker": (
         """
         optimizer = sgd(model := network())

@@ -47,7 +47,9 @@ class _Placed:
 
 
 class _Thread(threading.local):
-    last_loss: weakref.ref[Tensor] | None = None  # It has been checked, or is one scaled.
+    last_loss: weakref.ref[Tensor] | None = (
+        None  # The last that was checked, or a scaler's form of it.
+    )
     latest: _Placed | None = None  # The watch that it last started or updated.
 
     def __init__(self) -> None:
@@ -125,20 +127,20 @@ class Script:
     def _forget(self, placed: _Placed) -> None:
         """For a watch that has closed. Its writer may have, and the script may train on."""
         del self._placed[placed.loop.updates]
-        self._next_steps.update(dict.fromkeys(placed.alive(), placed.loop.next_step))
+        self._next_steps.update((one, placed.loop.next_step) for one in placed.alive())
         for module in (x for model in placed.alive() for x in model.modules()):
             self._modules.add(module)
 
     def _joins_a_watch(self, optimizer: Any) -> bool:
         """Whether an open watch has the optimizer's model: one of ours, or one of the script's."""
         self._new.pop(optimizer, None)
-        self._by_optimizer[optimizer], trained = None, trained_by([optimizer])
-        best = adopter.best_for(optimizer)
+        trained, best = trained_by([optimizer]), adopter.best_for(optimizer)
         placed = self._placed.get(best)
         if best is None or placed is None:
             # Keras's callback watches a model on PyTorch without this backend's hooks.
             is_the_scripts = best is not None or any(map(watch_of, self._modules.holding(trained)))
             if is_the_scripts:
+                self._by_optimizer[optimizer] = None
                 self._announce("", Options())
             return is_the_scripts
         rest = {id(x) for x in parameters_in(optimizer) if best.model.weight_of(x) is None}
@@ -149,11 +151,14 @@ class Script:
         return True
 
     def _start(self, optimizers: list[Any], hints: list[nn.Module], is_late: bool) -> None:
+        if trains_with_others := not is_late and self._give_up_first_step(optimizers, hints):
+            optimizers += self._new
+            self._new.clear()
         trained, best = trained_by(optimizers), adopter.best_for(optimizers[0])
         shared = self._placed[best].alive() if best in self._placed else []
         models = self._modules.holding(trained, [*hints, *shared])
         # Models that the script has in variables train together, as those of a GAN do. Those that
-        # it has only in a list are a sweep, and each gets a watch of its own.
+        # it has only in a list may be a sweep, so each gets a watch of its own.
         others = set().union(*self._new.values())
         others |= self._modules.ids_with_gradients() if is_late else set()
         names = torch_models.names_of_models() if others or len(models) > 1 else {}
@@ -162,7 +167,7 @@ class Script:
             models += [x for x in self._modules.holding(others - own) if id(x) in names]
         own = trained.union(*map(internals.parameter_ids, models))
         for optimizer, ids in list(self._new.items()):
-            if not own.isdisjoint(ids) or not (models or self._modules.holding(ids)):
+            if not own.isdisjoint(ids) or not self._modules.holding(ids):
                 optimizers.append(optimizer)
                 del self._new[optimizer]
 
@@ -172,17 +177,38 @@ class Script:
         options = dataclasses.replace(options, scaler=trainer and trainer.scaler)
         loop = TorchLoop(model, optimizers, options)
         if loop.updates is None:
+            self._by_optimizer.update((one, None) for one in optimizers)
             return
-        loop.watch.ends_with(models or optimizers)
-        loop.watch.step.is_partial = is_late
-        loop.watch.numbers.shift(max((self._next_steps.get(one, 0) for one in models), default=0))
-        loop.updates.turns = turns = Turns(loop.watch, loop.updates, trainer)
-        placed = self._thread.latest = _Placed(loop, turns, list(map(weakref.ref, models)))
-        self._placed[loop.updates] = placed
-        loop.watch.undo.callback(self._forget, placed)
-        self._by_optimizer.update(dict.fromkeys(optimizers, placed))
+        try:
+            loop.watch.ends_with(models or optimizers)
+            loop.watch.step.is_partial = is_late or trains_with_others
+            loop.watch.numbers.shift(max((self._next_steps.get(x, 0) for x in models), default=0))
+            loop.updates.turns = turns = Turns(loop.watch, loop.updates, trainer)
+            placed = self._thread.latest = _Placed(loop, turns, list(map(weakref.ref, models)))
+            self._placed[loop.updates] = placed
+            loop.watch.undo.callback(self._forget, placed)
+        except BaseException:  # Such as a Ctrl-C. The next update starts a watch again.
+            loop.watch.close()
+            raise
+        self._by_optimizer.update((one, placed) for one in optimizers)
         self._modules.remove(model)
         self._announce(_describe(model, len(models), optimizers), options)
+
+    def _give_up_first_step(self, optimizers: list[Any], hints: list[nn.Module]) -> bool:
+        """A model that is called before the last one has had any update trains together with it.
+
+        Closes that one's watch, and adds its optimizers and its models to the lists.
+        """
+        placed = self._thread.latest
+        if placed is None or (updates := placed.loop.updates) not in adopter.in_training():
+            return False
+        watch = placed.loop.watch
+        if updates is None or watch.numbers.count or watch.step.updated_at or watch.step.bad:
+            return False
+        optimizers += updates.model.optimizers()
+        hints += placed.alive()
+        watch.close()
+        return True
 
     @guarded(_LOSSES)
     def _note_losses(self, value: Any) -> None:
