@@ -1,10 +1,14 @@
 // Callbacks in which a Python frame of ours would change what the job sees.
+#include <array>
 #include <memory>
 
+#include "absl/cleanup/cleanup.h"
 #include "runtime/python/binding.h"
 
 namespace summaryd::python {
 namespace {
+
+thread_local int relays_running = 0;
 
 // The callback of a PyTorch mode. It runs the job's op with no Python frame of ours above it, so a
 // warning from the op keeps the job's own file and line.
@@ -24,6 +28,8 @@ nb::object Relay(nb::handle mode, nb::handle function, nb::handle /*types*/, nb:
     return nb::steal(result);
   };
 
+  ++relays_running;
+  const absl::Cleanup leave = [] { --relays_running; };
   const nb::tuple args(given_args);
   const nb::dict kwargs = given_kwargs.is_none() ? nb::dict() : nb::cast<nb::dict>(given_kwargs);
   if (nb::borrow<nb::set>(mode.attr(kIgnored)).contains(function))
@@ -42,6 +48,29 @@ nb::object Relay(nb::handle mode, nb::handle function, nb::handle /*types*/, nb:
   return after.is_none() ? result : UnlessExiting([&] { return after(result, nb::none()); });
 }
 
+// Returns a descriptor that binds Relay to a mode. The look-up runs no Python code, since PyTorch
+// turns a Ctrl-C there into an error of its own. torch.compile does not use the class's slot, and
+// traces the `__get__` in its dict, which is `get_for_compiler`.
+nb::object RelayMethod(nb::handle get_for_compiler) {
+  static const nb::handle kRelay =
+      nb::cpp_function(Relay, nb::arg("mode"), nb::arg("function"), nb::arg("types"),
+                       nb::arg("args") = nb::tuple(), nb::arg("kwargs") = nb::none())
+          .release();
+  static const nb::handle kMethodType =
+      nb::object(nb::module_::import_("types").attr("MethodType")).release();
+  const descrgetfunc bind = [](PyObject* /*self*/, PyObject* mode, PyObject* /*kind*/) {
+    if (mode == nullptr) return kRelay.inc_ref().ptr();
+    return PyObject_CallFunctionObjArgs(kMethodType.ptr(), kRelay.ptr(), mode, nullptr);
+  };
+  std::array<PyType_Slot, 2> slots{{{Py_tp_descr_get, reinterpret_cast<void*>(bind)}, {}}};
+  PyType_Spec spec{"summaryd.RelayMethod", 0, 0, Py_TPFLAGS_DEFAULT, slots.data()};
+  const nb::object kind = nb::steal(PyType_FromSpec(&spec));
+  if (!kind) throw nb::python_error();
+  nb::steal(PyObject_GenericGetDict(kind.ptr(), nullptr))["__get__"] = get_for_compiler;
+  PyType_Modified(reinterpret_cast<PyTypeObject*>(kind.ptr()));
+  return kind();
+}
+
 // For a weak reference's callback, whose exceptions Python drops. The handlers of waiting signals
 // run first, and what one raises is raised again in the next Python code of the main thread.
 void CallPastSignals(nb::handle function, nb::handle argument) {
@@ -58,9 +87,9 @@ void CallPastSignals(nb::handle function, nb::handle argument) {
 }  // namespace
 
 void DefineRelay(nb::module_& module) {
+  module.def("is_in_relay", [] { return relays_running > 0; });
   DefineFunction(module, "call_past_signals", CallPastSignals);
-  module.def("relay", Relay, nb::arg("mode"), nb::arg("function"), nb::arg("types"),
-             nb::arg("args") = nb::tuple(), nb::arg("kwargs") = nb::none());
+  DefineFunction(module, "relay_method", RelayMethod);
 }
 
 }  // namespace summaryd::python

@@ -346,6 +346,12 @@ def test_transforms_and_fake_tensors_fail_no_check(box, writer):
     assert incidents(box, writer) == []
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_function_with_a_constant_can_be_traced_while_ops_are_checked(writer):
+    with summaryd.watch(net(), ops=True):
+        assert torch.jit.trace(lambda x: x * 2, torch.ones(1))(torch.ones(1)) == 2
+
+
 def test_a_mode_of_ours_is_looked_up_with_no_python_code():
     """PyTorch turns a Ctrl-C in that look-up into an error of its own."""
     mode, calls = modes._FunctionMode(), []
@@ -353,6 +359,17 @@ def test_a_mode_of_ours_is_looked_up_with_no_python_code():
     callback = mode.__torch_function__
     sys.setprofile(None)
     assert callback.__self__ is mode and "call" not in calls
+
+
+def test_a_replay_survives_an_interrupt_that_leaves_its_mode_off_the_stack(box, writer):
+    model = net(length=length)
+    watch = summaryd.watch(model, optimizer := sgd(model))
+    output = model(data()[0])
+    torch._C._pop_torch_function_stack()
+    del output
+    for x in data(0.0)[: BAD + 1]:
+        watch.step(one_step(model, optimizer, x))
+    assert op_found(box, writer) == (BAD, "sqrt", "reproduced")
 
 
 def test_a_ctrl_c_while_a_model_is_freed_reaches_the_job(writer, no_collector):
@@ -657,3 +674,92 @@ def test_an_optimizer_without_hooks_is_guarded(writer, kind):
             optimizer.__init__(model.parameters(), lr=0.01)
         watch.step(one_step(model, optimizer, x))
     assert watch.skipped == 1 and all(x.isfinite().all() for x in model.parameters())
+
+
+class Shifting(torch.optim.Optimizer):
+    """From the bad step on, it runs its closure at other weights, as SAM does."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {})
+        self.steps = 0
+
+    def step(self, closure):
+        weights, scale = self.param_groups[0]["params"], 2 if self.steps >= BAD else 1
+        self.steps += 1
+        for x in weights:
+            x.data.mul_(scale)
+        closure()
+        for x in weights:
+            x.data.div_(scale).sub_(0 if x.grad is None else 0.01 * x.grad)
+
+
+def test_weights_that_were_moved_for_a_closure_are_moved_back(writer):
+    model = net()
+    watch = summaryd.watch(model, optimizer := Shifting(model.parameters()), on_nonfinite="skip")
+    for x in data(math.nan)[: BAD + 1]:
+        before = copy.deepcopy(model.state_dict())
+        optimizer.zero_grad(), optimizer.step(lambda x=x: squared(model(x)).backward())
+        watch.step()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+class FromLoss(torch.optim.Optimizer):
+    def step(self, loss):
+        weights = self.param_groups[0]["params"]
+        for x, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+            x.data -= 0.01 * gradient
+        return loss, 0.01
+
+
+def test_an_optimizer_that_takes_the_loss_and_returns_a_pair_is_stopped(writer):
+    model = net()
+    watch = summaryd.watch(
+        model, optimizer := FromLoss(model.parameters(), {}), on_nonfinite="skip"
+    )
+    for x in data(math.nan):
+        _, rate = optimizer.step(squared(model(x)))
+        watch.step()
+    assert (watch.skipped, rate) == (1, 0.01) and model.fc.weight.isfinite().all()
+
+
+def test_an_error_in_a_later_hook_does_not_drop_the_next_update(writer):
+    model = net()
+    watch = summaryd.watch(
+        model, optimizer := FromLoss(model.parameters(), {}), on_nonfinite="skip"
+    )
+    with optimizer.register_step_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        optimizer.step(squared(model(data(math.nan)[BAD])))
+    watch.step()
+    before = model.fc.weight.clone()
+    optimizer.step(squared(model(data()[0])))
+    assert not torch.equal(before, model.fc.weight)
+
+
+@pytest.mark.parametrize("kind", ["steps second", "has a closure", "gains a group"])
+def test_an_optimizer_of_a_new_head_is_guarded(writer, kind):
+    model, stray = net(), torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.01)
+    watch = summaryd.watch(model, body := sgd(model.fc), on_nonfinite="skip")
+    watch.step(one_step(model, body, data()[0])), stray.step()
+    model.head = nn.Linear(4, 1)
+    stray.add_param_group({"params": list(model.head.parameters())})
+    head = stray if kind == "gains a group" else sgd(model.head)
+    run = functools.partial(one_step, model, body, data(math.nan)[BAD])
+    head.step(run) if kind == "has a closure" else (run(), head.step())
+    assert model.head.weight.isfinite().all()
+
+
+def test_a_hook_of_the_jobs_may_close_the_watch(writer):
+    model = net()
+    optimizer = sgd(model)
+    optimizer.register_step_post_hook(lambda *_: watch.close())
+    watch = summaryd.watch(model, optimizer)
+    one_step(model, optimizer, data()[0])
+    assert open_watches() == []
+
+
+def test_compiled_code_is_compiled_again_whichever_watch_closes_first(writer):
+    models, graphs = [net(), net()], []
+    for watch in [summaryd.watch(model, ops=True) for model in models]:
+        watch.close()
+    torch.compile(torch.sin, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
+    assert len(graphs) == 1

@@ -1,6 +1,6 @@
 """Keeps the job's tensors alive for a replay or for evidence, within a budget of whole storages.
 
-No Python code runs here when a tensor dies, since a Ctrl-C that landed in such code would be lost.
+No Python code runs here when a tensor dies, for the reason that `_process/weak.py` gives.
 """
 
 from __future__ import annotations

@@ -55,5 +55,5 @@ def capture_modules(
             stack.enter_context(
                 module.register_forward_hook(lambda _, __, output, name=name: keep(name, output))
             )
-        stack.enter_context(internals.eagerly())
+        stack.enter_context(internals.eagerly)
         yield activations

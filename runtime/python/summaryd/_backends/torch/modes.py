@@ -1,7 +1,7 @@
 """PyTorch's modes, set up so that they leave the job's warnings where they were.
 
-A mode's callback is `_native.relay`, which calls the mode's `before` and then runs the op. This
-file also has each thread's function mode, which shows the torch functions to that thread's tapes.
+A mode's callback is in relay.cc. It calls the mode's `before`, and then runs the op. This file
+also has each thread's function mode, which shows the torch functions to that thread's tapes.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType, FrameType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
 import torch
@@ -27,7 +27,7 @@ After = Callable[[Any, BaseException | None], Any]
 # What the relay is to call, with which args and kwargs, and what it calls afterwards.
 Plan = tuple[Any, tuple[Any, ...], dict[str, Any], After | None]
 
-_MAX_TAPES = 4  # That record on one thread at once. Each adds to the cost of every function.
+_MAX_TAPES = 4  # For one thread. Each tape adds to the cost of every function.
 _RECORDING = "the calls that compute a loss are no longer recorded for a replay"
 _PROPERTIES = """
     _base _version device dtype grad grad_fn is_cpu is_cuda is_leaf is_meta is_nested is_sparse
@@ -43,20 +43,14 @@ def _pass_on(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> A
     return function(*args, **(kwargs or {}))
 
 
-class _Callback(property):
-    """Binds the relay to a mode with no Python code: PyTorch cannot take a Ctrl-C at that point."""
-
-    # The compiler cannot trace C++. It reads this attribute, which the interpreter does not.
-    fget = staticmethod(lambda mode: _pass_on)
-
-    def __init__(self) -> None:
-        super().__init__(functools.partial(MethodType, _native.relay))
+# The compiler cannot trace C++, so it gets a function of Python.
+_CALLBACK = _native.relay_method(lambda descriptor, mode, kind=None: _pass_on)
 
 
 class DispatchMode(internals.DispatchMode):  # type: ignore[misc]
     """A subclass defines `before`, which takes an op with its args and kwargs, and gives a Plan."""
 
-    __torch_dispatch__ = _Callback()
+    __torch_dispatch__ = _CALLBACK
     ignored: set[Any] = set()  # noqa: RUF012
 
     def __init__(self) -> None:
@@ -81,7 +75,7 @@ class Tape(Protocol):
 
 
 class _FunctionMode(torch.overrides.TorchFunctionMode):
-    __torch_function__: Any = _Callback()
+    __torch_function__: Any = _CALLBACK
     # These compute nothing that a loss could depend on, so the relay runs them with no Python.
     ignored = {getattr(Tensor, name).__get__ for name in _PROPERTIES} | {
         getattr(Tensor, name) for name in _QUESTIONS
@@ -166,7 +160,10 @@ _thread = _Thread()
 
 def is_in_function() -> bool:
     """Whether a recorded function is running on this thread, as `backward` may be."""
-    return _thread.mode.is_in_function
+    mode = _thread.mode
+    if mode.is_in_function and not _native.is_in_relay():  # A Ctrl-C has left it off the stack.
+        mode.is_on = False
+    return mode.is_in_function
 
 
 def add(tape: Tape) -> None:

@@ -57,6 +57,7 @@ class Op(NamedTuple):
     is_multi_tensor: bool
     is_view: bool
     changes_shape: bool  # In place, as `squeeze_` does. It writes no value.
+    tensor_places: list[int]
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         return {**dict(zip(self.arguments, args, strict=False)), **kwargs}
@@ -90,6 +91,7 @@ def describe(func: Any) -> Op:
         is_multi_tensor="_foreach_" in full_name or "_fused_" in full_name,
         is_view=func.is_view or name.startswith(_UNDECLARED_VIEWS),
         changes_shape=torch.Tag.inplace_view in func.tags,
+        tensor_places=internals.tensor_places(func),
     )
 
 
@@ -100,8 +102,7 @@ class OpTracer(modes.DispatchMode):
         super().__init__()
         self.origins = TorchOrigins(site_of)
         # For each autograd node: its number, and its forward op.
-        self._numbers: list[int] = []
-        self._forward: list[ForwardOp] = []
+        self._nodes: list[tuple[int, ForwardOp]] = []
         self._outer_node = internals.running_node()  # A hook may update during the backward pass.
 
     def running_node(self) -> Any:
@@ -111,7 +112,7 @@ class OpTracer(modes.DispatchMode):
 
     def reset(self) -> None:
         self.origins.forget()
-        self._numbers, self._forward = [], []
+        self._nodes = []
 
     def is_paused(self) -> bool:
         return False
@@ -132,6 +133,9 @@ class OpTracer(modes.DispatchMode):
         if internals.schema_of(func) is None:
             return kernel, args, kwargs, None
         op = describe(func)
+        for at in op.tensor_places:  # A mode is given a traced graph's constants as numbers.
+            if at < len(args) and isinstance(args[at], (int, float)):
+                args = (*args[:at], torch.tensor(args[at]), *args[at + 1 :])
         place, forward = self._locate(op.name)
         if op.is_view or op.changes_shape:
             self._note_node(place, None)
@@ -185,22 +189,21 @@ class OpTracer(modes.DispatchMode):
         # A checkpoint runs forward code within the backward pass, with gradients on.
         if node is None or (torch.is_grad_enabled() and place.module is not None):
             return place, None
-        index = bisect.bisect_right(self._numbers, internals.number_of(node)) - 1
+        index = bisect.bisect_right(self._nodes, internals.number_of(node), key=lambda x: x[0]) - 1
         if index < 0 or "AccumulateGrad" in node.name():
             return place._replace(module=None, phase=Phase.BACKWARD), None
-        forward, function = self._forward[index], internals.custom_function_of(node)
+        forward, function = self._nodes[index][1], internals.custom_function_of(node)
         name = forward.place.op if function is None else function.__name__
         return forward.place_of_derivative(op=name, order=place.order), forward
 
     def _note_node(self, place: Place, origin: Origin | None) -> None:
         """Autograd has made the op's node just before this mode is called, if it made one."""
         number = internals.next_node_number() - 1
-        is_new = not self._numbers or number > self._numbers[-1]
+        is_new = not self._nodes or number > self._nodes[-1][0]
         if is_new and place.phase is not Phase.BACKWARD:
-            if len(self._numbers) == _MAX_NODES:  # No step has ended for long, if there are steps.
-                del self._numbers[: _MAX_NODES // 2], self._forward[: _MAX_NODES // 2]
-            self._numbers.append(number)
-            self._forward.append(ForwardOp(place, origin))
+            if len(self._nodes) == _MAX_NODES:  # No step has ended for long, if there are steps.
+                del self._nodes[: _MAX_NODES // 2]
+            self._nodes.append((number, ForwardOp(place, origin)))
 
 
 def _clone(tensor: Tensor) -> Tensor:
@@ -238,7 +241,7 @@ class GuardedTracer(OpTracer):
         if not self.is_paused():
             plan = self.guard.run(self._part, self.plan, func, args, kwargs)
         if plan is None or (finish := plan[3]) is None:
-            return internals.kernel_of(func), args, kwargs, None
+            return plan or (internals.kernel_of(func), args, kwargs, None)
 
         def after(result: Any, error: BaseException | None) -> Any:
             self.guard.run(self._part, finish, result, error)

@@ -144,7 +144,7 @@ class _Run(Isolated):
         self._model, self._recount = model, recount
         self._place = Place(None, Phase.LOSS)
         self._layers: dict[int, Layer] = {}  # By the id of the module's copy.
-        self._running: list[str] = []  # The names of the model's modules that are.
+        self._running: list[str] = []  # The names of the modules that are running, outermost first.
         self._is_tracing = False
         self._given: dict[int, tuple[Tensor, Tensor]] = {}  # By id: a tensor and its stand-in.
         self._unknown: set[int] = set()  # Storages that unrecorded code computed.
