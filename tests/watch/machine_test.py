@@ -268,3 +268,24 @@ def switching_often():
         yield
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_the_watch_that_stepped_last_gives_taps_their_step(writer):
+    first, second = Fake(writer), Fake(writer)
+    first.watch.numbers.next, second.watch.numbers.next = 10, 20
+    current_step = first.watch.port.current_step
+    assert current_step() == 20
+    first.step()
+    assert current_step() == 11
+    first.watch.close()
+    assert current_step() == 20
+
+
+def test_a_step_never_hides_the_writers_watches_from_another_thread(writer):
+    fakes, seen = [Fake(writer), Fake(writer)], set()
+    sys.setprofile(lambda *_: seen.add(len(writer._watches)))  # Wherever threads may switch.
+    try:
+        fakes[0].step()
+    finally:
+        sys.setprofile(None)
+    assert seen == {2}

@@ -87,7 +87,7 @@ class Watch:
         self._use(Backend())
         for model in self.models:
             _by_model[model] = weakref.ref(self)
-        self.is_open = True
+        self.is_open, self.stepped_at = True, _native.next_order()
         self.port.watches.append(self)
         _native.open_watch(self.port.writer)
         try:
@@ -235,7 +235,7 @@ class Watch:
         number, ended = self.numbers.end(), time.time()
         step.last_order = step.last_order or _native.next_order()
         self.begin()
-        self.port.put_last(self)
+        self.stepped_at = _native.next_order()
         may_skip = options.on_nonfinite == "skip" or options.skip_spikes
         if any(step.dropped) or (may_skip and is_due_to_log):
             self.port.add_scalars([("watch/skipped", self.skipped)], number)

@@ -27,14 +27,10 @@ class Port:
     def knows_its_rank(self) -> bool:
         return self.writer._options["rank"] is not None or _native.rank(self.writer) > 0
 
-    def put_last(self, watch: OpenWatch) -> None:
-        """Of several open watches, the one that stepped last gives taps their step."""
-        if self.watches[-1] is not watch:
-            self.watches.sort(key=lambda other: other is watch)
-
     def current_step(self) -> int:
-        if self.watches:
-            return self.watches[-1].next_step
+        """Of several open watches, the one that stepped last gives taps their step."""
+        if watches := self.watches.copy():
+            return max(watches, key=lambda watch: watch.stepped_at).next_step
         waiting = self.writer._queue.waiting_step
         return (_native.latest_step(self.writer) or 0) if waiting is None else waiting
 

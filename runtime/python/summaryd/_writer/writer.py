@@ -27,6 +27,8 @@ _keys = itertools.count()
 class OpenWatch(Protocol):
     """What a writer needs of a watch that reports to it."""
 
+    stepped_at: int  # The order at which it last ended a step, or else opened.
+
     @property
     def next_step(self) -> int: ...
     def before_flush(self, seconds: float | None) -> None: ...
@@ -438,7 +440,7 @@ class SummaryWriter(_native.Writer):
 
         deferred.collect()
         has_arrived = self._queue.wait(self, left())
-        for watch in self._watches:
+        for watch in self._watches.copy():
             watch.before_flush(left())
         seconds = left()
         return _native.flush(self, float("inf") if seconds is None else seconds) and has_arrived
