@@ -174,3 +174,9 @@ def test_the_jobs_own_error_and_a_wrong_call_pass_and_turn_nothing_off(box, writ
     with pytest.raises(TypeError, match="text"):
         watch.step("loss")
     assert raised.value is error and not watch.watch.guard.off and incidents(box, writer) == []
+
+
+def test_an_error_in_the_lookup_of_an_enum_is_not_a_signal_handlers():
+    with pytest.raises(ValueError, match="not a valid") as raised:
+        signal.Handlers(99)
+    assert not guard.is_from_signal_handler(raised.value)

@@ -113,7 +113,8 @@ def guarded(
 
 def is_from_signal_handler(error: BaseException) -> bool:
     """Python runs a handler inside whatever code it interrupts, and that may be ours."""
-    handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    installed = map(signal.getsignal, signal.valid_signals())
+    handlers = {_code_of(handler) for handler in installed if callable(handler)}
     return any(
         frame.f_code in handlers or _was_given_its_caller(frame)
         for frame, _ in traceback.walk_tb(error.__traceback__)
