@@ -90,3 +90,30 @@ def test_norms_and_histograms_come_at_their_interval(writer):
     assert logged == [(step, pytest.approx(norms[step])) for step in (0, 3, 6)]
     for tag in ("watch/weight_norm", "watch.weights/head.bias", "watch.gradients/fc.weight"):
         assert events.steps(writer.log_dir, tag) == [0, 3, 6]
+
+
+@pytest.mark.parametrize(
+    ("where", "error"),
+    [
+        ("torch.serialization._save", "TimeoutError"),
+        ("torch.serialization._open_zipfile_writer_buffer.__exit__", "KeyboardInterrupt"),
+        ("evidence.plain", "RuntimeError"),
+    ],
+)
+def test_what_a_signal_handler_raises_while_evidence_is_saved_reaches_the_job(box, where, error):
+    done = box.run(f"""
+        import gc, glob, signal, torch
+        from summaryd._backends.torch import evidence
+        def handler(number, frame):
+            raise {error}
+        signal.signal(signal.SIGUSR1, handler)
+        {where} = lambda *_: signal.raise_signal(signal.SIGUSR1)
+        model = torch.nn.Linear(2, 1)
+        watch = summaryd.watch(model, writer=summaryd.SummaryWriter("run"))
+        try:
+            watch.step(model(torch.full((2,), torch.nan)).sum())
+        except {error}:
+            print("caught", glob.glob("run/*evidence*"))
+        gc.collect()
+    """)
+    assert done.stdout == "caught []\n"

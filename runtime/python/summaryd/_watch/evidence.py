@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from summaryd import _native
+from summaryd._process.guard import is_from_signal_handler
 from summaryd._watch import activations
 from summaryd._watch.keeping import Kept
 
@@ -50,7 +51,9 @@ class Format(NamedTuple):
 def _to_array(tensor: Any) -> Any:
     try:
         return np.asarray(tensor)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError) as error:
+        if is_from_signal_handler(error):
+            raise
         return None
 
 
@@ -138,10 +141,12 @@ class Evidence:
             )
             with os.fdopen(descriptor, "wb") as file:
                 form.write(manifest, file)
-        except (OSError, RuntimeError) as error:
-            _native.warn(f"the batch of step {step} was not saved: {error}")
+        except BaseException as error:
             with contextlib.suppress(OSError):
                 os.unlink(path)
+            if not isinstance(error, (OSError, RuntimeError)) or is_from_signal_handler(error):
+                raise
+            _native.warn(f"the batch of step {step} was not saved: {error}")
             return ""
         return path
 

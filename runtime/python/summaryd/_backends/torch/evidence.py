@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterable
 from typing import IO, Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from summaryd._backends.torch import device, internals, tensors
+from summaryd._process.guard import is_from_signal_handler
 from summaryd._watch.evidence import Format
 from summaryd._writer import deferred
 
@@ -56,7 +58,9 @@ def _copy_of(value: Any) -> Any:
             copy = device.Copy(value)  # A device may hang.
             return copy.result()[0] if deferred.wait_for(copy) else None
         return plain(value)
-    except (RuntimeError, TypeError, ValueError):
+    except (RuntimeError, TypeError, ValueError) as error:
+        if is_from_signal_handler(error):
+            raise
         return None
 
 
@@ -69,7 +73,11 @@ def size_of(value: Any) -> int:
 def _write(manifest: dict[str, Any], file: IO[bytes]) -> None:
     for batch in manifest["batches"]:
         batch["rng"] = {name: _as_tensor(state) for name, state in batch["rng"].items()}
-    torch.save(manifest, file)
+    # If it is interrupted, PyTorch's writer finishes in its destructor, where an error aborts the
+    # process. So it gets a buffer that is never closed and never fails.
+    buffer = io.BytesIO()
+    torch.save(manifest, buffer)
+    file.write(buffer.getbuffer())
 
 
 FORMAT = Format(".pt", _copy_of, size_of, _write)
