@@ -11,6 +11,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import summaryd
+from summaryd._backends.torch import tensors
+from summaryd._process import guard
 from support import events
 from support.training import BAD, cause, data, incidents, net, train
 
@@ -169,3 +171,26 @@ def test_capture_sees_inside_the_transformers_fast_path():
     with torch.no_grad(), summaryd.capture(model, types=nn.Linear) as activations:
         model(data())
     assert list(activations) == ["linear1", "linear2"]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_error_in_a_hook_or_a_compiled_op_only_turns_the_tap_off(
+    box, writer, monkeypatch, is_compiled
+):
+    def double(x):
+        return summaryd.tap(x * 2, "failing", writer=writer)
+
+    def plant():
+        monkeypatch.setattr(tensors, "floats_of", lambda _: 1 / 0)
+
+    monkeypatch.setattr(guard, "is_strict", False)
+    x = torch.ones(2, requires_grad=True)
+    if is_compiled:
+        plant()
+    y = (torch.compile(double, backend="aot_eager") if is_compiled else double)(x)
+    plant()
+    y.sum().backward()
+    assert x.grad.tolist() == [2, 2]
+    told = " ".join(one["message"] for one in incidents(box, writer))
+    assert 'the tap "failing/grad" no longer checks' in told
+    assert ('the tap "failing" no longer checks' in told) == is_compiled

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,9 +25,9 @@ def eager(x: Tensor, tap: Tap, step: Any) -> None:
     if not x.requires_grad or not torch.is_grad_enabled():
         return
 
-    def on_gradient(gradient: Tensor | None) -> None:
-        if gradient is not None and not internals.is_transformed(gradient):
-            _report(gradient, tap.of_gradient(), step)
+    def on_gradient(gradient: Tensor | None, shape: torch.Size | None = None) -> None:
+        of_gradient = tap.of_gradient()
+        of_gradient.guarded(_report_gradient, gradient, shape, of_gradient, step)
 
     # A parameter outlives the step, and would otherwise gather a hook at each.
     if x.is_leaf:
@@ -43,7 +44,7 @@ def eager(x: Tensor, tap: Tap, step: Any) -> None:
     ):
         # An in-place op on a view drops the view's hooks, as after a Linear of three dimensions.
         shape = x.shape
-        _hook(base, lambda g: on_gradient(None if g is None else g.reshape(shape)))
+        _hook(base, lambda g: on_gradient(g, shape))
     else:
         _hook(x, on_gradient)
 
@@ -60,6 +61,13 @@ class _Handles(dict[str, Any]):
         return dict, ()
 
 
+def _report_gradient(
+    gradient: Tensor | None, shape: torch.Size | None, tap: Tap, step: Any
+) -> None:
+    if gradient is not None and not internals.is_transformed(gradient):
+        _report(gradient if shape is None else gradient.reshape(shape), tap, step)
+
+
 def _report(x: Tensor, tap: Tap, step: Any) -> None:
     if x.is_meta or x.is_quantized or _native.is_replaying():
         return
@@ -74,18 +82,20 @@ def _report(x: Tensor, tap: Tap, step: Any) -> None:
     call = Call.start(tap, step)
     if call is None:
         return
+
+    def on_arrival(copy: device.Copy, report: Callable[[Any], object]) -> None:
+        call.port.defer((tap.name,), copy, lambda host: tap.guarded(report, host))
+
     if values.is_cpu or values.numel() == 0:
         call.report(values if values.is_cpu else torch.zeros(0))
     elif call.needs_values:
-        call.port.defer((tap.name,), device.Copy(values), lambda host: call.report(host[0]))
+        on_arrival(device.Copy(values), lambda host: call.report(host[0]))
     elif call.shows_values and tap.histogram:
         copy = device.histogram(values, [], 0)
-        call.port.defer(
-            (tap.name,), copy, lambda host: call.report_counted(device.to_counted(host))
-        )
+        on_arrival(copy, lambda host: call.report_counted(device.to_counted(host)))
     else:
         copy = device.Copy(device.stats(values))
-        call.port.defer((tap.name,), copy, lambda host: call.report(None, device.to_stats(host[0])))
+        on_arrival(copy, lambda host: call.report(None, device.to_stats(host[0])))
 
 
 def number_of(tap: Tap) -> int:
@@ -95,7 +105,8 @@ def number_of(tap: Tap) -> int:
 def _run(x: Tensor, number: int, step: int, is_gradient: bool) -> None:
     tap = list(_compiled)[number]
     if is_gradient or not internals.in_backward():
-        _report(x, tap.of_gradient() if is_gradient else tap, None if step == _NO_STEP else step)
+        tap = tap.of_gradient() if is_gradient else tap
+        tap.guarded(_report, x, tap, None if step == _NO_STEP else step)
 
 
 @torch.library.custom_op("summaryd::tap", mutates_args=(), **internals.OUTSIDE_GRAPHS)
