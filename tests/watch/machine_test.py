@@ -13,6 +13,7 @@ import pytest
 import summaryd
 from summaryd import _native
 from summaryd._process import guard
+from summaryd._trainers.plain import Loop
 from summaryd._watch import backend
 from summaryd._watch.checks import Check, Phase, Subject
 from summaryd._watch.options import Options
@@ -289,3 +290,24 @@ def test_a_step_never_hides_the_writers_watches_from_another_thread(writer):
     finally:
         sys.setprofile(None)
     assert seen == {2}
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "summaryd._watch.nested.leaves",
+        "summaryd._watch.step.Step.let_go",
+        "summaryd._watch.watch.Watch.use_scaler",
+        "summaryd._writer.port.Port.defer",
+        "summaryd._writer.port.Port.take_logged_step",
+    ],
+)
+def test_an_error_around_a_step_or_in_closing_stays_inside(
+    box, writer, lenient, monkeypatch, where
+):
+    fake = Fake(writer)
+    with monkeypatch.context() as planted, Loop(fake.watch) as loop:
+        planted.setattr(where, lambda *_: 1 / 0)
+        loop.step(1.0)
+    (incident,) = found(box, writer)
+    assert "ZeroDivisionError" in incident["message"] and not fake.is_hooked

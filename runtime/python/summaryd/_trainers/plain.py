@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from summaryd._process.guard import EVERYTHING
 from summaryd._watch import nested
 from summaryd._watch.watch import Watch
 from summaryd._writer import arrays
@@ -51,10 +52,8 @@ class Loop:
 
     def _checked(self, losses: Any) -> Any:
         """Raises if a loss is neither an array of numbers nor a number."""
-        for name, leaf in nested.leaves(losses, "loss", object):
-            is_tensor = hasattr(leaf, "device") and not isinstance(leaf, np.ndarray)
-            if leaf is not None and not is_tensor:
-                arrays.to_floats(name, leaf)
+        for name, leaf in self.watch.guard.run(EVERYTHING, _other_than_tensors, losses) or ():
+            arrays.to_floats(name, leaf)
         return losses
 
     def close(self) -> None:
@@ -67,3 +66,11 @@ class Loop:
         self.close()
         if exc_info[0] is None:
             self.watch.raise_late_error()
+
+
+def _other_than_tensors(losses: Any) -> list[tuple[str, Any]]:
+    return [
+        (name, leaf)
+        for name, leaf in nested.leaves(losses, "loss", object)
+        if leaf is not None and (isinstance(leaf, np.ndarray) or not hasattr(leaf, "device"))
+    ]

@@ -316,6 +316,7 @@ class Watch:
     def next_step(self) -> int:
         return self.numbers.next
 
+    @guarded(EVERYTHING)
     def follow_writer(self, steps_back: int) -> None:
         """What the job has logged since the last call belongs to the step `steps_back` ago."""
         if not self.numbers.is_set and (logged := self.port.take_logged_step()) is not None:
@@ -354,7 +355,7 @@ class Watch:
     def _tell_of_failure(self, part: str, why: str) -> None:
         _native.report_unchecked(self.port.writer, part, why, self.numbers.next)
         if part in (EVERYTHING, FINDING):
-            self.step.let_go()
+            self.guard.attempt(part, self.step.let_go)
 
     def raise_late_error(self) -> None:
         """For a watch that has closed, and so has no next step in which to raise."""
@@ -374,10 +375,10 @@ class Watch:
             try:
                 if not is_forked:
                     self._look_at_unfinished(step)
-                    self.port.defer((), step, self._report_last)
+                    self.guard.attempt(EVERYTHING, self.port.defer, (), step, self._report_last)
             finally:
                 self._remove_hooks()
-                step.let_go()
+                self.guard.attempt(EVERYTHING, step.let_go)
                 self.step = Step()
 
     @guarded(EVERYTHING)
@@ -402,8 +403,8 @@ class Watch:
         try:
             self._judge_last(step)
         finally:
-            self.use_scaler(False)
-            _native.close_watch(self.port.writer)
+            self.guard.attempt(EVERYTHING, self.use_scaler, False)
+            self.guard.attempt(EVERYTHING, _native.close_watch, self.port.writer)
 
     @guarded(EVERYTHING)
     def _judge_last(self, step: Step) -> None:
