@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import summaryd
+from summaryd._process import guard
 from support import events
 from support.training import BAD, Apply, cause, data, incidents, net, squared
 
@@ -158,3 +159,48 @@ def test_distilgpt2_fine_tunes_with_no_alarm_and_a_planted_fault_is_found(box, w
     found = [(i["step"], i["first"]["phase"], i["first"]["name"]) for i in incidents(box, writer)]
     assert found == [(7, "forward", "transformer.h.3.mlp.act")] * faulty
     assert faulty or logged[-1] < logged[0]
+
+
+class Regression(torch.nn.Linear):
+    """Raises `error` in its third call."""
+
+    def __init__(self, error=None):
+        super().__init__(1, 1)
+        self.error, self.calls = error, 0
+
+    def forward(self, input_ids, labels):
+        self.calls += 1
+        if self.error and self.calls == 3:
+            raise self.error
+        return {"loss": squared(super().forward(input_ids) - labels)}
+
+
+@pytest.mark.parametrize(
+    ("library", "where"),
+    [
+        ("lightning", "summaryd._trainers.lightning.Lightning._holder_of_scaler"),
+        ("lightning", "summaryd._trainers.lightning.Lightning._step_of"),
+        ("lightning", "summaryd._trainers.plain_torch.TorchLoop.inputs"),
+        ("lightning", "summaryd._trainers.plain_torch.TorchLoop.loss"),
+        ("transformers", "summaryd._trainers.transformers.Transformers.calling_trainer"),
+        ("transformers", "summaryd._trainers.transformers.Transformers.hear_losses"),
+        ("transformers", "summaryd.SummaryWriter.add_scalar_dict"),
+    ],
+)
+def test_an_error_in_a_callback_stays_inside(box, writer, monkeypatch, library, where):
+    monkeypatch.setattr(guard, "is_strict", False)
+    monkeypatch.setattr(where, lambda *_: 1 / 0)
+    if library == "lightning":
+        callback = summaryd.lightning.Callback()
+        module = lightning_fit(box, as_batches(data(), data()), callback, logger=False)
+        assert module.global_step == 8
+    else:
+        assert len(transformers_train(box, Regression(), torch.ones(8, 1), torch.ones(8, 1))) == 4
+    (incident,) = incidents(box, writer)
+    assert incident["severity"] == "warning" and "ZeroDivisionError" in incident["message"]
+
+
+@pytest.mark.parametrize("library", ["lightning", "transformers"])
+def test_a_callback_refuses_a_wrong_option_at_once(library):
+    with pytest.raises(ValueError, match="on_nonfinite must be"):
+        getattr(summaryd, library).Callback(on_nonfinite="ignore")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast
 
 from summaryd._backends.floors import importing_for
+from summaryd._process.errors import Refused
 from summaryd._process.import_lock import importing
 from summaryd._watch import defaults
 from summaryd._watch.tap import Call, Tap
@@ -113,11 +114,9 @@ def watch(
         group=group,
     )
     if on_nonfinite != "alert" and not optimizers:
-        raise ValueError(
-            f"on_nonfinite={on_nonfinite!r} needs the optimizer, whose update it stops"
-        )
+        raise Refused(f"on_nonfinite={on_nonfinite!r} needs the optimizer, whose update it stops")
     if skip_spikes and not (optimizers and is_torch):
-        raise ValueError("skip_spikes=True needs a PyTorch optimizer, whose update it stops")
+        raise Refused("skip_spikes=True needs a PyTorch optimizer, whose update it stops")
     if is_torch:
         with importing_for("torch"):
             from summaryd._trainers import plain_torch

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from summaryd._backends.floors import require as _require
 from summaryd._dispatch import watch as _watch
+from summaryd._process.guard import EVERYTHING as _EVERYTHING
+from summaryd._process.guard import guarded as _guarded
+from summaryd._trainers.libraries import Watching as _Watching
 from summaryd._trainers.lightning import Lightning as _Lightning
 from summaryd._writer.writer import SummaryWriter
 
@@ -54,7 +57,7 @@ class Logger(_pl.loggers.TensorBoardLogger):
         return {**super().__getstate__(), "_writer": None}
 
 
-class Callback(_pl.Callback):
+class Callback(_Watching, _pl.Callback):
     """Watches the module that is being fitted: its batches, modules, loss, gradients and weights.
 
     It reports to `writer`, else to the trainer's summaryd `Logger`, else to a writer of its own in
@@ -64,11 +67,10 @@ class Callback(_pl.Callback):
 
     def __init__(self, writer: SummaryWriter | None = None, **options: Any) -> None:
         _require(_pl.__name__.partition(".")[0])
-        self._writer, self._options = writer, options
-        self._watch: Any = None
+        super().__init__(writer, options)
         self._trainer: Any = None
-        self._own_writer: SummaryWriter | None = None
 
+    @_guarded(_EVERYTHING)
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         folder = trainer.log_dir  # It is a collective, so each rank must ask.
         loggers = [logger for logger in trainer.loggers if isinstance(logger, Logger)]
@@ -94,30 +96,34 @@ class Callback(_pl.Callback):
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
+        if self._watch is not None:
+            self.guard.attempt(_EVERYTHING, self._begin_batch, batch)
+
+    def _begin_batch(self, batch: Any) -> None:
         self._watch.next_step = self._trainer.step
         self._watch.inputs(batch)
 
+    @_guarded(_EVERYTHING)
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        self._watch.loss(loss)
+        if self._watch is not None:
+            self._watch.loss(loss)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._trainer.step != self._watch.next_step:  # Otherwise gradients are accumulating.
+        # A watch that has failed still ends its steps, since other ranks may wait for its answer.
+        if self._watch is not None and self.guard.attempt(_EVERYTHING, self._has_updated):
             self._watch.step()
+
+    def _has_updated(self) -> bool:
+        """False while gradients accumulate."""
+        return bool(self._trainer.step != self._watch.next_step)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._close()
-
-    def _close(self) -> None:
-        watch, self._watch = self._watch, None
-        if watch is not None:
-            watch.close()
-        if self._own_writer is not None:
-            self._own_writer.close()
 
     def __getstate__(self) -> Mapping[str, Any]:
         return {**vars(self), "_watch": None, "_trainer": None, "_own_writer": None}

@@ -10,6 +10,11 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from summaryd._process.guard import EVERYTHING, Guard
+from summaryd._watch.options import Options
+from summaryd._writer import port
+from summaryd._writer.writer import SummaryWriter
+
 _OPTIMIZED = 1  # As in `inspect.CO_OPTIMIZED`.
 _UNSHARED = 3  # The references of the frame, of a variable, and of `getrefcount`'s argument.
 
@@ -47,6 +52,30 @@ class Adapter:
                 if any(_is_trainer(kind, cls.packages) for kind in type(owner).__mro__):
                     return owner
         return None
+
+
+class Watching:
+    """What the two callbacks share. Each has a watch from the start of training to its end."""
+
+    def __init__(self, writer: SummaryWriter | None, options: dict[str, Any]) -> None:
+        Options(writer=writer, scaler=None, **options)  # Refuses wrong ones, before any guard.
+        self._writer, self._options = writer, options
+        self._own_writer: SummaryWriter | None = None
+        self._watch: Any = None
+
+    @property
+    def guard(self) -> Guard:
+        """The watch's own, so that it stops no update once the callback has failed."""
+        if self._watch is None:
+            return port.guard_for(port.key_of(self._writer or self._own_writer))
+        guard: Guard = self._watch.watch.guard
+        return guard
+
+    def _close(self) -> None:
+        guard, watch, self._watch = self.guard, self._watch, None
+        for one in (watch, self._own_writer):
+            if one is not None:
+                guard.attempt(EVERYTHING, one.close)
 
 
 def _is_trainer(kind: type, packages: tuple[str, ...]) -> bool:

@@ -12,8 +12,13 @@ from summaryd._trainers.libraries import Adapter
 class Transformers(Adapter):
     packages = ("transformers",)
 
+    @staticmethod
+    def step_in(state: Any) -> int:
+        """A callback is given the trainer's state, even where the trainer cannot be found."""
+        return int(state.global_step)
+
     def _step_of(self, trainer: Any) -> Any:
-        return trainer.state.global_step
+        return self.step_in(trainer.state)
 
     def _holder_of_scaler(self, trainer: Any) -> Any:
         return trainer.accelerator
