@@ -2,12 +2,14 @@
 
 import math
 import os
+import signal
 
 import pytest
 import torch
 
 import summaryd
 from summaryd._process import guard
+from summaryd._watch.watch import watch_of
 from support import events
 from support.training import BAD, Apply, cause, data, incidents, net, squared
 
@@ -204,3 +206,28 @@ def test_an_error_in_a_callback_stays_inside(box, writer, monkeypatch, library, 
 def test_a_callback_refuses_a_wrong_option_at_once(library):
     with pytest.raises(ValueError, match="on_nonfinite must be"):
         getattr(summaryd, library).Callback(on_nonfinite="ignore")
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_an_interrupted_train_ends_its_watch(box, error):
+    model = Regression(error)
+    with pytest.raises(error) as raised:
+        transformers_train(box, model, torch.ones(8, 1), torch.ones(8, 1))
+    trainer = raised.traceback[1].locals["trainer"]
+    assert watch_of(model) is None and "backward" not in vars(trainer.accelerator)
+
+
+def test_an_interrupted_fit_ends_its_watch(box, writer):
+    def collate(batch):
+        if batch["x"].isnan().any():
+            assert len(writer._watches) == 1
+            raise KeyboardInterrupt
+        return batch
+
+    batches = as_batches(data(math.nan), data())
+    batches.collate_fn = collate
+    previous = signal.getsignal(signal.SIGINT)
+    with pytest.raises(SystemExit):
+        lightning_fit(box, batches, summaryd.lightning.Callback(writer), logger=False)
+    signal.signal(signal.SIGINT, previous)  # Lightning ignores it from then on.
+    assert writer._watches == []

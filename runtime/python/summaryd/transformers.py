@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import os
 from typing import Any
@@ -11,6 +12,7 @@ import transformers as _transformers
 from summaryd import _native
 from summaryd._backends.floors import require as _require
 from summaryd._dispatch import watch as _watch
+from summaryd._process import patches as _patches
 from summaryd._process.guard import EVERYTHING as _EVERYTHING
 from summaryd._process.guard import guarded as _guarded
 from summaryd._trainers.libraries import Watching as _Watching
@@ -19,6 +21,7 @@ from summaryd._writer.writer import SummaryWriter
 
 __all__ = ["Callback"]
 
+_ENDING = "an interrupted train() no longer ends its watch"
 _LOGS = "what the trainer logs is no longer written"
 
 
@@ -33,6 +36,7 @@ class Callback(_Watching, _transformers.TrainerCallback):
     def __init__(self, writer: SummaryWriter | None = None, **options: Any) -> None:
         _require("transformers")
         super().__init__(writer, options)
+        self.guard.attempt(_ENDING, _close_on_errors)
 
     def _open(self, args: Any) -> SummaryWriter:
         if self._writer is None:
@@ -91,3 +95,20 @@ class Callback(_Watching, _transformers.TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
+
+
+@functools.cache
+def _close_on_errors() -> None:
+    """The trainer tells no callback that it has raised. The patch lasts for the process."""
+
+    def loop(original: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(trainer, *args, **kwargs)
+        except BaseException:
+            for callback in trainer.callback_handler.callbacks:
+                if isinstance(callback, Callback):
+                    callback._close()
+            raise
+
+    # In `train`, this method calls `on_train_begin` and `on_train_end`.
+    _patches.wrap(_transformers.Trainer, "_inner_training_loop", loop)
