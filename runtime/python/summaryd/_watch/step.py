@@ -139,7 +139,12 @@ class Step:
         return is_clean
 
     def order_of(self, check: Check) -> int:
-        return check.order or self.first_order + check.position % _native.ORDERS_PER_STEP
+        return check.order or traced_order(self.first_order, check.position)
+
+
+def traced_order(first_order: int, position: int) -> int:
+    """Traced code cannot ask for an order, so it takes one of those that its step has reserved."""
+    return first_order + position % _native.ORDERS_PER_STEP
 
 
 class CheckGroup:

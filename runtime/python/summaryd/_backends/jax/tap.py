@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, mlir
 
 from summaryd import _native
 from summaryd._backends.jax.trees import name_of
+from summaryd._watch.step import traced_order
 from summaryd._watch.tap import Call, Tap
 from summaryd._writer import deferred
 
@@ -60,7 +61,7 @@ def _order_of(step: Any, position: int) -> int:
     if key not in _started or now > _started[key][0] + 1:
         _started.clear()
         _started[key] = now, _native.next_order(_native.ORDERS_PER_STEP)
-    return _started[key][1] + position % _native.ORDERS_PER_STEP
+    return traced_order(_started[key][1], position)
 
 
 def _report(x: Any, asked: Tap, step: Any) -> None:
