@@ -1,4 +1,4 @@
-"""The options of a watch. Their names, defaults and checks stand here alone."""
+"""The options of a watch, and their checks."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ class Options:
 
     writer: SummaryWriter | None = None
     scaler: Any = None
-    replay: bool = True
-    layers_every: int | None = None
-    ops: bool = False
-    on_nonfinite: Mode = "alert"
-    skip_spikes: bool = False
+    replay: bool = defaults.REPLAY
+    layers_every: int | None = defaults.LAYERS_EVERY
+    ops: bool = defaults.OPS
+    on_nonfinite: Mode = defaults.ON_NONFINITE
+    skip_spikes: bool = defaults.SKIP_SPIKES
     log_every: int = defaults.LOG_EVERY
     evidence_mb: float = defaults.EVIDENCE_MB
     group: Any = None
