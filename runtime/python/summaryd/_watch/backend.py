@@ -130,9 +130,8 @@ class Trouble(NamedTuple):
     damaged: bool = False
     spikes: bool = False
     is_own: bool = True  # This rank made the damage, and did not only receive it.
-    other_rank: int | None = (
-        None  # Where the damage began, if the ranks agree that it was not here.
-    )
+    # Where the damage began, if the ranks agree that it was not here.
+    other_rank: int | None = None
 
 
 class Peers:

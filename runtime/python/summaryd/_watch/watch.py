@@ -250,7 +250,7 @@ class Watch:
         if self.options.on_nonfinite == "raise":
             self._unraised = self._unraised or cause
 
-    # What those share.
+    # Helpers for the methods above.
 
     def _wait(self, step: Step) -> bool:
         """Returns whether all results have arrived. An update must not be let through unchecked."""

@@ -35,7 +35,7 @@ class Checker(backend.Checker):
         self._watch, self._model, self._layers = watch, model, layers
         self._flows, self._snapshot = flows, snapshot
         self._scaler: weakref.ref[Any] | None = None
-        self.has_optimizer = False  # It has one, or has had one.
+        self.has_optimizer = False  # Stays true after the job has dropped its optimizers.
         self._has_seen_whole_step = False
         # By site: the id and the version of each frozen weight, when it was last found finite.
         self._settled: dict[int, tuple[int, int | None]] = {}

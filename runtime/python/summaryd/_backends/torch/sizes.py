@@ -22,9 +22,8 @@ class Sizes:
         # Since the last update: the losses that were given to the watch, and to `backward`.
         self._handed: list[float] = []
         self._differentiated: list[float] = []
-        self._scales = [
-            1.0
-        ]  # The last is the factor in those given to `backward`, and in gradients.
+        # The last one is the loss scale that the gradients and `_differentiated` carry.
+        self._scales = [1.0]
         self._last = 0
 
     def add_loss(self, loss: Any, was_handed: bool) -> None:
