@@ -1,7 +1,11 @@
-"""Releases of the frameworks that are too old, or lack a private API."""
+"""Releases of Python and the frameworks that are too old, or lack a private API."""
+
+import ast
+from pathlib import Path
 
 import pytest
 
+import summaryd
 from summaryd._backends.floors import FLOORS
 from support import events
 from support.sandbox import REPO
@@ -58,3 +62,9 @@ def test_the_floors_are_the_releases_that_are_tested_and_documented():
     for package in FLOORS.keys() - {"pytorch_lightning"}:
         floor = ".".join(map(str, FLOORS[package]))
         assert f"\n{package}=={floor}" in pins and f"{package} | {floor} |" in manual
+
+
+def test_sitecustomize_is_written_for_python_3_6():
+    path = Path(summaryd.__file__).parent / "_run/boot/sitecustomize.py"
+    tree = ast.parse(path.read_text(), feature_version=(3, 6))
+    assert "__future__" not in {x.module for x in ast.walk(tree) if isinstance(x, ast.ImportFrom)}

@@ -1,16 +1,13 @@
 """The walk through nested values, the budget for what is kept, and patches."""
 
-import ast
 import collections
 import dataclasses
 import functools
 import types
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-import summaryd
 from summaryd._process import patches
 from summaryd._watch import keeping, nested
 
@@ -96,20 +93,6 @@ def test_patches_come_off_in_any_order(first):
     assert Owner().method() == "ba"[first]
     both.pop().undo()
     assert "method" not in vars(Owner)
-
-
-def test_sitecustomize_is_written_for_python_3_6():
-    path = Path(summaryd.__file__).parent / "_run/boot/sitecustomize.py"
-    tree = ast.parse(path.read_text(), feature_version=(3, 6))
-    assert "__future__" not in {x.module for x in ast.walk(tree) if isinstance(x, ast.ImportFrom)}
-
-
-def test_a_failure_of_the_taps_last_read_is_told(box):
-    done = box.run("""
-        summaryd.SummaryWriter("run")
-        summaryd._writer.deferred.collectors.append((os.getpid(), lambda: 1 / 0))
-    """)
-    assert "the last values of the taps were not read: division by zero" in done.stderr
 
 
 def test_a_leaf_is_found_in_a_deque_and_after_many_columns():

@@ -194,3 +194,11 @@ def test_an_error_in_a_hook_or_a_compiled_op_only_turns_the_tap_off(
     told = " ".join(one["message"] for one in incidents(box, writer))
     assert 'the tap "failing/grad" no longer checks' in told
     assert ('the tap "failing" no longer checks' in told) == is_compiled
+
+
+def test_a_failure_of_the_taps_last_read_is_told(box):
+    done = box.run("""
+        summaryd.SummaryWriter("run")
+        summaryd._writer.deferred.collectors.append((os.getpid(), lambda: 1 / 0))
+    """)
+    assert "the last values of the taps were not read: division by zero" in done.stderr
