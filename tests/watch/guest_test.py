@@ -27,7 +27,8 @@ from torch.amp.grad_scaler import GradScaler
 from torch.utils.flop_counter import FlopCounterMode
 
 import summaryd
-from summaryd._backends.torch import modes
+from summaryd._backends.torch import adoption, calls, modes
+from summaryd._process import guard
 from summaryd._watch import keeping
 from summaryd._watch.watch import open_watches
 from support import events
@@ -354,11 +355,11 @@ def test_a_function_with_a_constant_can_be_traced_while_ops_are_checked(writer):
 
 def test_a_mode_of_ours_is_looked_up_with_no_python_code():
     """PyTorch turns a Ctrl-C in that look-up into an error of its own."""
-    mode, calls = modes._FunctionMode(), []
-    sys.setprofile(lambda frame, event, _: calls.append(event))
+    mode, seen = modes._FunctionMode(), []
+    sys.setprofile(lambda frame, event, _: seen.append(event))
     callback = mode.__torch_function__
     sys.setprofile(None)
-    assert callback.__self__ is mode and "call" not in calls
+    assert callback.__self__ is mode and "call" not in seen
 
 
 def test_a_replay_survives_an_interrupt_that_leaves_its_mode_off_the_stack(box, writer):
@@ -746,6 +747,15 @@ def test_an_optimizer_of_a_new_head_is_guarded(writer, kind):
     run = functools.partial(one_step, model, body, data(math.nan)[BAD])
     head.step(run) if kind == "has a closure" else (run(), head.step())
     assert model.head.weight.isfinite().all()
+
+
+def test_a_failure_that_all_watches_shared_does_not_disarm_a_later_one(box, writer, monkeypatch):
+    monkeypatch.setattr(adoption.adopter.guard, "off", {guard.EVERYTHING})
+    monkeypatch.setattr(calls._router.guard, "off", {guard.EVERYTHING})
+    model = net()
+    watch = summaryd.watch(model, sgd(model), on_nonfinite="skip")
+    watch.step(one_step(model, sgd(model), data(math.nan)[BAD]))
+    assert watch.skipped == 1 and cause(box, writer) == ("critical", 0, "input", "input")
 
 
 def test_a_hook_of_the_jobs_may_close_the_watch(writer):

@@ -54,6 +54,7 @@ class _Adopter:
 
     @contextlib.contextmanager
     def serving(self, updates: Updates) -> Iterator[None]:
+        self.guard.off.clear()  # The new watch's writer may not have heard of an earlier failure.
         keys: set[int] = set()
         updates.model.on_change.append(functools.partial(self._index, updates, keys))
         try:

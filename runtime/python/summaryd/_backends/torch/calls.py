@@ -144,6 +144,7 @@ def note_modules(listener: Listener, keys: Iterable[int] | None = None) -> None:
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
+    _router.guard.off.clear()  # The new watch's writer may not have heard of an earlier failure.
     _router.listeners[listener] = set()
     try:
         note_modules(listener)
