@@ -12,6 +12,7 @@ import logging
 import math
 import os
 import queue
+import signal
 import sys
 import threading
 import warnings
@@ -373,12 +374,16 @@ def test_a_replay_survives_an_interrupt_that_leaves_its_mode_off_the_stack(box, 
     assert op_found(box, writer) == (BAD, "sqrt", "reproduced")
 
 
-def test_a_ctrl_c_while_a_model_is_freed_reaches_the_job(writer, no_collector):
+def test_a_ctrl_c_while_a_model_is_freed_reaches_the_job(writer, no_collector, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # It may be ignored here.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     model = net()
     summaryd.watch(model, optimizer := sgd(model)).step(one_step(model, optimizer, data()[0]))
     del optimizer
     # The newest callback runs first. This one is in C, and leaves the signal waiting.
-    reference = weakref.ref(model, functools.partial(next, map(_thread.interrupt_main, [2])))
+    reference = weakref.ref(
+        model, functools.partial(next, map(_thread.interrupt_main, [signal.SIGINT]))
+    )
     with pytest.raises(KeyboardInterrupt):
         del model
         open_watches()
