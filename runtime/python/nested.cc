@@ -111,7 +111,7 @@ class Walk {
   template <typename OnLeaf>
   nb::object Found(nb::handle leaf, const OnLeaf& on_leaf) {
     ++found_;
-    nb::object replacement = on_leaf(leaf);
+    const nb::object replacement = on_leaf(leaf);
     return replacement.is(leaf) ? nb::object() : replacement;
   }
 

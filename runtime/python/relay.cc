@@ -62,8 +62,13 @@ nb::object RelayMethod(nb::handle get_for_compiler) {
     if (mode == nullptr) return kRelay.inc_ref().ptr();
     return PyObject_CallFunctionObjArgs(kMethodType.ptr(), kRelay.ptr(), mode, nullptr);
   };
-  std::array<PyType_Slot, 2> slots{{{Py_tp_descr_get, reinterpret_cast<void*>(bind)}, {}}};
-  PyType_Spec spec{"summaryd.RelayMethod", 0, 0, Py_TPFLAGS_DEFAULT, slots.data()};
+  std::array<PyType_Slot, 2> slots{
+      {{.slot = Py_tp_descr_get, .pfunc = reinterpret_cast<void*>(bind)}, {}}};
+  PyType_Spec spec{.name = "summaryd.RelayMethod",
+                   .basicsize = 0,
+                   .itemsize = 0,
+                   .flags = Py_TPFLAGS_DEFAULT,
+                   .slots = slots.data()};
   const nb::object kind = nb::steal(PyType_FromSpec(&spec));
   if (!kind) throw nb::python_error();
   nb::steal(PyObject_GenericGetDict(kind.ptr(), nullptr))["__get__"] = get_for_compiler;

@@ -11,9 +11,9 @@ std::vector<Placed> InExecutionOrder(std::span<const Moment> moments, uint64_t f
   placed.reserve(moments.size());
   for (size_t i = 0; i < moments.size(); ++i)
     placed.push_back({.index = i, .order = moments[i].OrderIn(first_order)});
-  std::ranges::stable_sort(placed, {}, [&](const Placed& one) {
+  std::ranges::sort(placed, {}, [&](const Placed& one) {
     const Moment& moment = moments[one.index];
-    return std::tuple(moment.is_last, one.order, !moment.blamed, moment.position);
+    return std::tuple(moment.is_last, one.order, !moment.blamed, moment.position, one.index);
   });
 
   // A loss that was handed over late was computed before the backward pass.

@@ -91,7 +91,8 @@ TEST(EncodeTest, Finding) {
            .attempt = 2,
            .under_watch = true,
            .spike = Spike{.value = 9, .usual = 2},
-           .skips = {.for_damage = 3, .for_spikes = 1}}),
+           .skips = {.for_damage = 3, .for_spikes = 1},
+           .unchecked = {}}),
       "finding { counts { nan: 1 pos_inf: 2 neg_inf: 3 size: 9 } occurrences: 4 "
       "timing { order: 9 finite_after_order: 5 finite_after_unix_seconds: 4 } attempt: 2 "
       "spike { value: 9 usual: 2 } skips { for_damage: 3 for_spikes: 1 } "
