@@ -24,7 +24,8 @@ std::vector<Placed> InExecutionOrder(std::span<const Moment> moments, uint64_t f
   });
   const uint64_t latest_loss =
       after_loss == placed.end() ? std::numeric_limits<uint64_t>::max() : after_loss->order;
-  std::stable_partition(after_loss, placed.end(), is_late);
+  for (auto next = after_loss, one = after_loss; one != placed.end(); ++one)
+    if (is_late(*one)) std::rotate(next++, one, one + 1);
 
   uint64_t order = 0;
   for (Placed& one : placed) {

@@ -43,7 +43,7 @@ TEST(ScheduleTest, LayerChecksBecomeRareExceptAroundASpike) {
 }
 
 TEST(StepNumbersTest, TakesTheJobsNumbersOnlyIfTheyAdvanceWithTheSteps) {
-  for (const auto [stride, expected] : {std::pair(1, 503), std::pair(32, 3)}) {
+  for (const auto& [stride, expected] : {std::pair(1, 503), std::pair(32, 3)}) {
     StepNumbers numbers;
     for (int step = 0; step < 3; ++step) {
       numbers.Follow(500 + (step * stride), 0);
