@@ -300,7 +300,7 @@ def test_a_watch_that_comes_and_goes_recompiles_nothing(writer):
     with summaryd.watch(model) as watch:
         watch.step(model(data()[0]))
     model(data()[0])
-    assert backend.frame_count == (2 if torch.__version__ < "2.6" else 1)  # 2.5 guards on hooks.
+    assert backend.frame_count == 1
 
 
 @pytest.mark.parametrize(

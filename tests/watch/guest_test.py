@@ -777,4 +777,4 @@ def test_compiled_code_is_compiled_again_whichever_watch_closes_first(writer):
     for watch in [summaryd.watch(model, ops=True) for model in models]:
         watch.close()
     torch.compile(torch.sin, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
-    assert len(graphs) == 1
+    assert len(graphs) == 1 and not torch.utils._python_dispatch.is_in_torch_dispatch_mode()

@@ -39,7 +39,6 @@ _pop_function_mode = torch._C._pop_torch_function_stack
 _push_function_mode = torch._C._push_on_torch_function_stack
 _function_modes: Any = torch.overrides._get_current_function_mode_stack
 _dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
-_pop_dispatch_mode, _push_dispatch_mode = _python_dispatch._pop_mode, _python_dispatch._push_mode
 # It packs two values into a byte, and has no NaN. It came with 2.8.
 FLOAT4 = getattr(torch, "float4_e2m1fn_x2", None)
 # For `custom_op`: keeps an op that runs Python out of CUDA graphs. From 2.8.
@@ -417,13 +416,12 @@ def without_dispatch_modes() -> Any:
 
 def remove_dispatch_mode(mode: Any) -> None:
     """Leaves the modes above it in place. From another thread it does nothing."""
-    if mode in _dispatch_modes():
-        above = []
-        while _dispatch_modes()[-1] is not mode:
-            above.append(_pop_dispatch_mode())
-        DispatchMode.__exit__(mode, None, None, None)
-        for other in reversed(above):
-            _push_dispatch_mode(other)
+    if mode in (stack := _dispatch_modes()):
+        above = stack[stack.index(mode) + 1 :]
+        for other in (*reversed(above), mode):  # Each restores the flags that it found.
+            DispatchMode.__exit__(other, None, None, None)
+        for other in above:
+            DispatchMode.__enter__(other)
 
 
 def set_function_mode(mode: Any, on: bool) -> None:
