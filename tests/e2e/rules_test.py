@@ -170,13 +170,13 @@ def test_stop_raises_once_on_every_rank_and_loses_nothing(box, configure, webhoo
     trainer = box.run(
         """
         w = summaryd.SummaryWriter("run")
-        w.add_scalar("loss", nan, 1)
-        assert w.flush(30)
         try:
-            w.add_histogram("weights", [1.0], 2)
+            w.add_scalar(tag := "loss", nan, 2)  # The request may arrive before this call returns.
+            assert w.flush(30)
+            w.add_histogram(tag := "weights", [1.0], 2)
         except summaryd.Stopped as stop:
             w.add_scalar("saved", 1, 2)
-            print(stop.incident)
+            print(stop.incident, tag)
             raise
         """,
         env={"RANK": "0", "WORLD_SIZE": "2"},
@@ -190,14 +190,15 @@ def test_stop_raises_once_on_every_rank_and_loses_nothing(box, configure, webhoo
                 return stop.incident
     """)
     (alert,) = box.alerts()
-    assert wait_for(lambda: other.do("stopped()")) == trainer.stdout.strip() == alert["id"]
+    incident, last_tag = trainer.stdout.split()
+    assert wait_for(lambda: other.do("stopped()")) == incident == alert["id"]
     assert (
         f'summaryd.Stopped: rule "halt" stops this job over incident {alert["id"]}'
         in trainer.stderr
     )
     assert (alert["severity"], alert["stop"], len(webhook.posts)) == ("warning", True, 1)
     (folder,) = box.path.glob("**/run")
-    assert events.steps(folder, "weights") == events.steps(folder, "saved") == [2]
+    assert events.steps(folder, last_tag) == events.steps(folder, "saved") == [2]
     other.finish()
     box.run(OPEN + "w.flush(30); w.add_scalar('loss', 1.0, 1)")
 
