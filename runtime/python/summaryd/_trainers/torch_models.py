@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ from torch import nn
 from summaryd._backends.torch import calls, internals
 from summaryd._backends.torch.model import parameters_in
 from summaryd._process import frames
+from summaryd._process.weak import WeakMap
 from summaryd._trainers import libraries
 from summaryd._watch import nested
 
@@ -22,20 +21,17 @@ class Modules:
     """The script's modules. A search of the whole heap for each new model would be slow."""
 
     def __init__(self) -> None:
-        # By id: those that no watch has. The callbacks are C functions, which lose no Ctrl-C.
-        self._unwatched: dict[int, weakref.ref[nn.Module]] = {}
+        self._unwatched: WeakMap[None] = WeakMap()
 
     def add(self, module: nn.Module) -> None:
-        key = id(module)
-        self._unwatched[key] = weakref.ref(module, functools.partial(self._unwatched.pop, key))
+        self._unwatched[module] = None
 
     def remove(self, watched: nn.Module) -> None:
         for module in watched.modules():
-            self._unwatched.pop(id(module), None)
+            self._unwatched.pop(module, None)
 
     def _alive(self) -> list[nn.Module]:
-        found = (reference() for reference in self._unwatched.copy().values())
-        return [module for module in found if module is not None and internals.is_made(module)]
+        return list(filter(internals.is_made, self._unwatched))
 
     def _outermost(self, others: Iterable[nn.Module]) -> list[nn.Module]:
         alive = [*others, *self._alive()]

@@ -47,9 +47,8 @@ class _Placed:
 
 
 class _Thread(threading.local):
-    last_loss: weakref.ref[Tensor] | None = (
-        None  # The last that was checked, or a scaler's form of it.
-    )
+    # The last loss that was checked, or a scaler's form of it.
+    last_loss: weakref.ref[Tensor] | None = None
     latest: _Placed | None = None  # The watch that it last started or updated.
 
     def __init__(self) -> None:
@@ -98,7 +97,7 @@ class Script:
         if internals.in_backward() or torch.utils.data.get_worker_info() is not None:
             return
         with self._lock:
-            own = set(internals.parameter_ids(module))
+            own = internals.parameter_ids(module)
             if called := [one for one, trained in self._new.items() if not own.isdisjoint(trained)]:
                 self._place(called, [module], is_late=False)
             elif not self._new:
