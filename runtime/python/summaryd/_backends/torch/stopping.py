@@ -116,7 +116,8 @@ class Stopper:
         """For a hook before `step`. The patch takes itself off when that call reaches it."""
         own = update.optimizer
         self.withdraw(own)
-        if not (has_closure or update.is_dropped or self._results.get(own, True) is not None):
+        returns_nothing = own in self._results and self._results[own] is None
+        if returns_nothing and not (has_closure or update.is_dropped):
             return
 
         def step(original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -119,13 +119,13 @@ class Updates:
             return None
         weights = self.model.weights_of(optimizer)
         update = Update(optimizer, self.slot_of(optimizer), weights, ops.source_of(frame))
-        if self._takes_turns(outer):
-            self.turns.before_update(update.slot)  # type: ignore[union-attr]
+        if self.turns is not None and self._takes_turns(outer):
+            self.turns.before_update(update.slot)
         return update
 
     def _takes_turns(self, outer: list[Any]) -> bool:
         """An update inside another's step is checked, but it is a part of that one's turn."""
-        return self.turns is not None and not any(x in self._handles for x in outer)
+        return not any(x in self._handles for x in outer)
 
     @guarded(_UPDATES)
     def _check_given_loss(self, args: Any, kwargs: Any) -> None:
