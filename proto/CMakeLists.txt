@@ -29,7 +29,7 @@ function(add_proto_library target)
 endfunction()
 
 add_proto_library(summaryd_proto
-  NAMES v1/records v1/ingest v1/status v1/storage v1/incidents tb/event tb/data_provider)
+  NAMES v1/records v1/ingest v1/relay v1/status v1/storage v1/incidents tb/event tb/data_provider)
 target_link_libraries(summaryd_proto PUBLIC protobuf::libprotobuf)
 
 add_proto_library(summaryd_proto_grpc GRPC NAMES v1/ingest v1/status)
