@@ -151,6 +151,7 @@ void RaiseFileLimit() {
 }
 
 void Tell(std::string_view message) {
+  if (const auto take = take_told_line.load()) return take(message);
   const std::string line = absl::StrFormat("summaryd: %s\n", message);
   // If stderr fails, there is nowhere to report that.
   [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());

@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -77,5 +78,8 @@ void RaiseFileLimit();
 
 // Writes "summaryd: <message>" to stderr as one line, in one system call.
 void Tell(std::string_view message);
+
+// If this is set, it gets Tell()'s messages in place of stderr. A notebook shows them in its cell.
+inline std::atomic<void (*)(std::string_view message)> take_told_line = nullptr;
 
 }  // namespace summaryd

@@ -114,6 +114,11 @@ struct UncheckedPart {
   std::string why;
 };
 
+struct CustomAlert {
+  std::string text;
+  uint32_t severity = 0;
+};
+
 struct Finding {
   Counts counts;
   uint64_t occurrences = 0;
@@ -133,6 +138,8 @@ struct Finding {
   Skips skips;
   std::optional<UncheckedPart> unchecked;
   uint32_t watch = 0;
+  std::optional<CustomAlert> custom;
+  bool restarted = false;
 };
 
 struct TaggedFinding {

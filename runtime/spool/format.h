@@ -97,15 +97,23 @@ struct StreamControl {
   // A file may end before any of the fields below.
 
   SharedText<1024> stop;  // An incident's id, a space, and a line for people.
-  // Set by the Shipper: when the daemon last took data, and how often delivery has failed.
+  // Set by the Shipper: when the daemon last took data.
   std::atomic<double> progress_unix_seconds;
-  std::atomic<uint32_t> failures;
+  uint32_t unused;
   // Set by the writer, which is waiting for room in the spool. The Shipper clears it.
   std::atomic<uint32_t> sync_requested;
   // Set by the writer: findings wait in the spool until then, because a watch's step is under way.
   std::atomic<double> findings_held_until_unix_seconds;
+  // Set by the Shipper: a logging call need not wait for the urgent lane up to here.
+  CheckedSequence told;
+  // Set by the Shipper, from the daemon's RuleHints. Bit N is set for a streak of N bad values.
+  std::array<std::atomic<uint64_t>, 2> counted_streaks;
+  // Also from there. It stays 0 until a daemon has answered.
+  std::atomic<uint32_t> status_is_unwanted;
+  // Set by the Shipper: a try that began after the stream's end has failed.
+  std::atomic<uint32_t> last_try_failed;
 };
-static_assert(sizeof(StreamControl) == 2744, "the layout is part of the format");
+static_assert(sizeof(StreamControl) == 2776, "the layout is part of the format");
 
 // Sets up a zeroed control block.
 void InitializeControl(StreamControl& control, bool death_is_normal);

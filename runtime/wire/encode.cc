@@ -230,6 +230,12 @@ std::string EncodeFinding(const Point& point, const Finding& finding) {
       AddBytes(unchecked, 2, finding.unchecked->why);
     }
     if (finding.watch != 0) message.add_uint32(19, finding.watch);
+    if (finding.custom) {
+      pbf_writer custom(message, 20);
+      custom.add_string(1, finding.custom->text);
+      custom.add_uint32(2, finding.custom->severity);
+    }
+    if (finding.restarted) message.add_bool(21, true);
     pbf_writer timing(message, 12);
     timing.add_uint64(1, finding.timing.order);
     timing.add_uint64(2, finding.timing.finite_after_order);
@@ -295,6 +301,7 @@ std::string EncodeStreamHeader(const StreamHeader& header) {
   AddBytes(message, 17, header.subrun);
   AddBytes(message, 18, header.credentials);
   message.add_bool(19, header.has_ranks);
+  AddBytes(message, 23, header.scheduler_job);
   return bytes;
 }
 

@@ -26,6 +26,7 @@ struct StreamHeader {
   std::string subrun;
   std::string credentials;
   bool has_ranks = false;
+  std::string scheduler_job;
 };
 
 }  // namespace summaryd

@@ -126,7 +126,7 @@ void AwaitDelivery(std::span<const std::shared_ptr<OpenStream>> streams, Instant
       if (Now() - since >= stream->exit_wait) reason = "SUMMARYD_EXIT_WAIT ended the wait";
       // Closing has made the Shipper try again, so give up only once that try has failed.
       if (control.away_since_unix_seconds != 0 &&
-          (control.failures != stream->failures_at_close || Now() > start + kFreshTry)) {
+          (control.last_try_failed != 0 || Now() > start + kFreshTry)) {
         reason = "the daemon is not taking it (" + Printable(control.last_error.Load()) + ")";
       }
       if (reason.empty() && Now() > next_report) {

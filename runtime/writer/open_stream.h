@@ -24,7 +24,6 @@ struct OpenStream {
   std::string run;
   std::string address;
   Duration exit_wait = Duration::max();
-  uint32_t failures_at_close = 0;  // The control block's count when the stream was closed.
   uint32_t stop_signals_at_start = 0;
   bool is_cut_short = false;
   bool awaited = false;  // The stream is closed, and a wait for its delivery has ended.

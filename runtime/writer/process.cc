@@ -111,7 +111,6 @@ absl::StatusOr<std::shared_ptr<OpenStream>> Process::StartStreamIn(const std::st
 void Process::CloseStream(std::shared_ptr<OpenStream> stream, const Destination& destination,
                           std::string_view exit) {
   ReplaceOpenControl(&stream->writer->control(), nullptr);
-  stream->failures_at_close = stream->writer->control().failures;
   const bool is_early = stream->is_cut_short || cut_short_ || !stops_.empty() ||
                         StopSignalCount() != stream->stop_signals_at_start;
   stream->writer->Close(exit.empty() && is_early ? EncodeEarlyEnd() : exit);

@@ -45,8 +45,8 @@ IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const v1:
                       holder != nullptr && holder->severity() > verdict.severity;
     news = over ? tensors_.Recover(stream, reason, KeyOf(record), seen, note_recovery)
                 : tensors_.OnBadValue(stream, record, verdict);
-  } else if (record.exit().kind() != v1::Exit::KIND_NORMAL) {
-    news = jobs_.OnFailure(stream, record, rules);
+  } else if (record.has_exit()) {
+    news = jobs_.OnExit(stream, record, rules);
   }
   if (!replayed) ledger_.Announce(news, stream, record.sequence());
   if (record.has_exit()) jobs_.End(stream, record.sequence());

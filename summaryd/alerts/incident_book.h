@@ -2,6 +2,7 @@
 
 #include "summaryd/alerts/job_incidents.h"
 #include "summaryd/alerts/ledger.h"
+#include "summaryd/alerts/quiet_incidents.h"
 #include "summaryd/alerts/tensor_incidents.h"
 #include "summaryd/alerts/watch_incidents.h"
 
@@ -22,6 +23,7 @@ class IncidentBook {
   Ledger& ledger() { return ledger_; }
   const TensorIncidents& tensors() const { return tensors_; }
   JobIncidents& jobs() { return jobs_; }
+  QuietIncidents& quiet() { return quiet_; }
 
   struct News {
     // Set if an incident opened, escalated, was revised, resolved or came back.
@@ -41,6 +43,7 @@ class IncidentBook {
   TensorIncidents tensors_{ledger_};
   WatchIncidents watches_{ledger_, tensors_};
   JobIncidents jobs_{ledger_};
+  QuietIncidents quiet_{ledger_};
 };
 
 }  // namespace summaryd

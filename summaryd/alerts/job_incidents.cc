@@ -56,8 +56,9 @@ Incident* JobIncidents::IncidentForFailure(const v1::StreamHeader& stream, const
   return diverged != nullptr ? diverged : ledger_->LatestOpen(all, stream, explains);
 }
 
-Incident* JobIncidents::OnFailure(const v1::StreamHeader& stream, const v1::Record& record,
-                                  Rules rules) {
+Incident* JobIncidents::OnExit(const v1::StreamHeader& stream, const v1::Record& record,
+                               Rules rules) {
+  if (record.exit().kind() == v1::Exit::KIND_NORMAL) return nullptr;
   const bool failed = record.exit().kind() == v1::Exit::KIND_FAILED;
   const Reason reason = failed ? Incident::REASON_FAILED : Incident::REASON_DIED;
   Verdict verdict = VerdictOf(FindRule(rules, reason, stream.run()),
@@ -168,35 +169,6 @@ const Incident* JobIncidents::Lose(const v1::StreamHeader& stream, int64_t step,
   index_->EditMember(*incident, stream.stream_id()).set_silent(true);
   const bool relapse = MarkActive(*incident, step, unix_seconds);
   return ledger_->ApplyVerdict(*incident, verdict) || relapse ? incident : nullptr;
-}
-
-const Incident* JobIncidents::MarkQuiet(const v1::StreamHeader& stream, int64_t step,
-                                        double unix_seconds, double quiet_seconds,
-                                        const Verdict& verdict) {
-  Incident* incident = index_->Latest(List::WithReason(stream.job_id(), Incident::REASON_QUIET),
-                                      [&](const Incident& other) {
-                                        return ledger_->Concerns(other, stream) &&
-                                               (other.state() == Incident::STATE_FIRING ||
-                                                CanRelapse(other, unix_seconds - quiet_seconds));
-                                      });
-  if (incident != nullptr && incident->state() == Incident::STATE_FIRING) return nullptr;
-  if (incident == nullptr)
-    incident = &ledger_->Open(stream, Incident::REASON_QUIET, SequenceAt(unix_seconds), step,
-                              unix_seconds);
-  incident->set_step(step);
-  incident->set_quiet_seconds(quiet_seconds);
-  index_->EditMember(*incident, stream.stream_id());
-  MarkActive(*incident, step, unix_seconds);
-  ledger_->ApplyVerdict(*incident, verdict);
-  return incident;
-}
-
-const Incident* JobIncidents::NoteActivity(const v1::StreamHeader& stream, double unix_seconds) {
-  Incident* quiet =
-      ledger_->LatestOpen(List::WithReason(stream.job_id(), Incident::REASON_QUIET), stream,
-                          [](const Incident& incident) { return !incident.has_exit(); });
-  if (quiet != nullptr) MarkResolved(index_->Edit(*quiet), unix_seconds);
-  return quiet;
 }
 
 }  // namespace summaryd

@@ -6,7 +6,7 @@
 
 namespace summaryd {
 
-// Follows a job's life: its streams connect, go quiet, are lost, fail or finish. Not thread-safe.
+// Follows a job's life: its streams connect, are lost, fail or finish. Not thread-safe.
 // A method that returns an incident does so if it has news.
 class JobIncidents {
  public:
@@ -16,8 +16,8 @@ class JobIncidents {
   const v1::Incident* Connect(const v1::StreamHeader& stream, double unix_seconds);
   void Disconnect(uint64_t stream_id) { ledger_->RemoveLive(stream_id); }
 
-  // Takes an exit that is not a normal one.
-  v1::Incident* OnFailure(const v1::StreamHeader& stream, const v1::Record& record, Rules rules);
+  // Takes a stream's exit, once.
+  v1::Incident* OnExit(const v1::StreamHeader& stream, const v1::Record& record, Rules rules);
   // The stream has exited. Its data may open incidents after that, so this can be repeated.
   void End(const v1::StreamHeader& stream, uint64_t sequence = 0);
   // The stream has ended with that normal exit, and all of its data has arrived.
@@ -27,11 +27,6 @@ class JobIncidents {
   // The stream went away without an exit and has not come back.
   const v1::Incident* Lose(const v1::StreamHeader& stream, int64_t step, double unix_seconds,
                            Rules rules);
-  // The stream's job has logged nothing for `quiet_seconds`.
-  const v1::Incident* MarkQuiet(const v1::StreamHeader& stream, int64_t step, double unix_seconds,
-                                double quiet_seconds, const Verdict& verdict);
-  // The stream has logged something, which resolves a `quiet` incident.
-  const v1::Incident* NoteActivity(const v1::StreamHeader& stream, double unix_seconds);
 
  private:
   using List = IncidentIndex::List;

@@ -69,9 +69,9 @@ size_t NextCharacter(std::string_view text, size_t at) {
 }  // namespace
 
 Keywords ReasonWords() {
-  static constexpr std::array kWords = {"nonfinite"sv, "failed"sv,   "died"sv,     "lost"sv,
-                                        "scaler"sv,    "bound"sv,    "spike"sv,    "quiet"sv,
-                                        "stalled"sv,   "finished"sv, "unchecked"sv};
+  static constexpr std::array kWords = {
+      "nonfinite"sv, "failed"sv,  "died"sv,     "lost"sv,      "scaler"sv,    "bound"sv, "spike"sv,
+      "quiet"sv,     "stalled"sv, "finished"sv, "unchecked"sv, "preempted"sv, "custom"sv};
   static_assert(kWords.size() == v1::Incident::Reason_ARRAYSIZE);
   return kWords;
 }

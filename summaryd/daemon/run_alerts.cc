@@ -186,7 +186,7 @@ const Incident* RunAlerts::NoteActivity(const v1::StreamHeader& stream, int64_t 
   Job& job = jobs_[stream.job_id()];
   job.heard = Now();
   job.step = step;
-  const Incident* resolved = book_.jobs().NoteActivity(stream, UnixSeconds());
+  const Incident* resolved = book_.quiet().NoteActivity(stream, UnixSeconds());
   if (resolved != nullptr) ++job.quiet_spells;
   return Announce(resolved);
 }
@@ -224,7 +224,7 @@ void RunAlerts::WatchForQuiet() {
     if (Now() < job.heard + after) continue;
     const double seconds = std::chrono::duration<double>(after).count();
     if (const Incident* news =
-            Announce(book_.jobs().MarkQuiet(stream, job.step, UnixSeconds(), seconds, verdict))) {
+            Announce(book_.quiet().MarkQuiet(stream, job.step, UnixSeconds(), seconds, verdict))) {
       v1::Notice notice;
       notice.set_key(AlertLine(*news));
       notice.set_text(notice.key());

@@ -13,6 +13,7 @@
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "summaryd/events/records.h"
+#include "summaryd/shipper/exit_record.h"
 
 namespace summaryd {
 namespace {
@@ -146,6 +147,7 @@ absl::Status Shipment::Connect() {
   connection_ = Connection();
   connection_->call = std::move(call);
   connection_->piece_bytes = kMinPieceBytes;
+  connection_->began_after_end = writer_ended_;
   for (const Lane lane : spool::kLanes) connection_->lanes[lane] = stream_.Unsynced(lane);
   return absl::OkStatus();
 }
@@ -250,7 +252,7 @@ absl::Status Shipment::FillUrgent(Batch& batch) {
   SUMMARYD_ASSIGN_OR_RETURN(const bool drained,
                             Fill(Lane::kUrgent, extent, kUrgentBatchBytes, batch));
   if (drained && writer_ended_) {
-    batch.Add(ExitRecord());
+    batch.Add(ExitRecordOf(header_, stream_.control()));
     connection_->exit_sent = true;
   }
   return absl::OkStatus();
@@ -320,7 +322,9 @@ absl::Status Shipment::Send(absl::FunctionRef<bool()> hold_data) {
     *envelope.mutable_header() = HeaderToSend();
     envelope.set_sent_unix_seconds(UnixSeconds());
   }
-  if (writer_ended_) envelope.set_writer_ended_unix_seconds(ExitRecord().wall_time_unix_seconds());
+  if (writer_ended_)
+    envelope.set_writer_ended_unix_seconds(
+        ExitRecordOf(header_, stream_.control()).wall_time_unix_seconds());
   const uint64_t committed = ExtentOf(Lane::kData).committed;
   envelope.set_backlog_records(committed -
                                std::min(committed, connection.lanes[Lane::kData]->last()));
@@ -345,28 +349,9 @@ bool Shipment::SpoolNeedsRoom() {
   return std::cmp_greater(job.page().used_bytes.load(), job.AllowanceBytes() / 8);
 }
 
-// Comes from the control block and has a fixed position, so every Shipper sends the same one.
-v1::Record Shipment::ExitRecord() const {
-  const spool::StreamControl& control = stream_.control();
-  v1::Record record;
-  record.set_sequence(spool::kMaxSequence);
-  record.set_step(control.last_step);
-  const double alive = control.alive_unix_seconds;
-  const double started = header_.started_unix_seconds();
-  record.set_wall_time_unix_seconds(std::isfinite(alive) ? std::max(alive, started) : started);
-  v1::Exit& exit = *record.mutable_exit();
-  if (control.closed == 1) {
-    if (!exit.ParseFromString(control.exit.Load())) exit.Clear();
-  } else if (control.death_is_normal == 0) {
-    exit.set_kind(v1::Exit::KIND_DIED);
-  } else {
-    exit.set_cut_short(true);
-  }
-  return record;
-}
-
 void Shipment::OnFailure(const absl::Status& status) {
   refused_at_end_ = connection_ && connection_->last_sent && IsRefusal(status);
+  const bool is_last_try = connection_ ? connection_->began_after_end : writer_ended_;
   connection_.reset();
   if (IsRefusal(status)) {
     // A refused token affects all of a job's runs, so it is reported once.
@@ -380,7 +365,7 @@ void Shipment::OnFailure(const absl::Status& status) {
   }
   // A call that worked gets one quiet retry, so that a quick restart goes unnoticed.
   if (!std::exchange(was_working_, false)) SetTrouble(status);
-  ++stream_.control().failures;
+  if (is_last_try) stream_.control().last_try_failed = 1;
   spool::Bump(stream_.control().changes);
   backoff_ = std::clamp(2 * backoff_, kMinBackoff, kMaxBackoff);
   failed_at_ = Now();

@@ -82,7 +82,8 @@ class Shipment {
     uint64_t requests_sent = 0;
     uint64_t requests_handled = 0;
     uint64_t segment_synced = 0;
-    bool behind = true;  // The last batch did not take all the data that there was.
+    bool behind = true;            // The last batch did not take all the data that there was.
+    bool began_after_end = false;  // Of the stream, so the call's first request has its exit.
     bool exit_sent = false;
     bool last_sent = false;
     bool takes_pieces = false;
@@ -110,7 +111,6 @@ class Shipment {
   // Returns whether the lane is now drained.
   absl::StatusOr<bool> Fill(spool::Lane lane, const spool::LaneExtent& extent, size_t max_bytes,
                             Batch& batch);
-  v1::Record ExitRecord() const;
   bool SpoolNeedsRoom();
 
   void OnFailure(const absl::Status& status);
