@@ -142,16 +142,14 @@ absl::StatusOr<Destination> ResolveDestination(const WriterOptions& options) {
   header.address = OrEnv(options.address, "SUMMARYD_ADDRESS");
   const std::string credentials = CredentialsFromEnvironment();
   if (header.address.empty() && !credentials.empty()) header.address = AddressIn(credentials);
-  if (header.address.empty()) {
-    if (const auto config = GetEnv("SUMMARYD_CONFIG")) {
-      header.config = (working_dir / *config).string().substr(0, PATH_MAX);
-    }
-    header.webhook = RepairUtf8(OrEnv("", "SUMMARYD_WEBHOOK"));
-    if (!header.webhook.empty() && !absl::StartsWithIgnoreCase(header.webhook, "http://") &&
-        !absl::StartsWithIgnoreCase(header.webhook, "https://")) {
-      return Invalid("SUMMARYD_WEBHOOK is not an http:// or https:// URL");
-    }
-  } else {
+  if (const auto config = GetEnv("SUMMARYD_CONFIG"))
+    header.config = (working_dir / *config).string().substr(0, PATH_MAX);
+  header.webhook = RepairUtf8(OrEnv("", "SUMMARYD_WEBHOOK"));
+  if (!header.webhook.empty() && !absl::StartsWithIgnoreCase(header.webhook, "http://") &&
+      !absl::StartsWithIgnoreCase(header.webhook, "https://")) {
+    return Invalid("SUMMARYD_WEBHOOK is not an http:// or https:// URL");
+  }
+  if (!header.address.empty()) {
     SUMMARYD_RETURN_IF_ERROR(CheckAddress(header.address));
     header.address = AbsoluteAddress(header.address);
     header.credentials = credentials;
