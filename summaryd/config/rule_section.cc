@@ -27,7 +27,7 @@ constexpr std::array<std::pair<std::string_view, unsigned>, 15> kKeys = {{
     {"severity", kAny},
     {"notify", kAny},
     {"stop", ~Bit(Incident::REASON_FINISHED)},
-    {"tensors", kOfValues},
+    {"tensors", kOfValues | Bit(Incident::REASON_QUIET)},
     {"in_a_row", kOfValues},
     {"kinds", Bit(Incident::REASON_NONFINITE)},
     {"min", Bit(Incident::REASON_BOUND)},
