@@ -27,6 +27,20 @@ void DefineFunction(nb::module_& module, const char* name, Result (*function)(Ar
   module.def(name, function, MayBeNone<Arguments>()...);
 }
 
+// Runs `wait` without the GIL. A signal handler that raises, as Ctrl-C's does, ends it.
+template <typename Wait>
+void WaitInterruptibly(const Wait& wait) {
+  bool raised = false;
+  {
+    ReleasedGil released;
+    wait([&] { return raised = raised || released.SignalRaised(); });
+  }
+  if (raised) throw nb::python_error();
+}
+
+// Defines the functions that say how the process ends.
+void DefineEndings(nb::module_& module);
+
 // Defines the functions for summaries other than scalars, histograms, plain images and text.
 void DefineMedia(nb::module_& module);
 

@@ -6,23 +6,11 @@
 #include "runtime/base/status.h"
 #include "runtime/numerics/default_buckets.h"
 #include "runtime/python/binding.h"
-#include "runtime/writer/stop_signals.h"
 
 namespace summaryd::python {
 namespace {
 
 using nb::literals::operator""_a;
-
-// Runs `wait` without the GIL. A signal handler that raises, as Ctrl-C's does, ends it.
-template <typename Wait>
-void WaitInterruptibly(const Wait& wait) {
-  bool raised = false;
-  {
-    ReleasedGil released;
-    wait([&] { return raised = raised || released.SignalRaised(); });
-  }
-  if (raised) throw nb::python_error();
-}
 
 // For a logging call that waits for room in the spool. If a signal handler raises, its exception
 // stays set, and RaiseIfError() throws it.
@@ -236,6 +224,7 @@ void Define(nb::module_& module) {
   DefineFunction(module, "add_raw_histogram", AddRawHistogram);
   DefineFunction(module, "add_image", AddImage);
   DefineFunction(module, "add_text", AddText);
+  DefineEndings(module);
   DefineMedia(module);
   DefineWatching(module);
   DefineTorchTensors(module);
@@ -265,19 +254,7 @@ void Define(nb::module_& module) {
     if (!path.ok()) return std::nullopt;
     return nb::bytes(path->data(), path->size());
   });
-  module.def("observe_stop_signals", [] {
-    const WritersLock lock;
-    ObserveStopSignals();
-  });
-  module.def("excuse_ending", [] { Process::Get().ExcuseEnding(); });
-  module.def("set_cut_short", [](bool on) { Process::Get().SetCutShort(on); });
   module.def("tell", [](const std::string& text) { Tell(text); });
-  module.def("fail", [](const nb::bytes& type, const nb::bytes& message, const nb::bytes& source) {
-    Process::Get().Fail(ToString(type), ToString(message), ToString(source));
-  });
-  module.def("finish", [] {
-    WaitInterruptibly([](Interrupted interrupted) { Process::Get().Finish(interrupted); });
-  });
 }
 
 }  // namespace
