@@ -92,3 +92,6 @@ export const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 export function keepInView(box, top, height) {
   box.scrollTop = clamp(box.scrollTop, top + height - box.clientHeight, top);
 }
+
+/** A job's own words keep their case. */
+export const messageOf = (incident) => (incident.reason === 'custom' ? incident.message : capital(incident.message));

@@ -1,6 +1,6 @@
 // One incident: what went first, what came before, and what followed.
 
-import {capital, count, fill, h, icon, plural, short, stateOf} from './dom.js';
+import {capital, count, fill, h, icon, messageOf, plural, short, stateOf} from './dom.js';
 
 const REPLAYS = {reproduced: 'Reproduced', not_reproduced: 'Not reproduced', unavailable: 'Unavailable'};
 
@@ -50,8 +50,9 @@ function facts(incident) {
     ['Facts', first.facts],
     ['Replay', incident.replay && [REPLAYS[incident.replay], incident.replay_note && `: ${incident.replay_note}`]],
     ['Skipped', incident.skipped > 0 && plural(incident.skipped, 'update')],
-    ['Host', [incident.host || 'unknown', hasRanks && incident.first && `, rank ${first.rank}`]],
+    ['Host', !incident.names_no_rank && [incident.host || 'unknown', hasRanks && incident.first && `, rank ${first.rank}`]],
     ['Ranks', hasRanks && `${ranges(incident.ranks)} (${plural(incident.ranks.length, 'rank')} affected)`],
+    ['Job', incident.job],
     ['Batch', code(incident.evidence)],
     ['Rule', incident.rule !== 'default' && incident.rule],
   ];
@@ -92,7 +93,7 @@ export function showIncident(card, incident) {
   card.hidden = !incident;
   if (!incident) return;
   const {first} = incident;
-  const title = first ? titleOf(first) : capital(incident.message);
+  const title = first ? titleOf(first) : messageOf(incident);
   fill(card,
     h('header', icon(incident.severity), h('h3', first && h('span.note', 'What went first'), title),
       h('span.note.end', `${stateOf(incident)} · ${new Date(incident.opened_at).toLocaleString()} · `, h('code', incident.id))),

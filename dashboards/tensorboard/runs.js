@@ -1,6 +1,6 @@
 // The list of runs, and one run's incidents on its steps.
 
-import {ListBox, capital, clamp, count, fill, h, icon, plural, stateOf} from './dom.js';
+import {ListBox, capital, clamp, count, fill, h, icon, messageOf, plural, stateOf} from './dom.js';
 
 const ORDER = ['critical', 'warning', 'healthy', 'unchecked'];
 
@@ -104,7 +104,7 @@ export class Timeline {
     this.list.show(inOrder.map((one) => [one.id, [
       icon(one.severity),
       h('span.step', count(one.step)),
-      h('span.name', {title: one.message}, capital(one.message)),
+      h('span.name', {title: one.message}, messageOf(one)),
       h('span.note', stateOf(one)),
     ]]));
   }

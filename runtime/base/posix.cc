@@ -12,6 +12,7 @@
 #include <filesystem>
 
 #include "runtime/base/status.h"
+#include "runtime/base/terminal.h"
 #include "runtime/base/text.h"
 
 namespace summaryd {
@@ -152,7 +153,7 @@ void RaiseFileLimit() {
 
 void Tell(std::string_view message) {
   if (const auto take = take_told_line.load()) return take(message);
-  const std::string line = absl::StrFormat("summaryd: %s\n", message);
+  const std::string line = ForStderr("summaryd: ", message);
   // If stderr fails, there is nowhere to report that.
   [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());
 }

@@ -76,7 +76,7 @@ std::string UserName(uid_t user);
 // Lifts the soft limit on open files to the hard one.
 void RaiseFileLimit();
 
-// Writes "summaryd: <message>" to stderr as one line, in one system call.
+// Writes "summaryd: <message>" to stderr in one system call, laid out by ForStderr().
 void Tell(std::string_view message);
 
 // If this is set, it gets Tell()'s messages in place of stderr. A notebook shows them in its cell.

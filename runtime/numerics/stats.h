@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <limits>
 #include <string>
+#include <string_view>
 
 namespace summaryd {
 
@@ -28,8 +29,14 @@ struct Counts {
   bool operator==(const Counts&) const = default;
 };
 
-// "3 NaN, 0 +Inf, 0 -Inf of 4096".
+// "NaN and -Inf".
+std::string DescribeKinds(const Counts& counts);
+// "3 NaN and 1 -Inf of 4096".
 std::string Describe(const Counts& counts);
+// `"loss" is NaN in run "a" at step 7`, or `NaN in run "a" at step 7: "w" has 3 NaN of 4096`.
+// An empty `run` is left out.
+std::string DescribeBadValue(std::string_view tag, const Counts& counts, int64_t step,
+                             std::string_view run = "");
 
 inline Counts CountsOf(double value) {
   constexpr double kInf = std::numeric_limits<double>::infinity();

@@ -45,6 +45,9 @@ Json ReplayOf(const Incident& incident) {
 
 Json ToObject(const v1::Exit& exit) {
   Json object = {{"reason", exit.kind() == v1::Exit::KIND_FAILED ? "failed" : "died"}};
+  if (exit.notice_signal() != 0)
+    object = {{"reason", "preempted"}, {"signal", SignalName(exit.notice_signal())}};
+  if (exit.out_of_memory()) object["out_of_memory"] = true;
   if (!exit.type().empty()) object["type"] = exit.type();
   if (!exit.message().empty()) object["message"] = exit.message();
   if (!exit.source().empty()) object["source"] = exit.source();
@@ -87,15 +90,19 @@ Json ToJson(const Incident& incident) {
                {"tensors", std::vector(incident.names().begin(), incident.names().end())},
                {"exit", incident.has_exit() ? ToObject(incident.exit()) : Json()},
                {"host", HostOf(incident)},
+               {"job", OrNull(incident.scheduler_job())},
                {"ranks", std::vector(incident.ranks().begin(), incident.ranks().end())},
                {"opened_at", Timestamp(incident.opened_unix_seconds())},
                {"relapses", incident.relapses()},
                {"stop", !incident.stop_rule().empty()},
                {"silenced_by", OrNull(incident.silenced_by())},
                {"link", OrNull(incident.link())},
-               {"message", Headline(incident)}};
+               {"message", MessageText(incident)}};
+  if (!incident.resumed_on().empty()) json["resumed_on"] = incident.resumed_on();
   if (incident.reason() != Incident::REASON_FINISHED) return json;
   json["duration_seconds"] = incident.duration_seconds();
+  json["still_firing"] =
+      std::vector(incident.still_firing().begin(), incident.still_firing().end());
   for (const Incident::Tensor& scalar : incident.last_scalars()) {
     json["last_values"].push_back(
         {{"name", scalar.name()}, {"step", scalar.step()}, {"value", scalar.value()}});

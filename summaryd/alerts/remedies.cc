@@ -70,6 +70,13 @@ const char* WhereToLook(const v1::Watched& watched) {
 }  // namespace
 
 std::vector<std::string> Remedies(const v1::Incident& incident) {
+  if (incident.exit().out_of_memory() && !incident.has_first()) {
+    return {
+        "The kernel killed a process because the job ran out of the host's memory, not a GPU's. "
+        "Ask "
+        "the scheduler for more, or use fewer loader workers. If it grew with each step, look for "
+        "tensors that are kept."};
+  }
   if (incident.reason() == v1::Incident::REASON_FAILED &&
       absl::StrContains(incident.exit().message(), "device-side assert")) {
     return {

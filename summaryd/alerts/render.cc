@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
+#include "runtime/base/terminal.h"
 #include "runtime/base/text.h"
 #include "summaryd/alerts/grouping.h"
 #include "summaryd/alerts/incident.h"
@@ -21,6 +23,9 @@ using v1::Incident;
 
 constexpr int kValuesShown = 5;
 constexpr int kFollowersShown = 4;
+// A notice on its way to the trainer's stderr is cut at 990 bytes. Printable() may add a few.
+constexpr size_t kMaxLineBytes = 980;
+constexpr size_t kMaxFlagsBytes = 560;
 
 // Nothing is markup inside a code span, except the backtick that would end it.
 std::string AsCode(std::string text) {
@@ -39,32 +44,35 @@ std::string Name(const Incident::Tensor& tensor, Quoting quoting) {
          (tensor.subrun().empty() ? "" : " of " + Name(tensor.subrun(), quoting));
 }
 
-std::string Prose(std::string text, Quoting quoting) {
+std::string Prose(std::string text, Quoting quoting, size_t max_bytes = 600) {
   std::ranges::replace(text, '\n', ' ');
-  text = Printable(text, 600);
+  text = Printable(text, max_bytes);
   return quoting == Quoting::kPlain ? text : AsCode(text);
 }
 
 std::string OnRank(uint32_t rank) { return rank == 0 ? "" : absl::StrCat(" on rank ", rank); }
 
-// Such as "3 NaN, 0 +Inf, 0 -Inf of 32, float16 [8, 4]".
+// Such as " at model.py:41". The folder stays only where the file's name says nothing.
+std::string AtSource(const std::string& source, Quoting quoting) {
+  if (source.empty()) return "";
+  size_t slash = source.rfind('/');
+  if (slash != std::string::npos && slash > 0 && source.substr(slash).starts_with("/__"))
+    slash = source.rfind('/', slash - 1);
+  return " at " + Prose(slash == std::string::npos ? source : source.substr(slash + 1), quoting);
+}
+
+// Such as "3 NaN of 32 (float16 [8, 4])".
 std::string Contents(const Incident::Tensor& tensor) {
   const v1::Watched& watched = tensor.watched();
   const Counts counts = FromProto(tensor.counts());
-  std::string text = Describe(counts);
-  if (watched.uncounted()) {
-    text = absl::StrCat("some", counts.nan > 0 ? " NaN" : "", counts.pos_inf > 0 ? " +Inf" : "",
-                        counts.neg_inf > 0 ? " -Inf" : "");
-    // A traced step may not know the size of its batch.
-    if (std::ranges::count(watched.shape(), -1) == 0) absl::StrAppend(&text, " of ", counts.size);
-  }
+  std::string text = watched.uncounted() ? "some " + DescribeKinds(counts) : Describe(counts);
   std::string dtype = watched.dtype().substr(0, 30);
   std::erase_if(dtype, [](char c) { return !absl::ascii_isalnum(c) && c != '_'; });
   if (dtype.empty()) return text;
   const auto& shape = watched.shape();
-  return absl::StrCat(text, ", ", dtype, " [",
+  return absl::StrCat(text, " (", dtype, " [",
                       absl::StrJoin(shape.begin(), shape.begin() + std::min(shape.size(), 8), ", "),
-                      "]");
+                      "])");
 }
 
 std::string Lasting(double seconds) {
@@ -118,22 +126,105 @@ std::string FollowersLine(const Incident& incident, Quoting quoting) {
   return line;
 }
 
+// `in_run` goes before the step, as in ` in run "a"`.
+std::string DescribeTensor(const Incident::Tensor& tensor, const std::string& in_run,
+                           Quoting quoting) {
+  const std::string name = Name(tensor, quoting);
+  const std::string when = absl::StrCat(in_run, " at step ", tensor.step(), OnRank(tensor.rank()));
+  if (tensor.has_value()) {
+    return absl::StrFormat("%s %s %g%s, %s", name, tensor.counts().size() > 1 ? "reaches" : "is",
+                           tensor.value(), when, Printable(tensor.complaint()));
+  }
+  const v1::Watched& watched = tensor.watched();
+  const std::string where =
+      absl::StrCat(DescribeKinds(FromProto(tensor.counts())), when,
+                   watched.op().empty() ? "" : ", from " + Prose(watched.op(), quoting, 100),
+                   AtSource(watched.source(), quoting),
+                   watched.batch() == 0 ? "" : absl::StrCat(", in micro-batch ", watched.batch()));
+  const std::string facts = watched.facts().empty() ? "" : "; " + Prose(watched.facts(), quoting);
+  if (tensor.counts().size() == 1) return absl::StrCat(name, " is ", where, facts);
+  return absl::StrCat(where, ": ", name, " has ", Contents(tensor), facts);
+}
+
+// The headline of an incident that is about a value.
+std::string DescribeFirst(const Incident& incident, const std::string& in_run, Quoting quoting) {
+  std::string text = DescribeTensor(incident.first(), in_run, quoting);
+  if (incident.ranks_size() < 2 && RankOf(incident) == 0) return text;
+  return absl::StrCat(text, "; it began on rank ", RankOf(incident), " of host ",
+                      Name(HostOf(incident), quoting));
+}
+
+bool IsAboutAValue(const Incident& incident) {
+  return incident.has_first() && (incident.reason() == Incident::REASON_NONFINITE ||
+                                  incident.reason() == Incident::REASON_BOUND ||
+                                  incident.reason() == Incident::REASON_SPIKE);
+}
+
+std::string DescribeQuiet(const Incident& incident, Quoting quoting) {
+  const std::string tags =
+      absl::StrJoin(incident.quiet_tags(), ", ",
+                    [](std::string* out, const std::string& glob) { out->append(Quoted(glob)); });
+  // A job of one process has no rank to speak of.
+  const bool is_behind =
+      !incident.names_no_rank() && (incident.rank() > 0 || !incident.ranks().empty());
+  return absl::StrCat("the job logged nothing",
+                      tags.empty() ? "" : " under " + Prose(tags, quoting, 300), " for ",
+                      Lasting(incident.quiet_seconds()), " after step ", incident.step(),
+                      is_behind ? absl::StrCat("; rank ", incident.rank(), " is behind") : "");
+}
+
+std::string DescribeFinish(const Incident& incident, Quoting quoting) {
+  std::string text = absl::StrCat(
+      "the job finished at step ", incident.step(),
+      incident.duration_seconds() > 0 ? ", after " + Lasting(incident.duration_seconds()) : "");
+  if (incident.still_firing().empty()) return text;
+  return absl::StrCat(
+      text, ", with ", incident.still_firing_size() == 1 ? "an incident" : "incidents",
+      " still firing: ", Prose(absl::StrJoin(incident.still_firing(), "; "), quoting, 1000));
+}
+
+// What follows the run in the title of an incident that has resolved.
+std::string DescribeRecovery(const Incident& incident, Quoting quoting) {
+  if (incident.reason() == Incident::REASON_STALLED)
+    return incident.has_skip_share() ? "few updates are skipped now" : "updates are made again";
+  if (!incident.resumed_on().empty()) return Headline(incident, quoting);
+  if (!incident.has_first()) return "healthy again after " + Headline(incident, quoting);
+  return absl::StrCat("healthy again after ", Name(incident.first(), quoting), " went bad at step ",
+                      incident.step());
+}
+
+// Such as `Host "node1", rank 0; job 4711`. Empty if there is nothing to say.
+std::string PlaceLine(const Incident& incident, Quoting quoting) {
+  const bool is_resolved = incident.state() == Incident::STATE_RESOLVED;
+  std::vector<std::string> parts;
+  if (!is_resolved && !incident.names_no_rank()) {
+    const std::string host = HostOf(incident);
+    parts.push_back(absl::StrCat(host.empty() ? "" : "host " + Name(host, quoting) + ", ", "rank ",
+                                 RankOf(incident)));
+    if (incident.ranks_size() > 1)
+      parts.push_back(absl::StrCat(incident.ranks_size(), " ranks have it"));
+  }
+  if (!incident.scheduler_job().empty())
+    parts.push_back("job " + Prose(incident.scheduler_job(), quoting, 100));
+  if (!is_resolved && !incident.rule().empty())
+    parts.push_back("rule " + Name(incident.rule(), quoting));
+  std::string line = absl::StrJoin(parts, "; ");
+  if (!line.empty()) line[0] = absl::ascii_toupper(line[0]);
+  return line;
+}
+
+std::string ExplainCommand(const Incident& incident) {
+  // Flags that had to be cut or escaped would name another folder, so they are left out.
+  const std::string& flags = incident.explain_flags();
+  const bool has_flags = !flags.empty() && Printable(flags, kMaxFlagsBytes) == flags;
+  return "summaryd explain " + Printable(incident.id(), kIncidentIdDigits) +
+         (has_flags ? " " + flags : "");
+}
+
 }  // namespace
 
 std::string Describe(const Incident::Tensor& tensor, Quoting quoting) {
-  const std::string when = absl::StrCat(" at step ", tensor.step(), OnRank(tensor.rank()));
-  if (tensor.has_value()) {
-    return absl::StrFormat("%s %s %g%s, %s", Name(tensor, quoting),
-                           tensor.counts().size() > 1 ? "reaches" : "is", tensor.value(), when,
-                           Printable(tensor.complaint()));
-  }
-  const v1::Watched& watched = tensor.watched();
-  return absl::StrCat(
-      Name(tensor, quoting), " is not finite", when, " (", Contents(tensor), ")",
-      watched.op().empty() ? "" : ", from " + Prose(watched.op().substr(0, 100), quoting),
-      watched.source().empty() ? "" : " at " + Prose(watched.source(), quoting),
-      watched.batch() == 0 ? "" : absl::StrCat(", in micro-batch ", watched.batch()),
-      watched.facts().empty() ? "" : ": " + Prose(watched.facts(), quoting));
+  return DescribeTensor(tensor, "", quoting);
 }
 
 std::string DescribeSubject(const std::string& name, v1::Watched::Subject subject,
@@ -152,15 +243,35 @@ std::string PhaseOf(const Incident::Tensor& tensor) {
 }
 
 std::string Describe(const v1::Exit& exit, const std::string& when, Quoting quoting) {
-  if (exit.kind() != v1::Exit::KIND_FAILED)
-    return "the job died" + when + ", of a fatal signal or _exit()";
-  if (IsStop(exit)) {
-    return "the job stopped" + when + ", as a rule asked";
+  if (IsStop(exit)) return "the job stopped" + when + ", as a rule asked";
+  if (exit.notice_signal() != 0) {
+    return "the job was preempted or cancelled" + when + ", by " + SignalName(exit.notice_signal());
+  }
+  if (exit.kind() != v1::Exit::KIND_FAILED) {
+    return "the job died" + when +
+           (exit.out_of_memory() ? ", out of memory" : ", of a fatal signal or _exit()");
   }
   const std::string what =
       exit.message().empty() ? exit.type() : exit.type() + ": " + exit.message();
-  return absl::StrCat("the job failed", when, what.empty() ? "" : " with " + Prose(what, quoting),
-                      exit.source().empty() ? "" : " at " + Prose(exit.source(), quoting));
+  return absl::StrCat("the job failed", when, exit.out_of_memory() ? ", out of memory" : "",
+                      exit.out_of_memory() && !what.empty() ? "," : "",
+                      what.empty() ? "" : " with " + Prose(what, quoting),
+                      AtSource(exit.source(), quoting));
+}
+
+std::string SignalName(uint32_t number) {
+  switch (number) {
+    case SIGHUP: return "SIGHUP";
+    case SIGINT: return "SIGINT";
+    case SIGQUIT: return "SIGQUIT";
+    case SIGUSR1: return "SIGUSR1";
+    case SIGUSR2: return "SIGUSR2";
+    case SIGALRM: return "SIGALRM";
+    case SIGTERM: return "SIGTERM";
+    case SIGURG: return "SIGURG";
+    case SIGXCPU: return "SIGXCPU";
+    default: return absl::StrCat("signal ", number);
+  }
 }
 
 std::string RecentLabel(const Incident::Tensor& tensor) {
@@ -169,7 +280,8 @@ std::string RecentLabel(const Incident::Tensor& tensor) {
   return tensor.has_value() ? "values before that" : "last finite values";
 }
 
-const std::string& HostOf(const Incident& incident) {
+std::string HostOf(const Incident& incident) {
+  if (incident.names_no_rank()) return "";
   return incident.first().host().empty() ? incident.host() : incident.first().host();
 }
 
@@ -188,14 +300,16 @@ std::string Timestamp(double unix_seconds) {
 }
 
 std::string Headline(const Incident& incident, Quoting quoting) {
+  if (incident.reason() == Incident::REASON_CUSTOM)
+    return Prose(incident.custom_text(), quoting, 1000);
   if (incident.reason() == Incident::REASON_SCALER) {
-    return "the loss scaler keeps skipping steps, since " + Describe(incident.first(), quoting);
+    return "the loss scaler keeps skipping steps; first, " + Describe(incident.first(), quoting);
   }
   if (incident.has_skip_share()) return DescribeShare(incident);
   if (incident.reason() == Incident::REASON_STALLED) {
     return absl::StrCat(
         "training has stalled: every update from step ", incident.step(), " on was skipped",
-        incident.first().has_watched() ? ", since " + Describe(incident.first(), quoting) : "");
+        incident.first().has_watched() ? "; first, " + Describe(incident.first(), quoting) : "");
   }
   if (incident.reason() == Incident::REASON_UNCHECKED) {
     const v1::Finding::Unchecked& report = incident.unchecked();
@@ -203,24 +317,19 @@ std::string Headline(const Incident& incident, Quoting quoting) {
     return absl::StrCat("the watch failed, so ", Prose(report.what(), quoting),
                         report.why().empty() ? "" : " (" + Prose(report.why(), quoting) + ")");
   }
-  if (incident.has_first()) {
-    if (incident.ranks_size() < 2 && RankOf(incident) == 0)
-      return Describe(incident.first(), quoting);
-    return absl::StrCat(Describe(incident.first(), quoting), "; it began on rank ",
-                        RankOf(incident), " of host ", Name(HostOf(incident), quoting));
-  }
+  if (incident.has_first()) return DescribeFirst(incident, "", quoting);
+  if (incident.reason() == Incident::REASON_QUIET) return DescribeQuiet(incident, quoting);
+  if (incident.reason() == Incident::REASON_FINISHED) return DescribeFinish(incident, quoting);
   const std::string when = absl::StrCat(" after step ", incident.step(), OnRank(incident.rank()));
-  if (incident.reason() == Incident::REASON_QUIET) {
-    return absl::StrCat("the job logged nothing for ", Lasting(incident.quiet_seconds()),
-                        " after step ", incident.step());
-  }
-  if (incident.reason() == Incident::REASON_FINISHED) {
-    return absl::StrCat(
-        "the job finished at step ", incident.step(),
-        incident.duration_seconds() > 0 ? ", after " + Lasting(incident.duration_seconds()) : "");
-  }
   if (incident.has_exit()) return Describe(incident.exit(), when, quoting);
-  return "host " + Name(incident.host(), quoting) + " fell silent" + when;
+  return absl::StrCat("host ", Name(incident.host(), quoting), " fell silent", when,
+                      incident.resumed_on().empty() ? ""
+                                                    : "; the job has resumed on host " +
+                                                          Name(incident.resumed_on(), quoting));
+}
+
+std::string MessageText(const Incident& incident) {
+  return incident.reason() == Incident::REASON_CUSTOM ? incident.custom_text() : Headline(incident);
 }
 
 std::string Title(const Incident& incident, Quoting quoting) {
@@ -228,33 +337,36 @@ std::string Title(const Incident& incident, Quoting quoting) {
   const char* bold = quoting == Quoting::kMarkdown ? "**" : "";
   if (incident.reason() == Incident::REASON_FINISHED)
     return absl::StrCat(bold, "Finished", bold, " run ", run, ": ", Headline(incident, quoting));
-  if (incident.state() == Incident::STATE_RESOLVED &&
-      incident.reason() == Incident::REASON_STALLED) {
-    return absl::StrCat(
-        bold, "Resolved", bold, " in run ", run,
-        incident.has_skip_share() ? ": few updates are skipped now" : ": updates are made again");
+  const std::string in_run = " in run " + run;
+  if (incident.state() == Incident::STATE_RESOLVED)
+    return absl::StrCat(bold, "Resolved", bold, in_run, ": ", DescribeRecovery(incident, quoting));
+  std::string title = absl::StrCat(bold, "ALERT (", WordOf(incident.severity()), ")", bold);
+  if (IsAboutAValue(incident)) {
+    absl::StrAppend(&title, ": ", DescribeFirst(incident, in_run, quoting));
+  } else if (incident.reason() == Incident::REASON_CUSTOM) {
+    absl::StrAppend(&title, in_run, " at step ", incident.step(), OnRank(incident.rank()), ": ",
+                    Headline(incident, quoting));
+  } else {
+    absl::StrAppend(&title, in_run, ": ", Headline(incident, quoting));
   }
-  if (incident.state() == Incident::STATE_RESOLVED) {
-    return absl::StrCat(bold, "Resolved", bold, " in run ", run, ": healthy again after ",
-                        incident.has_first() ? absl::StrCat(Name(incident.first(), quoting),
-                                                            " went bad at step ", incident.step())
-                                             : Headline(incident, quoting));
-  }
-  return absl::StrCat(
-      bold, "ALERT (", WordOf(incident.severity()), ")", bold, " in run ", run, ": ",
-      Headline(incident, quoting),
-      incident.relapses() == 0 ? "" : absl::StrCat("; again at step ", incident.relapse_step()));
+  if (incident.relapses() > 0) absl::StrAppend(&title, "; again at step ", incident.relapse_step());
+  return title;
+}
+
+std::string JobSuffix(const Incident& incident, Quoting quoting) {
+  const std::string& job = incident.scheduler_job();
+  return job.empty() ? "" : " (job " + Prose(job, quoting, 100) + ")";
+}
+
+std::string MoreLine(const Incident& incident, Quoting quoting) {
+  return "More: " + Prose(ExplainCommand(incident), quoting);
 }
 
 std::vector<std::string> Details(const Incident& incident, Quoting quoting) {
   std::vector<std::string> lines;
+  if (std::string place = PlaceLine(incident, quoting); !place.empty())
+    lines.push_back(std::move(place));
   if (incident.state() != Incident::STATE_RESOLVED) {
-    lines.push_back(absl::StrCat(
-        HostOf(incident).empty() ? "Rank " : "Host " + Name(HostOf(incident), quoting) + ", rank ",
-        RankOf(incident),
-        incident.ranks_size() < 2 ? ""
-                                  : absl::StrCat("; ", incident.ranks_size(), " ranks have it"),
-        incident.rule().empty() ? "" : "; rule " + Name(incident.rule(), quoting)));
     if (const v1::Watched& watched = incident.first().watched();
         watched.replay() > v1::Watched::REPLAY_REPRODUCED)
       lines.push_back("No op is named: " + Prose(watched.note(), quoting));
@@ -276,10 +388,7 @@ std::vector<std::string> Details(const Incident& incident, Quoting quoting) {
     lines.push_back("The batch is in " + Prose(evidence, quoting));
   }
   if (!incident.link().empty()) lines.push_back("TensorBoard: " + Printable(incident.link(), 900));
-  lines.push_back("More: " + Prose(absl::StrCat("summaryd explain ", incident.id(),
-                                                incident.explain_flags().empty() ? "" : " ",
-                                                incident.explain_flags()),
-                                   quoting));
+  lines.push_back(MoreLine(incident, quoting));
   return lines;
 }
 
@@ -304,7 +413,11 @@ std::vector<std::string> NameLines(const Incident& incident, uint64_t told, size
 }
 
 std::string AlertLine(const Incident& incident) {
-  return absl::StrFormat("%s [incident %s]", Title(incident), Printable(incident.id()));
+  const std::string end =
+      JobSuffix(incident) + std::string(kBeforeCommand) + ExplainCommand(incident);
+  std::string title = Printable(Title(incident), kMaxLineBytes - end.size());
+  if (title.ends_with('.') && incident.scheduler_job().empty()) title.pop_back();
+  return title + end;
 }
 
 std::string AlertMarkdown(const Incident& incident) {

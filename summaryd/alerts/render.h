@@ -14,12 +14,19 @@ enum class Quoting : uint8_t { kPlain, kMarkdown };
 
 // What went wrong first.
 std::string Headline(const v1::Incident& incident, Quoting quoting = Quoting::kPlain);
+// The headline, for programs. A job's own alert has its text as it was given.
+std::string MessageText(const v1::Incident& incident);
 // Severity, run and headline.
 std::string Title(const v1::Incident& incident, Quoting quoting = Quoting::kPlain);
 // The lines that follow the title in a message: where, the last values, what followed, the link.
 std::vector<std::string> Details(const v1::Incident& incident, Quoting quoting = Quoting::kPlain);
+// The last of those lines, with the `explain` command.
+std::string MoreLine(const v1::Incident& incident, Quoting quoting = Quoting::kPlain);
+// Such as " (job 4711)", for a title that stands alone. Empty if the job has no scheduler.
+std::string JobSuffix(const v1::Incident& incident, Quoting quoting = Quoting::kPlain);
 
-// The title and the id, for stderr and logs.
+// The title and the `explain` command, for stderr and logs. The title is cut so that both fit in a
+// notice.
 std::string AlertLine(const v1::Incident& incident);
 // The incident's `names` after its first `told`, losses first, in lines of about `line_bytes`. The
 // last line counts those that do not fit in `max_lines`.
@@ -35,6 +42,8 @@ std::string Describe(const v1::Incident::Tensor& tensor, Quoting quoting = Quoti
 // `when` follows the verb, as in " after step 5".
 std::string Describe(const v1::Exit& exit, const std::string& when = "",
                      Quoting quoting = Quoting::kPlain);
+// Such as "SIGTERM".
+std::string SignalName(uint32_t number);
 // Such as `the output of "fc"`.
 std::string DescribeSubject(const std::string& name, v1::Watched::Subject subject,
                             Quoting quoting = Quoting::kPlain);
@@ -44,7 +53,8 @@ std::string PhaseOf(const v1::Incident::Tensor& tensor);
 std::string RecentLabel(const v1::Incident::Tensor& tensor);
 
 // The host and rank of the first tensor, or else of the stream that opened the incident.
-const std::string& HostOf(const v1::Incident& incident);
+// The host is empty if the incident names no rank.
+std::string HostOf(const v1::Incident& incident);
 uint32_t RankOf(const v1::Incident& incident);
 std::string RuleOf(const v1::Incident& incident);
 

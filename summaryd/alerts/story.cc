@@ -20,14 +20,28 @@ using v1::Incident;
 constexpr size_t kMaxRelated = 10;
 constexpr size_t kMaxFollowed = 8;
 
+const char* FirstHeading(const Incident& incident) {
+  if (incident.reason() == Incident::REASON_CUSTOM) return "What the job said";
+  if (incident.reason() == Incident::REASON_FINISHED ||
+      incident.reason() == Incident::REASON_PREEMPTED)
+    return "The end";
+  return TiedWithFirst(incident) == 0 ? "What went first" : "What went bad, in no known order";
+}
+
 Lines WhatWentFirst(const Incident& incident) {
   const v1::Watched& watched = WatchedOf(incident);
-  Lines lines = {Headline(incident)};
+  Lines lines = {Printable(MessageText(incident), 20'000)};
+  // The headline has only the file's name.
+  const std::string& source = incident.has_first() ? watched.source() : incident.exit().source();
+  if (source.find('/') != std::string::npos) lines.push_back("at " + Printable(source, 1000));
   if (!watched.code().empty()) lines.push_back("    " + Printable(watched.code(), 300));
-  lines.push_back(absl::StrFormat(
-      "%s, on host %s, rank %d%s", Timestamp(incident.opened_unix_seconds()),
-      Quoted(HostOf(incident)), RankOf(incident),
-      incident.first().has_watched() ? ", in phase " + PhaseOf(incident.first()) : ""));
+  lines.push_back(absl::StrCat(
+      Timestamp(incident.opened_unix_seconds()),
+      incident.names_no_rank()
+          ? ""
+          : absl::StrFormat(", on host %s, rank %d", Quoted(HostOf(incident)), RankOf(incident)),
+      incident.first().has_watched() ? ", in phase " + PhaseOf(incident.first()) : "",
+      JobSuffix(incident)));
   if (!watched.evidence().empty()) {
     lines.push_back("the batch and the RNG state are on that host, in " +
                     Printable(watched.evidence(), 1000));
@@ -86,13 +100,18 @@ Lines WhatFollowed(const Incident& incident) {
   if (!incident.stop_rule().empty()) {
     lines.push_back("rule " + Quoted(incident.stop_rule()) + " asked the job to stop");
   }
-  if (HasLaterExit(incident)) lines.push_back(Describe(incident.exit()));
+  if (HasLaterExit(incident)) {
+    lines.push_back(Describe(incident.exit()));
+    if (const std::string& source = incident.exit().source(); source.find('/') != std::string::npos)
+      lines.push_back("  at " + Printable(source, 1000));
+  }
   if (incident.state() == Incident::STATE_RESOLVED) {
     const double at = incident.resolved_unix_seconds();
     lines.push_back(at > 0 ? "it resolved at " + Timestamp(at) : "it resolved");
   } else if (incident.state() == Incident::STATE_FIRING) {
     lines.emplace_back("it is still firing");
-  } else if (!incident.has_exit() && incident.reason() != Incident::REASON_FINISHED) {
+  } else if (!incident.has_exit() && incident.reason() != Incident::REASON_FINISHED &&
+             incident.reason() != Incident::REASON_CUSTOM) {
     lines.emplace_back("the job ended while it fired");
   }
   return lines;
@@ -109,8 +128,13 @@ std::string Outcome(const Incident::Delivery& delivery) {
 
 Lines Notifications(const Incident& incident) {
   Lines lines;
+  // A job's receiver may have the same name as one of its daemon's.
+  const bool has_daemons =
+      !std::ranges::all_of(incident.deliveries(), &Incident::Delivery::embedded);
   for (const Incident::Delivery& delivery : incident.deliveries()) {
-    lines.push_back(Printable(delivery.receiver()) + ": " + Outcome(delivery));
+    lines.push_back(absl::StrCat(Printable(delivery.receiver()),
+                                 has_daemons && delivery.embedded() ? " (the job's own)" : "", ": ",
+                                 Outcome(delivery)));
   }
   if (!incident.silenced_by().empty()) {
     lines.push_back("held back by silence " + Printable(incident.silenced_by()));
@@ -154,9 +178,7 @@ std::string Story(const Incident& incident, std::span<const Incident> others) {
     for (const std::string& line : lines) absl::StrAppend(&story, "  ", line, "\n");
   };
   const bool has_order = TiedWithFirst(incident) == 0;
-  const char* beginning = has_order ? "What went first" : "What went bad, in no known order";
-  section(incident.reason() == Incident::REASON_FINISHED ? "The end" : beginning,
-          WhatWentFirst(incident));
+  section(FirstHeading(incident), WhatWentFirst(incident));
   section("Last values", LastScalarLines(incident));
   section("What usually helps", Remedies(incident));
   section("Its " + RecentLabel(incident.first()), LeadUp(incident.first()));

@@ -36,9 +36,7 @@ Json ToJson(const Audit& audit) {
 }
 
 std::string ValueOf(const Counts& counts) {
-  if (counts.size > 1) return Describe(counts);
-  if (counts.nan > 0) return "NaN";
-  return counts.pos_inf > 0 ? "+Inf" : "-Inf";
+  return counts.size > 1 ? Describe(counts) : DescribeKinds(counts);
 }
 
 void Print(const Audit& audit) {

@@ -1,4 +1,5 @@
-#include <spdlog/sinks/stdout_sinks.h>
+#include <spdlog/pattern_formatter.h>
+#include <spdlog/sinks/base_sink.h>
 #include <spdlog/spdlog.h>
 
 #include <CLI/CLI.hpp>
@@ -7,15 +8,31 @@
 #include <memory>
 #include <span>
 
+#include "runtime/base/terminal.h"
 #include "summaryd/cli/commands.h"
 #include "summaryd/shipper/transport.h"
 
 namespace summaryd::cli {
 namespace {
 
+// Writes the log to stderr, where an alert looks as it does on a trainer's.
+class StderrSink final : public spdlog::sinks::base_sink<std::mutex> {
+ protected:
+  void sink_it_(const spdlog::details::log_msg& entry) override {
+    spdlog::memory_buf_t prefix;
+    formatter_->format(entry, prefix);
+    const std::string text =
+        ForStderr({prefix.data(), prefix.size()}, {entry.payload.data(), entry.payload.size()});
+    // If stderr fails, there is nowhere to report that.
+    static_cast<void>(std::fwrite(text.data(), 1, text.size(), stderr));
+  }
+  void flush_() override {}
+};
+
 void PrepareProcess() {
-  spdlog::set_default_logger(spdlog::stderr_logger_mt("summaryd"));
-  spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %l: %v");
+  spdlog::set_default_logger(spdlog::create<StderrSink>("summaryd"));
+  spdlog::set_formatter(std::make_unique<spdlog::pattern_formatter>(
+      "%Y-%m-%d %H:%M:%S.%e %l: ", spdlog::pattern_time_type::local, /*eol=*/""));
   SilenceLibraryLogs();
   RaiseFileLimit();
   // With these signals ignored, the write that caused them returns an error.

@@ -13,20 +13,14 @@ namespace {
 absl::StatusOr<std::string> Fill(std::string_view body, const BodyValues& values) {
   const std::vector<std::string_view> names = {"text", "title", "message", "event",    "id",
                                                "run",  "rule",  "reason",  "severity", "state",
-                                               "host", "link",  "step"};
-  const std::vector<std::string> texts = {values.text,
-                                          values.title,
-                                          values.message,
-                                          values.event,
-                                          values.id,
-                                          values.run,
-                                          values.rule,
-                                          values.reason,
-                                          values.severity,
-                                          values.state,
-                                          values.host,
-                                          values.link,
-                                          absl::StrCat(values.step)};
+                                               "host", "link",  "job",     "step"};
+  const std::vector<std::string> texts = {values.text,     values.title,
+                                          values.message,  values.event,
+                                          values.id,       values.run,
+                                          values.rule,     values.reason,
+                                          values.severity, values.state,
+                                          values.host,     values.link,
+                                          values.job,      absl::StrCat(values.step)};
   std::string filled;
   for (size_t start = 0; (start = body.find("{{")) != std::string_view::npos;) {
     const size_t end = body.find("}}", start);
@@ -60,6 +54,7 @@ absl::Status CheckBody(std::string_view body) {
                              .state = text,
                              .host = text,
                              .link = text,
+                             .job = text,
                              .step = -1};
   SUMMARYD_ASSIGN_OR_RETURN(const std::string filled, Fill(body, sample));
   if (nlohmann::json::accept(filled)) return absl::OkStatus();

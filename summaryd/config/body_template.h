@@ -10,7 +10,7 @@
 namespace summaryd {
 
 struct BodyValues {
-  std::string text, title, message, event, id, run, rule, reason, severity, state, host, link;
+  std::string text, title, message, event, id, run, rule, reason, severity, state, host, link, job;
   int64_t step = 0;
 };
 

@@ -72,8 +72,9 @@ Lines Digest(std::span<const Message> messages, const std::string& receiver, Quo
         incident.has_first() && incident.has_exit()
             ? "; then " + Describe(incident.exit(), "", quoting)
             : "",
-        " [", Printable(incident.id()), "]"));
+        JobSuffix(incident, quoting), " [", Printable(incident.id()), "]"));
   }
+  lines.push_back(MoreLine(sorted.begin()->second->incident, quoting));
   return lines;
 }
 
@@ -84,14 +85,23 @@ Lines LinesOf(std::span<const Message> messages, const std::string& receiver, Qu
   return lines;
 }
 
-// Leaves out whole lines, so that no code span or entity is ever cut open. Services count
+// Cuts a line that is too long, leaving no entity or code span open.
+std::string CutLine(const std::string& line, size_t max_bytes) {
+  if (line.size() <= max_bytes) return line;
+  std::string cut = RepairUtf8(line, max_bytes);
+  cut.resize(std::min(cut.size(), cut.find('&', cut.size() - std::min<size_t>(cut.size(), 4))));
+  return cut + (std::ranges::count(cut, '`') % 2 == 0 ? "..." : "...`");
+}
+
+// Keeps the first line and the last, which has the `explain` command. Services count
 // characters, and bytes are never fewer.
 std::string Fit(const Lines& lines, size_t max_bytes, bool digest) {
-  constexpr size_t kRoomForTheEnd = 60;
-  std::string text = lines[0];
+  constexpr size_t kRoomForTheCount = 60;
+  const size_t room = max_bytes - std::min(max_bytes, lines.back().size() + kRoomForTheCount);
+  std::string text = CutLine(lines[0], room);
   size_t left_out = 0;
-  for (const std::string& line : std::span(lines).subspan(1)) {
-    if (text.size() + line.size() + kRoomForTheEnd <= max_bytes && (!digest || left_out == 0)) {
+  for (const std::string& line : std::span(lines).subspan(1, lines.size() - 2)) {
+    if (text.size() + line.size() <= room && (!digest || left_out == 0)) {
       absl::StrAppend(&text, "\n", line);
     } else {
       ++left_out;
@@ -100,7 +110,7 @@ std::string Fit(const Lines& lines, size_t max_bytes, bool digest) {
   if (digest && left_out > 0) {
     absl::StrAppend(&text, "\nand ", left_out, " more; see summaryd alerts");
   }
-  return text;
+  return text + "\n" + lines.back();
 }
 
 std::string Body(const Incident& incident) { return absl::StrJoin(Details(incident), "\n"); }
@@ -140,7 +150,7 @@ std::string WebhookPayload(const Receiver& receiver, const Message& message) {
   lines[0] = RepairUtf8(lines[0], kMaxBytes / 2);
   return FillBody(receiver.body, {.text = Fit(lines, kMaxBytes, /*digest=*/false),
                                   .title = lines[0],
-                                  .message = RepairUtf8(Headline(incident), kMaxBytes),
+                                  .message = RepairUtf8(MessageText(incident), kMaxBytes),
                                   .event = WordOf(message.event),
                                   .id = incident.id(),
                                   .run = incident.run(),
@@ -150,6 +160,7 @@ std::string WebhookPayload(const Receiver& receiver, const Message& message) {
                                   .state = WordOf(incident.state()),
                                   .host = HostOf(incident),
                                   .link = incident.link(),
+                                  .job = incident.scheduler_job(),
                                   .step = incident.step()});
 }
 
@@ -244,6 +255,7 @@ std::string AlertmanagerPayload(const Receiver& receiver, std::span<const Messag
                     {"step", absl::StrCat(incident.step())}}},
                   {"startsAt", Timestamp(start)},
                   {"endsAt", Timestamp(end)}};
+    if (!incident.scheduler_job().empty()) alert["annotations"]["job"] = incident.scheduler_job();
     if (!incident.link().empty()) alert["generatorURL"] = incident.link();
     if (const uint32_t page = PageOf(message, receiver.name); page > 0)
       alert["labels"]["update"] = absl::StrCat(page);

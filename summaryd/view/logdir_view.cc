@@ -37,6 +37,7 @@ std::string BaseOf(const std::string& folder, const v1::StreamHeader& header) {
 
 Json GistOf(const v1::Incident& incident) {
   return {{"id", incident.id()},
+          {"reason", WordOf(incident.reason())},
           {"severity", WordOf(incident.severity())},
           {"state", WordOf(incident.state())},
           {"step", incident.step()},
@@ -201,6 +202,7 @@ Json LogdirView::Incident(const std::string& run, const std::string& id) {
   }
   json["replay_note"] = OrNull(incident->first().watched().note());
   json["remedies"] = Remedies(*incident);
+  json["names_no_rank"] = incident->names_no_rank();
   json["ending"] =
       incident->has_exit() && incident->has_first() ? Json(Describe(incident->exit())) : Json();
   return json;

@@ -16,8 +16,8 @@ def test_the_alert_names_the_line_and_the_evidence_reproduces_it(box):
     Child(box, [sys.executable, script]).finish()
     job = Child(box, [sys.executable, script]).finish()
     (alert,) = box.alerts()
-    shown = re.search(r"summaryd: ALERT.*", PAGE)[0].rpartition(" [incident")[0]
-    assert shown in job.stderr.replace(f"{box.path}/", "")
+    shown = re.search(r"summaryd: ALERT.*", PAGE)[0].rpartition(" --logdir")[0]
+    assert shown.replace("6b1f0a5e30dd", alert["id"]) in job.stderr
     assert BUG in box.cli("explain", alert["id"]).stdout
 
     def reproduce():

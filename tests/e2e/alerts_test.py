@@ -42,15 +42,15 @@ def test_a_lasting_nan_is_one_incident_that_shows_everywhere(box, folder, webhoo
     assert expected.items() <= alert.items()
     assert [(tensor["name"], tensor["step"]) for tensor in alert["followed"]] == [("weights", 500)]
 
-    line = 'in run "run": "loss" is not finite at step 412 (1 NaN, 0 +Inf, 0 -Inf of 1)'
+    line = f'"loss" is NaN in run "run" at step 412. More: summaryd explain {alert["id"]}'
     assert trainer.stderr.count("ALERT") == trainer.stderr.count(line) == 1
     logs = [path.read_text() for path in box.spool.glob("*.log")] + [box.children[0].stderr] * (
         folder.parent == box.logdir
     )
     assert "".join(logs).count(line) == 1
     (text,) = events.alert_texts(folder)
-    assert all(part in text for part in ("`run`", "`loss`", "step 412", "1 NaN", alert["id"]))
-    assert '"loss" is not finite at step 412' in box.cli("alerts", "--logdir", folder).stdout
+    assert all(part in text for part in ("`run`", "`loss`", "step 412", "is NaN", alert["id"]))
+    assert '"loss" is NaN at step 412' in box.cli("alerts", "--logdir", folder).stdout
 
     trainer.finish()
     (post,) = webhook.posts

@@ -22,7 +22,7 @@ def assert_diverged(box, folder, histogram, image):
 
 def test_the_demo_diverges_alerts_and_ends_by_itself(box):
     demo = Child(box, [sys.executable, REPO / "examples/demo.py"]).finish()
-    assert 'ALERT (critical) in run "digits"' in demo.stderr
+    assert re.search(r'ALERT \(critical\): .*(NaN|Inf) in run "digits"', demo.stderr)
     assert re.search(r"from log at \S*train_digits.py:\d+", demo.stderr)
     assert "# The bug." in demo.stdout
     assert "TensorBoard shows the run" in demo.stdout
@@ -40,7 +40,7 @@ def test_an_outside_project_builds_the_cpp_example_against_an_installation(box):
         subprocess.run(["cmake", *arguments], check=True)
     box.serve()
     trainer = Child(box, [build / "train_glyphs", box.address], {"PATH": "/nowhere"}).finish()
-    assert 'ALERT (critical) in run "runs/glyphs"' in trainer.stderr
+    assert re.search(r'ALERT \(critical\): .*(NaN|Inf) in run "runs/glyphs"', trainer.stderr)
     assert_diverged(box, box.logdir / "runs/glyphs", "fc1/weights", "input")
 
 

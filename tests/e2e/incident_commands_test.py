@@ -25,7 +25,7 @@ def test_alerts_is_a_table_with_filters(box):
     box.run("w = summaryd.SummaryWriter('llm/b'); raise KeyError", expect=1)
     heading, *rows = box.cli("alerts", "--logdir", ".").stdout.splitlines()
     assert [row[heading.index("RUN") :].split()[0] for row in rows] == ["llm/é", "cnn", "llm/b"]
-    assert rows[0][heading.index("WHAT") :].startswith('"loss" is not finite at step 1')
+    assert rows[0][heading.index("WHAT") :].startswith('"loss" is NaN at step 1')
     assert rows[0].endswith("then 1 more")
     for filters, runs in [
         (["--run", "llm/*"], ["llm/é", "llm/b"]),
@@ -68,7 +68,7 @@ def test_explain_tells_the_story_or_says_why_not(box):
     )
     story = box.cli("explain", box.alerts()[0]["id"].upper(), "--logdir", "run").stdout
     parts = [
-        '"loss" is not finite at step 2',
+        '"loss" is +Inf at step 2',
         "0.5",
         "3e+20",
         '"weights"',

@@ -59,11 +59,11 @@ def test_each_service_gets_the_whole_story_and_its_end(box, configure, services)
     page = pagerduty.posts[0]["payload"]
     for text in (
         html.unescape(slack.posts[0]["text"]),
-        discord.posts[0]["content"].replace("`", '"'),
+        discord.posts[0]["content"].replace("`", '"').replace("**", ""),
         page["summary"] + page["custom_details"]["text"],
         mail.mails[0].get_content(),
     ):
-        assert 'in run "run": "loss" is not finite at step 12 (1 NaN, 0 +Inf, 0 -Inf of 1)' in text
+        assert 'ALERT (critical): "loss" is NaN in run "run" at step 12' in text
         assert f'Host "{alert["host"]}", rank 0' in text
         assert "last finite values: 1.75, 2, 2.25, 2.5, 2.75 (steps 7 to 11)" in text
         assert 'Then: "weights" at step 12' in text
@@ -374,7 +374,7 @@ def test_mail_that_is_deferred_is_retried(box, serving):
     mail.refusals = ["451 greylisted"]
     box.configure([mail.receiver()])
     assert "it answered SMTP 451; will retry" in box.run(ONE_NAN).stderr
-    assert "is not finite" in wait_for(lambda: mail.mails)[0]["Subject"]
+    assert "is NaN" in wait_for(lambda: mail.mails)[0]["Subject"]
 
 
 def test_a_mail_server_that_is_slow_to_confirm_gets_one_copy(box, serving):

@@ -73,7 +73,7 @@ def test_shows_every_value_bucket_and_pixel_of_a_live_run(box, loader, tensorflo
     notes = [re.findall("<p>.*</p>", html) for html in texts.pop("note/text_summary")]
     assert notes == [[f"<p>part <strong>{part}</strong></p>"] for part in range(4)]
     ((alert,),) = texts.values()
-    assert "<code>weights</code> is not finite at step 3" in alert
+    assert re.search("(NaN|Inf) in run <code>run</code> at step 3: <code>weights</code> has", alert)
 
 
 @pytest.mark.parametrize("loader", LOADERS)
@@ -154,7 +154,7 @@ def test_serve_starts_tensorboard_whose_pages_draw_in_a_browser(box):
             "naturalWidth", 20, timeout=30_000
         )
         page.get_by_role("tab", name="text").click()
-        expect(page.get_by_text("is not finite at step 16")).to_be_visible(timeout=30_000)
+        expect(page.get_by_text("is NaN in run run at step 16")).to_be_visible(timeout=30_000)
         browser.close()
 
     daemon.signal(signal.SIGTERM)

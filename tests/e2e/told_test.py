@@ -26,7 +26,7 @@ def firsts(alerts):
 def test_a_harmless_nan_hides_no_divergence(box, folder, webhook):
     trainer = box.run(BY_EPOCH.format(diverges=60))
     assert firsts(webhook.posts) == [("val/precision", 0), ("loss", 60)]
-    assert '"loss" is not finite at step 60' in trainer.stderr
+    assert '"loss" is NaN in run "run" at step 60' in trainer.stderr
 
 
 def test_a_harmless_nan_hides_no_crash(box, folder, webhook):

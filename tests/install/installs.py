@@ -47,7 +47,7 @@ summaryd alerts --logdir runs
 summaryd token --address localhost --output job.json
 timeout 120 python look.py
 """
-ALERT = '"loss" is not finite at step 2'
+ALERT = '"loss" is NaN'
 
 
 def run(*argv, **options):
