@@ -18,6 +18,24 @@ namespace {
 
 constexpr std::string_view kJournalPrefix = ".summaryd-incidents.";
 
+std::vector<v1::Incident> OldestFirst(std::vector<v1::Incident> incidents) {
+  std::ranges::sort(incidents, {}, [](const v1::Incident& incident) {
+    return std::pair(incident.opened_unix_seconds(), std::string_view(incident.id()));
+  });
+  return incidents;
+}
+
+void Combine(v1::Incident& incident, v1::Incident own) {
+  for (v1::Incident::Delivery& delivery : *own.mutable_deliveries())
+    delivery.set_receiver(delivery.receiver() + " (the job's own)");
+  const auto weight = [](const v1::Incident& one) {
+    return std::pair(one.severity(), !one.stop_rule().empty());
+  };
+  if (weight(own) > weight(incident)) incident.Swap(&own);
+  if (incident.stop_rule().empty()) incident.set_stop_rule(own.stop_rule());
+  incident.mutable_deliveries()->MergeFrom(own.deliveries());
+}
+
 }  // namespace
 
 bool IsJournal(std::string_view file_name) { return file_name.starts_with(kJournalPrefix); }
@@ -131,7 +149,7 @@ void JournalReader::Read(std::string_view bytes, const std::string& name) {
 
 void JournalReader::Merge(v1::Incident incident) {
   if (!std::isfinite(incident.opened_unix_seconds())) incident.clear_opened_unix_seconds();
-  Merged& merged = incidents_[incident.id()];
+  Merged& merged = incidents_[{incident.id(), incident.by_own_config()}];
   for (v1::Incident::Member& member : *incident.mutable_members()) {
     auto& [revision, known] = merged.members[member.stream_id()];
     if (incident.revision() < revision) continue;
@@ -143,15 +161,30 @@ void JournalReader::Merge(v1::Incident incident) {
 }
 
 std::vector<v1::Incident> JournalReader::Incidents() const {
+  std::vector<v1::Incident> incidents = IncidentsBy(/*own_config=*/false);
+  std::map<std::string, size_t> places;
+  for (const v1::Incident& incident : incidents) places.emplace(incident.id(), places.size());
+  for (v1::Incident& own : IncidentsBy(/*own_config=*/true)) {
+    if (const auto twin = places.find(own.id()); twin != places.end()) {
+      Combine(incidents[twin->second], std::move(own));
+    } else {
+      incidents.push_back(std::move(own));
+    }
+  }
+  std::erase_if(incidents, [](const v1::Incident& incident) {
+    return incident.severity() == v1::Incident::SEVERITY_UNSPECIFIED;
+  });
+  return OldestFirst(std::move(incidents));
+}
+
+std::vector<v1::Incident> JournalReader::IncidentsBy(bool own_config) const {
   std::vector<v1::Incident> incidents;
-  for (const auto& [id, merged] : incidents_) {
+  for (const auto& [key, merged] : incidents_) {
+    if (key.second != own_config) continue;
     v1::Incident& incident = incidents.emplace_back(merged.incident);
     for (const auto& [stream_id, member] : merged.members) *incident.add_members() = member.second;
   }
-  std::ranges::sort(incidents, {}, [](const v1::Incident& incident) {
-    return std::pair(incident.opened_unix_seconds(), std::string_view(incident.id()));
-  });
-  return incidents;
+  return OldestFirst(std::move(incidents));
 }
 
 uint64_t SizeOfJournals(const std::string& folder) {

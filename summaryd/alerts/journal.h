@@ -52,8 +52,12 @@ class JournalReader {
   // Reads one journal, called `name` in problems().
   void Read(std::string_view bytes, const std::string& name);
 
-  // Each at its latest revision, oldest incident first.
+  // Each at its latest revision, oldest incident first. Where a daemon's config and a job's own
+  // made an incident of the same record, it is listed once, at the higher severity.
   std::vector<v1::Incident> Incidents() const;
+  // For a daemon: those of one kind of config, as they were written. They include the ones that
+  // have no severity yet.
+  std::vector<v1::Incident> IncidentsBy(bool own_config) const;
   const std::vector<std::string>& problems() const { return problems_; }
 
  private:
@@ -64,7 +68,7 @@ class JournalReader {
 
   void Merge(v1::Incident incident);
 
-  std::map<std::string, Merged> incidents_;
+  std::map<std::pair<std::string, bool>, Merged> incidents_;  // By id and `by_own_config`.
   std::vector<std::string> problems_;
 };
 

@@ -59,6 +59,7 @@ Incident& Ledger::Open(const v1::StreamHeader& stream, Reason reason, uint64_t s
   incident.set_host(stream.host());
   incident.set_rank(stream.rank());
   incident.set_scheduler_job(stream.scheduler_job());
+  incident.set_by_own_config(by_own_config_);
   incident.set_historic(historic_jobs_.contains(stream.job_id()));
   incident.set_opened_unix_seconds(unix_seconds);
   incident.set_updated_unix_seconds(unix_seconds);

@@ -12,6 +12,9 @@ namespace summaryd {
 // The classes that judge each kind of trouble share it. Not thread-safe.
 class Ledger {
  public:
+  // `by_own_config` is as in Incident.
+  explicit Ledger(bool by_own_config = false) : by_own_config_(by_own_config) {}
+
   IncidentIndex& index() { return index_; }
   const IncidentIndex& index() const { return index_; }
 
@@ -47,6 +50,7 @@ class Ledger {
  private:
   using List = IncidentIndex::List;
 
+  bool by_own_config_;
   IncidentIndex index_;
   std::map<uint64_t, v1::StreamHeader> live_;
   std::set<uint64_t> historic_jobs_;
