@@ -21,7 +21,8 @@ add_folder_library(summaryd/daemon
   USES runtime/base runtime/findings runtime/wire summaryd/access summaryd/alerts summaryd/base
        summaryd/config summaryd/events summaryd/notify summaryd/store)
 add_folder_library(summaryd/shipper
-  USES runtime/base runtime/spool summaryd/base summaryd/events
+  USES runtime/base runtime/spool summaryd/base summaryd/config summaryd/daemon summaryd/events
+       summaryd/notify
   PRIVATE gRPC::grpc++ OpenSSL::SSL)
 add_folder_library(summaryd/follow
   USES runtime/base runtime/numerics runtime/wire summaryd/daemon summaryd/events summaryd/store)

@@ -29,4 +29,7 @@ inline constexpr size_t kMaxOpenStreamsPerClient = 2048;
 
 inline constexpr uint64_t kDefaultSpoolCapBytes = 1024 * kMiB;
 
+// A longer text of a job's own alert is cut.
+inline constexpr size_t kMaxAlertBytes = 500;
+
 }  // namespace summaryd

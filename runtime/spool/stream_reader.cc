@@ -86,15 +86,19 @@ void StreamReader::RemoveSegment(Lane lane, const SegmentName& name) {
   }
 }
 
-void StreamReader::Remove() {
-  // Renamed first, so that a kill cannot leave what looks like a damaged stream.
-  const std::string doomed = job_->path() + "/old-" + Hex(id_);
-  if (rename(path_.c_str(), doomed.c_str()) == 0) path_ = doomed;
+void StreamReader::RemoveSegments() {
   for (const Lane lane : kLanes) {
     for (const SegmentName& name : ListSegments(path_, lane).value_or(std::vector<SegmentName>())) {
       RemoveSegment(lane, name);
     }
   }
+}
+
+void StreamReader::Remove() {
+  // Renamed first, so that a kill cannot leave what looks like a damaged stream.
+  const std::string doomed = job_->path() + "/old-" + Hex(id_);
+  if (rename(path_.c_str(), doomed.c_str()) == 0) path_ = doomed;
+  RemoveSegments();
   std::error_code ignored;
   std::filesystem::remove_all(path_, ignored);
 }

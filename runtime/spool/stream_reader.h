@@ -32,6 +32,9 @@ class StreamReader {
   // Notes that the daemon has synced the lane up to `synced`, and deletes the segments below that.
   void Release(Lane lane, uint64_t synced);
 
+  // Deletes the records, all of which the daemon has synced.
+  void RemoveSegments();
+
   // Deletes the stream.
   void Remove();
 

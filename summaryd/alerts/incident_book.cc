@@ -3,12 +3,37 @@
 #include <algorithm>
 
 #include "runtime/base/checksum.h"
+#include "runtime/base/limits.h"
+#include "runtime/base/text.h"
 #include "summaryd/alerts/grouping.h"
 #include "summaryd/alerts/incident.h"
 
 namespace summaryd {
 
 using v1::Incident;
+
+Incident* IncidentBook::OnCustomAlert(const v1::StreamHeader& stream, const v1::Record& record,
+                                      Rules rules) {
+  const v1::Finding::Custom& alert = record.finding().custom();
+  const auto asked = static_cast<Severity>(
+      std::clamp<uint32_t>(alert.severity(), Incident::SEVERITY_INFO, Incident::SEVERITY_CRITICAL));
+  const Verdict verdict = VerdictOf(FindRule(rules, Incident::REASON_CUSTOM, stream.run()), asked);
+  if (verdict.ignored()) return nullptr;
+  const double seen = record.wall_time_unix_seconds();
+  const std::string text = RepairUtf8(alert.text(), kMaxAlertBytes);
+  Incident* incident = ledger_.LatestOpen(
+      IncidentIndex::List::WithReason(stream.job_id(), Incident::REASON_CUSTOM), stream,
+      [&](const Incident& other) { return other.custom_text() == text; });
+  if (incident == nullptr) {
+    incident =
+        &ledger_.Open(stream, Incident::REASON_CUSTOM, record.sequence(), record.step(), seen);
+    incident->set_custom_text(text);
+  }
+  index().EditMember(*incident, stream.stream_id(), record.sequence());
+  AddRank(*incident, stream.rank());
+  MarkActive(*incident, record.step(), seen);
+  return ledger_.ApplyVerdict(*incident, verdict) ? incident : nullptr;
+}
 
 IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const v1::Record& record,
                                        Rules rules) {
@@ -26,6 +51,8 @@ IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const v1:
   Incident* news = nullptr;
   if (replayed) {
     news = ledger_.AnnouncedAt(stream, record.sequence());
+  } else if (finding.has_custom()) {
+    news = OnCustomAlert(stream, record, rules);
   } else if (finding.skips().of_updates() > 0) {
     news = watches_.OnSkipShare(stream, record, rules);
   } else if (finding.recovered()) {

@@ -13,7 +13,7 @@ namespace summaryd {
 // Not thread-safe.
 class IncidentBook {
  public:
-  IncidentBook() = default;
+  explicit IncidentBook(bool by_own_config = false) : ledger_(by_own_config) {}
   // Its parts point to each other.
   IncidentBook(const IncidentBook&) = delete;
   IncidentBook& operator=(const IncidentBook&) = delete;
@@ -21,6 +21,7 @@ class IncidentBook {
   IncidentIndex& index() { return ledger_.index(); }
   const IncidentIndex& index() const { return ledger_.index(); }
   Ledger& ledger() { return ledger_; }
+  const Ledger& ledger() const { return ledger_; }
   const TensorIncidents& tensors() const { return tensors_; }
   JobIncidents& jobs() { return jobs_; }
   QuietIncidents& quiet() { return quiet_; }
@@ -39,6 +40,10 @@ class IncidentBook {
              double unix_seconds);
 
  private:
+  // Takes a call of `alert`. All calls of a job with one text are one incident.
+  v1::Incident* OnCustomAlert(const v1::StreamHeader& stream, const v1::Record& record,
+                              Rules rules);
+
   Ledger ledger_;
   TensorIncidents tensors_{ledger_};
   WatchIncidents watches_{ledger_, tensors_};

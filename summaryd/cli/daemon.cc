@@ -110,7 +110,7 @@ bool Daemon::IsToldToStop() const {
 
 void Daemon::Stop(RunRegistry& runs) {
   spdlog::info("draining");
-  const bool drained = runs.Drain(kDrainTimeout, /*await_retries=*/false);
+  const bool drained = runs.Drain(kDrainTimeout);
   tensorboard_.reset();
   if (drained) return;
   // A thread is stuck on the disk and cannot be joined. Jobs will send unsynced records again.

@@ -50,7 +50,7 @@ int Helper(const std::string& job_path) {
   options.route.root = root;
   options.roots = spool::RootsInUse();
   if (std::ranges::find(options.roots, root) == options.roots.end()) options.roots.push_back(root);
-  const ShippingReport report = ShipFromThisProcess(std::move(options), std::chrono::minutes(1));
+  const ShippingReport report = ShipFromThisProcess(std::move(options));
   for (const std::string& problem : report.problems) spdlog::warn("{}", problem);
   if (report.needs_successor) {
     spdlog::warn("the file {}/job was deleted; starting another helper", job_path);

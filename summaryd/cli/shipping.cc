@@ -17,8 +17,7 @@ void OnStopSignal(int /*number*/) { stop_requested = true; }
 
 }  // namespace
 
-ShippingReport ShipFromThisProcess(Shipper::Options options, Duration retry_time,
-                                   bool trust_environment) {
+ShippingReport ShipFromThisProcess(Shipper::Options options) {
   for (const int number : {SIGTERM, SIGINT, SIGHUP})
     static_cast<void>(std::signal(number, OnStopSignal));
   options.stop = &stop_requested;
@@ -29,6 +28,7 @@ ShippingReport ShipFromThisProcess(Shipper::Options options, Duration retry_time
   const std::string job_path = options.job->path();
   const absl::Status moved =
       chdir(job_path.c_str()) == 0 ? absl::OkStatus() : SystemError("enter", job_path);
+  const bool trust_environment = options.route.trust_environment;
   std::unique_ptr<Server> daemon;
   options.route.embedded_address = [&]() -> absl::StatusOr<std::string> {
     SUMMARYD_RETURN_IF_ERROR(moved);
@@ -46,14 +46,10 @@ ShippingReport ShipFromThisProcess(Shipper::Options options, Duration retry_time
   };
 
   ShippingReport report = Shipper(std::move(options)).Run();
-  if (daemon) {
-    if (!stop_requested && !report.needs_successor)
-      daemon->runs().Drain(retry_time, /*await_retries=*/true);
-    // A daemon that is stuck on its disk cannot be joined, and must not keep the process alive.
-    if (!daemon->runs().Drain(std::chrono::seconds(6), /*await_retries=*/false)) {
-      spdlog::error("the embedded daemon did not stop");
-      _exit(1);
-    }
+  // A daemon that is stuck on its disk cannot be joined, and must not keep the process alive.
+  if (daemon && !daemon->runs().Drain(std::chrono::seconds(6))) {
+    spdlog::error("the embedded daemon did not stop");
+    _exit(1);
   }
   return report;
 }

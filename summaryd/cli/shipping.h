@@ -8,10 +8,7 @@
 namespace summaryd::cli {
 
 // Runs a Shipper in this process, with an embedded daemon for the streams that have no address,
-// until it is done or SIGTERM has drained it. Afterwards notifications that failed get
-// `retry_time`. Changes the working directory.
-// `trust_environment` is as in DaemonOptions.
-ShippingReport ShipFromThisProcess(Shipper::Options options, Duration retry_time,
-                                   bool trust_environment = false);
+// until it is done or SIGTERM has drained it. Changes the working directory.
+ShippingReport ShipFromThisProcess(Shipper::Options options);
 
 }  // namespace summaryd::cli

@@ -66,6 +66,7 @@ int Sync(const std::string& address, bool use_environment) {
   }
   options.route.credentials_path = CredentialsFromEnvironment();
   options.roots = spool::RootsInUse();
+  options.route.trust_environment = use_environment;
   options.linger = {};
   const size_t held_at_first = SurveyJobs(options.roots).held.size();
   for (const Instant deadline = Now() + kHelperWait;
@@ -76,7 +77,7 @@ int Sync(const std::string& address, bool use_environment) {
   absl::StatusOr<std::shared_ptr<spool::JobDir>> home = MakeEmptyJob();
   if (!home.ok()) return Fail(home.status());
   options.job = *std::move(home);
-  ShippingReport report = ShipFromThisProcess(std::move(options), {}, use_environment);
+  ShippingReport report = ShipFromThisProcess(std::move(options));
 
   const Survey survey = SurveyJobs(roots);
   for (const std::string& path : survey.held) {

@@ -28,7 +28,7 @@ struct DaemonOptions {
   Disk* disk = &RealDisk();
   ReceiverQueue::Options retries;
   // How long a job's exit waits for a receiver. A served job's messages are safe in the journal,
-  // while the embedded daemon may be killed along with its job, and so waits for every answer.
+  // while a helper may be killed along with its job, and so its job waits for every answer.
   Duration receiver_patience = std::chrono::seconds(2);
   // The workers mostly wait for the disk, so they may outnumber the cores.
   int threads = 8;

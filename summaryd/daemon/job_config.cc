@@ -44,7 +44,7 @@ LoadedConfig LoadWithoutSettings(const std::string& path) {
   return loaded;
 }
 
-LoadedConfig LoadJobConfig(const v1::StreamHeader& stream, bool trust_environment) {
+LoadedConfig LoadFileOf(const v1::StreamHeader& stream, bool trust_environment) {
   if (stream.config().empty()) return {};
   if (!stream.adopted()) {
     LoadedConfig loaded = LoadConfig(stream.config());
@@ -78,8 +78,14 @@ std::string ProblemOf(const LoadedConfig& loaded, bool keep_old) {
 
 }  // namespace
 
+JobConfig LoadJobConfig(const v1::StreamHeader& stream, bool trust_environment) {
+  LoadedConfig loaded = LoadFileOf(stream, trust_environment);
+  AddDefaultWebhook(stream.webhook(), loaded.config);
+  return {.config = loaded.config, .problem = ProblemOf(loaded, /*keep_old=*/false)};
+}
+
 JobPolicy SetJobPolicy(const v1::StreamHeader& stream, bool trust_environment, Policies& policies) {
-  LoadedConfig loaded = LoadJobConfig(stream, trust_environment);
+  LoadedConfig loaded = LoadFileOf(stream, trust_environment);
   // Adopted jobs may name one file, and yet have different values for its variables.
   std::string key = stream.config() + "\n" + stream.webhook();
   if (stream.adopted()) {

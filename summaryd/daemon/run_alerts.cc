@@ -1,55 +1,29 @@
 #include "summaryd/daemon/run_alerts.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
-#include <filesystem>
 
-#include "absl/strings/str_cat.h"
-#include "runtime/base/checksum.h"
-#include "runtime/base/status.h"
-#include "runtime/base/text.h"
 #include "summaryd/alerts/render.h"
-#include "summaryd/alerts/silences.h"
 #include "summaryd/daemon/job_config.h"
+#include "summaryd/notify/own_config.h"
 
 namespace summaryd {
 namespace {
 
 using v1::Incident;
 
-constexpr Duration kJournalRetry = std::chrono::seconds(1);
-constexpr int kMaxQuietDoublings = 4;
+QuietIncidents::Time TimeNow() { return {.steady = Now(), .unix_seconds = UnixSeconds()}; }
 
-Outbox::ExitWait ExitWaitOf(const DaemonOptions& options) {
-  if (options.embedded())
-    return {.to_start = 2 * options.receiver_patience, .in_all = std::nullopt};
-  return {.to_start = options.receiver_patience, .in_all = options.receiver_patience};
-}
-
-std::string RegexFor(std::string_view text) {
-  std::string regex;
-  for (const char c : text) {
-    if (std::string_view(R"(\^$.|?*+()[]{})").find(c) != std::string_view::npos) regex += '\\';
-    regex += c;
-  }
-  return regex;
+// Whether the daemon's config does all that the job's does, as when one shell has started both.
+bool Includes(const Config& served, const Config& own) {
+  return own.rules == served.rules && std::ranges::all_of(own.receivers, [&](const Receiver& one) {
+           return std::ranges::any_of(served.receivers, [&](const Receiver& other) {
+             return DestinationOf(other) == one.url && other.is_default == one.is_default &&
+                    other.min_severity == one.min_severity;
+           });
+         });
 }
 
 }  // namespace
-
-bool IsLeftFor(const Policy& served, const Incident& incident) {
-  constexpr double kStaleSeconds = 7 * 24 * 3600;
-  return UnixSeconds() <
-             std::max(incident.updated_unix_seconds(), incident.resolved_unix_seconds()) +
-                 kStaleSeconds &&
-         std::ranges::any_of(
-             incident.deliveries(),
-             [&](const Incident::Delivery& delivery) {
-               return delivery.pending() && !delivery.embedded() &&
-                      served.queues.contains(delivery.receiver());
-             });
-}
 
 RunAlerts::RunAlerts(Owner& owner, DaemonContext& context, RunLocation& base, std::string label)
     : owner_(&owner),
@@ -60,178 +34,158 @@ RunAlerts::RunAlerts(Owner& owner, DaemonContext& context, RunLocation& base, st
           context, base, label_,
           [this](Duration delay, const Task& task) { Scheduler()(delay, task); },
           std::bind_front(&RunAlerts::OnGone, this)),
-      journal_(*context.options.disk, [&base] { return base.Get(); }),
-      outbox_(*this, book_.ledger(), ExitWaitOf(context.options)) {}
+      main_(*this, context, base, label_, nullptr),
+      own_(*this, context, base, label_, &main_) {}
 
 void RunAlerts::LoadJournal() {
   if (std::exchange(journal_loaded_, true)) return;
   JournalReader reader;
   reader.ReadFolder(*context_->options.disk, base_->Get());
   for (const std::string& problem : reader.problems()) context_->board.NoteError(label_, problem);
-  for (Incident& incident : reader.Incidents()) {
-    counted_[incident.id()] = incident.severity();
-    book_.index().Add(std::move(incident));
-  }
+  main_.Load(reader);
+  own_.Load(reader);
+}
+
+RunAlerts::Desks RunAlerts::DesksOf(uint64_t job_id) {
+  return own_.HasJob(job_id) ? Desks{&main_, &own_} : Desks{&main_};
 }
 
 void RunAlerts::ResumeDeliveries() {
   LoadJournal();
-  const std::shared_ptr<const Policy> policy = context_->policies.Get("");
-  for (Incident* incident :
-       book_.index().Find([&](const Incident& one) { return IsLeftFor(*policy, one); })) {
-    jobs_.try_emplace(incident->job_id());
-    outbox_.Include(*incident);
-  }
+  main_.ResumeDeliveries();
   Commit().IgnoreError();
 }
 
 void RunAlerts::OnNewConfig() {
-  outbox_.IncludeActive();
-  for (Incident* incident : book_.index().Find([&](const Incident& one) {
-         return one.state() == Incident::STATE_FIRING && jobs_.contains(one.job_id()) &&
-                (book_.ledger().IsLive(one) || one.reason() == Incident::REASON_LOST);
-       })) {
-    outbox_.ForgetRefusals(*incident);
-    outbox_.Include(*incident);
-  }
+  main_.OnNewConfig();
   WatchForQuiet();
   Commit().IgnoreError();
 }
 
 void RunAlerts::Drain() {
-  outbox_.IncludeActive();
+  main_.Drain();
+  own_.Drain();
   Commit().IgnoreError();
+}
+
+std::shared_ptr<Relay> RunAlerts::UseOwnConfig(uint64_t job_id, const Config& own) {
+  const bool is_new = !own_.HasJob(job_id);
+  if (is_new && Includes(context_->policies.Get("")->config, own)) return nullptr;
+  LoadJournal();
+  std::shared_ptr<Relay> relay = own_.AddJob(job_id, own);
+  for (const v1::StreamHeader* running : streams_.Running()) {
+    if (is_new && running->job_id() == job_id) own_.Connect(*running, TimeNow());
+  }
+  return relay;
 }
 
 std::string RunAlerts::Connect(const v1::StreamHeader& stream, bool ends_when_idle) {
   LoadJournal();
-  Job& job = jobs_[stream.job_id()];
-  job.heard = Now();
-  job.has_ranks |= stream.has_ranks() || stream.rank() > 0;
-  std::string problem;
-  if (context_->options.embedded()) {
-    JobPolicy policy =
-        SetJobPolicy(stream, context_->options.trust_environment, context_->policies);
-    job.policy_key = std::move(policy.key);
-    problem = std::move(policy.problem);
-  }
-  if (!problem.empty()) context_->board.NoteError("", problem);
-  streams_.Connect(stream, ends_when_idle, job.step);
-  Announce(book_.jobs().Connect(stream, UnixSeconds()));
-  for (Incident* incident : book_.index().All(IncidentIndex::List::OfJob(stream.job_id()))) {
-    if (std::ranges::any_of(incident->deliveries(), &Incident::Delivery::pending) ||
-        (incident->state() == Incident::STATE_FIRING && book_.ledger().IsLive(*incident))) {
-      outbox_.Include(*incident);
-    }
-  }
+  JobPolicy policy;
+  if (context_->options.embedded())
+    policy = SetJobPolicy(stream, context_->options.trust_environment, context_->policies);
+  if (!policy.problem.empty()) context_->board.NoteError("", policy.problem);
+  main_.AddJob(stream.job_id(), policy.key);
+  streams_.Connect(stream, ends_when_idle, job_steps_[stream.job_id()]);
+  const QuietIncidents::Time now = TimeNow();
+  for (IncidentDesk* desk : DesksOf(stream.job_id())) desk->Connect(stream, now);
   WatchForQuiet();
   Commit().IgnoreError();
-  return problem;
+  return policy.problem;
 }
 
 void RunAlerts::Expect(const v1::OpenStream& stream) {
   LoadJournal();
-  jobs_.try_emplace(stream.header().job_id());
+  main_.AddJob(stream.header().job_id());
   streams_.Expect(stream);
 }
 
 void RunAlerts::Disconnect(const v1::StreamHeader& stream, std::optional<int64_t> silent_at_step) {
-  if (!streams_.Disconnect(stream, silent_at_step, jobs_[stream.job_id()].step)) return;
-  book_.jobs().Disconnect(stream.stream_id());
-  a_stream_has_ended_ = true;
+  if (!streams_.Disconnect(stream, silent_at_step, job_steps_[stream.job_id()])) return;
+  for (IncidentDesk* desk : DesksOf(stream.job_id())) {
+    desk->book().jobs().Disconnect(stream.stream_id());
+    desk->NoteStreamEnd();
+  }
 }
 
 bool RunAlerts::OnGone(const v1::StreamHeader& stream, int64_t step, bool ends_when_idle) {
-  if (ends_when_idle) {
-    book_.jobs().End(stream);
-  } else {
-    Announce(
-        book_.jobs().Lose(stream, step, UnixSeconds(), PolicyOf(stream.job_id())->config.rules));
+  const double now = UnixSeconds();
+  for (IncidentDesk* desk : DesksOf(stream.job_id())) {
+    JobIncidents& jobs = desk->book().jobs();
+    if (ends_when_idle) {
+      jobs.End(stream);
+    } else {
+      desk->Announce(jobs.Lose(stream, step, now, desk->ConfigOf(stream.job_id())->config.rules));
+    }
   }
   return Commit().ok();
 }
 
-const Incident* RunAlerts::Announce(const Incident* news) {
-  if (news == nullptr) return nullptr;
-  if (std::exchange(counted_[news->id()], news->severity()) != news->severity())
-    context_->board.CountIncident(*news);
-  const bool resolved = news->state() == Incident::STATE_RESOLVED;
-  if (news->severity() >= Incident::SEVERITY_WARNING) {
-    spdlog::log(resolved ? spdlog::level::info : spdlog::level::warn, "{}{}",
-                news->historic() ? "in the past: " : "", AlertLine(*news));
+std::vector<const Incident*> RunAlerts::Judge(const v1::StreamHeader& stream,
+                                              const v1::Record& record) {
+  if (record.has_exit()) streams_.NoteExit(stream.stream_id());
+  std::vector<const Incident*> all;
+  for (IncidentDesk* desk : DesksOf(stream.job_id())) {
+    if (record.has_exit()) desk->NoteStreamEnd();
+    if (const Incident* news = desk->Announce(
+            desk->book().Apply(stream, record, desk->ConfigOf(stream.job_id())->config.rules))) {
+      all.push_back(news);
+    }
   }
-  // Wake the job's other streams, which must get the stop too.
-  if (!news->stop_rule().empty()) Scheduler()({}, [] {});
-  return news;
+  return all;
 }
 
-const Incident* RunAlerts::Judge(const v1::StreamHeader& stream, const v1::Record& record) {
-  if (record.has_exit()) {
-    streams_.NoteExit(stream.stream_id());
-    a_stream_has_ended_ = true;
-  }
-  const IncidentBook::News news =
-      book_.Apply(stream, record, PolicyOf(stream.job_id())->config.rules);
-  return news.replayed ? news.incident : Announce(news.incident);
-}
-
-const Incident* RunAlerts::Judge(const v1::StreamHeader& stream, const Breach& breach,
-                                 uint64_t sequence, double unix_seconds) {
-  const IncidentBook::News news = book_.Apply(stream, breach, sequence, unix_seconds);
-  return news.replayed ? news.incident : Announce(news.incident);
-}
-
-const Incident* RunAlerts::NoteActivity(const v1::StreamHeader& stream, int64_t step) {
+std::vector<const Incident*> RunAlerts::NoteActivity(const v1::StreamHeader& stream, int64_t step,
+                                                     const QuietIncidents::Tags& tags) {
   streams_.NoteStep(stream.stream_id(), step);
-  Job& job = jobs_[stream.job_id()];
-  job.heard = Now();
-  job.step = step;
-  const Incident* resolved = book_.quiet().NoteActivity(stream, UnixSeconds());
-  if (resolved != nullptr) ++job.quiet_spells;
-  return Announce(resolved);
+  job_steps_[stream.job_id()] = step;
+  const QuietIncidents::Time now = TimeNow();
+  std::vector<const Incident*> all;
+  for (IncidentDesk* desk : DesksOf(stream.job_id())) {
+    for (const Incident* resolved : desk->book().quiet().NoteActivity(
+             stream, step, tags, now, desk->ConfigOf(stream.job_id())->config.rules)) {
+      all.push_back(desk->Announce(resolved));
+    }
+  }
+  return all;
 }
 
 void RunAlerts::Finish(const v1::StreamHeader& stream) {
-  if (streams_.HasExited(stream.stream_id())) book_.jobs().End(stream);
+  if (!streams_.HasExited(stream.stream_id())) return;
+  for (IncidentDesk* desk : DesksOf(stream.job_id())) desk->book().jobs().End(stream);
 }
 
 void RunAlerts::TellOfFinish(const v1::StreamHeader& stream, const v1::Record& exit,
                              std::span<const Incident::Tensor> last_scalars) {
-  Announce(
-      book_.jobs().Finish(stream, exit, last_scalars, PolicyOf(stream.job_id())->config.rules));
+  for (IncidentDesk* desk : DesksOf(stream.job_id())) {
+    desk->Announce(desk->book().jobs().Finish(stream, exit, last_scalars,
+                                              desk->ConfigOf(stream.job_id())->config.rules));
+  }
   Commit().IgnoreError();
 }
 
 void RunAlerts::Release(const v1::StreamHeader& stream) {
-  book_.ledger().Release(stream.job_id());
+  main_.book().ledger().Release(stream.job_id());
   if (has_changes()) Commit().IgnoreError();
 }
 
 void RunAlerts::WatchForQuiet() {
   if (quiet_timer_set_) return;
+  // A short timer, because it keeps the run in memory.
+  constexpr Duration kLongestSleep = std::chrono::seconds(2);
   std::optional<Duration> sleep;
-  for (const v1::StreamHeader* running : streams_.Running()) {
-    const v1::StreamHeader& stream = *running;
-    const std::shared_ptr<const Policy> policy = PolicyOf(stream.job_id());
-    const Rule* rule = FindRule(policy->config.rules, Incident::REASON_QUIET, stream.run());
-    const Verdict verdict = VerdictOf(rule, Incident::SEVERITY_WARNING);
-    if (rule == nullptr || verdict.ignored()) continue;
-    // A job whose rhythm is just slower than the rule's would otherwise never stop notifying.
-    const Job& job = jobs_[stream.job_id()];
-    const Duration after = rule->after * (1 << std::min(job.quiet_spells, kMaxQuietDoublings));
-    sleep = std::min(
-        {sleep.value_or(Duration::max()), rule->after / 4, Duration(std::chrono::seconds(2))});
-    if (Now() < job.heard + after) continue;
-    const double seconds = std::chrono::duration<double>(after).count();
-    if (const Incident* news =
-            Announce(book_.quiet().MarkQuiet(stream, job.step, UnixSeconds(), seconds, verdict))) {
-      v1::Notice notice;
-      notice.set_key(AlertLine(*news));
-      notice.set_text(notice.key());
-      Commit().IgnoreError();
-      // Do it in a later task, since telling a session may remove it from streams_.
-      owner_->Timer()(
-          {}, [this, job_id = stream.job_id(), notice] { owner_->TellSessions(job_id, notice); });
+  for (const v1::StreamHeader* stream : streams_.Running()) {
+    const uint64_t job_id = stream->job_id();
+    for (IncidentDesk* desk : DesksOf(job_id)) {
+      const QuietIncidents::Review review =
+          desk->book().quiet().Check(*stream, TimeNow(), desk->ConfigOf(job_id)->config.rules);
+      if (review.again_in) sleep = std::min(sleep.value_or(kLongestSleep), *review.again_in);
+      for (const Incident* news : review.news) {
+        // In a later task, since telling a session may remove it from streams_.
+        Scheduler()({}, [this, job_id, line = AlertLine(*desk->Announce(news))] {
+          Notify(job_id, line, line);
+        });
+      }
     }
   }
   if (!sleep) return;
@@ -242,97 +196,28 @@ void RunAlerts::WatchForQuiet() {
   });
 }
 
-void RunAlerts::ReviewFollowUps() {
-  const double now = UnixSeconds();
-  follow_ups_.Review(book_.ledger(), now, a_stream_has_ended_);
-  if (!follow_ups_.next_due()) return;
-  // A short timer, because it keeps the run in memory.
-  const double wake = std::min(*follow_ups_.next_due(), now + 2);
-  if (follow_up_timer_ && *follow_up_timer_ <= wake) return;
-  follow_up_timer_ = wake;
-  Scheduler()(std::chrono::ceil<Duration>(std::chrono::duration<double>(wake - now)), [this, wake] {
-    if (follow_up_timer_ == wake) follow_up_timer_.reset();
-  });
-}
-
 absl::Status RunAlerts::Commit() {
-  ReviewFollowUps();
-  if (std::exchange(a_stream_has_ended_, false)) outbox_.IncludeActive();
-  outbox_.Review();
-  absl::Status status = journal_.AppendChanges(book_.index());
-  if (status.ok()) return status;
-  context_->board.NoteDiskError(label_, "the incident journal: " + MessageOf(status));
-  if (!std::exchange(journal_retry_scheduled_, true)) {
-    Scheduler()(kJournalRetry, [this] { journal_retry_scheduled_ = false; });
-  }
+  absl::Status status = main_.Commit();
+  status.Update(own_.Commit());
   return status;
 }
 
-bool RunAlerts::Settled(uint64_t job_id) const {
-  return !has_changes() && outbox_.AllTried(job_id) && WhyBlocked(job_id).empty();
-}
-
-bool RunAlerts::HasRanks(uint64_t job_id) const {
-  const auto job = jobs_.find(job_id);
-  return job != jobs_.end() && job->second.has_ranks;
-}
-
 std::optional<v1::Stop> RunAlerts::StopFor(const v1::StreamHeader& stream) {
-  const Incident* incident = book_.ledger().StopFor(stream);
-  if (incident == nullptr) return std::nullopt;
-  v1::Stop stop;
-  stop.set_incident(incident->id());
-  stop.set_text(StopLine(*incident));
-  return stop;
-}
-
-std::shared_ptr<const Policy> RunAlerts::PolicyOf(uint64_t job_id) const {
-  const auto job = jobs_.find(job_id);
-  return job == jobs_.end() ? nullptr : context_->policies.Get(job->second.policy_key);
-}
-
-std::unique_ptr<ValueMonitor> RunAlerts::MonitorFor(const v1::StreamHeader& stream,
-                                                    const Policy& policy) {
-  if (!ValueMonitor::IsNeeded(policy.config.rules, stream.run()) &&
-      !book_.tensors().HoldsBreachOf(stream)) {
-    return nullptr;
+  for (IncidentDesk* desk : DesksOf(stream.job_id())) {
+    const Incident* incident = desk->book().ledger().StopFor(stream);
+    if (incident == nullptr) continue;
+    v1::Stop stop;
+    stop.set_incident(incident->id());
+    stop.set_text(StopLine(*incident));
+    return stop;
   }
-  return std::make_unique<ValueMonitor>(
-      policy.config.rules, stream.run(), [this, stream](Reason reason, const std::string& tag) {
-        return book_.tensors().HolderOf(stream, reason, StableHash(tag)) != nullptr;
-      });
+  return std::nullopt;
 }
 
-std::string RunAlerts::Link(const Config& config, const std::string& id) const {
-  std::string url = context_->policies.TensorBoardUrl(config);
-  url = url.substr(0, url.find_first_of("?#"));
-  if (url.empty()) return "";
-  // The embedded daemon does not know TensorBoard's logdir, so the link uses only the folder's
-  // name.
-  const Location base = base_->Get();
-  const std::string run = context_->options.embedded()
-                              ? std::filesystem::path(base.root).filename().string()
-                              : base.relative;
-  return absl::StrCat(url, url.ends_with('/') ? "" : "/",
-                      "?runFilter=", PercentEncode(RegexFor(RepairUtf8(run, 200)), "-/"),
-                      "#numerics&incident=", id);
-}
-
-std::string RunAlerts::ExplainFlags() const {
-  const std::string address = context_->policies.Address();
-  return RepairUtf8("--logdir " + ShellWord(base_->Get().root) +
-                    (address.empty() ? "" : " --address " + ShellWord(address)));
-}
-
-std::vector<v1::Silence> RunAlerts::Silences() const {
-  return SilencesOver(base_->Get(), /*past_root=*/context_->options.embedded());
-}
-
-void RunAlerts::Warn(uint64_t job_id, const std::string& key, const std::string& text) {
-  context_->board.NoteError(label_, text);
+void RunAlerts::Notify(uint64_t job_id, const std::string& key, const std::string& text) {
   v1::Notice notice;
   notice.set_key(key);
-  notice.set_text("warning: " + text);
+  notice.set_text(text);
   owner_->TellSessions(job_id, notice);
 }
 

@@ -156,7 +156,7 @@ absl::StatusOr<std::shared_ptr<Run>> RunRegistry::RunAt(const Location& base,
   return run;
 }
 
-bool RunRegistry::Drain(Duration timeout, bool await_retries) {
+bool RunRegistry::Drain(Duration timeout) {
   const Instant deadline = Now() + timeout;
   {
     const MutexLock lock(mutex_);
@@ -169,8 +169,7 @@ bool RunRegistry::Drain(Duration timeout, bool await_retries) {
     for (Duration pause{};; pause = std::chrono::milliseconds(20)) {
       const auto quiet = std::make_shared<std::promise<bool>>();
       std::future<bool> answer = quiet->get_future();
-      run->strand().PostAfter(
-          pause, [=] { quiet->set_value(run->alerts().IsIdle(/*or_retrying=*/!await_retries)); });
+      run->strand().PostAfter(pause, [=] { quiet->set_value(run->alerts().IsIdle()); });
       if (answer.wait_until(deadline) != std::future_status::ready) return false;
       if (answer.get()) break;
     }

@@ -41,8 +41,8 @@ class RunRegistry {
   void Reconfigure(Config config);
 
   // Refuses new clients, syncs and ends the present ones, and waits until each pending notification
-  // has been tried or, with `await_retries`, has been delivered. False if `timeout` passed first.
-  bool Drain(Duration timeout, bool await_retries = false);
+  // has been tried. False if `timeout` passed first.
+  bool Drain(Duration timeout);
 
  private:
   std::vector<std::shared_ptr<Run>> Runs();

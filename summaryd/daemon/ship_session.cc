@@ -8,6 +8,7 @@
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "summaryd/daemon/requests.h"
+#include "summaryd/notify/own_config.h"
 
 namespace summaryd {
 namespace {
@@ -16,6 +17,9 @@ namespace {
 constexpr size_t kMaxUnsyncedBytes = 8 * kMiB;
 // Longer than an incident's posts take to time out.
 constexpr Duration kSettleTime = std::chrono::seconds(20);
+// A Shipper that sends heartbeats is dropped after this long without one, about as soon as gRPC's
+// pings would drop it.
+constexpr Duration kLongestSilence = std::chrono::seconds(25);
 constexpr Duration kLongestFailureHold = std::chrono::seconds(5);
 
 absl::Status StoreFailure(const absl::Status& status) {
@@ -68,8 +72,10 @@ void ShipSession::Hangup() {
     return;
   }
   run_->strand().Post([self = shared_from_this()] {
+    self->has_hung_up_ = true;
+    self->silent_since_.reset();
     // After its last request a client may close its side, and still wait for the answer.
-    if (!self->last_seen_)
+    if (!self->last_seen_ || self->relay_ || self->is_waiting_for_receiver_)
       self->Finish(absl::CancelledError("the stream broke off"), /*silent=*/true);
   });
 }
@@ -101,25 +107,54 @@ void ShipSession::Join(v1::ShipRequest envelope, std::string request) {
   envelope.mutable_header()->set_started_unix_seconds(
       Shifted(envelope.header().started_unix_seconds(), clock_offset_));
   run_->strand().Post(
-      [self = shared_from_this(), header = envelope.header(), request = std::move(request)] {
-        self->key_ = Hex(RandomId());
-        self->run_->AddSession(self->key_, self);
-        self->sink_.emplace(self->run_, header);
-        if (self->run_->label().starts_with(header.run() + "_") &&
-            !self->run_->context().options.embedded()) {
-          self->sink_->Notify(
-              "name " + header.run(),
-              absl::StrFormat("warning: the name %s belongs to another user or log_dir, so this "
-                              "run is stored as %s. Pass run= to join or to choose a name",
-                              Quoted(header.run()), Quoted(self->run_->label())));
-        }
+      [self = shared_from_this(), envelope = std::move(envelope), request = std::move(request)] {
+        self->Open(envelope);
         self->Handle(request);
       });
+}
+
+void ShipSession::Open(const v1::ShipRequest& envelope) {
+  const v1::StreamHeader& header = envelope.header();
+  const bool embedded = run_->context().options.embedded();
+  key_ = Hex(RandomId());
+  const absl::StatusOr<Config> own = ConfigFrom(envelope.own_config());
+  if (envelope.has_own_config() && own.ok() && !embedded) {
+    relay_ = run_->alerts().UseOwnConfig(header.job_id(), *own);
+    if (relay_) courier_ = relay_->Join(header.stream_id(), *own);
+  }
+  sink_.emplace(run_, header);
+  run_->AddSession(key_, shared_from_this());
+  if (!own.ok())
+    sink_->Notify("own config",
+                  "WARNING: SUMMARYD_CONFIG is NOT in force: " + MessageOf(own.status()));
+  if (run_->label().starts_with(header.run() + "_") && !embedded) {
+    sink_->Notify(
+        "name " + header.run(),
+        absl::StrFormat("warning: the name %s belongs to another user or log_dir, so this "
+                        "run is stored as %s. Pass run= to join or to choose a name",
+                        Quoted(header.run()), Quoted(run_->label())));
+  }
+  if (envelope.sends_heartbeats()) WatchForSilence();
+}
+
+void ShipSession::WatchForSilence() {
+  const Duration left = silent_since_.value_or(Now()) + kLongestSilence - Now();
+  if (left <= Duration()) {
+    Finish(absl::UnavailableError("the daemon heard nothing for 25 s"), /*silent=*/true);
+    return;
+  }
+  run_->strand().PostAfter(left, [weak = weak_from_this()] {
+    if (const auto self = weak.lock(); self && self->outlet_) self->WatchForSilence();
+  });
 }
 
 absl::Status ShipSession::Take(const std::string& bytes) {
   SUMMARYD_ASSIGN_OR_RETURN(v1::ShipRequest request, ParseShipRequest(bytes));
   SUMMARYD_RETURN_IF_ERROR(caller_.Authenticate());
+  for (const v1::ErrandResult& result : request.results()) {
+    if (relay_) relay_->Answer(courier_, result);
+  }
+  if (request.is_aside() || last_seen_ || !failure_.ok()) return absl::OkStatus();
   std::string whole;
   if (const std::string_view piece = PieceOf(bytes); !piece.empty()) {
     if (pieces_.size() + piece.size() > kMaxMessageBytes)
@@ -133,40 +168,38 @@ absl::Status ShipSession::Take(const std::string& bytes) {
     return StoreFailure(status);
   last_seen_ = request.last();
   SetBacklog(request.backlog_records());
+  if (!last_seen_) {
+    SyncLater();
+    return absl::OkStatus();
+  }
+  // The client may have left, and so would not end a call whose journal cannot be written.
+  run_->strand().PostAfter(kSettleTime, [weak = weak_from_this()] {
+    if (const auto self = weak.lock(); self && !self->is_waiting_for_receiver_)
+      self->Finish(absl::FailedPreconditionError("its incidents are not yet journalled and tried"));
+  });
   return absl::OkStatus();
 }
 
 void ShipSession::Handle(const std::string& bytes) {
   if (!outlet_) return;
-  if (absl::Status status = Take(bytes); !status.ok()) {
-    Fail(std::move(status));
-    return;
-  }
-  ++requests_handled_;
+  if (absl::Status status = Take(bytes); !status.ok()) Fail(std::move(status));
+  if (!outlet_) return;
+  if (failure_.ok()) ++requests_handled_;
   Answer();
   if (runs_->context().draining) Drain();
   if (!outlet_) return;
-  if (last_seen_) {
-    // No read is pending, so nothing would tell us if the client left meanwhile.
-    run_->strand().PostAfter(kSettleTime, [weak = weak_from_this()] {
-      if (const auto self = weak.lock())
-        self->Finish(
-            absl::FailedPreconditionError("its incidents are not yet journalled and tried"));
-    });
-    return;
-  }
-  SyncLater();
+  silent_since_ = Now();
   outlet_->ReadNext();
 }
 
-// The failure ends the job's wait at its exit, and an embedded daemon may be killed with its job.
-// So there it is held back until the job's alerts have been tried.
+// The failure ends the job's waits, and a helper may be killed with its job. So where a helper
+// sends the job's alerts, the failure is held back until they have been tried.
 void ShipSession::Fail(absl::Status status) {
-  if (!runs_->context().options.embedded() || run_->alerts().AllTried(sink_->header().job_id())) {
+  const bool helper_sends = runs_->context().options.embedded() || relay_;
+  if (!helper_sends || !failure_.ok() || run_->alerts().AllTried(sink_->header().job_id())) {
     Finish(std::move(status));
     return;
   }
-  Answer();
   failure_ = std::move(status);
   run_->strand().PostAfter(kLongestFailureHold, [weak = weak_from_this()] {
     if (const auto self = weak.lock()) self->Finish(self->failure_);
@@ -223,25 +256,40 @@ void ShipSession::SyncLater() {
 }
 
 void ShipSession::Answer() {
-  const bool settled = run_->alerts().Settled(sink_->header().job_id());
+  RunAlerts& alerts = run_->alerts();
+  const uint64_t job_id = sink_->header().job_id();
+  const bool settled = alerts.Settled(job_id);
   if (settled) urgent_settled_ = sink_->synced().urgent();
+  if (!alerts.HoldsUpCall(job_id)) told_ = sink_->judged();
+
   v1::ShipResponse response;
   response.set_requests_handled(requests_handled_);
   response.set_takes_pieces(true);
-  response.set_messages_tried(run_->alerts().messages_tried());
+  response.set_messages_tried(alerts.messages_tried());
   *response.mutable_written() = sink_->written();
   response.mutable_synced()->set_data(sink_->synced().data());
   response.mutable_synced()->set_urgent(urgent_settled_);
+  response.set_told(told_);
   for (v1::Notice& notice : sink_->TakeNotices()) *response.add_notices() = std::move(notice);
-  if (auto stop = run_->alerts().StopFor(sink_->header()))
-    *response.mutable_stop() = *std::move(stop);
-  const bool done = last_seen_ && settled;
+  if (auto stop = alerts.StopFor(sink_->header())) *response.mutable_stop() = *std::move(stop);
+  if (auto hints = sink_->TakeHints()) *response.mutable_hints() = *std::move(hints);
+  if (relay_) {
+    for (v1::Errand& errand : relay_->TakeErrands(courier_))
+      *response.add_errands() = std::move(errand);
+  }
+  // While a message has yet to leave from the job's host, the stream stays in the spool. Whichever
+  // helper finds it there later takes the message up.
+  if (last_seen_ && settled && (relay_ || runs_->context().options.embedded())) {
+    response.set_waiting_message(RepairUtf8(alerts.WaitingMessage(job_id)));
+    is_waiting_for_receiver_ = !response.waiting_message().empty();
+  }
+  const bool done =
+      last_seen_ && settled && !is_waiting_for_receiver_ && !(relay_ && relay_->IsBusy(courier_));
   response.set_done(done);
   outlet_->Reply(std::move(response));
   if (done) Finish(absl::OkStatus());
-  // Its findings stay in the spool, for a daemon that can send their alert.
-  const std::string blocked = run_->alerts().WhyBlocked(sink_->header().job_id());
-  if (last_seen_ && !blocked.empty()) Finish(absl::FailedPreconditionError(blocked));
+  if (is_waiting_for_receiver_ && has_hung_up_)
+    Finish(absl::CancelledError("the stream broke off"));
 }
 
 void ShipSession::Finish(absl::Status status, bool silent) {
@@ -253,6 +301,7 @@ void ShipSession::Finish(absl::Status status, bool silent) {
     for (v1::Notice& notice : sink_->TakeNotices()) *response.add_notices() = std::move(notice);
     if (!response.notices().empty()) outlet->Reply(std::move(response));
     SetBacklog(0);
+    if (relay_) relay_->Leave(courier_);
     sink_->Close(silent);
     run_->RemoveSession(key_);
   }
@@ -276,7 +325,7 @@ void ShipSession::OnAlertProgress(uint64_t job_id, const std::optional<v1::Notic
 void ShipSession::Drain() {
   // A session that has had its last request ends when its alerts are tried, and the daemon waits
   // for that.
-  if (!outlet_ || last_seen_) return;
+  if (!outlet_ || (last_seen_ && !is_waiting_for_receiver_)) return;
   if (Sync().ok()) Answer();
   Finish(absl::UnavailableError("the daemon is stopping"));
 }

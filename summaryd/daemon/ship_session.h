@@ -38,6 +38,8 @@ class ShipSession final : public Session, public std::enable_shared_from_this<Sh
  private:
   void Start(std::string request);
   void Join(v1::ShipRequest envelope, std::string request);
+  void Open(const v1::ShipRequest& envelope);
+  void WatchForSilence();
   void Handle(const std::string& bytes);
   // Stores a request, or keeps a piece of one until its last piece has come.
   absl::Status Take(const std::string& bytes);
@@ -62,11 +64,17 @@ class ShipSession final : public Session, public std::enable_shared_from_this<Sh
   std::string pieces_;
   uint64_t requests_handled_ = 0;
   uint64_t urgent_settled_ = 0;
+  uint64_t told_ = 0;
+  std::shared_ptr<Relay> relay_;  // Set if the call is a courier for its job's own receivers.
+  uint64_t courier_ = 0;
+  std::optional<Instant> silent_since_;  // Set while a request is awaited.
   size_t unsynced_bytes_ = 0;
   int64_t backlog_ = 0;
   bool sync_scheduled_ = false;
   absl::Status failure_;  // One that is held back.
   bool last_seen_ = false;
+  bool has_hung_up_ = false;
+  bool is_waiting_for_receiver_ = false;
 };
 
 }  // namespace summaryd

@@ -35,13 +35,7 @@ absl::Status StreamSink::Begin(v1::Lane lane, double writer_ended_unix_seconds) 
   lane_ = lane;
   stored_ = highest_ = 0;
   counts_ = {};
-  if (auto policy = run_->alerts().PolicyOf(header_.job_id()); policy != policy_) {
-    monitor_ = run_->alerts().MonitorFor(header_, *policy);
-    if (!last_scalars_ &&
-        FindRule(policy->config.rules, v1::Incident::REASON_FINISHED, header_.run()) != nullptr)
-      last_scalars_.emplace();
-    policy_ = std::move(policy);
-  }
+  rules_.Refresh();
   batch_status_ = placement_.folder ? placement_.folder->Check() : Place(/*late=*/false);
   if (!batch_status_.ok()) {
     placement_ = {};
@@ -84,24 +78,13 @@ absl::Status StreamSink::Add(v1::Record& record) {
   if (!record.has_gap() && !record.has_magnitudes()) last_step_ = record.step();
 
   std::optional<Annotation> annotation;
-  if (is_fact) {
-    const v1::Incident* news = run_->alerts().Judge(header_, record);
-    annotation = Tell(news);
-    // The alert line of an incident with a tensor does not mention the job's end.
-    if (annotation && record.has_exit() && news->has_first() && !IsStop(news->exit())) {
-      const std::string text = absl::StrFormat("incident %s in run %s: then %s", news->id(),
-                                               Quoted(news->run()), Describe(news->exit()));
-      Notify(text, text);
-    }
-    if (record.has_exit() && record.exit().kind() == v1::Exit::KIND_NORMAL) {
-      normal_exit_ = record;
-      FinishIfDone();
-    }
-  }
-  if (last_scalars_ && record.has_scalar())
-    last_scalars_->Note(record.tag(), record.step(), record.scalar());
+  if (lane_ == v1::LANE_URGENT) judged_ = std::max(judged_, record.sequence());
+  if (is_fact) Judge(record, annotation);
+  if (LastScalars* last = rules_.last_scalars(); last != nullptr && record.has_scalar())
+    last->Note(record.tag(), record.step(), record.scalar());
   if (Has(record.sequence())) return absl::OkStatus();
-  if (monitor_ && !is_fact && batch_status_.ok()) Monitor(record, annotation);
+  if (!is_fact && batch_status_.ok())
+    rules_.Observe(record, [&](const v1::Incident& news) { Tell(news, annotation); });
   if (record.has_gap()) NoteGap(record);
   absl::Status refusal = Store(record, annotation ? &*annotation : nullptr);
   if (!refusal.ok()) {
@@ -112,13 +95,20 @@ absl::Status StreamSink::Add(v1::Record& record) {
   return refusal;
 }
 
-void StreamSink::Monitor(const v1::Record& record, std::optional<Annotation>& annotation) {
-  monitor_->Observe(record, [&](const Breach& breach) {
-    if (auto text = Tell(run_->alerts().Judge(header_, breach, record.sequence(),
-                                              record.wall_time_unix_seconds()))) {
-      annotation = std::move(text);
+void StreamSink::Judge(const v1::Record& fact, std::optional<Annotation>& annotation) {
+  for (const v1::Incident* news : run_->alerts().Judge(header_, fact)) {
+    Tell(*news, annotation);
+    // The alert line of an incident with a tensor does not mention the job's end.
+    if (annotation && fact.has_exit() && news->has_first() && !IsStop(news->exit())) {
+      const std::string text = absl::StrFormat("incident %s in run %s: then %s", news->id(),
+                                               Quoted(news->run()), Describe(news->exit()));
+      Notify(text, text);
     }
-  });
+  }
+  if (fact.has_exit() && fact.exit().kind() == v1::Exit::KIND_NORMAL) {
+    normal_exit_ = fact;
+    FinishIfDone();
+  }
 }
 
 void StreamSink::AddForeign(std::string_view event, uint64_t sequence, int64_t step,
@@ -127,7 +117,8 @@ void StreamSink::AddForeign(std::string_view event, uint64_t sequence, int64_t s
   last_step_ = step;
   if (Has(sequence) || !batch_status_.ok()) return;
   std::optional<Annotation> annotation;
-  for (const v1::Record& value : values) Monitor(value, annotation);
+  for (const v1::Record& value : values)
+    rules_.Observe(value, [&](const v1::Incident& news) { Tell(news, annotation); });
   ++counts_.written;
   if (event.empty()) return;
   placement_.folder->AddForeign(event, header_.stream_id(), sequence,
@@ -139,48 +130,51 @@ bool StreamSink::TryAdd(const PlainScalar& scalar) {
   const auto store = [&] { return placement_.folder->TryAdd(scalar, header_.stream_id()); };
   if (lane_ != v1::LANE_DATA || superseded_ || !placement_.tags_beside.empty() ||
       !batch_status_.ok() || Has(scalar.sequence) ||
-      !(monitor_ ? monitor_->TryObserve(scalar, store) : store())) {
+      !(rules_.is_needed() ? rules_.TryObserve(scalar, store) : store())) {
     return false;
   }
   stored_ = highest_ = scalar.sequence;
   last_step_ = scalar.step;
-  if (last_scalars_) last_scalars_->Note(scalar.tag, scalar.step, scalar.value);
+  if (LastScalars* last = rules_.last_scalars()) last->Note(scalar.tag, scalar.step, scalar.value);
   ++counts_.written;
   return true;
 }
 
-std::optional<Annotation> StreamSink::Tell(const v1::Incident* news) {
-  if (news == nullptr || news->severity() < v1::Incident::SEVERITY_WARNING) return std::nullopt;
-  // If the same batch has the cause of a symptom, only the line with the cause is shown.
-  const std::string line = AlertLine(*news);
-  const auto earlier = alert_lines_.find(news);
-  if (news->state() == v1::Incident::STATE_RESOLVED) {
-    alert_lines_.erase(news);
+void StreamSink::Tell(const v1::Incident& news, std::optional<Annotation>& annotation) {
+  if (news.severity() < v1::Incident::SEVERITY_WARNING) return;
+  // If the same batch has the cause of a symptom, only the line with the cause is shown. If two
+  // configs have made the incident, only the graver line is.
+  const std::string line = AlertLine(news);
+  const auto earlier = alert_lines_.find(news.id());
+  if (news.state() == v1::Incident::STATE_RESOLVED) {
+    alert_lines_.erase(news.id());
     Notify(line, line);
   } else if (earlier != alert_lines_.end()) {
-    notices_[earlier->second].set_key(line);
-    notices_[earlier->second].set_text(line);
+    if (news.severity() < earlier->second.severity) return;
+    earlier->second.severity = news.severity();
+    notices_[earlier->second.index].set_key(line);
+    notices_[earlier->second.index].set_text(line);
   } else {
     const size_t index = notices_.size();
     Notify(line, line);
-    if (notices_.size() > index) alert_lines_[news] = index;
+    if (notices_.size() > index)
+      alert_lines_[news.id()] = {.index = index, .severity = news.severity()};
   }
   // Each incident has its own tag, or TensorBoard could sample its text away or overwrite it.
-  return Annotation{.tag = "summaryd/alerts/" + news->id(), .markdown = AlertMarkdown(*news)};
+  annotation = {.tag = "summaryd/alerts/" + news.id(), .markdown = AlertMarkdown(news)};
 }
 
 void StreamSink::FinishIfDone() {
-  if (!values_ended_ || !normal_exit_ || !last_scalars_) return;
-  run_->alerts().TellOfFinish(header_, *normal_exit_, last_scalars_->Chosen());
+  if (!values_ended_ || !normal_exit_ || rules_.last_scalars() == nullptr) return;
+  run_->alerts().TellOfFinish(header_, *normal_exit_, rules_.last_scalars()->Chosen());
 }
 
 void StreamSink::EndValues() {
   values_ended_ = true;
   FinishIfDone();
-  if (!monitor_) return;
-  monitor_->Settle([&](const Breach& breach) {
-    Tell(run_->alerts().Judge(header_, breach, /*sequence=*/0, UnixSeconds()));
-  });
+  if (!rules_.is_needed()) return;
+  std::optional<Annotation> unused;
+  rules_.Settle([&](const v1::Incident& news) { Tell(news, unused); });
   run_->alerts().Finish(header_);
   run_->alerts().Commit().IgnoreError();
 }
@@ -227,6 +221,7 @@ void StreamSink::NoteGap(v1::Record& record) {
 
 void StreamSink::Refuse(uint64_t sequence, const absl::Status& why) {
   highest_ = std::max(highest_, sequence);
+  if (lane_ == v1::LANE_URGENT) judged_ = std::max(judged_, sequence);
   if (Has(sequence)) return;
   // Log only the first refusal of a batch, so that bad records cannot flood the log.
   if (counts_.refused++ == 0) {
@@ -247,8 +242,13 @@ void StreamSink::Refuse(uint64_t sequence, const absl::Status& why) {
 }
 
 absl::Status StreamSink::Commit() {
+  if (counts_.written > 0) {
+    std::optional<Annotation> unused;
+    for (const v1::Incident* news :
+         run_->alerts().NoteActivity(header_, last_step_, rules_.TakeTags()))
+      Tell(*news, unused);
+  }
   // Write the journal first, so that it has every finding that the event file has.
-  if (counts_.written > 0) Tell(run_->alerts().NoteActivity(header_, last_step_));
   if (lane_ == v1::LANE_URGENT || run_->alerts().has_changes()) {
     if (const absl::Status journal = run_->alerts().Commit(); !journal.ok() && batch_status_.ok()) {
       Notify("journal " + header_.run(), "warning: the incident journal: " + MessageOf(journal));
@@ -304,7 +304,8 @@ std::vector<v1::Notice> StreamSink::TakeNotices() {
                                   Quoted(header_.run()),
                                   Plural(std::exchange(notices_left_out_, 0), "more alert")));
   }
-  std::ranges::move(run_->alerts().TakeFollowUps(header_.job_id()), std::back_inserter(notices));
+  for (IncidentDesk* desk : run_->alerts().DesksOf(header_.job_id()))
+    std::ranges::move(desk->TakeFollowUps(header_.job_id()), std::back_inserter(notices));
   return notices;
 }
 

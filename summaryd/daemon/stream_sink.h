@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "summaryd/alerts/last_scalars.h"
 #include "summaryd/daemon/run.h"
+#include "summaryd/daemon/stream_rules.h"
 
 namespace summaryd {
 
@@ -20,6 +20,9 @@ namespace summaryd {
 class StreamSink {
  public:
   StreamSink(std::shared_ptr<Run> run, v1::StreamHeader header, bool ends_when_idle = false);
+  // Its parts point to each other.
+  StreamSink(const StreamSink&) = delete;
+  StreamSink& operator=(const StreamSink&) = delete;
 
   // `writer_ended_unix_seconds` is 0 while the writer lives. Fails if the folder cannot be written,
   // or has failed since the last batch, which may have lost what was unsynced.
@@ -36,7 +39,7 @@ class StreamSink {
   // there are any. `values` are its own, each with a sequence number, if judges_values().
   void AddForeign(std::string_view event, uint64_t sequence, int64_t step,
                   std::span<const v1::Record> values);
-  bool judges_values() const { return monitor_ != nullptr; }
+  bool judges_values() const { return rules_.is_needed(); }
   // Counts a refused record and, if it has a position, stores a gap in its place.
   void Refuse(uint64_t sequence, const absl::Status& why);
 
@@ -51,6 +54,7 @@ class StreamSink {
 
   void Notify(const std::string& key, const std::string& text);
   std::vector<v1::Notice> TakeNotices();
+  std::optional<v1::RuleHints> TakeHints() { return rules_.TakeHints(); }
 
   void set_last_step(int64_t step) { last_step_ = step; }
   void set_host(const std::string& host) { header_.set_host(host); }
@@ -60,15 +64,16 @@ class StreamSink {
   // How far each lane is written, counting only the records that this sink was given.
   const v1::Positions& written() const { return written_; }
   const v1::Positions& synced() const { return synced_; }
+  // How far the urgent lane is judged, whether or not it could be written.
+  uint64_t judged() const { return judged_; }
 
  private:
   absl::Status Place(bool late, std::optional<uint64_t> first_tag = {});
   // An error is why the record was refused. Trouble with the disk goes to batch_status_.
   absl::Status Store(v1::Record& record, const Annotation* annotation);
-  // Tells the trainer of an incident's news, if there is any, and returns that for TensorBoard.
-  std::optional<Annotation> Tell(const v1::Incident* news);
-  // The same for what the bound and spike rules make of a value.
-  void Monitor(const v1::Record& record, std::optional<Annotation>& annotation);
+  // Tells the trainer of an incident's news, and puts it in `annotation` for TensorBoard.
+  void Tell(const v1::Incident& news, std::optional<Annotation>& annotation);
+  void Judge(const v1::Record& fact, std::optional<Annotation>& annotation);
   // Tells that the run has finished, once both the exit and the last value are in.
   void FinishIfDone();
   void NoteGap(v1::Record& record);
@@ -80,13 +85,15 @@ class StreamSink {
   v1::Positions written_;
   v1::Positions synced_;
   std::vector<v1::Notice> notices_;
-  // For each incident, the index of its alert line in notices_.
-  std::map<const v1::Incident*, size_t> alert_lines_;
+  struct Line {
+    size_t index;  // In notices_.
+    Severity severity;
+  };
+  std::map<std::string, Line> alert_lines_;  // By the incident's id.
   uint64_t notices_left_out_ = 0;
   int64_t last_step_ = 0;
-  std::shared_ptr<const Policy> policy_;
-  std::unique_ptr<ValueMonitor> monitor_;    // Borrows the policy's rules. Null if none needs it.
-  std::optional<LastScalars> last_scalars_;  // Only for a rule that tells of the run's finish.
+  uint64_t judged_ = 0;
+  StreamRules rules_{run_->alerts(), header_};
   std::optional<v1::Record> normal_exit_;
   bool values_ended_ = false;
 

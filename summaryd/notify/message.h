@@ -29,7 +29,8 @@ struct Message {
 // What became of one try.
 struct Outcome {
   // Unavailable is worth a retry, and NotFound means that the receiver must not be used again.
-  // The message holds no secret.
+  // Aborted means that there was no try, since a Relay has lost its courier. The message holds no
+  // secret.
   absl::Status status;
   // The receiver wants nothing more for this long.
   Duration pause{};

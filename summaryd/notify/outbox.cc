@@ -25,10 +25,28 @@ constexpr Duration kGroupWaitForOneProcess = 10ms;
 // If the only reports are from ranks that received a bad value, the rank that made it is probably
 // replaying its step. The first message waits this long for that rank.
 constexpr Duration kWaitForReplay = 20'000ms;
+// A logging call waits 2 s at most, so it does not wait for a try that is further off than this.
+constexpr Duration kLongestLeadForCall = 1500ms;
 // A lost host cannot end its incident, so its reminders end by themselves.
 constexpr double kLostIsLiveSeconds = 24 * 3600;
 
+std::string NameOfReceiver(const std::string& receiver) {
+  return receiver == kDefaultWebhook ? "the webhook" : "receiver " + Quoted(receiver);
+}
+
 }  // namespace
+
+void Outbox::AddLinks(const Incident& incident) {
+  const std::shared_ptr<const Policy> policy = host_->PolicyOf(incident.job_id());
+  if (!policy) return;
+  const std::string link = host_->Link(policy->config, incident.id());
+  const std::string flags = host_->ExplainFlags();
+  if ((link.empty() || link == incident.link()) && flags == incident.explain_flags()) return;
+  // The ledger owns the incident, and only hands it out as const.
+  Incident& edited = ledger_->index().Edit(const_cast<Incident&>(incident));
+  if (!link.empty()) edited.set_link(link);
+  edited.set_explain_flags(flags);
+}
 
 void Outbox::Include(Incident& incident) {
   to_review_.emplace(incident.opened_unix_seconds(), &incident);
@@ -48,7 +66,7 @@ void Outbox::Review() {
     Entry& entry = active_[incident];
     wakes_.erase({std::exchange(entry.wake, Instant::max()), incident});
     ReviewIncident(*incident, entry);
-    std::set<const Incident*>& awaited = awaited_[incident->job_id()];
+    std::set<Incident*>& awaited = awaited_[incident->job_id()];
     awaited.erase(incident);
     for (const auto& [receiver, slot] : entry.slots) {
       if (slot.tried || slot.awaited_until <= Now()) continue;
@@ -78,13 +96,11 @@ void Outbox::SetTimer() {
 
 void Outbox::ReviewIncident(Incident& incident, Entry& entry) {
   const std::shared_ptr<const Policy> policy = host_->PolicyOf(incident.job_id());
-  if (!policy) return;
-  if (const std::string link = host_->Link(policy->config, incident.id());
-      !link.empty() && link != incident.link()) {
-    ledger_->index().Edit(incident).set_link(link);
+  if (!policy) {
+    std::erase_if(entry.slots, [](const auto& slot) { return !slot.second.queue; });
+    return;
   }
-  if (const std::string flags = host_->ExplainFlags(); flags != incident.explain_flags())
-    ledger_->index().Edit(incident).set_explain_flags(flags);
+  AddLinks(incident);
   // A queue that a new config retired has dropped its messages.
   std::erase_if(entry.slots, [&](const auto& slot) {
     const auto queue = policy->queues.find(slot.first);
@@ -106,6 +122,7 @@ void Outbox::ReviewReceiver(Incident& incident, const Receiver& receiver, const 
                             bool live, Entry& entry) {
   const double now = UnixSeconds();
   std::optional<PendingNotification> pending = PendingFor(receiver, incident, live, now);
+  if (pending && host_->IsToldElsewhere(incident, receiver)) pending.reset();
   if (pending && pending->due_unix_seconds > now) {
     const std::chrono::duration<double> wait(std::min(pending->due_unix_seconds - now, 3600.0));
     entry.wake = std::min(entry.wake, Now() + std::chrono::ceil<Duration>(wait));
@@ -113,8 +130,6 @@ void Outbox::ReviewReceiver(Incident& incident, const Receiver& receiver, const 
     Cancel(incident, receiver.name, entry,
            /*keep_pending=*/pending->event != Event::kRepeated ||
                FollowUpDue(DeliveryOf(incident, receiver.name), incident, live));
-    // Count it as a retry, so that the helper stays to send it.
-    if (pending->event == Event::kResolved) entry.slots[receiver.name].tried = true;
     return;
   }
   if (pending && pending->event != Event::kResolved && IsMuted(incident)) {
@@ -127,11 +142,6 @@ void Outbox::ReviewReceiver(Incident& incident, const Receiver& receiver, const 
     Cancel(incident, receiver.name, entry, /*keep_pending=*/false);
   } else if (receiver.awaits_settings) {
     SetPending(incident, receiver.name, true);
-    blocked_[incident.job_id()] = absl::StrFormat(
-        "incident %s waits for receiver %s, since the job's settings for it are missing and %s. "
-        "Give "
-        "that the job's value, and run `summaryd sync --use-environment`",
-        incident.id(), Quoted(receiver.name), receiver.unusable);
   } else {
     Advance(incident, receiver, *pending, policy, live, entry);
   }
@@ -167,6 +177,8 @@ void Outbox::Advance(Incident& incident, const Receiver& receiver,
                      Entry& entry) {
   if (pending.event != Event::kRepeated) SetPending(incident, receiver.name, true);
   Slot& slot = entry.slots[receiver.name];
+  const std::shared_ptr<ReceiverQueue>& queue = policy.queues.at(receiver.name);
+  const bool is_alarm = pending.event == Event::kOpened || pending.event == Event::kEscalated;
   const Instant now = Now();
   const bool first =
       DeliveryOf(incident, receiver.name).severity() == Incident::SEVERITY_UNSPECIFIED;
@@ -174,18 +186,19 @@ void Outbox::Advance(Incident& incident, const Receiver& receiver,
       !slot.queue && first && due > now && !host_->draining()) {
     entry.wake = std::min(entry.wake, due);
     slot.awaited_until = due - now <= exit_wait_.to_start ? Instant::max() : Instant();
+    slot.holds_up_call = due - now <= kLongestLeadForCall && !queue->IsFailing();
     return;
   }
   Message message = MakeMessage(pending, incident, receiver.name);
-  // An embedded daemon may end with its job, so then there is no later digest to wait for.
-  const bool is_last_chance = !live && host_->embedded();
+  // A helper may end with its job, so then there is no later digest to wait for.
+  const bool is_last_chance = !live && host_->leaves_from_job();
   if (is_last_chance) message.longest_wait = Duration();
   ReceiverQueue::Forecast forecast{};
   if (slot.queue) {
     forecast = slot.queue->Replace(incident.id(), std::move(message));
     if (!is_last_chance) return;
   } else {
-    slot.queue = policy.queues.at(receiver.name);
+    slot.queue = queue;
     slot.tried = false;
     const auto on_tried = [this, &incident, name = receiver.name, later = host_->Scheduler()](
                               const Message& sent, const Outcome& outcome, bool settled) {
@@ -193,6 +206,7 @@ void Outbox::Advance(Incident& incident, const Receiver& receiver,
     };
     forecast = slot.queue->Submit(incident.id(), std::move(message), on_tried);
   }
+  slot.holds_up_call = is_alarm && forecast.wait <= kLongestLeadForCall && !forecast.failing;
   slot.awaited_until = exit_wait_.in_all ? now + *exit_wait_.in_all : Instant::max();
   if (pending.event == Event::kRepeated || forecast.wait > exit_wait_.to_start ||
       (forecast.failing && exit_wait_.in_all)) {
@@ -215,12 +229,17 @@ void Outbox::SetPending(Incident& incident, const std::string& receiver, bool pe
   if (DeliveryOf(incident, receiver).pending() == pending) return;
   Incident::Delivery& delivery = MutableDeliveryOf(ledger_->index().Edit(incident), receiver);
   delivery.set_pending(pending);
-  if (pending) delivery.set_embedded(host_->embedded());
+  if (pending) delivery.set_embedded(host_->leaves_from_job());
 }
 
 void Outbox::OnTried(Incident& incident, const std::string& receiver, const Message& sent,
                      const Outcome& outcome, bool settled) {
   Include(incident);
+  auto& slots = active_[&incident].slots;
+  if (absl::IsAborted(outcome.status)) {
+    slots.erase(receiver);
+    return;
+  }
   Incident::Delivery& delivery = MutableDeliveryOf(incident, receiver);
   const bool news = delivery.error() != MessageOf(outcome.status);
   const bool reached_some = !outcome.put_off.empty();
@@ -237,18 +256,16 @@ void Outbox::OnTried(Incident& incident, const std::string& receiver, const Mess
     unfinished.set_event(WordOf(sent.event));
     unfinished.mutable_recipients()->Add(outcome.put_off.begin(), outcome.put_off.end());
   }
-  auto& slots = active_[&incident].slots;
   if (const auto slot = slots.find(receiver); slot != slots.end()) {
     if (!std::exchange(slot->second.tried, true)) ++first_tries_;
     if (settled) slots.erase(slot);
   }
   if (settled) delivery.set_pending(false);
   if (outcome.status.ok() || (!news && !settled)) return;
-  const std::string who =
-      receiver == kDefaultWebhook ? "the webhook" : "receiver " + Quoted(receiver);
-  host_->Warn(incident.job_id(), "receiver " + receiver + " " + incident.id(),
-              absl::StrFormat("incident %s did not reach %s: %s%s", incident.id(), who,
-                              outcome.status.message(), settled ? "" : "; will retry"));
+  host_->Warn(
+      incident.job_id(), "receiver " + receiver + " " + incident.id(),
+      absl::StrFormat("incident %s did not reach %s: %s%s", incident.id(), NameOfReceiver(receiver),
+                      outcome.status.message(), settled ? "" : "; will retry"));
 }
 
 void Outbox::ForgetRefusals(Incident& incident) {
@@ -260,16 +277,46 @@ void Outbox::ForgetRefusals(Incident& incident) {
   }
 }
 
-std::string Outbox::WhyBlocked(uint64_t job_id) const {
-  const auto found = blocked_.find(job_id);
-  return found == blocked_.end() ? "" : found->second;
+bool Outbox::HoldsUpCall(uint64_t job_id) const {
+  const auto awaited = awaited_.find(job_id);
+  if (awaited == awaited_.end()) return false;
+  return std::ranges::any_of(awaited->second, [&](Incident* incident) {
+    return std::ranges::any_of(active_.at(incident).slots, [](const auto& slot) {
+      return slot.second.holds_up_call && !slot.second.tried;
+    });
+  });
 }
 
-bool Outbox::IsIdle(bool or_retrying) const {
-  return std::ranges::all_of(active_, [&](const auto& entry) {
+std::string Outbox::WaitingMessage(uint64_t job_id) const {
+  const std::shared_ptr<const Policy> policy = host_->PolicyOf(job_id);
+  if (!policy) return "";
+  for (const Incident* incident : ledger_->index().All(IncidentIndex::List::OfJob(job_id))) {
+    for (const Receiver& receiver : policy->config.receivers) {
+      const Incident::Delivery& delivery = DeliveryOf(*incident, receiver.name);
+      if (!delivery.pending() || IsStale(*incident)) continue;
+      const std::string start =
+          absl::StrCat("incident ", incident->id(), " waits for ", NameOfReceiver(receiver.name));
+      if (!receiver.awaits_settings)
+        return delivery.error().empty() ? start : start + " (" + delivery.error() + ")";
+      return absl::StrCat(start, ", since the job's settings for it are missing and ",
+                          receiver.unusable,
+                          ". Give that the job's value, and run `summaryd sync --use-environment`");
+    }
+  }
+  return "";
+}
+
+bool Outbox::IsIdle() const {
+  return std::ranges::all_of(active_, [](const auto& entry) {
     return std::ranges::all_of(entry.second.slots,
-                               [&](const auto& slot) { return or_retrying && slot.second.tried; });
+                               [](const auto& slot) { return slot.second.tried; });
   });
+}
+
+bool IsStale(const Incident& incident) {
+  constexpr double kWeekSeconds = 7 * 24 * 3600;
+  return UnixSeconds() >
+         std::max(incident.updated_unix_seconds(), incident.resolved_unix_seconds()) + kWeekSeconds;
 }
 
 }  // namespace summaryd

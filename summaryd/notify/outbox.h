@@ -24,7 +24,7 @@ class Outbox {
   class Host {
    public:
     virtual ~Host() = default;
-    // Null for a job that this daemon does not notify for.
+    // Null for a job that this daemon cannot notify for.
     virtual std::shared_ptr<const Policy> PolicyOf(uint64_t job_id) const = 0;
     virtual bool HasRanks(uint64_t job_id) const = 0;
     // To the incident in TensorBoard. Empty if its URL is not known.
@@ -32,7 +32,10 @@ class Outbox {
     // As Incident.explain_flags.
     virtual std::string ExplainFlags() const = 0;
     virtual std::vector<v1::Silence> Silences() const = 0;
-    virtual bool embedded() const = 0;
+    // Whether the messages leave from a job's own host, and so cannot count on outliving the job.
+    virtual bool leaves_from_job() const = 0;
+    // Whether the receiver hears of this incident through another config.
+    virtual bool IsToldElsewhere(const v1::Incident& incident, const Receiver& receiver) const = 0;
     virtual bool draining() const = 0;
     // `key` is the same for repeats of one warning.
     virtual void Warn(uint64_t job_id, const std::string& key, const std::string& text) = 0;
@@ -50,6 +53,9 @@ class Outbox {
   Outbox(Host& host, Ledger& ledger, ExitWait exit_wait)
       : host_(&host), ledger_(&ledger), exit_wait_(exit_wait) {}
 
+  // Notes in the incident where a reader finds more about it.
+  void AddLinks(const v1::Incident& incident);
+
   // Has the next Review() look at an incident that has not changed, such as one from a journal.
   void Include(v1::Incident& incident);
   // Includes every incident that has a message to come, as is needed when a stream has ended.
@@ -61,10 +67,12 @@ class Outbox {
 
   // Whether each message that the job should wait for has been tried once.
   bool AllTried(uint64_t job_id) const { return !awaited_.contains(job_id); }
-  // Why a message of the job cannot be sent at all by this daemon. Empty if there is none.
-  std::string WhyBlocked(uint64_t job_id) const;
-  // Whether nothing is left to send or, with `or_retrying`, nothing but retries.
-  bool IsIdle(bool or_retrying) const;
+  // Whether a message is about to be tried that a logging call of the job should wait for.
+  bool HoldsUpCall(uint64_t job_id) const;
+  // Says which of the job's messages is still pending, and why. Empty if none is.
+  std::string WaitingMessage(uint64_t job_id) const;
+  // Whether nothing is left to send but retries.
+  bool IsIdle() const;
   uint64_t first_tries() const { return first_tries_; }
 
  private:
@@ -73,6 +81,7 @@ class Outbox {
     Instant since = Now();
     std::shared_ptr<ReceiverQueue> queue;  // Null while it waits.
     Instant awaited_until;
+    bool holds_up_call = false;
     bool tried = false;
   };
   struct Entry {
@@ -98,12 +107,14 @@ class Outbox {
   ExitWait exit_wait_;
   std::map<v1::Incident*, Entry> active_;
   std::set<std::pair<Instant, v1::Incident*>> wakes_;
-  std::set<std::pair<double, v1::Incident*>> to_review_;       // In the order in which they opened.
-  std::map<uint64_t, std::set<const v1::Incident*>> awaited_;  // By job.
-  std::map<uint64_t, std::string> blocked_;                    // By job.
-  std::optional<std::vector<v1::Silence>> silences_;           // Read once in a review.
+  std::set<std::pair<double, v1::Incident*>> to_review_;  // In the order in which they opened.
+  std::map<uint64_t, std::set<v1::Incident*>> awaited_;   // By job.
+  std::optional<std::vector<v1::Silence>> silences_;      // Read once in a review.
   std::optional<Instant> timer_;
   uint64_t first_tries_ = 0;
 };
+
+// Whether the incident is too old for its pending messages to be taken up again.
+bool IsStale(const v1::Incident& incident);
 
 }  // namespace summaryd

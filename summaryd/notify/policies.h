@@ -30,6 +30,12 @@ class Policies {
   std::shared_ptr<const Policy> Get(const std::string& key) const;
   bool Has(const std::string& key) const { return Get(key) != defaults_; }
 
+  // Puts in force a config that only its caller uses, and whose messages go through `send`. It
+  // takes over the queues of `old`, if that is set, and ends some time after the caller has dropped
+  // it.
+  std::shared_ptr<const Policy> Relayed(const std::shared_ptr<const Policy>& old, Config config,
+                                        SendFunction send);
+
   // For configs that do not say where TensorBoard is.
   void SetTensorBoardUrl(const std::string& url);
   std::string TensorBoardUrl(const Config& config) const;
@@ -43,12 +49,14 @@ class Policies {
   void Stop();
 
  private:
-  std::vector<std::shared_ptr<ReceiverQueue>> Queues() const;
+  std::vector<std::shared_ptr<ReceiverQueue>> Queues(bool with_relayed) const;
 
   const ReceiverQueue::Options options_;
   const std::shared_ptr<const Policy> defaults_ = std::make_shared<Policy>();
   mutable Mutex mutex_;
   std::map<std::string, std::shared_ptr<const Policy>> policies_ ABSL_GUARDED_BY(mutex_);
+  // They are kept here because a queue must not be destroyed on its own thread.
+  std::vector<std::shared_ptr<const Policy>> relayed_ ABSL_GUARDED_BY(mutex_);
   std::string tensorboard_url_ ABSL_GUARDED_BY(mutex_);
   std::string address_ ABSL_GUARDED_BY(mutex_);
 };

@@ -10,8 +10,7 @@ namespace summaryd {
 ReceiverQueue::ReceiverQueue(Receiver receiver, Options options)
     : options_(std::move(options)),
       receiver_(std::move(receiver)),
-      pacer_(RateLimitsOf(receiver_.type), options_.first_retry),
-      thread_([this] { Work(); }) {}
+      pacer_(RateLimitsOf(receiver_.type), options_.first_retry) {}
 
 ReceiverQueue::Forecast ReceiverQueue::Submit(const std::string& key, Message message,
                                               OnTried on_tried) {
@@ -24,6 +23,10 @@ ReceiverQueue::Forecast ReceiverQueue::Submit(const std::string& key, Message me
                     .list = &fresh_});
   by_key_[key] = std::prev(fresh_.end());
   news_ = true;
+  if (!std::exchange(is_working_, true)) {
+    if (thread_.joinable()) thread_.join();
+    thread_ = std::thread([this] { Work(); });
+  }
   return NoteArrival(fresh_.back());
 }
 
@@ -78,6 +81,17 @@ void ReceiverQueue::Configure(const Receiver& receiver) {
   changed_.notify_all();
 }
 
+void ReceiverQueue::RetrySoon() {
+  const MutexLock lock(mutex_);
+  news_ |= !failed_.empty();
+  changed_.notify_all();
+}
+
+bool ReceiverQueue::IsFailing() const {
+  const MutexLock lock(mutex_);
+  return pacer_.failing();
+}
+
 void ReceiverQueue::Hurry() {
   const MutexLock lock(mutex_);
   hurry_ = true;
@@ -90,7 +104,7 @@ void ReceiverQueue::Stop() {
     if (stopped_.exchange(true)) return;
     changed_.notify_all();
   }
-  thread_.join();
+  if (thread_.joinable()) thread_.join();
   Messages dropped;
   const MutexLock lock(mutex_);
   for (Messages* list : {&fresh_, &failed_, &in_flight_}) dropped.splice(dropped.end(), *list);
@@ -108,7 +122,6 @@ v1::ReceiverStatus ReceiverQueue::Status() const {
 }
 
 Instant ReceiverQueue::NextTry() const {
-  if (fresh_.empty() && failed_.empty()) return Now() + std::chrono::hours(1);
   return std::max(pacer_.Next(news_, /*hurry=*/true),
                   std::min(pacer_.Next(news_, hurry_), digest_deadline_));
 }
@@ -133,8 +146,10 @@ void ReceiverQueue::Work() {
     Outcome outcome;
     {
       const MutexLock lock(mutex_);
-      while (!stopped_ && NextTry() > Now()) changed_.wait_until(mutex_, NextTry());
-      if (stopped_) return;
+      while (!stopped_ && !by_key_.empty() && NextTry() > Now())
+        changed_.wait_until(mutex_, NextTry());
+      is_working_ = !by_key_.empty();
+      if (stopped_ || !is_working_) return;
       messages = TakeBatch();
       news_ = false;
       receiver = receiver_;
@@ -145,7 +160,7 @@ void ReceiverQueue::Work() {
     {
       const MutexLock lock(mutex_);
       if (stopped_) return;
-      if (receiver == receiver_) {
+      if (receiver == receiver_ && !absl::IsAborted(outcome.status)) {
         pacer_.NoteTry(Now(), outcome);
         if (absl::IsNotFound(outcome.status)) gone_ = outcome.status;
       }

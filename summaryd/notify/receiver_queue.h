@@ -43,6 +43,10 @@ class ReceiverQueue {
 
   // With other settings, what is queued is tried at once.
   void Configure(const Receiver& receiver);
+  // Gives the messages that have failed an early try, as a new message would get.
+  void RetrySoon();
+  // Whether the receiver's last try failed.
+  bool IsFailing() const;
   // From now on, nothing is held back for a digest.
   void Hurry();
   // Ends the try that is under way, and drops the queue without reporting it.
@@ -87,6 +91,7 @@ class ReceiverQueue {
   bool hurry_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status gone_ ABSL_GUARDED_BY(mutex_);  // Why the receiver must not be called again.
   v1::ReceiverStatus status_ ABSL_GUARDED_BY(mutex_);
+  bool is_working_ ABSL_GUARDED_BY(mutex_) = false;  // The thread ends when the queue is empty.
   std::thread thread_;
 };
 

@@ -133,15 +133,17 @@ bool JobShipper::EndWaits(Slot& slot) {
     control.flush_done = slot.flush_request;
     spool::Bump(control.changes);
   }
-  if (!slot.shipment->done()) return false;
+  if (!slot.shipment->stored()) return false;
   if (slot.close_targets && !Reached(*slot.close_targets, /*synced=*/true)) return false;
-  ++report_->streams_delivered;
-  report_->records_damaged += slot.shipment->damaged();
-  // Removed first, so that a process that waited for this leaves nothing behind.
-  stream.Remove();
-  control.delivered = 1;
-  spool::Bump(control.changes);
-  return true;
+  if (slot.shipment->done()) {
+    ++report_->streams_delivered;
+    report_->records_damaged += slot.shipment->damaged();
+    stream.Remove();  // First, so that a process that waited for this leaves nothing behind.
+  } else if (control.delivered == 0) {
+    stream.RemoveSegments();  // What is left of the stream only stands for a waiting message.
+  }
+  if (control.delivered.exchange(1) == 0) spool::Bump(control.changes);
+  return slot.shipment->done();
 }
 
 std::vector<JobShipper::Target> JobShipper::TargetsFor(const Shipment& shipment, bool sync) {
@@ -162,7 +164,7 @@ bool JobShipper::Reached(const std::vector<Target>& targets, bool synced) const 
   return std::ranges::all_of(targets, [&](const Target& target) {
     const auto slot = slots_.find(target.stream_id);
     if (slot == slots_.end()) return !parked_.contains(target.stream_id);
-    if (slot->second.shipment->done()) return true;
+    if (slot->second.shipment->stored()) return true;
     const spool::StreamControl& control = slot->second.shipment->stream().control();
     return slot->second.shipment->accepted() &&
            std::ranges::all_of(spool::kLanes, [&](spool::Lane lane) {
@@ -180,7 +182,7 @@ bool JobShipper::SyncAll() {
       return control.synced[lane].Load() < control.committed[lane].Load();
     });
     if (behind) slot.shipment->Hurry(/*sync=*/true);
-    synced = synced && !behind && !slot.shipment->writer_ended();
+    synced = synced && (slot.shipment->stored() || (!behind && !slot.shipment->writer_ended()));
   }
   return synced;
 }
@@ -191,6 +193,12 @@ bool JobShipper::Retire() {
   if (!has_streams() && unreadable_.empty()) job_->Remove();
   for (const auto& [id, status] : unreadable_) report_->problems.push_back(MessageOf(status));
   for (const Shipment* shipment : shipments()) {
+    if (!shipment->waiting_message().empty()) {
+      report_->problems.push_back(absl::StrFormat("run %s: %s. It is kept in %s",
+                                                  Quoted(shipment->header().run()),
+                                                  shipment->waiting_message(), job_->path()));
+      continue;
+    }
     report_->problems.push_back(absl::StrFormat(
         "run %s: %s still in %s: %s", Quoted(shipment->header().run()),
         Plural(spool::Backlog(shipment->stream().control()), "record"), job_->path(),

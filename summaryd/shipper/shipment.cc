@@ -12,7 +12,9 @@
 #include "runtime/base/limits.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "summaryd/daemon/job_config.h"
 #include "summaryd/events/records.h"
+#include "summaryd/notify/own_config.h"
 #include "summaryd/shipper/exit_record.h"
 
 namespace summaryd {
@@ -28,6 +30,10 @@ constexpr size_t kUrgentBatchBytes = kMiB;
 constexpr Duration kGatherTime = 20ms;
 constexpr Duration kMinBackoff = 100ms;
 constexpr Duration kMaxBackoff = 5000ms;
+constexpr Duration kHeartbeatInterval = 5000ms;
+// After a stream's end, a daemon that was away or stuck gets one more try of this length.
+constexpr Duration kLastTry = 1000ms;
+constexpr Duration kRetryGap = 2000ms;
 // A daemon that leaves requests unanswered for this long counts as away.
 constexpr Duration kStallTime = 10'000ms;
 // A stream counts the progress of others as its own for this long. After that it is stuck.
@@ -92,11 +98,19 @@ bool Shipment::Precedes(const Shipment& later) const {
   const auto opened = [](const v1::StreamHeader& header) {
     return std::max(header.opened_unix_seconds(), header.started_unix_seconds());
   };
-  return writer_ended_ && !done_ && opened(header_) < opened(later.header_) &&
+  return writer_ended_ && !stored() && opened(header_) < opened(later.header_) &&
          stream_.control().alive_unix_seconds <= opened(later.header_) && SharesFolderWith(later);
 }
 
-void Shipment::RetrySoon() { retry_at_ = std::min(retry_at_, failed_at_ + kMinBackoff); }
+void Shipment::RetrySoon() {
+  retry_at_ = std::min(retry_at_, failed_at_ + kMinBackoff);
+  // A new call gives a waiting message an early try.
+  if (!waiting_message_.empty() && !stream_.job().HasWriters() &&
+      Now() > connection_->began + kRetryGap) {
+    connection_.reset();
+    waiting_message_.clear();
+  }
+}
 
 void Shipment::Hurry(bool sync) {
   hurry_ = true;
@@ -129,7 +143,51 @@ void Shipment::Pump(absl::FunctionRef<bool()> hold_data) {
       (absl::IsUnavailable(trouble_) || absl::IsUnauthenticated(trouble_))) {
     daemon_->probing_stream = header_.stream_id();
   }
-  if (!trouble_.ok() && (!IsRefusal(trouble_) || IsDistrust(trouble_))) TellOfUndeliveredFindings();
+  if (!trouble_.ok()) ReleaseWriter();
+}
+
+// A daemon that cannot store the run still judges its findings, so the writer waits for each try.
+void Shipment::ReleaseWriter() {
+  spool::StreamControl& control = stream_.control();
+  if (!absl::IsFailedPrecondition(trouble_)) {
+    const spool::LaneExtent findings = ExtentOf(Lane::kUrgent);
+    TellOfUndeliveredFindings(findings);
+    NoteTold(findings.committed);
+    if (writer_ended_ && !end_seen_) end_seen_ = Now();
+    last_try_failed_ |= end_seen_ && (CanPark() || Now() > *end_seen_ + kLastTry);
+  }
+  if (last_try_failed_ && control.last_try_failed.exchange(1) == 0) spool::Bump(control.changes);
+}
+
+void Shipment::NoteTold(uint64_t urgent_sequence) {
+  spool::StreamControl& control = stream_.control();
+  if (urgent_sequence <= control.told.Load()) return;
+  control.told.Store(urgent_sequence);
+  spool::Bump(control.changes);
+}
+
+void Shipment::LoadOwnConfig() {
+  if (address().empty() || (header_.config().empty() && header_.webhook().empty())) return;
+  JobConfig job = LoadJobConfig(header_, route_->trust_environment);
+  v1::OwnConfig own = PublicPartOf(job.config);
+  if (const absl::Status fits = ConfigFrom(own).status(); !fits.ok()) {
+    job.problem = "SUMMARYD_CONFIG is NOT in force: " + MessageOf(fits);
+  } else if (!job.config.rules.empty() || !job.config.receivers.empty()) {
+    connection_->own_config = std::move(own);
+  }
+  if (!job.problem.empty())
+    notices_->Post(header_.attempt_id(), "config " + header_.config(), "WARNING: " + job.problem);
+  courier_.StartCall(std::move(job.config));
+}
+
+void Shipment::TakeHints(const v1::RuleHints& hints) {
+  spool::StreamControl& control = stream_.control();
+  std::array<uint64_t, 2> streaks{};
+  for (const uint32_t length : hints.streaks()) {
+    if (length < 128) streaks[length / 64] |= uint64_t{1} << (length % 64);
+  }
+  std::ranges::copy(streaks, control.counted_streaks.begin());
+  control.status_is_unwanted = hints.wants_status() ? 0 : 1;
 }
 
 absl::Status Shipment::Connect() {
@@ -148,6 +206,7 @@ absl::Status Shipment::Connect() {
   connection_->call = std::move(call);
   connection_->piece_bytes = kMinPieceBytes;
   connection_->began_after_end = writer_ended_;
+  LoadOwnConfig();
   for (const Lane lane : spool::kLanes) connection_->lanes[lane] = stream_.Unsynced(lane);
   return absl::OkStatus();
 }
@@ -175,6 +234,13 @@ void Shipment::OnResponse(const v1::ShipResponse& response) {
     control.stop.Store(response.stop().incident() + " " + response.stop().text());
     control.stop_requested = 1;
   }
+  if (response.has_hints()) TakeHints(response.hints());
+  for (const v1::Errand& errand : response.errands()) courier_.Run(errand);
+  if (connection.own_config && !response.has_told() && response.requests_handled() > 0) {
+    notices_->Post(header_.attempt_id(), "old daemon",
+                   "WARNING: the daemon at " + address() +
+                       " is too old for a job's own SUMMARYD_CONFIG and SUMMARYD_WEBHOOK");
+  }
   bool advanced = false;
   for (const Lane lane : spool::kLanes) {
     // Ignore any part of an ack that goes beyond what was sent.
@@ -187,10 +253,13 @@ void Shipment::OnResponse(const v1::ShipResponse& response) {
     }
     stream_.Release(lane, std::min(Of(response.synced(), lane), sent));
   }
+  NoteTold(std::min(response.has_told() ? response.told() : response.written().urgent(),
+                    connection.lanes[Lane::kUrgent]->last()));
   // A Shipper that is behind has no time to spare.
   if (!connection.behind && !writer_ended_)
     spool::PrepareSpareSegment(stream_.job(), connection.lanes[Lane::kData]->segment_bytes());
   connection.takes_pieces |= response.takes_pieces();
+  connection.wants_heartbeats |= response.has_told() && !address().empty();
   if (response.messages_tried() > connection.messages_tried) {
     connection.messages_tried = response.messages_tried();
     if (connection.last_sent) NoteProgress();
@@ -205,11 +274,20 @@ void Shipment::OnResponse(const v1::ShipResponse& response) {
     connection.waiting_since = Now();
   }
   done_ = response.done() && connection.last_sent;
+  if (connection.last_sent && !response.waiting_message().empty()) {
+    waiting_message_ = Printable(response.waiting_message(), 800);
+    control.last_error.Store(waiting_message_);
+    notices_->Post(
+        header_.attempt_id(), "waiting " + header_.run(),
+        "warning: " + waiting_message_ +
+            ". This host goes on trying for a minute. After that, `summaryd sync` or the "
+            "next job here sends it");
+  }
   // If the last call took every request and was then refused, only real progress counts as working.
   const bool caught_up = connection.requests_handled >= connection.requests_sent &&
                          !connection.behind && !refused_at_end_;
   if (advanced || done_) NoteProgress();
-  if (advanced || caught_up || done_) {
+  if (advanced || caught_up || done_ || !waiting_message_.empty()) {
     accepted_ = was_working_ = true;
     backoff_ = {};
     route_->daemons->EndProbe(*daemon_);
@@ -293,13 +371,27 @@ void Shipment::SendRequest(std::string request) {
   Connection& connection = *connection_;
   if (connection.requests_handled >= connection.requests_sent) connection.waiting_since = Now();
   ++connection.requests_sent;
+  connection.request_sent = Now();
   connection.call->Send(std::move(request));
+}
+
+bool Shipment::SendAside() {
+  v1::ShipRequest request;
+  request.set_is_aside(true);
+  for (v1::ErrandResult& result : courier_.TakeResults())
+    *request.add_results() = std::move(result);
+  const bool is_heartbeat_due =
+      connection_->wants_heartbeats && Now() > connection_->request_sent + kHeartbeatInterval;
+  if (request.results().empty() && !is_heartbeat_due) return false;
+  SendRequest(request.SerializeAsString());
+  return true;
 }
 
 absl::Status Shipment::Send(absl::FunctionRef<bool()> hold_data) {
   Connection& connection = *connection_;
   if (!connection.call->CanSend()) return absl::OkStatus();
   const bool first = connection.requests_sent == 0;
+  if (!first && SendAside()) return absl::OkStatus();
   v1::ShipRequest envelope;
   Batch batch;
   SUMMARYD_RETURN_IF_ERROR(FillUrgent(batch));
@@ -321,6 +413,9 @@ absl::Status Shipment::Send(absl::FunctionRef<bool()> hold_data) {
   if (first) {
     *envelope.mutable_header() = HeaderToSend();
     envelope.set_sent_unix_seconds(UnixSeconds());
+    connection.urgent_in_first_request = connection.lanes[Lane::kUrgent]->last();
+    envelope.set_sends_heartbeats(!address().empty());
+    if (connection.own_config) *envelope.mutable_own_config() = *connection.own_config;
   }
   if (writer_ended_)
     envelope.set_writer_ended_unix_seconds(
@@ -351,8 +446,10 @@ bool Shipment::SpoolNeedsRoom() {
 
 void Shipment::OnFailure(const absl::Status& status) {
   refused_at_end_ = connection_ && connection_->last_sent && IsRefusal(status);
-  const bool is_last_try = connection_ ? connection_->began_after_end : writer_ended_;
+  last_try_failed_ |= connection_ ? connection_->began_after_end : writer_ended_;
+  const uint64_t urgent_sent = connection_ ? connection_->urgent_in_first_request : 0;
   connection_.reset();
+  waiting_message_.clear();
   if (IsRefusal(status)) {
     // A refused token affects all of a job's runs, so it is reported once.
     notices_->Post(header_.attempt_id(),
@@ -365,8 +462,7 @@ void Shipment::OnFailure(const absl::Status& status) {
   }
   // A call that worked gets one quiet retry, so that a quick restart goes unnoticed.
   if (!std::exchange(was_working_, false)) SetTrouble(status);
-  if (is_last_try) stream_.control().last_try_failed = 1;
-  spool::Bump(stream_.control().changes);
+  if (absl::IsFailedPrecondition(status)) NoteTold(urgent_sent);
   backoff_ = std::clamp(2 * backoff_, kMinBackoff, kMaxBackoff);
   failed_at_ = Now();
   // Jitter, so that the hosts of a large job do not all return at once.
@@ -404,9 +500,8 @@ void Shipment::SetTrouble(const absl::Status& status) {
 }
 
 // With no daemon to open an incident, the trainer's stderr is the only place to say it.
-void Shipment::TellOfUndeliveredFindings() {
+void Shipment::TellOfUndeliveredFindings(const spool::LaneExtent& extent) {
   if (!undelivered_findings_) undelivered_findings_ = stream_.Unsynced(Lane::kUrgent);
-  const spool::LaneExtent extent = ExtentOf(Lane::kUrgent);
   v1::Record record;
   while (const auto entry = undelivered_findings_->Next(extent).value_or(std::nullopt)) {
     if (entry->sequence <= stream_.control().written[Lane::kUrgent].Load() ||

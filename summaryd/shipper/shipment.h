@@ -10,6 +10,7 @@
 #include "runtime/base/clock.h"
 #include "runtime/spool/stream_reader.h"
 #include "summaryd/shipper/batch.h"
+#include "summaryd/shipper/courier.h"
 #include "summaryd/shipper/daemon_states.h"
 #include "summaryd/shipper/notice_board.h"
 #include "summaryd/shipper/transport.h"
@@ -29,6 +30,7 @@ struct Route {
   std::string credentials_path;
   // If set, the root of the spool in which to remember each daemon.
   std::string root;
+  bool trust_environment = false;  // As in DaemonOptions.
   std::shared_ptr<DaemonStates> daemons = std::make_shared<DaemonStates>();
 };
 
@@ -65,8 +67,14 @@ class Shipment {
   bool writer_ended() const { return writer_ended_; }
   // A daemon has taken the stream on, so its run exists even if nothing was logged.
   bool accepted() const { return accepted_; }
-  // Whether the daemon has everything, and has synced it.
+  // Whether the daemon has everything and has synced it, and its alerts have been tried.
+  bool stored() const {
+    return done_ || !waiting_message_.empty() || stream_.control().delivered != 0;
+  }
+  // Whether the stream may go. It is stored, and no message has yet to leave from this host.
   bool done() const { return done_; }
+  // Which message that is, for people. Empty until the daemon has said so in this call.
+  const std::string& waiting_message() const { return waiting_message_; }
   // Why delivery is not working, while it is not.
   const absl::Status& trouble() const { return trouble_; }
   // Streams share the link to a daemon, so for a while another's progress counts as this one's.
@@ -87,12 +95,18 @@ class Shipment {
     bool exit_sent = false;
     bool last_sent = false;
     bool takes_pieces = false;
+    bool wants_heartbeats = false;
+    // A daemon that cannot store a call judges its first request, and may read no other.
+    uint64_t urgent_in_first_request = 0;
+    Instant began = Now();
     std::string unsent;  // A large request, of which `unsent_from` bytes have gone as pieces.
     size_t unsent_from = 0;
     size_t piece_bytes = 0;      // It grows while answers come quickly.
     uint64_t piece_request = 0;  // The number of the request that took the latest piece.
     uint64_t messages_tried = 0;
     Instant data_sent;
+    Instant request_sent;
+    std::optional<v1::OwnConfig> own_config;  // For the first request.
     Instant waiting_since;
   };
 
@@ -101,7 +115,12 @@ class Shipment {
   absl::Status Connect();
   absl::Status Receive();
   void OnResponse(const v1::ShipResponse& response);
+  void LoadOwnConfig();
+  void TakeHints(const v1::RuleHints& hints);
+  void NoteTold(uint64_t urgent_sequence);
   void NoteProgress();
+  // Sends the courier's results, or a heartbeat. Returns false if there is neither to send.
+  bool SendAside();
   absl::Status Send(absl::FunctionRef<bool()> hold_data);
   absl::Status FillUrgent(Batch& batch);
   absl::Status FillData(Batch& batch, v1::ShipRequest& envelope);
@@ -115,7 +134,9 @@ class Shipment {
 
   void OnFailure(const absl::Status& status);
   void SetTrouble(const absl::Status& status);
-  void TellOfUndeliveredFindings();
+  // Ends the writer's waits, as far as a daemon that takes no data allows.
+  void ReleaseWriter();
+  void TellOfUndeliveredFindings(const spool::LaneExtent& extent);
 
   spool::StreamReader stream_;
   v1::StreamHeader header_;
@@ -124,7 +145,11 @@ class Shipment {
   DaemonState* daemon_;
 
   std::optional<Connection> connection_;
+  Courier courier_{route_->wake};
   bool writer_ended_ = false;
+  std::optional<Instant> end_seen_;
+  bool last_try_failed_ = false;
+  std::string waiting_message_;
   bool accepted_ = false;
   bool done_ = false;
   bool hurry_ = false;

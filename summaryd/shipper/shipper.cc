@@ -73,7 +73,7 @@ ShippingReport Shipper::Run() {
 }
 
 void Shipper::SurveySpools() {
-  next_survey_ = Now() + 2s;
+  const bool is_first = std::exchange(next_survey_, Now() + 2s) == Instant();
   const std::string home_root = std::filesystem::path(options_.job->path()).parent_path();
   int64_t other_jobs_bytes = 0;
   std::set<std::string> held;
@@ -95,8 +95,11 @@ void Shipper::SurveySpools() {
       const absl::StatusOr<std::shared_ptr<spool::JobDir>> job = spool::JobDir::Open(path);
       if (!job.ok()) continue;
       if (root == home_root) other_jobs_bytes += std::max<int64_t>((*job)->page().used_bytes, 0);
-      if (!(*job)->HasWriters() && (*job)->TryBecomeShipper()) {
+      if ((*job)->HasWriters()) continue;
+      if ((*job)->TryBecomeShipper()) {
         jobs_.emplace_back(*job, options_.route, report_, /*adopted=*/true);
+      } else if (is_first) {
+        (*job)->RingUrgently();  // A new job is a reason for its helper to try again.
       }
     }
   }
@@ -146,10 +149,12 @@ bool Shipper::ShouldExit() {
   for (const JobShipper& job : jobs_) {
     for (const Shipment* shipment : job.shipments()) {
       // An adopted stream has been retried by its own helper, so it gets only one try.
-      const bool hopeful = &job == &home || shipment->trouble().ok();
-      if (hopeful && now < std::max(writers_seen_, shipment->last_progress()) + options_.patience) {
-        return false;
-      }
+      const bool waits_for_receiver = !shipment->waiting_message().empty();
+      const bool hopeful = &job == &home || (shipment->trouble().ok() && !waits_for_receiver);
+      const Instant end = waits_for_receiver ? writers_seen_ + options_.patience_for_receivers
+                                             : std::max(writers_seen_, shipment->last_progress()) +
+                                                   options_.patience;
+      if (hopeful && now < end) return false;
     }
   }
   return !home.DiscoverNow() && home.Retire();

@@ -25,6 +25,8 @@ class Shipper {
     // Once the writers are gone: how long to stay for a new one, and to try without progress.
     Duration linger = std::chrono::milliseconds(500);
     Duration patience = std::chrono::seconds(10);
+    // The same for a message that waits for its receiver. It covers the try after 63 s.
+    Duration patience_for_receivers = std::chrono::seconds(65);
     // Once this is true, Run() returns when all that was logged is synced, and within 5 s.
     const std::atomic<bool>* stop = nullptr;
   };

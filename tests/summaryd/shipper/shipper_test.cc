@@ -82,7 +82,7 @@ TEST(ShipperTest, DeliversExactlyOnceAcrossPowerCutsOverGrpc) {
       [&](const auto& address, const auto& options) {
         server = Must(Server::Start(address, options));
       },
-      [&] { std::exchange(server, nullptr)->runs().Drain(std::chrono::seconds(60), false); });
+      [&] { std::exchange(server, nullptr)->runs().Drain(std::chrono::seconds(60)); });
 }
 
 }  // namespace
