@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "runtime/base/limits.h"
 #include "runtime/base/status.h"
@@ -118,6 +119,10 @@ absl::StatusOr<RunName> RunName::Parse(std::string_view name) {
   }
   if (path.empty()) return Invalid("run name %s names no folder below the logdir", Quoted(name));
   return RunName(std::move(path));
+}
+
+bool IsLossTag(std::string_view tag) {
+  return absl::StrContains(absl::AsciiStrToLower(std::string(tag)), "loss");
 }
 
 }  // namespace summaryd

@@ -47,4 +47,6 @@ class RunName {
   std::string path_;
 };
 
+bool IsLossTag(std::string_view tag);
+
 }  // namespace summaryd

@@ -2,13 +2,23 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "runtime/base/names.h"
 
 namespace summaryd {
 namespace {
 
 constexpr size_t kMaxHeld = 10'000;
 
+bool NamesAGradient(std::string_view tag) {
+  const std::string lower = absl::AsciiStrToLower(std::string(tag));
+  return absl::StrContains(lower, "grad") || absl::StrContains(lower, "norm");
+}
+
 }  // namespace
+
+bool SkipGate::Holds(std::string_view tag) const {
+  return active() && (!IsLossTag(tag) || NamesAGradient(tag));
+}
 
 void SkipGate::Hold(Held held, Release release) {
   if (held.reading.order == 0) held.reading.order = LoggingOrder::Next();
@@ -26,10 +36,8 @@ void SkipGate::OnStep(int64_t step, double ended_unix_seconds, bool skipped, Rel
 
 // A skipped step spoils only what is computed from gradients, so other tags are never excused.
 bool SkipGate::AveragesASkip(const Held& held) const {
-  const std::string tag = absl::AsciiStrToLower(held.tag);
-  return last_skip_unix_seconds_ > held.previous_unix_seconds &&
-         (absl::StrContains(tag, "grad") || absl::StrContains(tag, "norm")) &&
-         !absl::StrContains(tag, "loss");
+  return last_skip_unix_seconds_ > held.previous_unix_seconds && NamesAGradient(held.tag) &&
+         !IsLossTag(held.tag);
 }
 
 void SkipGate::Drain(double before_unix_seconds, bool skipped, Release release) {

@@ -28,6 +28,8 @@ class SkipGate {
 
   void Watch(bool watching) { watchers_ += watching ? 1 : -1; }
   bool active() const { return watchers_ > 0; }
+  // Whether a bad value of that tag has to wait. A loss does not, since no skip excuses it.
+  bool Holds(std::string_view tag) const;
 
   // Holds a reading, or releases it at once if its step's outcome is known already.
   void Hold(Held held, Release release);

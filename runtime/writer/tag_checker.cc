@@ -28,7 +28,7 @@ absl::StatusOr<TagChecker::Tag*> TagChecker::FindOrAdd(std::string_view name, in
 void TagChecker::Check(Tag& tag, const Point& point, const Reading& reading) {
   if (reading.counts.size == 0) return;
   const bool bad = reading.counts.nonfinite() > 0;
-  if (bad && gate_.active()) {
+  if (bad && gate_.Holds(point.tag)) {
     gate_.Hold({.tag = std::string(point.tag),
                 .reading = reading,
                 .step = point.step,

@@ -111,10 +111,6 @@ bool WentBadAlong(const v1::Incident& incident, const Tensor& tensor) {
   return !StayedFiniteByTheClock(tensor, start) && !StayedFiniteByTheClock(start, tensor);
 }
 
-bool IsLossTag(std::string_view tag) {
-  return absl::StrContains(absl::AsciiStrToLower(std::string(tag)), "loss");
-}
-
 bool IsDivergence(const v1::Record& record) {
   const v1::Finding& finding = record.finding();
   return finding.harm() == v1::Finding::HARM_DAMAGE && !finding.inf_from_start() &&

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "runtime/base/names.h"
 #include "summaryd/v1/storage.pb.h"
 
 namespace summaryd {
@@ -20,7 +21,6 @@ uint64_t SeriesOf(const v1::Incident::Tensor& tensor);
 // arrive out of order, so the incident's own first tensor must pass the same test against `tensor`.
 bool WentBadAlong(const v1::Incident& incident, const v1::Incident::Tensor& tensor);
 
-bool IsLossTag(std::string_view tag);
 // Whether a finding is about a logged loss or a watch's damage. A loss that has been Inf from its
 // first value, as a best_loss is, does not count.
 bool IsDivergence(const v1::Record& record);
