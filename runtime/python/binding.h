@@ -27,6 +27,9 @@ void DefineFunction(nb::module_& module, const char* name, Result (*function)(Ar
   module.def(name, function, MayBeNone<Arguments>()...);
 }
 
+// In a notebook, writes the lines that wait for the GIL to the running cell. Needs the GIL.
+void ShowCellLines();
+
 // Runs `wait` without the GIL. A signal handler that raises, as Ctrl-C's does, ends it.
 template <typename Wait>
 void WaitInterruptibly(const Wait& wait) {
@@ -35,6 +38,7 @@ void WaitInterruptibly(const Wait& wait) {
     ReleasedGil released;
     wait([&] { return raised = raised || released.SignalRaised(); });
   }
+  ShowCellLines();
   if (raised) throw nb::python_error();
 }
 
@@ -46,6 +50,9 @@ void DefineMedia(nb::module_& module);
 
 // Defines the classes and functions that `watch` and `tap` use.
 void DefineWatching(nb::module_& module);
+
+// Defines the functions of the package's thread.
+void DefineNotices(nb::module_& module);
 
 // Defines the walk through nested values.
 void DefineNested(nb::module_& module);

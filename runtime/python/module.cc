@@ -12,8 +12,8 @@ namespace {
 
 using nb::literals::operator""_a;
 
-// For a logging call that waits for room in the spool. If a signal handler raises, its exception
-// stays set, and RaiseIfError() throws it.
+// For a logging call that waits, for room in the spool or for an alert. If a signal handler raises,
+// its exception stays set, and RaiseIfError() throws it.
 void WaitWithoutGil(summaryd::Wait wait) {
   const PyGILState_STATE before =
       UnlessExiting(PyGILState_Ensure);  // The call may have released it.
@@ -22,6 +22,7 @@ void WaitWithoutGil(summaryd::Wait wait) {
     ReleasedGil released;
     wait([&] { return raised = raised || released.SignalRaised(); });
   }
+  ShowCellLines();
   PyGILState_Release(before);
 }
 
@@ -162,7 +163,11 @@ void ReportUnchecked(PythonWriter& writer, const nb::str& what, const nb::str& w
   const auto encoded = [](const nb::str& text) {
     return ToString(nb::cast<nb::bytes>(text.attr("encode")("utf-8", "replace")));
   };
-  writer.core->ReportUnchecked(encoded(what), encoded(why), step);
+  RaiseIfError(writer.core->ReportUnchecked(encoded(what), encoded(why), step));
+}
+
+void Alert(PythonWriter& writer, const nb::bytes& text, const nb::bytes& severity) {
+  RaiseIfError(writer.core->Alert(ToString(text), ToString(severity)));
 }
 
 bool Flush(PythonWriter& writer, double timeout_seconds) {
@@ -225,10 +230,12 @@ void Define(nb::module_& module) {
   DefineFunction(module, "add_image", AddImage);
   DefineFunction(module, "add_text", AddText);
   DefineEndings(module);
+  DefineNotices(module);
   DefineMedia(module);
   DefineWatching(module);
   DefineTorchTensors(module);
   module.def("purge", [](PythonWriter& writer, int64_t step) { writer.core->Purge(step); })
+      .def("alert", Alert)
       .def("flush", Flush)
       .def("close", Close)
       .def("has_address", [](const PythonWriter& writer) { return writer.core->has_address(); })

@@ -176,7 +176,7 @@ std::string Judge(Watcher& watcher, PythonWriter& writer, const Trace& trace, in
     step.sizes.push_back({.loss = loss, .gradient_norm = norm});
   const Watcher::Outcome outcome = watcher.Judge(
       trace, step, [&] { return ToString(nb::cast<nb::bytes>(UnlessExiting(save_evidence))); });
-  writer.core->ReportStep(outcome.findings, number, time, outcome.skipped);
+  RaiseIfError(writer.core->ReportStep(outcome.findings, number, time, outcome.skipped));
   RaiseIfError(writer.core->AddMagnitudes(outcome.rows, time));
   return outcome.harm == Harm::kDamage ? outcome.cause : "";
 }
@@ -187,7 +187,8 @@ void FinishWatch(Watcher& watcher, PythonWriter& writer, int64_t number) {
   step.unix_seconds = UnixSeconds();
   const Watcher::Outcome outcome = watcher.Finish(step);
   if (!outcome.findings.empty())
-    writer.core->ReportStep(outcome.findings, number, step.unix_seconds, /*skipped=*/false);
+    RaiseIfError(
+        writer.core->ReportStep(outcome.findings, number, step.unix_seconds, /*skipped=*/false));
   RaiseIfError(writer.core->AddMagnitudes(outcome.rows, step.unix_seconds));
 }
 

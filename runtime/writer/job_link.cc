@@ -18,6 +18,12 @@ using std::chrono_literals::operator""s;
 
 constexpr Duration kHeartbeatTimeout = 5s;
 
+std::vector<std::weak_ptr<JobLink>>& AllLinks() {
+  static auto* const kLinks =
+      new std::vector<std::weak_ptr<JobLink>>();  // A thread may outlive it.
+  return *kLinks;
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<JobLink>> JobLink::Open(const std::string& root,
@@ -30,7 +36,15 @@ absl::StatusOr<std::shared_ptr<JobLink>> JobLink::Open(const std::string& root,
   link->program_ = destination.program.empty() ? "summaryd" : destination.program;
   SUMMARYD_ASSIGN_OR_RETURN(link->dir_, spool::JobDir::Join(spool::JobPath(root, link->job_id_),
                                                             destination.spool_cap_bytes));
+  std::erase_if(AllLinks(), [](const std::weak_ptr<JobLink>& old) { return old.expired(); });
+  AllLinks().push_back(link);
   return link;
+}
+
+void JobLink::PrintAllNotices() {
+  for (const std::weak_ptr<JobLink>& known : AllLinks()) {
+    if (const std::shared_ptr<JobLink> link = known.lock()) link->PrintNotices();
+  }
 }
 
 void JobLink::PrintNotices() {

@@ -13,7 +13,7 @@
 namespace summaryd {
 
 // A process's link to its job. It keeps the job's helper running, and prints the helper's notices.
-// The Writer starts no thread, so both happen within the user's calls. Not thread-safe.
+// The Writer starts no thread, so both happen within the user's calls. WritersMutex() guards it.
 class JobLink {
  public:
   // Joins the job in the spool `root`.
@@ -27,6 +27,8 @@ class JobLink {
   // From now on, notices for that attempt are printed here.
   void Follow(uint64_t attempt_id) { attempt_ids_.insert(attempt_id); }
   void PrintNotices();
+  // The same for every link of the process. For a language binding that has a thread.
+  static void PrintAllNotices();
 
   // Starts a helper if there is none, and replaces one whose heartbeat has stopped.
   // False if none can be started.

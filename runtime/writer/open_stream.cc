@@ -14,7 +14,7 @@ namespace {
 using std::chrono_literals::operator""ms;
 
 constexpr Duration kNoProgressTimeout = 10'000ms;
-// A daemon that was away or stuck gets one more try of this length, in case it is back.
+// A daemon that was stuck gets one more try of this length, in case it is back.
 constexpr Duration kFreshTry = 1000ms;
 constexpr Duration kReportInterval = 5000ms;
 
@@ -93,6 +93,18 @@ bool AwaitFlush(OpenStream& stream, uint32_t request, Instant deadline, Interrup
       [&] { return control.away_since_unix_seconds != 0 || interrupted(); });
 }
 
+void AwaitAlerts(OpenStream& stream, const spool::PerLane<uint64_t>& appended, Instant deadline,
+                 Interrupted interrupted) {
+  using enum spool::Lane;
+  const spool::StreamControl& control = stream.writer->control();
+  const auto is_over = [&] {
+    return control.delivered != 0 || (control.told.Load() >= appended[kUrgent] &&
+                                      (control.written[kData].Load() >= appended[kData] ||
+                                       control.away_since_unix_seconds != 0));
+  };
+  Await(stream, deadline, is_over, interrupted);
+}
+
 bool IsWorthWaitingFor(const OpenStream& stream) {
   return stream.writer->control().away_since_unix_seconds == 0 && !HasTimedOut(stream);
 }
@@ -114,8 +126,7 @@ void AwaitRoom(OpenStream& stream, absl::FunctionRef<bool()> has_room, Interrupt
 
 void AwaitDelivery(std::span<const std::shared_ptr<OpenStream>> streams, Instant since,
                    Interrupted interrupted) {
-  const Instant start = Now();
-  Instant next_report = start + kReportInterval;
+  Instant next_report = Now() + kReportInterval;
   ProgressTimer timer(interrupted);
   std::set<std::string> told_runs;  // Report each run once, and not again for each of its sub-runs.
   for (const std::shared_ptr<OpenStream>& stream : streams) {
@@ -125,8 +136,7 @@ void AwaitDelivery(std::span<const std::shared_ptr<OpenStream>> streams, Instant
       reason = timer.ReasonToEnd(*stream);
       if (Now() - since >= stream->exit_wait) reason = "SUMMARYD_EXIT_WAIT ended the wait";
       // Closing has made the Shipper try again, so give up only once that try has failed.
-      if (control.away_since_unix_seconds != 0 &&
-          (control.last_try_failed != 0 || Now() > start + kFreshTry)) {
+      if (control.away_since_unix_seconds != 0 && control.last_try_failed != 0) {
         reason = "the daemon is not taking it (" + Printable(control.last_error.Load()) + ")";
       }
       if (reason.empty() && Now() > next_report) {

@@ -33,6 +33,11 @@ struct OpenStream {
 bool AwaitFlush(OpenStream& stream, uint32_t request, Instant deadline, Interrupted interrupted)
     ABSL_LOCKS_EXCLUDED(WritersMutex());
 
+// Waits until the event file has all that was appended, and the receivers of the alerts that it
+// raised have been tried. Does not wait for a daemon that is away.
+void AwaitAlerts(OpenStream& stream, const spool::PerLane<uint64_t>& appended, Instant deadline,
+                 Interrupted interrupted) ABSL_LOCKS_EXCLUDED(WritersMutex());
+
 // The two waits below last while delivery advances. They end after 10 s without progress, on Ctrl-C
 // or SIGTERM, and at once if the daemon is away.
 

@@ -15,6 +15,11 @@ using spool::Weight;
 constexpr size_t kMaxMinorWarnings = 20;
 constexpr size_t kMaxWarnings = 40;
 
+WaitBudget& ProcessBudget() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex()) {
+  static auto* const kBudget = new WaitBudget();  // Never destroyed, as the Process is not.
+  return *kBudget;
+}
+
 }  // namespace
 
 StopRequest ParseStop(const std::string& message) {
@@ -86,6 +91,7 @@ void Outlet::ForgetStream() {
   }
   closed_stream_.reset();
   pending_purge_step_.reset();
+  urgency_ = Urgency::kNone;
   maintained_unix_seconds_ = 0;
   dropped_ = 0;
 }
@@ -148,6 +154,36 @@ void Outlet::AppendAfterWait(std::string_view record, Weight weight) {
   } else {
     Append(record, weight);
   }
+}
+
+bool Outlet::AppendFinding(const Point& point, const Finding& finding) {
+  if (!Append(EncodeFinding(point, finding), Weight::kUrgent)) return false;
+  urgency_ = std::max(urgency_, causes_.Classify(point.tag, finding, stream_->writer->control()));
+  return true;
+}
+
+absl::Status Outlet::AwaitAlerts() {
+  std::shared_ptr<OpenStream> stream;
+  std::optional<Instant> deadline;
+  spool::PerLane<uint64_t> appended;
+  {
+    const WritersLock lock;
+    const Urgency urgency = std::exchange(urgency_, Urgency::kNone);
+    if (urgency == Urgency::kNone || !stream_) return absl::OkStatus();
+    deadline = ProcessBudget().Begin(urgency, Now());
+    if (!deadline) return absl::OkStatus();
+    stream = stream_;
+    stream->writer->RequestFlush();
+    for (const spool::Lane lane : spool::kLanes)
+      appended[lane] = stream->writer->control().committed[lane].Load();
+  }
+  bool cancelled = false;
+  run_wait([&](Interrupted interrupted) {
+    summaryd::AwaitAlerts(*stream, appended, *deadline, [&] { return cancelled = interrupted(); });
+    const WritersLock lock;
+    ProcessBudget().End(Now());
+  });
+  return cancelled ? absl::CancelledError() : absl::OkStatus();
 }
 
 // A hold that has run out is not renewed until a step ends.

@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "runtime/wire/encode.h"
+#include "runtime/writer/alert_wait.h"
 #include "runtime/writer/destination.h"
 #include "runtime/writer/open_stream.h"
 
@@ -69,6 +70,15 @@ class Outlet {
   void AppendAfterWait(std::string_view record, spool::Weight weight)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
+  // Drops the finding if there is no room.
+  bool AppendFinding(const Point& point, const Finding& finding)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  // Whether a finding since the last AwaitAlerts() may be the first news of a cause.
+  bool has_new_cause() const { return urgency_ != Urgency::kNone; }
+  // Waits for the alerts of those findings, as far as the process's budget allows. Findings must
+  // not be held. Returns Cancelled if `run_wait` interrupted the wait.
+  absl::Status AwaitAlerts() ABSL_LOCKS_EXCLUDED(WritersMutex());
+
   // Has the Shipper leave the findings in the spool until that time, or until they are released.
   void HoldFindings(double until_unix_seconds) const;
   void ReleaseFindings() const;
@@ -93,6 +103,9 @@ class Outlet {
   std::string no_stream_cause_;
   std::optional<int64_t> pending_purge_step_;
   double maintained_unix_seconds_ = 0;
+
+  CauseFilter causes_;
+  Urgency urgency_ = Urgency::kNone;
 
   uint64_t dropped_ = 0;
   std::string drop_cause_;

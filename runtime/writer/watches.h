@@ -39,6 +39,7 @@ class Watches {
     is_holding_ |= must_wait;
     return must_wait;
   }
+  bool is_holding() const { return is_holding_; }
   // Returns whether any finding was waiting.
   bool Release() { return std::exchange(is_holding_, false); }
 

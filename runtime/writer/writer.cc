@@ -79,6 +79,10 @@ void Writer::AddText(std::string_view tag, std::string_view text, int64_t step) 
   ThrowIfError(core_->AddText(tag, text, At(step)));
 }
 
+void Writer::Alert(std::string_view text, std::string_view severity) {
+  ThrowIfError(core_->Alert(text, severity));
+}
+
 bool Writer::Flush(std::chrono::duration<double> timeout) { return core_->Flush(timeout.count()); }
 
 void Writer::Close() { core_->Close(); }

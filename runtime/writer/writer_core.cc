@@ -7,6 +7,7 @@
 #include "runtime/base/limits.h"
 #include "runtime/base/names.h"
 #include "runtime/base/posix.h"
+#include "runtime/base/secrets.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/numerics/image.h"
@@ -155,6 +156,7 @@ bool WriterCore::TryLogScalar(const Call& call, double value) {
 
 absl::Status WriterCore::AddScalars(std::span<const TaggedScalar> scalars, const When& when) {
   Call call = MakeCall("", when);
+  call.has_more = true;
   {
     const WritersLock lock;
     for (const auto& [tag, value] : scalars) {
@@ -168,7 +170,7 @@ absl::Status WriterCore::AddScalars(std::span<const TaggedScalar> scalars, const
     if (absl::IsCancelled(result)) return result;
     status.Update(std::move(result));
   }
-  return status;
+  return AwaitAlerts(status);
 }
 
 absl::Status WriterCore::AddHistogram(std::string_view tag, const TensorView& values,
@@ -229,6 +231,26 @@ absl::Status WriterCore::AddText(std::string_view tag, std::string_view text, co
   return Log(call, {}, EncodeText(call.point, text), Weight::kBulky);
 }
 
+absl::Status WriterCore::Alert(std::string_view text, std::string_view severity) {
+  SUMMARYD_ASSIGN_OR_RETURN(const CustomAlert alert, MakeAlert(text, severity));
+  if (is_replaying) return absl::OkStatus();
+  absl::Status stop;
+  {
+    const WritersLock lock;
+    const double now = UnixSeconds();
+    Maintain(now);
+    const OwnAlerts::Verdict verdict = own_alerts_.Admit(alert, now);
+    if (verdict == OwnAlerts::Verdict::kTooMany) outlet_.WarnOnce(OwnAlerts::kTooManyWarning);
+    if (verdict == OwnAlerts::Verdict::kNew) {
+      Finding finding;
+      finding.custom = alert;
+      if (!ReportAtOnce("alert", LastStep(), finding)) Tell("ALERT: " + Printable(alert.text, 600));
+    }
+    stop = outlet_.TakeStop();
+  }
+  return AwaitAlerts(stop);
+}
+
 void WriterCore::Purge(int64_t step) {
   if (is_replaying) return;
   const WritersLock lock;
@@ -239,6 +261,23 @@ void WriterCore::Purge(int64_t step) {
 absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::string_view record,
                              Weight weight, std::string_view reason) {
   if (is_replaying) return absl::OkStatus();
+  // A stop that this value brings about is raised by the next call, as it is without the wait.
+  const absl::Status status = Store(call, reading, record, weight, reason);
+  return call.has_more || absl::IsCancelled(status) ? status : AwaitAlerts(status);
+}
+
+absl::Status WriterCore::AwaitAlerts(absl::Status status) {
+  {
+    const WritersLock lock;
+    if (!outlet_.has_new_cause() || watches_->is_holding()) return status;
+  }
+  // AwaitAlerts() takes the lock itself, and releases it to wait.
+  const absl::Status waited = ABSL_TS_UNCHECKED_READ(outlet_).AwaitAlerts();
+  return waited.ok() ? status : waited;
+}
+
+absl::Status WriterCore::Store(const Call& call, const Reading& reading, std::string_view record,
+                               Weight weight, std::string_view reason) {
   const Point& point = call.point;
   if (!std::isfinite(point.wall_time_unix_seconds)) {
     return About(point.tag, Invalid("the wall time is %f", point.wall_time_unix_seconds));
@@ -281,18 +320,20 @@ absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::stri
 absl::Status WriterCore::Tap(std::string_view tag, const Stats& stats, int64_t step, uint64_t order,
                              bool may_be_mask) {
   if (is_replaying) return absl::OkStatus();
-  const WritersLock lock;
-  SUMMARYD_ASSIGN_OR_RETURN(TagChecker::Tag* const state, tags_.FindOrAdd(tag, step));
-  MaintainIfDue(UnixSeconds());
-  const Point point = {.tag = tag, .step = step, .wall_time_unix_seconds = UnixSeconds()};
-  Reading reading = Reading::Of(stats);
-  reading.order = order;
-  if (may_be_mask && stats.counts.kinds() == kNegInf) {
-    tags_.CheckMask(*state, point, reading);
-  } else {
-    tags_.Check(*state, point, reading);
+  {
+    const WritersLock lock;
+    SUMMARYD_ASSIGN_OR_RETURN(TagChecker::Tag* const state, tags_.FindOrAdd(tag, step));
+    MaintainIfDue(UnixSeconds());
+    const Point point = {.tag = tag, .step = step, .wall_time_unix_seconds = UnixSeconds()};
+    Reading reading = Reading::Of(stats);
+    reading.order = order;
+    if (may_be_mask && stats.counts.kinds() == kNegInf) {
+      tags_.CheckMask(*state, point, reading);
+    } else {
+      tags_.Check(*state, point, reading);
+    }
   }
-  return absl::OkStatus();
+  return AwaitAlerts();
 }
 
 absl::Status WriterCore::AppendAfterWait(std::string_view record, Weight weight) {
@@ -340,15 +381,18 @@ void WriterCore::ExcuseHeld() {
   tags_.ReleaseHeld(HUGE_VAL, /*skipped=*/true);
 }
 
-void WriterCore::ReportStep(std::span<const TaggedFinding> findings, int64_t step,
-                            double unix_seconds, bool skipped) {
-  const WritersLock lock;
-  MaintainIfDue(UnixSeconds());
-  outlet_.SetLastStep(step);
-  ReportAll(findings);
-  tags_.OnStepEnd(step, unix_seconds, skipped);
-  watches_->NoteStepEnd(step);
-  ReleaseFindings();
+absl::Status WriterCore::ReportStep(std::span<const TaggedFinding> findings, int64_t step,
+                                    double unix_seconds, bool skipped) {
+  {
+    const WritersLock lock;
+    MaintainIfDue(UnixSeconds());
+    outlet_.SetLastStep(step);
+    ReportAll(findings);
+    tags_.OnStepEnd(step, unix_seconds, skipped);
+    watches_->NoteStepEnd(step);
+    ReleaseFindings();
+  }
+  return AwaitAlerts();
 }
 
 void WriterCore::ReportFindings(std::span<const TaggedFinding> findings) {
@@ -356,21 +400,33 @@ void WriterCore::ReportFindings(std::span<const TaggedFinding> findings) {
   ReportAll(findings);
 }
 
-void WriterCore::ReportUnchecked(std::string_view what, std::string_view why, int64_t step) {
+absl::Status WriterCore::ReportUnchecked(std::string_view what, std::string_view why,
+                                         int64_t step) {
   Finding finding;
-  finding.harm = Harm::kNone;
-  finding.unchecked = {.what = RepairUtf8(what, kMaxReportBytes),
-                       .why = RepairUtf8(why, kMaxReportBytes)};
-  const Point point = {.tag = "watch", .step = step, .wall_time_unix_seconds = UnixSeconds()};
-  const WritersLock lock;
-  Maintain(point.wall_time_unix_seconds);
-  if (outlet_.Append(EncodeFinding(point, finding), Weight::kUrgent)) {
-    outlet_.stream()->link->dir()->RingUrgently();
-  } else {
-    outlet_.WarnOnce(absl::StrFormat("the watch failed, so %s (%s)",
-                                     Printable(what, kMaxReportBytes),
-                                     Printable(why, kMaxReportBytes)));
+  const UncheckedPart& part = finding.unchecked.emplace(
+      UncheckedPart{.what = RepairUtf8(what, kMaxReportBytes),
+                    .why = RepairUtf8(MaskOwnSecrets(why), kMaxReportBytes)});
+  {
+    const WritersLock lock;
+    Maintain(UnixSeconds());
+    if (!ReportAtOnce("watch", step, finding)) {
+      outlet_.WarnOnce(absl::StrFormat("the watch failed, so %s (%s)",
+                                       Printable(part.what, kMaxReportBytes),
+                                       Printable(part.why, kMaxReportBytes)));
+    }
   }
+  return AwaitAlerts();
+}
+
+bool WriterCore::ReportAtOnce(std::string_view tag, int64_t step, Finding finding) {
+  finding.harm = Harm::kNone;
+  if (!outlet_.AppendFinding({.tag = tag, .step = step, .wall_time_unix_seconds = UnixSeconds()},
+                             finding)) {
+    return false;
+  }
+  if (finding.custom) ReleaseFindings();  // It cannot overtake the findings that are held.
+  outlet_.stream()->link->dir()->RingUrgently();
+  return true;
 }
 
 void WriterCore::ReportAll(std::span<const TaggedFinding> findings) {
@@ -403,7 +459,7 @@ void WriterCore::Report(const Point& point, Finding finding) {
   if (is_onset && outlet_.is_open()) outlet_.EnsureStream();
   const bool held = watches_->Hold(finding, point.step);
   if (held) outlet_.HoldFindings(UnixSeconds() + kLongestStepSeconds);
-  const bool spooled = outlet_.Append(EncodeFinding(point, finding), Weight::kUrgent);
+  const bool spooled = outlet_.AppendFinding(point, finding);
   if (!is_onset || (finding.watched && !finding.watched->made)) return;
   if (!spooled) {
     // The spool had no room for the finding, so stderr is the only place to report it.
@@ -429,7 +485,10 @@ absl::Status WriterCore::CheckStop() {
 
 std::optional<int64_t> WriterCore::LatestStep() const {
   const WritersLock lock;
-  if (!outlet_.is_open()) return std::nullopt;
+  return outlet_.is_open() ? std::optional(LastStep()) : std::nullopt;
+}
+
+int64_t WriterCore::LastStep() const {
   return outlet_.stream() ? outlet_.stream()->writer->control().last_step.load() : 0;
 }
 
@@ -494,6 +553,7 @@ bool WriterCore::EndStream(std::string_view exit) {
   // A job that fails has not recovered, whatever its last values were.
   if (outlet_.stream() && exit.empty())
     tags_.ReportRecoveries(outlet_.stream()->writer->control().last_step);
+  own_alerts_ = {};  // Their incidents end with the stream.
   outlet_.Close(exit.empty() ? "" : WithAttempt(std::string(exit), tags_.attempt()));
   ShareLastSteps(*attempts_);
   return true;

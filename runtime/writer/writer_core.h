@@ -13,6 +13,7 @@
 #include "runtime/wire/encode.h"
 #include "runtime/writer/destination.h"
 #include "runtime/writer/outlet.h"
+#include "runtime/writer/own_alerts.h"
 #include "runtime/writer/process.h"
 #include "runtime/writer/tag_checker.h"
 #include "runtime/writer/watches.h"
@@ -38,9 +39,10 @@ inline thread_local bool is_replaying = false;
 // It encodes summaries, checks them with a TagChecker, and appends them through an Outlet.
 //
 // Aborted means that the call worked, and that a rule asks the job to end. Cancelled means that
-// `run_wait` interrupted the call's wait for room in the spool. Any other error is the caller's
-// mistake, and names the tag. Trouble with the values or with the world is reported on stderr. When
-// an Add call returns, its record outlives the process. Adding after Close() starts a new stream.
+// `run_wait` interrupted the call's wait, for room in the spool or for an alert. Any other error is
+// the caller's mistake, and names the tag. Trouble with the values or with the world is reported on
+// stderr. When an Add call returns, its record outlives the process. Adding after Close() starts a
+// new stream.
 class WriterCore final : public Process::Member {
  public:
   static absl::StatusOr<std::unique_ptr<WriterCore>> Create(const WriterOptions& options);
@@ -59,6 +61,8 @@ class WriterCore final : public Process::Member {
   absl::Status AddImage(std::string_view tag, const TensorView& pixels, std::string_view format,
                         const When& when, const std::optional<Stats>& original = std::nullopt);
   absl::Status AddText(std::string_view tag, std::string_view text, const When& when);
+  // Raises an incident of the user's own. `severity` is "info", "warning" or "critical".
+  absl::Status Alert(std::string_view text, std::string_view severity);
   // Has TensorBoard forget this step and all later ones, as purge_step does.
   void Purge(int64_t step);
   // Any other kind. An empty result from `encode` stands for a record that would be too large.
@@ -79,12 +83,12 @@ class WriterCore final : public Process::Member {
   // While a loss scaler is watched, bad values wait to learn whether the scaler skipped their step.
   void WatchScaler(bool watching);
   // Reports a step that ended at that time.
-  void ReportStep(std::span<const TaggedFinding> findings, int64_t step, double unix_seconds,
-                  bool skipped);
+  absl::Status ReportStep(std::span<const TaggedFinding> findings, int64_t step,
+                          double unix_seconds, bool skipped);
   // For the middle of a step.
   void ReportFindings(std::span<const TaggedFinding> findings);
   // Reports that an error has turned a part of a watch off.
-  void ReportUnchecked(std::string_view what, std::string_view why, int64_t step);
+  absl::Status ReportUnchecked(std::string_view what, std::string_view why, int64_t step);
   absl::Status AddMagnitudes(std::span<const Magnitudes> rows, double unix_seconds);
   // Reports the held values as harmless. For a flush within a step that the scaler is about to
   // skip.
@@ -120,6 +124,7 @@ class WriterCore final : public Process::Member {
     double now_unix_seconds;
     bool has_step;
     bool checked;
+    bool has_more = false;  // More values of the same call follow, so it does not wait yet.
   };
 
   WriterCore(Destination destination, Attempts& attempts, std::shared_ptr<Watches> watches);
@@ -133,6 +138,9 @@ class WriterCore final : public Process::Member {
   absl::Status Log(const Call& call, const Reading& reading, std::string_view record,
                    spool::Weight weight, std::string_view reason = "")
       ABSL_LOCKS_EXCLUDED(WritersMutex());
+  absl::Status Store(const Call& call, const Reading& reading, std::string_view record,
+                     spool::Weight weight, std::string_view reason)
+      ABSL_LOCKS_EXCLUDED(WritersMutex());
   absl::Status LogScalar(const Call& call, double value) ABSL_LOCKS_EXCLUDED(WritersMutex());
   // The fast path, for a finite value of a healthy tag. Returns false, with nothing done, in any
   // other case.
@@ -140,11 +148,18 @@ class WriterCore final : public Process::Member {
   absl::Status AppendAfterWait(std::string_view record, spool::Weight weight)
       ABSL_LOCKS_EXCLUDED(WritersMutex());
 
+  // Ends a call that may have made findings. Returns `status`, unless the wait is interrupted.
+  absl::Status AwaitAlerts(absl::Status status = absl::OkStatus())
+      ABSL_LOCKS_EXCLUDED(WritersMutex());
   // Keeps the outlet going, and reports the values that have waited too long for a scaler.
   void Maintain(double now_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void MaintainIfDue(double now_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
   void Report(const Point& point, Finding finding) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  // For a finding that is about no value. False if the spool has no room for it.
+  bool ReportAtOnce(std::string_view tag, int64_t step, Finding finding)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  int64_t LastStep() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void ReportAll(std::span<const TaggedFinding> findings)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void ReleaseFindings() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
@@ -167,6 +182,7 @@ class WriterCore final : public Process::Member {
   const std::shared_ptr<Watches> watches_;  // WritersMutex() guards what it points to.
   TagChecker tags_ ABSL_GUARDED_BY(WritersMutex());
 
+  OwnAlerts own_alerts_ ABSL_GUARDED_BY(WritersMutex());
   std::optional<int64_t> logged_step_ ABSL_GUARDED_BY(WritersMutex());
   bool told_of_timeout_ ABSL_GUARDED_BY(WritersMutex()) = false;
 };

@@ -42,8 +42,10 @@ void Outbox::AddLinks(const Incident& incident) {
   const std::string link = host_->Link(policy->config, incident.id());
   const std::string flags = host_->ExplainFlags();
   if ((link.empty() || link == incident.link()) && flags == incident.explain_flags()) return;
-  // The ledger owns the incident, and only hands it out as const.
-  Incident& edited = ledger_->index().Edit(const_cast<Incident&>(incident));
+  IncidentIndex& index = ledger_->index();
+  Incident& edited =
+      index.Edit(*index.Latest(IncidentIndex::List::OfJob(incident.job_id()),
+                               [&](const Incident& one) { return &one == &incident; }));
   if (!link.empty()) edited.set_link(link);
   edited.set_explain_flags(flags);
 }

@@ -34,8 +34,9 @@ class __attribute__((visibility("default"))) Stopped : public std::runtime_error
 //
 // When an Add call returns, its summary outlives this process. A wrong call (a bad tag, shape or
 // option) throws std::invalid_argument. The values themselves, the daemon, the disk and the network
-// never make a call throw, unless a rule asks for Stopped. An Add call waits only if the spool is
-// full while the daemon is taking data; that wait ends after 10 s without progress. Safe to use
+// never make a call throw, unless a rule asks for Stopped. A call that raises a new alert waits
+// until that is out, for 2 s in a minute at most. Otherwise a call waits only if the spool is full
+// while the daemon is taking data; that wait ends after 10 s without progress. Safe to use
 // from any thread and in forked children.
 //
 // An array is a span or another contiguous range, or an Eigen matrix, array or tensor, expressions
@@ -107,6 +108,10 @@ class __attribute__((visibility("default"))) Writer {
 
   // Markdown.
   void AddText(std::string_view tag, std::string_view text, int64_t step);
+
+  // Raises an incident of your own, at the latest step. `severity` is "info", "warning" or
+  // "critical". Calls with one text are one incident.
+  void Alert(std::string_view text, std::string_view severity = "warning");
 
   // Waits until the event files and `summaryd alerts` show all that was logged, by forked children
   // too. False on a timeout, and at once while the daemon is known to be away.

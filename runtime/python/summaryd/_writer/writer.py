@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from summaryd import _native
-from summaryd._process import endings
+from summaryd._process import endings, thread
 from summaryd._process.errors import Stopped
 from summaryd._process.import_lock import importing
 from summaryd._writer import deferred, lazy, media, options, program, summaries
@@ -45,7 +45,8 @@ class SummaryWriter(_native.Writer):
     Values are Python numbers and lists, or NumPy, PyTorch, TensorFlow or JAX arrays. A wrong type
     or shape raises at the call and names the tag. The values themselves, the daemon, the disk and
     the network never make a call raise, unless a rule asks for `Stopped`. A call waits only if the
-    job is far ahead of a working daemon. Any thread or forked child may use the writer.
+    job is far ahead of a working daemon, or until a new alert is out: 2 s in a minute at most. Any
+    thread or forked child may use the writer.
 
     Args:
         log_dir: Where the event files go when there is no address. Default: runs/<date>_<host>.
@@ -94,6 +95,7 @@ class SummaryWriter(_native.Writer):
         self._folder = os.path.abspath(os.fsdecode(_native.log_dir(self)))
         self._key = str(next(_keys))
         endings.install(_wind_up)
+        thread.start()
         writers[self._key] = self
 
     def add_scalar_dict(
@@ -426,6 +428,16 @@ class SummaryWriter(_native.Writer):
     def _get_file_writer(self) -> Any:
         """Lightning and others call this on PyTorch's writer, although it is private."""
         return lazy.file_writer.FileWriter(self)
+
+    def alert(self, text: str, severity: str = "warning") -> None:
+        """Raises an incident of your own, at the latest step.
+
+        `severity` is "info", "warning" or "critical". Calls with one text are one incident.
+        """
+        for name, value in ("text", text), ("severity", severity):
+            if not isinstance(value, str):
+                raise TypeError(f"the alert's {name} must be a str, not {type(value).__name__}")
+        _native.alert(self, text.encode(errors="replace"), severity.encode(errors="replace"))
 
     def flush(self, timeout: float | None = 2) -> bool:
         """Waits until the event files and `summaryd alerts` show all that was logged.
