@@ -50,9 +50,10 @@ class Caller {
   absl::StatusOr<Token> MayRead() const;
   absl::StatusOr<Token> MayExplain(bool has_full_id) const;
 
- private:
+  // The caller's token. One that needs none gets a token with its rights and no id.
   absl::StatusOr<Token> Identify() const;
 
+ private:
   const Access* access_ = nullptr;
   std::string secret_;
   std::string user_;

@@ -118,6 +118,7 @@ absl::StatusOr<Token> Tokens::Read(const std::string& id) const {
     return Token{.id = id,
                  .name = json.at("name"),
                  .prefix = json.at("prefix"),
+                 .address = json.value("address", ""),
                  .admin = json.at("admin"),
                  .read = json.value("read", false),
                  .revoked = json.at("revoked"),
@@ -133,7 +134,7 @@ absl::Status Tokens::Write(const Token& token) const {
       {"name", RepairUtf8(token.name)}, {"prefix", token.prefix},
       {"admin", token.admin},           {"read", token.read},
       {"revoked", token.revoked},       {"created", token.created_unix_seconds},
-      {"sha256", token.sha256}};
+      {"sha256", token.sha256},         {"address", RepairUtf8(token.address)}};
   return WritePrivateFile(folder_ + "/" + token.id, json.dump(2) + "\n");
 }
 

@@ -18,7 +18,8 @@ struct Token {
 
   std::string id;  // 8 hex digits, with which the secret starts.
   std::string name;
-  std::string prefix;  // A run name in normal form. Empty: any run.
+  std::string prefix;   // A run name in normal form. Empty: any run.
+  std::string address;  // Where its holder reaches the daemon. Empty: not recorded.
   bool admin = false;
   bool read = false;  // It may read, and not write.
   bool revoked = false;

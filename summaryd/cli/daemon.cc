@@ -7,7 +7,9 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
+#include "runtime/base/names.h"
 #include "runtime/base/text.h"
+#include "summaryd/access/reader_address.h"
 #include "summaryd/base/url.h"
 #include "summaryd/config/config_file.h"
 #include "summaryd/config/words.h"
@@ -32,6 +34,25 @@ absl::StatusOr<std::string> PrepareLogdir(const std::string& logdir) {
     return SystemError("write to the logdir", logdir, error ? error.value() : errno);
   unlink(probe.c_str());
   return path;
+}
+
+// TensorBoard's `url`, with the host of the daemon's `address` if TensorBoard listens there too.
+// One that listens on loopback keeps its URL, since no other name leads to it.
+std::string UrlForReaders(std::string url, const std::string& address) {
+  const size_t start = url.find("//") + 2;
+  const std::string authority = url.substr(start, url.find('/', start) - start);
+  const std::string_view host = HostOf(authority);
+  const bool is_lab_daemon =
+      !address.empty() && !address.starts_with("unix:") && !IsLoopback(HostOf(address));
+  // With --bind_all, TensorBoard prints this machine's name.
+  const bool listens_everywhere = IsAnyHost(host) || (host == HostName() && !IsLoopback(host));
+  if (!listens_everywhere) {
+    if (is_lab_daemon && IsLoopback(host))
+      spdlog::info("only this host reaches that TensorBoard; for other links, set tensorboard_url");
+    return url;
+  }
+  return url.replace(start, authority.rfind(':'),
+                     is_lab_daemon ? address.substr(0, address.rfind(':')) : HostName());
 }
 
 }  // namespace
@@ -75,8 +96,9 @@ absl::StatusOr<DaemonOptions> Daemon::Prepare(const std::string& logdir) {
 
 absl::Status Daemon::StartTensorBoard(DaemonContext& context, Reads reads) {
   if (!flags_->tensorboard) return absl::OkStatus();
-  const auto on_url = [&policies = context.policies](const std::string& url) {
-    policies.SetTensorBoardUrl(url);
+  const auto on_url = [&policies = context.policies,
+                       address = context.policies.Address()](const std::string& url) {
+    policies.SetTensorBoardUrl(UrlForReaders(url, address));
   };
   SUMMARYD_ASSIGN_OR_RETURN(tensorboard_, TensorBoard::Start({.program = tensorboard_program_,
                                                               .reads = std::move(reads),

@@ -8,6 +8,7 @@
 #include "runtime/base/names.h"
 #include "runtime/base/text.h"
 #include "summaryd/access/access.h"
+#include "summaryd/access/reader_address.h"
 #include "summaryd/alerts/render.h"
 #include "summaryd/cli/commands.h"
 #include "summaryd/cli/table.h"
@@ -58,10 +59,11 @@ absl::Status Make(const TokenFlags& flags, const std::string& keys, const Tokens
   if (credentials.address.find(':') == std::string::npos) credentials.address += ":7006";
   SUMMARYD_RETURN_IF_ERROR(CheckAddress(credentials.address));
   const std::string host(HostOf(credentials.address));
-  if (host == "0.0.0.0" || host == "::" || host == "unix")
+  if (IsAnyHost(host) || host == "unix")
     return Invalid("--address is where jobs reach the daemon, such as %s:7006", HostName());
   Token token;
   token.name = flags.name;
+  token.address = credentials.address;
   token.admin = flags.admin;
   token.read = flags.read;
   if (!flags.prefix.empty()) {

@@ -16,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "runtime/base/limits.h"
 #include "summaryd/access/local_listener.h"
+#include "summaryd/access/reader_address.h"
 #include "summaryd/alerts/silences.h"
 #include "summaryd/base/sockets.h"
 #include "summaryd/daemon/write_session.h"
@@ -232,9 +233,7 @@ class GrpcServer final : public Server {
                                                   ? ListenByUser()
                                                   : ListenToAll());
     if (!is_unix) address_ = absl::StrCat(address.substr(0, address.rfind(':')), ":", port);
-    const bool is_any_host = address_.starts_with("0.0.0.0:") || address_.starts_with("[::]:");
-    runs_.context().policies.SetAddress(is_any_host ? absl::StrCat(HostName(), ":", port)
-                                                    : address_);
+    reader_address_.NoteListening(address_, options.access.tokens.get());
     runs_.ResumeDeliveries();
     return socket_ ? socket_->Publish(SocketName(address_)) : absl::OkStatus();
   }
@@ -262,7 +261,10 @@ class GrpcServer final : public Server {
   Entrance& AddOthersEntrance() {
     return entrances_.emplace_back(
         runs_, gate_, read_pool_.get(), [this](const grpc::CallbackServerContext& context) {
-          return Caller(runs_.context().options.access, MetadataOf(context, kTokenMetadataKey));
+          Caller caller(runs_.context().options.access, MetadataOf(context, kTokenMetadataKey));
+          if (const absl::StatusOr<Token> token = caller.Identify(); token.ok())
+            reader_address_.NoteCall(*token, MetadataOf(context, "summaryd-address"));
+          return caller;
         });
   }
 
@@ -294,6 +296,8 @@ class GrpcServer final : public Server {
   }
 
   RunRegistry runs_;
+  ReaderAddress reader_address_{
+      [this](const std::string& address) { runs_.context().policies.SetAddress(address); }};
   ClientGate gate_{ClientGate::Limits()};
   Mutex mutex_;
   std::set<std::string> roots_peers_ ABSL_GUARDED_BY(mutex_);  // Only to name a caller in the log.
