@@ -88,6 +88,13 @@ class Filter {
             std::max(incident.updated_unix_seconds(), incident.resolved_unix_seconds()) >= *since_);
   }
 
+  // Whether the table only counts the incident. A filter that singles out info asks for its rows.
+  bool Folds(const Incident& incident) const {
+    const bool is_asked = flags_->all || flags_->json || !flags_->severity.empty() ||
+                          !reasons_.empty() || !flags_->tensors.empty();
+    return !is_asked && incident.severity() < Incident::SEVERITY_WARNING;
+  }
+
  private:
   const AlertsFlags* flags_ = nullptr;
   std::set<int> reasons_;
@@ -111,6 +118,12 @@ TablePrinter::Row RowOf(const Incident& incident) {
                                     : absl::StrCat(", then ", incident.followed_count(), " more"))};
 }
 
+void PrintFolded(size_t count) {
+  std::cout << Plural(count, "info incident") << " not shown; --all lists "
+            << (count == 1 ? "it" : "them") << ".\n"
+            << std::flush;
+}
+
 // Prints each incident again whenever it has news. Ends when nobody reads stdout.
 int Follow(IncidentLister& lister, std::vector<Incident> incidents, const Filter& filter,
            bool json) {
@@ -118,15 +131,22 @@ int Follow(IncidentLister& lister, std::vector<Incident> incidents, const Filter
   std::vector<TablePrinter::Row> rows;
   if (!json) rows.push_back(Heading());
   std::map<std::string, std::string> shown;
+  std::set<std::string> folded;
   pollfd output = {.fd = STDOUT_FILENO, .events = 0, .revents = 0};
   for (bool was_ok = true;;) {
+    const size_t were_folded = folded.size();
     for (const Incident& incident : incidents) {
       const std::string gist =
           absl::StrCat(incident.severity(), " ", incident.state(), " ", Title(incident));
       if (!filter.Passes(incident) || std::exchange(shown[incident.id()], gist) == gist) continue;
-      rows.push_back(json ? TablePrinter::Row{Dump(ToJson(incident))} : RowOf(incident));
+      if (filter.Folds(incident)) {
+        folded.insert(incident.id());
+      } else {
+        rows.push_back(json ? TablePrinter::Row{Dump(ToJson(incident))} : RowOf(incident));
+      }
     }
     table.Print(std::exchange(rows, {}));
+    if (folded.size() > were_folded) PrintFolded(folded.size());
     if (!std::cout || poll(&output, 1, kFollowPollMs) > 0) return 0;
     absl::StatusOr<std::vector<Incident>> changed = lister.ListIfChanged();
     if (std::exchange(was_ok, changed.ok()) && !changed.ok())
@@ -158,9 +178,12 @@ int Alerts(const AlertsFlags& flags) {
     std::cout << "No incidents in " << Printable(origin->name, 1000)
               << (hidden == 0 ? "" : absl::StrCat(" match; the filters hide ", hidden)) << ".\n";
   } else {
+    const size_t folded =
+        std::erase_if(incidents, [&](const Incident& incident) { return filter->Folds(incident); });
     std::vector<TablePrinter::Row> rows = {Heading()};
     std::ranges::transform(incidents, std::back_inserter(rows), RowOf);
-    TablePrinter().Print(rows);
+    if (!incidents.empty()) TablePrinter().Print(rows);
+    if (folded > 0) PrintFolded(folded);
   }
   return 0;
 }

@@ -89,8 +89,10 @@ struct AlertsFlags {
   std::string since;
   bool json = false;
   bool follow = false;
+  bool all = false;
 };
 int Alerts(const AlertsFlags& flags);
+// With no `id`, explains the latest critical or warning incident.
 int Explain(const std::string& id, const std::string& logdir, const std::string& address);
 
 struct TensorBoardFlags {

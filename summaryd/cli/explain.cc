@@ -1,4 +1,5 @@
 // `summaryd explain`.
+#include <filesystem>
 #include <iostream>
 
 #include "runtime/base/text.h"
@@ -8,34 +9,80 @@
 #include "summaryd/v1/incidents.pb.h"
 
 namespace summaryd::cli {
+namespace {
+
+template <typename Response>
+absl::StatusOr<Response> Ask(const Origin& origin, const std::string& method,
+                             const std::string& request) {
+  SUMMARYD_ASSIGN_OR_RETURN(const std::string bytes,
+                            origin.reads({.caller = {}, .method = method, .request = request}));
+  Response response;
+  if (!response.ParseFromString(bytes)) return absl::InternalError("the answer is no summaryd's");
+  return response;
+}
+
+absl::StatusOr<std::string> LatestGraveId(const Origin& origin) {
+  SUMMARYD_ASSIGN_OR_RETURN(const v1::ListIncidentsResponse listed,
+                            Ask<v1::ListIncidentsResponse>(origin, kListIncidents, ""));
+  std::string id;
+  for (const v1::Incident& incident : listed.incidents()) {
+    if (incident.severity() >= v1::Incident::SEVERITY_WARNING &&
+        incident.reason() != v1::Incident::REASON_FINISHED)
+      id = incident.id();
+  }
+  if (!id.empty()) return id;
+  return absl::NotFoundError("no critical or warning incident in " + Printable(origin.name, 1000) +
+                             "; `summaryd alerts --all` lists the rest");
+}
+
+absl::StatusOr<std::string> StoryAt(const absl::StatusOr<Origin>& origin, const std::string& id) {
+  SUMMARYD_RETURN_IF_ERROR(origin.status());
+  v1::ExplainRequest request;
+  request.set_id(RepairUtf8(id));
+  if (id.empty()) {
+    SUMMARYD_ASSIGN_OR_RETURN(*request.mutable_id(), LatestGraveId(*origin));
+  }
+  SUMMARYD_ASSIGN_OR_RETURN(
+      const v1::ExplainResponse response,
+      Ask<v1::ExplainResponse>(*origin, kExplain, request.SerializeAsString()));
+  return response.story();
+}
 
 // A message's `More:` line has both flags, and is typed on any host. So each place is tried in
 // turn.
-int Explain(const std::string& id, const std::string& logdir, const std::string& address) {
-  v1::ExplainRequest request;
-  request.set_id(RepairUtf8(id));
-  const auto ask = [&](const absl::StatusOr<Origin>& origin) -> absl::StatusOr<std::string> {
-    SUMMARYD_RETURN_IF_ERROR(origin.status());
-    return origin->reads(
-        {.caller = {}, .method = kExplain, .request = request.SerializeAsString()});
-  };
-  absl::StatusOr<std::string> answer = absl::NotFoundError("");
-  if (!logdir.empty() || address.empty()) answer = ask(OriginOf(logdir.empty() ? "." : logdir, ""));
-  if (!answer.ok() && !absl::IsInvalidArgument(answer.status()) &&
-      (logdir.empty() || !address.empty())) {
-    const absl::StatusOr<Origin> daemon = OriginOf("", address);
-    if (!daemon.ok() || !daemon->is_default) answer = ask(daemon);
-    for (const Endpoint& known : KnownDaemons()) {
-      if (answer.ok() || absl::IsInvalidArgument(answer.status())) break;
-      auto other = CallUnary(known, kExplain, request.SerializeAsString(), std::chrono::seconds(3));
-      if (other.ok()) answer = std::move(other);
-    }
+absl::StatusOr<std::string> FindStory(const std::string& id, const std::string& logdir,
+                                      const std::string& address) {
+  absl::StatusOr<std::string> story = absl::NotFoundError("");
+  const auto is_final = [&] { return story.ok() || absl::IsInvalidArgument(story.status()); };
+  if (!logdir.empty() || address.empty())
+    story = StoryAt(OriginOf(logdir.empty() ? "." : logdir, ""), id);
+  if (is_final() || (!logdir.empty() && address.empty())) return story;
+  const absl::StatusOr<Origin> daemon = OriginOf("", address);
+  if (!daemon.ok() || !daemon->is_default) {
+    story = StoryAt(daemon, id);
+    if (id.empty()) return story;  // Another daemon's latest incident is not the one that is meant.
   }
-  if (!answer.ok()) return Fail(answer.status());
-  v1::ExplainResponse response;
-  if (!response.ParseFromString(*answer))
-    return Fail(absl::InternalError("the answer is no summaryd's"));
-  std::cout << response.story();
+  for (const Endpoint& known : KnownDaemons()) {
+    if (is_final()) break;
+    const Reads reads = [&](const ReadCall& call) {
+      return CallUnary(known, call.method, call.request, std::chrono::seconds(3));
+    };
+    if (auto other = StoryAt(Origin{.name = "", .reads = reads}, id); other.ok()) return other;
+  }
+  return story;
+}
+
+}  // namespace
+
+int Explain(const std::string& id, const std::string& logdir, const std::string& address) {
+  // In `explain runs`, the word is a folder. A word that could be an id is taken for one.
+  std::error_code ignored;
+  const bool is_folder = logdir.empty() && address.empty() && !ParseUnsigned(id, 16) &&
+                         std::filesystem::is_directory(id, ignored);
+  const absl::StatusOr<std::string> story =
+      is_folder ? FindStory("", id, "") : FindStory(id, logdir, address);
+  if (!story.ok()) return Fail(story.status());
+  std::cout << *story;
   return 0;
 }
 

@@ -9,6 +9,7 @@
 #include <span>
 
 #include "runtime/base/terminal.h"
+#include "runtime/base/text.h"
 #include "summaryd/cli/commands.h"
 #include "summaryd/shipper/transport.h"
 
@@ -250,9 +251,12 @@ int TakeCommand(const CLI::App& run, std::span<char*> arguments, RunFlags& flags
 void DeclareAlerts(CLI::App& app, Command& chosen) {
   const auto flags = std::make_shared<AlertsFlags>();
   CLI::App& alerts = AddCommand(app, "alerts", "List the incidents of a folder, or of a daemon",
-                                "alerts --logdir runs --state firing --run 'llm/*'", chosen,
+                                "alerts runs --state firing --run 'llm/*'", chosen,
                                 [flags] { return Alerts(*flags); });
-  AddLogdir(alerts, flags->logdir).excludes(&AddDaemonToRead(alerts, flags->address));
+  CLI::Option& address = AddDaemonToRead(alerts, flags->address);
+  alerts.add_option("folder", flags->logdir, "The same as --logdir")
+      ->type_name("DIR")
+      ->excludes(&address, AddLogdir(alerts, flags->logdir).excludes(&address));
   AddFilter(alerts, "--run", flags->runs, "GLOB", "Only these runs");
   AddFilter(alerts, "--tensor", flags->tensors, "GLOB", "Only incidents that list such a tensor");
   AddFilter(alerts, "--reason", flags->reasons, "REASON", "Such as nonfinite, spike or failed");
@@ -261,6 +265,7 @@ void DeclareAlerts(CLI::App& app, Command& chosen) {
       ->type_name("SEVERITY");
   alerts.add_option("--since", flags->since, "Only those with news this recently, as in 2h")
       ->type_name("DURATION");
+  alerts.add_flag("--all", flags->all, "List info incidents too, which the table only counts");
   alerts.add_flag("-f,--follow", flags->follow, "Go on, with a line whenever an incident has news");
   alerts.add_flag("--json", flags->json, "Print a JSON array; with --follow, an object a line");
 
@@ -268,8 +273,11 @@ void DeclareAlerts(CLI::App& app, Command& chosen) {
   CLI::App& explain =
       AddCommand(app, "explain", "Tell one incident's story", "explain 6b1f0a5e --logdir runs",
                  chosen, [id, flags] { return Explain(*id, flags->logdir, flags->address); });
-  explain.add_option("id", *id, "The incident's id, or its start")->required();
-  AddLogdir(explain, flags->logdir).default_str(".");
+  explain.add_option("id", *id,
+                     "The incident's id, or its start; default the latest critical or warning one");
+  explain.add_option("folder", flags->logdir, "The same as --logdir")
+      ->type_name("DIR")
+      ->excludes(AddLogdir(explain, flags->logdir).default_str("."));
   AddDaemonToRead(explain, flags->address);
 }
 
@@ -352,13 +360,28 @@ void DeclareSpoolCommands(CLI::App& app, Command& chosen) {
       ->required();
 }
 
+int ShowHelp(CLI::App& app, const std::vector<std::string>& words) {
+  app.clear();  // Forget what was parsed, or the help would be that of `help`.
+  const CLI::App* command = &app;
+  std::string parents;
+  for (const std::string& word : words) {
+    const auto found =
+        command->get_subcommands([&](const CLI::App* one) { return one->get_name() == word; });
+    if (found.empty())
+      return Fail(Invalid("there is no command %s; `summaryd help` lists them", Quoted(word)));
+    parents += (parents.empty() ? "" : " ") + command->get_name();
+    command = found[0];
+  }
+  std::cout << command->help(parents);
+  return 0;
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("Writes TensorBoard event files for training jobs, and alerts on NaN.", "summaryd");
   app.set_version_flag("--version", "summaryd " SUMMARYD_VERSION);
   app.footer(
-      "Example:\n  summaryd run --watch -- python train.py\n  summaryd alerts --logdir "
-      "runs\n\nEach "
-      "command has its own --help.");
+      "Example:\n  summaryd run --watch -- python train.py\n  summaryd alerts runs\n\n"
+      "`summaryd help COMMAND` describes one command.");
   app.require_subcommand(0, 1);
   Command chosen;
   DeclareServe(app, argv[0], chosen);
@@ -371,6 +394,10 @@ int Main(int argc, char** argv) {
   DeclareSilence(app, chosen);
   DeclareConfig(app, chosen);
   DeclareSpoolCommands(app, chosen);
+  const auto topic = std::make_shared<std::vector<std::string>>();
+  AddCommand(app, "help", "Describe all commands, or one", "help config check", chosen,
+             [&app, topic] { return ShowHelp(app, *topic); })
+      .add_option("command", *topic, "The command");
   if (argc > 1 && argv[1] == run.get_name())
     argc = TakeCommand(run, {argv, argv + argc}, *run_flags);
   try {

@@ -42,6 +42,55 @@ def test_alerts_is_a_table_with_filters(box):
     assert 'did you mean "firing"?' in wrong.stderr
 
 
+def grave_then_harmless(box):
+    """Returns the incidents: two critical ones, and then two of `info`."""
+    box.configure(rules=[{"tensors": "harmless", "severity": "info"}])
+    diverge(box, "runs/a", "runs/b")
+    diverge(box, "runs/c", "runs/d", tags=("harmless",))
+    return box.alerts()
+
+
+def test_the_table_folds_info_unless_asked(box):
+    alerts = grave_then_harmless(box)
+    assert [alert["severity"] for alert in alerts] == ["critical"] * 2 + ["info"] * 2
+    _, *rows, count = box.cli("alerts", "runs").stdout.splitlines()
+    assert [row.split()[0] for row in rows] == [alert["id"] for alert in alerts[:2]]
+    assert count == "2 info incidents not shown; --all lists them."
+    assert box.cli("alerts", "runs/c").stdout == "1 info incident not shown; --all lists it.\n"
+    for asking in (["--all"], ["--severity", "info"], ["--reason", "nonfinite"]):
+        _, *rows = box.cli("alerts", *asking, "runs").stdout.splitlines()
+        assert [row.split()[0] for row in rows] == [alert["id"] for alert in alerts]
+    follower = Child(box, [SUMMARYD, "alerts", "runs", "--follow"])
+    assert [follower.read_line().strip() for _ in range(4)][-1] == count
+    for twice in (["--logdir", "runs"], ["--address", box.address]):
+        assert "excludes" in box.cli("alerts", "runs", *twice, expect=2).stderr
+    assert "No such file" in box.cli("alerts", "nowhere", expect=2).stderr
+
+
+def test_explain_with_no_id_takes_the_latest_grave_incident(box):
+    a, b, *_ = (alert["id"] for alert in grave_then_harmless(box))
+    for arguments, explained in [
+        ([], b),
+        (["runs"], b),
+        (["--logdir", "runs/a"], a),
+        ([a, "runs"], a),
+    ]:
+        assert box.cli("explain", *arguments).stdout.startswith(f"Incident {explained}")
+    assert "no critical or warning incident" in box.cli("explain", "runs/c", expect=2).stderr
+
+
+def test_explain_with_no_id_asks_a_daemon(box):
+    box.serve()
+    diverge(box, "a", "b")
+    assert 'in run "b"' in box.cli("explain", "--address", box.address).stdout.splitlines()[0]
+
+
+@pytest.mark.parametrize("command", [[], ["alerts"], ["run"], ["config", "check"]])
+def test_help_is_a_command_too(box, command):
+    assert box.cli("help", *command).stdout == box.cli(*command, "--help").stdout
+    assert 'no command "nope"' in box.cli("help", *command, "nope", expect=2).stderr
+
+
 def test_follow_prints_news_and_ends_with_its_reader(box):
     diverge(box, "old")
     follower = Child(box, [SUMMARYD, "alerts", "--logdir", ".", "--follow", "--json"])

@@ -286,6 +286,24 @@ RECIPES = [
 ]
 
 
+@pytest.mark.parametrize(
+    ("tag", "stops"), [("loss", True), ("train/loss", True), ("best_loss", False)]
+)
+def test_the_readmes_rule_stops_a_job_whose_loss_is_bad(box, webhook, tag, stops):
+    (box.path / "readme.toml").write_text(RECIPES[0])
+    job = box.run(
+        f"""
+        w = summaryd.SummaryWriter("run")
+        for step in range(3):
+            w.add_scalar({tag!r}, nan if {stops} else inf, step)
+            w.flush(60)
+        """,
+        env={"SUMMARYD_CONFIG": "readme.toml", "SLACK_WEBHOOK_URL": webhook.url},
+        expect=int(stops),
+    )
+    assert ("summaryd.Stopped" in job.stderr) == stops and webhook.posts
+
+
 @pytest.mark.parametrize("number", range(max(len(RECIPES), 1)))
 def test_the_recipes_in_the_docs_load(box, number):
     (box.path / "recipe.toml").write_text(RECIPES[number])
