@@ -34,7 +34,7 @@ add_test_program(runtime_test
           runtime/spool/spool_test.cc runtime/watch/diagnosis_test.cc runtime/watch/facts_test.cc
           runtime/watch/heat_map_test.cc runtime/watch/order_test.cc runtime/watch/spikes_test.cc
           runtime/watch/watcher_test.cc runtime/wire/encode_test.cc
-          runtime/writer/destination_test.cc
+          runtime/writer/alert_wait_test.cc runtime/writer/destination_test.cc
   LIBRARIES runtime_watch runtime_writer Eigen3::Eigen hwy::hwy rapidcheck)
 add_test_program(daemon_test
   SOURCES summaryd/alerts/grouping_test.cc summaryd/alerts/incident_book_test.cc

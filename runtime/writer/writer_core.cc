@@ -463,9 +463,8 @@ void WriterCore::Report(const Point& point, Finding finding) {
   if (!is_onset || (finding.watched && !finding.watched->made)) return;
   if (!spooled) {
     // The spool had no room for the finding, so stderr is the only place to report it.
-    Tell(absl::StrFormat("ALERT in run %s: %s is not finite at step %d (%s)",
-                         Quoted(outlet_.destination().header.run), Quoted(point.tag), point.step,
-                         Describe(finding.counts)));
+    Tell("ALERT: " +
+         DescribeBadValue(point.tag, finding.counts, point.step, outlet_.destination().header.run));
   } else if (!held) {
     outlet_.stream()->link->dir()->RingUrgently();
   }

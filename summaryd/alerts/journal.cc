@@ -26,8 +26,6 @@ std::vector<v1::Incident> OldestFirst(std::vector<v1::Incident> incidents) {
 }
 
 void Combine(v1::Incident& incident, v1::Incident own) {
-  for (v1::Incident::Delivery& delivery : *own.mutable_deliveries())
-    delivery.set_receiver(delivery.receiver() + " (the job's own)");
   const auto weight = [](const v1::Incident& one) {
     return std::pair(one.severity(), !one.stop_rule().empty());
   };

@@ -99,8 +99,6 @@ void IncidentDesk::Connect(const v1::StreamHeader& stream, QuietIncidents::Time 
       outbox_.Include(*incident);
     }
   }
-  if (!leaves_from_job()) return;
-  for (const auto& [name, queue] : ConfigOf(stream.job_id())->queues) queue->RetrySoon();
 }
 
 void IncidentDesk::ResumeDeliveries() {

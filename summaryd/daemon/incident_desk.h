@@ -47,7 +47,7 @@ class IncidentDesk final : private Outbox::Host {
   // The job must have been added. The result is the same object until the config changes.
   std::shared_ptr<const Policy> ConfigOf(uint64_t job_id) const;
 
-  // A stream of a job that was added has connected. The job's pending messages get an early try.
+  // A stream of a job that was added has connected.
   void Connect(const v1::StreamHeader& stream, QuietIncidents::Time now);
   // A stream has ended, so messages need not wait for more from it.
   void NoteStreamEnd() { a_stream_has_ended_ = true; }
@@ -68,7 +68,11 @@ class IncidentDesk final : private Outbox::Host {
   // Lines for the stderr of one of the job's writers.
   std::vector<v1::Notice> TakeFollowUps(uint64_t job_id) { return follow_ups_.Take(job_id); }
 
-  // These three take effect at the next Commit().
+  // These four take effect at the next Commit().
+  // A helper has come back for the job's waiting messages.
+  void RetrySoon(uint64_t job_id) {
+    if (leaves_from_job()) outbox_.RetrySoon(job_id);
+  }
   // Takes up the messages that an earlier daemon had yet to deliver.
   void ResumeDeliveries();
   void OnNewConfig();

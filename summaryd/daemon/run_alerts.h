@@ -85,6 +85,10 @@ class RunAlerts final : private IncidentDesk::Owner {
     return main_.outbox().first_tries() + own_.outbox().first_tries();
   }
   bool IsIdle() const { return main_.outbox().IsIdle() && own_.outbox().IsIdle(); }
+  void RetrySoon(uint64_t job_id) {
+    main_.RetrySoon(job_id);
+    own_.RetrySoon(job_id);
+  }
   void ResumeDeliveries();
   void OnNewConfig();
   void Drain();

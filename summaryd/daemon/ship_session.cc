@@ -122,6 +122,7 @@ void ShipSession::Open(const v1::ShipRequest& envelope) {
     relay_ = run_->alerts().UseOwnConfig(header.job_id(), *own);
     if (relay_) courier_ = relay_->Join(header.stream_id(), *own);
   }
+  if (envelope.writer_ended_unix_seconds() > 0) run_->alerts().RetrySoon(header.job_id());
   sink_.emplace(run_, header);
   run_->AddSession(key_, shared_from_this());
   if (!own.ok())

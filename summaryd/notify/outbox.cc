@@ -188,7 +188,10 @@ void Outbox::Advance(Incident& incident, const Receiver& receiver,
       !slot.queue && first && due > now && !host_->draining()) {
     entry.wake = std::min(entry.wake, due);
     slot.awaited_until = due - now <= exit_wait_.to_start ? Instant::max() : Instant();
-    slot.holds_up_call = due - now <= kLongestLeadForCall && !queue->IsFailing();
+    // A config may ask to gather what one process logs next, and that process must then go on.
+    const Duration lead =
+        host_->HasRanks(incident.job_id()) ? kLongestLeadForCall : kGroupWaitForOneProcess;
+    slot.holds_up_call = due - now <= lead && !queue->IsFailing();
     return;
   }
   Message message = MakeMessage(pending, incident, receiver.name);
@@ -268,6 +271,16 @@ void Outbox::OnTried(Incident& incident, const std::string& receiver, const Mess
       incident.job_id(), "receiver " + receiver + " " + incident.id(),
       absl::StrFormat("incident %s did not reach %s: %s%s", incident.id(), NameOfReceiver(receiver),
                       outcome.status.message(), settled ? "" : "; will retry"));
+}
+
+void Outbox::RetrySoon(uint64_t job_id) {
+  for (auto& [incident, entry] : active_) {
+    if (incident->job_id() != job_id) continue;
+    std::erase_if(entry.slots, [&id = incident->id()](const auto& slot) {
+      return slot.second.tried && slot.second.queue->Withdraw(id);
+    });
+    Include(*incident);
+  }
 }
 
 void Outbox::ForgetRefusals(Incident& incident) {

@@ -62,6 +62,9 @@ class Outbox {
   void IncludeActive();
   // Submits what is due of the incidents that have changed, were included, or whose time has come.
   void Review();
+  // The job's messages that have failed count as new: each gets an early try, which is awaited.
+  void RetrySoon(uint64_t job_id);
+
   // After a new config: what a receiver refused of an incident that still fires is pending again.
   void ForgetRefusals(v1::Incident& incident);
 

@@ -81,12 +81,6 @@ void ReceiverQueue::Configure(const Receiver& receiver) {
   changed_.notify_all();
 }
 
-void ReceiverQueue::RetrySoon() {
-  const MutexLock lock(mutex_);
-  news_ |= !failed_.empty();
-  changed_.notify_all();
-}
-
 bool ReceiverQueue::IsFailing() const {
   const MutexLock lock(mutex_);
   return pacer_.failing();

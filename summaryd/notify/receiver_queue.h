@@ -43,8 +43,6 @@ class ReceiverQueue {
 
   // With other settings, what is queued is tried at once.
   void Configure(const Receiver& receiver);
-  // Gives the messages that have failed an early try, as a new message would get.
-  void RetrySoon();
   // Whether the receiver's last try failed.
   bool IsFailing() const;
   // From now on, nothing is held back for a digest.

@@ -505,16 +505,23 @@ void Shipment::TellOfUndeliveredFindings(const spool::LaneExtent& extent) {
   v1::Record record;
   while (const auto entry = undelivered_findings_->Next(extent).value_or(std::nullopt)) {
     if (entry->sequence <= stream_.control().written[Lane::kUrgent].Load() ||
-        !record.ParseFromString(std::string(entry->record)) || !record.finding().has_counts() ||
-        record.finding().inf_from_start() || record.finding().harm() == v1::Finding::HARM_NONE) {
+        !record.ParseFromString(std::string(entry->record))) {
       continue;
     }
-    notices_->Post(
-        header_.attempt_id(), "finding " + header_.run(),
-        absl::StrFormat("ALERT in run %s: %s is not finite at step %d (%s). No daemon has "
-                        "heard of it yet",
-                        Quoted(header_.run()), Quoted(record.tag()), record.step(),
-                        Describe(FromProto(record.finding().counts()))));
+    const v1::Finding& finding = record.finding();
+    if (finding.custom().severity() >= v1::Incident::SEVERITY_WARNING) {
+      const std::string line = absl::StrFormat("ALERT in run %s: %s. No daemon has heard of it yet",
+                                               Quoted(header_.run()), finding.custom().text());
+      notices_->Post(header_.attempt_id(), line, line);
+    }
+    if (!finding.has_counts() || finding.inf_from_start() ||
+        finding.harm() == v1::Finding::HARM_NONE)
+      continue;
+    notices_->Post(header_.attempt_id(), "finding " + header_.run(),
+                   "ALERT: " +
+                       DescribeBadValue(record.tag(), FromProto(finding.counts()), record.step(),
+                                        header_.run()) +
+                       ". No daemon has heard of it yet");
   }
 }
 

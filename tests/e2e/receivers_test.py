@@ -300,10 +300,11 @@ def test_secrets_reach_no_log(box, configure, serving):
     box.run(ONE_NAN)
     explain = ("explain", box.alerts()[0]["id"])
     wait_for(lambda: all(w in box.cli(*explain).stdout for w in ("404", "password", "status 1")))
-    # The job's owner-only spool folder holds its receivers' settings until it has been delivered.
-    wait_for(lambda: not list(box.spool.glob("job-*")))
+    # The job's owner-only spool folder holds its receivers' settings while a message waits.
+    private = {*box.spool.glob("job-*/receivers-*"), box.path / "alerts.toml"}
+    wait_for(lambda: not box.helpers() or list(box.spool.glob("job-*/stream-*")))
     texts = [box.cli(*explain).stdout.encode(), box.cli("status", "--json").stdout.encode()]
-    texts += [p.read_bytes() for p in box.path.rglob("*") if p.is_file() and p.suffix != ".toml"]
+    texts += [p.read_bytes() for p in box.path.rglob("*") if p.is_file() and p not in private]
     assert not [text for text in texts if re.search(b"s3cr3t|secret-token", text)]
 
 

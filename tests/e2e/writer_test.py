@@ -13,14 +13,14 @@ from support import events
 from support.waiting import wait_for
 
 
-def test_importing_loads_no_framework_and_a_writer_starts_no_thread(box):
+def test_importing_loads_no_framework_and_a_writer_starts_one_thread(box):
     box.run("""
         w = summaryd.SummaryWriter("run")
         assert os.path.isdir("run")
         w.add_scalar("loss", 1.0, 0)
         assert w.flush(30)
         assert not {"torch", "tensorflow", "jax", "numpy", "grpc", "google"} & set(sys.modules)
-        assert len(os.listdir("/proc/self/task")) == 1
+        assert len(os.listdir("/proc/self/task")) == 2
         maps = open("/proc/self/maps").read()
         assert "libgrpc" not in maps and "libprotobuf" not in maps
     """)

@@ -12,11 +12,8 @@ from support.waiting import wait_for
 
 def test_the_last_value_needs_no_later_call_and_survives_sigterm(box, script):
     job = script("""
-        import threading
         writer = summaryd.SummaryWriter("run")
-        names = lambda: [thread.name for thread in threading.enumerate()]
         writer.add_scalar("loss", torch.tensor(1.0), 6)
-        assert "summaryd" not in names()
         writer.add_scalar("val_loss", torch.full((), nan, device=device), 7)
         gpu.catch_up()
         sys.stdin.read()

@@ -11,22 +11,47 @@ from support.waiting import wait_for
 RUNS, RANKS = 6, 2
 
 
-def test_ranks_meet_and_a_dead_daemon_loses_and_doubles_nothing(box, network):
-    desk, keys = network.desk, box.path / "keys"
-    job = box.token("--address", "desk")
-    reader = box.token("--address", "desk", "--read", name="me.json")
+def start_daemons(box, desk, *flags):
+    """Returns them by their addresses."""
+    keys = box.path / "keys"
     (keys / "proxy.pem").write_text(
         "".join((keys / x).read_text() for x in ("cert.pem", "key.pem"))
     )
     config = (REPO / "examples/haproxy.cfg").read_text().replace("/var/lib/summaryd", str(box.path))
     (box.path / "haproxy.cfg").write_text(config)
     daemons = {
-        address: desk.start(SUMMARYD, "serve", "--logdir", "logs", "--tls", "--listen", address)
+        address: desk.start(
+            SUMMARYD, "serve", "--logdir", "logs", "--tls", "--listen", address, *flags
+        )
         for address in re.findall(r"server \w+ (127\S+)", config)
     }
     for daemon in daemons.values():
         daemon.read_line()
     desk.start(shutil.which("haproxy", path="/usr/sbin"), "-db", "-f", "haproxy.cfg")
+    return daemons
+
+
+def test_a_silent_host_is_lost_and_an_idle_one_is_not(box, network):
+    job = box.token("--address", "desk")
+    start_daemons(box, network.desk, "--lost-after", "1s")
+    trainers = [
+        box.trainer(repr(host.name), job, host.enter) for host in (network.desk, network.node)
+    ]
+    for trainer in trainers:
+        trainer.log([0])
+        wait_for(lambda trainer=trainer: trainer.do("w.flush(5)"))
+    network.cut()
+    (post,) = wait_for(network.posts)
+    assert (post["run"], post["reason"]) == ("node", "lost")
+    assert [one["run"] for one in box.alerts("logs")] == ["node"]
+    assert "away" not in trainers[0].stderr
+
+
+def test_ranks_meet_and_a_dead_daemon_loses_and_doubles_nothing(box, network):
+    desk = network.desk
+    job = box.token("--address", "desk")
+    reader = box.token("--address", "desk", "--read", name="me.json")
+    daemons = start_daemons(box, desk)
     launch = job | {"WORLD_SIZE": str(RANKS), "MASTER_ADDR": "node", "MASTER_PORT": "1"}
     ranks = [
         box.trainer(

@@ -180,7 +180,8 @@ TEST_F(SessionTest, AWebhookIsRetriedAndThenNotToldAgainAfterARestart) {
   for (int life = 0; life < 2; ++life) {
     RunRegistry runs(options_);
     FakeCall(runs).Send(Urgent({NanFinding(1, 5)}));
-    ASSERT_TRUE(runs.Drain(std::chrono::seconds(60), /*await_retries=*/true));
+    ASSERT_TRUE(Eventually([&] { return Posts().size() >= 2; }));
+    ASSERT_TRUE(runs.Drain(std::chrono::seconds(60)));
   }
   EXPECT_EQ(Posts().size(), 2);
 }

@@ -27,7 +27,7 @@ def start() -> None:
     if _is_started:
         return
     _is_started = True
-    # A kernel shows in a cell what goes to `sys.stderr`, and not always what goes to the descriptor.
+    # A cell shows what goes to `sys.stderr`, and not always what goes to the descriptor.
     _native.tell_in_cells(type(sys.stderr).__module__.startswith("ipykernel") and not _is_forked)
     # The thread inherits this mask, and so takes no signal that the job blocks or waits for.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
