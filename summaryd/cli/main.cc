@@ -1,4 +1,3 @@
-#include <spdlog/pattern_formatter.h>
 #include <spdlog/sinks/base_sink.h>
 #include <spdlog/spdlog.h>
 
@@ -20,10 +19,11 @@ namespace {
 class StderrSink final : public spdlog::sinks::base_sink<std::mutex> {
  protected:
   void sink_it_(const spdlog::details::log_msg& entry) override {
-    spdlog::memory_buf_t prefix;
-    formatter_->format(entry, prefix);
-    const std::string text =
-        ForStderr({prefix.data(), prefix.size()}, {entry.payload.data(), entry.payload.size()});
+    // Each pattern ends with the message and a newline, so what comes before them is the prefix.
+    spdlog::memory_buf_t line;
+    formatter_->format(entry, line);
+    const std::string text = ForStderr({line.data(), line.size() - entry.payload.size() - 1},
+                                       {entry.payload.data(), entry.payload.size()});
     // If stderr fails, there is nowhere to report that.
     static_cast<void>(std::fwrite(text.data(), 1, text.size(), stderr));
   }
@@ -32,8 +32,7 @@ class StderrSink final : public spdlog::sinks::base_sink<std::mutex> {
 
 void PrepareProcess() {
   spdlog::set_default_logger(spdlog::create<StderrSink>("summaryd"));
-  spdlog::set_formatter(std::make_unique<spdlog::pattern_formatter>(
-      "%Y-%m-%d %H:%M:%S.%e %l: ", spdlog::pattern_time_type::local, /*eol=*/""));
+  spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %l: %v");
   SilenceLibraryLogs();
   RaiseFileLimit();
   // With these signals ignored, the write that caused them returns an error.

@@ -1,10 +1,12 @@
 """The addresses that a daemon gives in its messages."""
 
 import json
+import math
 import re
 
 import pytest
 
+from support.rpc import Client
 from support.sandbox import SUMMARYD
 from support.waiting import wait_for
 
@@ -52,6 +54,22 @@ def test_behind_a_proxy_or_a_tunnel_it_is_the_address_that_the_job_came_by(box, 
     serve(network.desk, "--tls", "--listen", "127.0.0.1:7007")
     network.desk.python(FORWARD.format(front, ("127.0.0.1", 7007))).read_line()
     assert address_told(network.desk, job) == address
+
+
+@pytest.mark.parametrize("has_moved", [False, True])
+def test_a_caller_that_overrides_its_tokens_address_does_not_vouch_for_it(box, has_moved):
+    old = f"{box.host}:7999"
+    box.token("--address", old)
+    daemon = box.serve("--tls")
+    credentials = json.loads((box.path / "job.json").read_text())
+    client = Client(box.address, credentials)
+    request = client.message("WriteRequest", run="run", records=[{"tag": "x", "scalar": math.nan}])
+    metadata = {
+        "authorization": "Bearer " + credentials["token"],
+        "summaryd-address": box.address if has_moved else old,
+    }
+    client.write_bytes(request.SerializeToString(), list(metadata.items()))
+    daemon.wait_for_stderr(f"--address {metadata['summaryd-address']}")
 
 
 def test_a_token_with_no_recorded_address_works(box, network):
