@@ -41,8 +41,9 @@ def test_the_story_has_the_growth_the_chain_the_remedy_and_the_batch(box, writer
     ]
     story = box.cli("explain", incident["id"]).stdout
     parts = [
-        '"grow"',
         "from exp at",
+        '"grow"',
+        incident["first"]["source"],
         incident["evidence"],
         "Clamp the exponent",
         "grown the most",
