@@ -13,6 +13,7 @@ struct PythonWriter {
   std::unique_ptr<WriterCore> core;
   // Values are still on their way from a device, so each call must first look for them.
   bool awaits_device = false;
+  nanobind::object ask_watches = {};  // NOLINT(readability-redundant-member-init): it is set later
 };
 
 // Type slots that give that class its `add_scalar`. It is a plain CPython method, since a Python

@@ -181,6 +181,39 @@ std::string Judge(Watcher& watcher, PythonWriter& writer, const Trace& trace, in
   return outcome.harm == Harm::kDamage ? outcome.cause : "";
 }
 
+// Returns whether the step had a new cause to report.
+bool JudgeEarly(Watcher& watcher, PythonWriter& writer, nb::handle python_step, int64_t number,
+                bool scaled, const nb::callable& save_evidence) {
+  Trace trace = nb::cast<const Trace&>(python_step.attr("trace"));
+  Arrange(watcher, python_step, trace);
+  Watcher::Step step;
+  step.number = number;
+  step.unix_seconds = UnixSeconds();
+  if (scaled) step.scale = 1;
+  step.attempt = writer.core->AttemptOfStep(number, !watcher.has_judged());
+  step.replay = static_cast<Replay>(nb::cast<int>(python_step.attr("replay")));
+  step.note = TextOf(python_step.attr("note"), 600);
+  const std::vector<TaggedFinding> findings = watcher.JudgeEarly(
+      trace, step, [&] { return ToString(nb::cast<nb::bytes>(UnlessExiting(save_evidence))); });
+  writer.core->ReportFindings(findings);
+  return !findings.empty();
+}
+
+// An error that `ask` raises stays set, and RaiseIfError() throws it.
+absl::StatusOr<bool> AskWatches(nb::handle ask, int64_t step, bool is_loss) {
+  const PyGILState_STATE before =
+      UnlessExiting(PyGILState_Ensure);  // The call may have released it.
+  PyObject* answer = UnlessExiting([&] {
+    return PyObject_CallFunctionObjArgs(ask.ptr(), nb::int_(step).ptr(),
+                                        is_loss ? Py_True : Py_False, nullptr);
+  });
+  const bool is_ready = answer == Py_True;
+  Py_XDECREF(answer);
+  PyGILState_Release(before);
+  if (answer == nullptr) return absl::CancelledError();
+  return is_ready;
+}
+
 void FinishWatch(Watcher& watcher, PythonWriter& writer, int64_t number) {
   Watcher::Step step;
   step.number = number;
@@ -290,6 +323,8 @@ void DefineWatching(nb::module_& module) {
           "step"_a, "every"_a.none(), "rare_from"_a.none())
       .def("judge", Judge, "writer"_a, "trace"_a, "number"_a, "time"_a, "order"_a, "scale"_a.none(),
            "updated"_a, "replay"_a, "note"_a, "save_evidence"_a, "sizes"_a, "dropped"_a)
+      .def("judge_early", JudgeEarly, "writer"_a, "step"_a, "number"_a, "scaled"_a,
+           "save_evidence"_a)
       .def("is_spike",
            [](const Watcher& watcher, size_t optimizer, double loss, double norm) {
              return watcher.IsSpike(optimizer, {.loss = loss, .gradient_norm = norm});
@@ -318,6 +353,12 @@ void DefineWatching(nb::module_& module) {
       .def("take_logged_step", [](PythonWriter& writer) { return writer.core->TakeLoggedStep(); })
       .def("open_watch", [](PythonWriter& writer) { writer.core->OpenWatch(); })
       .def("close_watch", [](PythonWriter& writer) { writer.core->CloseWatch(); })
+      .def("ask_watches_through",
+           [](PythonWriter& writer, nb::object ask) {
+             writer.ask_watches = std::move(ask);
+             writer.core->AskWatchesThrough(
+                 std::bind_front(AskWatches, nb::handle(writer.ask_watches)));
+           })
       .def("watch_scaler", [](PythonWriter& writer, bool on) { writer.core->WatchScaler(on); })
       .def("excuse_held", [](PythonWriter& writer) { writer.core->ExcuseHeld(); })
       .def("check_stop", [](PythonWriter& writer) { RaiseIfError(writer.core->CheckStop()); });

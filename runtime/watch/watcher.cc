@@ -104,10 +104,12 @@ Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step, SaveEviden
       .findings = {},
       .rows = heat_map_.Add(step.number, step.unix_seconds, heat_map_.ValuesOf(trace, diagnosis),
                             diagnosis.harm != Harm::kNone)};
-  Reported reported(sites_.size());
+  Reported reported = std::exchange(reported_early_, {});
+  reported.resize(sites_.size());
   if (step.scale) FollowScaler(trace, diagnosis, step, save_evidence, outcome);
   if (diagnosis.harm != Harm::kDamage) lasting_cause_.reset();
   ReportChecks(trace, diagnosis, step, save_evidence, reported, outcome);
+  if (!early_cause_.empty()) outcome.cause = std::exchange(early_cause_, {});
   // A rule may count bad steps in a row, so the cause is reported for as long as its damage lasts.
   if (lasting_cause_ && (reported[lasting_cause_->site] & 1U << At(Harm::kDamage)) == 0) {
     reported[lasting_cause_->site] |= 1U << At(Harm::kDamage);
@@ -119,6 +121,19 @@ Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step, SaveEviden
   NoteFiniteSites(trace, reported, step, outcome);
   Sign(outcome.findings);
   return outcome;
+}
+
+std::vector<TaggedFinding> Watcher::JudgeEarly(const Trace& trace, const Step& step,
+                                               SaveEvidence save_evidence) {
+  const Diagnosis diagnosis = Preview(trace, step.scale.has_value());
+  if (diagnosis.harm != Harm::kDamage || !HasNewCause(trace, diagnosis)) return {};
+  has_judged_ = true;
+  Outcome outcome;
+  reported_early_.resize(sites_.size());
+  ReportChecks(trace, diagnosis, step, save_evidence, reported_early_, outcome);
+  early_cause_ = outcome.cause;
+  Sign(outcome.findings);
+  return outcome.findings;
 }
 
 void Watcher::ReportChecks(const Trace& trace, const Diagnosis& diagnosis, const Step& step,

@@ -39,6 +39,11 @@ class Watcher {
   // Calls `save_evidence` at the first harm of each kind, and at some spikes.
   Outcome Judge(const Trace& trace, const Step& step, SaveEvidence save_evidence);
 
+  // Reports the damage that a step has done so far, if its cause is new. Judge() then leaves out
+  // the tensors that this has reported.
+  std::vector<TaggedFinding> JudgeEarly(const Trace& trace, const Step& step,
+                                        SaveEvidence save_evidence);
+
   // Returns what Judge() would make of the step so far. Changes nothing.
   Diagnosis Preview(const Trace& trace, bool scaled) const;
   // Whether the step has a cause that no open incident explains, and so is worth a replay.
@@ -95,6 +100,8 @@ class Watcher {
   std::array<bool, 2> evidence_saved_{};  // For damage, and for a NaN that was contained.
   // The cause of the damage, for as long as each step does damage.
   std::optional<Check> lasting_cause_;
+  Reported reported_early_;
+  std::string early_cause_;
   bool state_is_bad_ = false;
   bool has_judged_ = false;
 

@@ -170,6 +170,7 @@ absl::Status WriterCore::AddScalars(std::span<const TaggedScalar> scalars, const
     if (absl::IsCancelled(result)) return result;
     status.Update(std::move(result));
   }
+  SUMMARYD_RETURN_IF_ERROR(AskWatches());
   return AwaitAlerts(status);
 }
 
@@ -263,7 +264,22 @@ absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::stri
   if (is_replaying) return absl::OkStatus();
   // A stop that this value brings about is raised by the next call, as it is without the wait.
   const absl::Status status = Store(call, reading, record, weight, reason);
-  return call.has_more || absl::IsCancelled(status) ? status : AwaitAlerts(status);
+  if (call.has_more || absl::IsCancelled(status)) return status;
+  SUMMARYD_RETURN_IF_ERROR(AskWatches());
+  return AwaitAlerts(status);
+}
+
+absl::Status WriterCore::AskWatches() {
+  std::optional<HeldValue> value;
+  {
+    const WritersLock lock;
+    value = std::exchange(to_ask_about_, std::nullopt);
+    if (!value || !watches_->is_holding() || !ask_) return absl::OkStatus();
+  }
+  SUMMARYD_ASSIGN_OR_RETURN(const bool is_ready, ask_(value->step, value->is_loss));
+  const WritersLock lock;
+  if (is_ready) ReleaseFindings();
+  return absl::OkStatus();
 }
 
 absl::Status WriterCore::AwaitAlerts(absl::Status status) {
@@ -289,6 +305,9 @@ absl::Status WriterCore::Store(const Call& call, const Reading& reading, std::st
     outlet_.SetLastStep(point.step);
     if (call.checked) {
       if (call.has_step) logged_step_ = point.step;
+      const bool has_gone_bad = reading.counts.nonfinite() > 0 && tag->health.occurrences == 0;
+      if (has_gone_bad && !(to_ask_about_ && to_ask_about_->is_loss))
+        to_ask_about_ = {.step = point.step, .is_loss = reading.scalar && IsLossTag(point.tag)};
       tags_.Check(
           *tag,
           {.tag = point.tag, .step = point.step, .wall_time_unix_seconds = call.now_unix_seconds},

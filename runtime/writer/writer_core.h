@@ -78,6 +78,11 @@ class WriterCore final : public Process::Member {
   // watch's step. The watch's findings then reach the daemon with it, and give its cause.
   void OpenWatch();
   void CloseWatch();
+  // The job may be killed before that step ends. So a call whose finding is held has the watches
+  // report at once what they know. `ask` does that, and returns whether they have nothing more to
+  // add. It is called without the lock, and may return Cancelled. Set it before the first call.
+  using Ask = std::function<absl::StatusOr<bool>(int64_t logged_step, bool is_loss)>;
+  void AskWatchesThrough(Ask ask) { ask_ = std::move(ask); }
   // Returns the attempt that a watch's step belongs to.
   uint32_t AttemptOfStep(int64_t step, bool is_first_step);
   // While a loss scaler is watched, bad values wait to learn whether the scaler skipped their step.
@@ -151,6 +156,7 @@ class WriterCore final : public Process::Member {
   // Ends a call that may have made findings. Returns `status`, unless the wait is interrupted.
   absl::Status AwaitAlerts(absl::Status status = absl::OkStatus())
       ABSL_LOCKS_EXCLUDED(WritersMutex());
+  absl::Status AskWatches() ABSL_LOCKS_EXCLUDED(WritersMutex());
   // Keeps the outlet going, and reports the values that have waited too long for a scaler.
   void Maintain(double now_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void MaintainIfDue(double now_unix_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
@@ -182,6 +188,13 @@ class WriterCore final : public Process::Member {
   const std::shared_ptr<Watches> watches_;  // WritersMutex() guards what it points to.
   TagChecker tags_ ABSL_GUARDED_BY(WritersMutex());
 
+  Ask ask_;
+  struct HeldValue {
+    int64_t step;
+    bool is_loss;
+  };
+  // A logged value that has gone bad since the watches were last asked.
+  std::optional<HeldValue> to_ask_about_ ABSL_GUARDED_BY(WritersMutex());
   OwnAlerts own_alerts_ ABSL_GUARDED_BY(WritersMutex());
   std::optional<int64_t> logged_step_ ABSL_GUARDED_BY(WritersMutex());
   bool told_of_timeout_ ABSL_GUARDED_BY(WritersMutex()) = false;

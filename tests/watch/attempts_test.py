@@ -37,7 +37,7 @@ def test_each_experiment_of_a_notebook_alerts(box):
 
 
 @pytest.mark.parametrize("killed", [False, True])
-def test_a_logged_symptom_waits_for_its_cause_unless_the_job_dies(box, webhook, killed):
+def test_a_logged_symptom_is_told_with_its_cause_even_if_the_job_dies(box, webhook, killed):
     # Each step goes on only once the daemon has stored its loss, so the finding had time to leave.
     trainer = box.run(
         f"""{SETUP}
@@ -57,7 +57,7 @@ def test_a_logged_symptom_waits_for_its_cause_unless_the_job_dies(box, webhook, 
         expect=None,
     )
     first = wait_for(lambda: webhook.posts)[0]["first"]
-    assert (first["step"], first["phase"]) == (3, "summary" if killed else "input")
+    assert (first["step"], first["phase"]) == (3, "input")
     if not killed:
         (line,) = trainer.stderr.splitlines()
         assert "ALERT" in line and "train_loss" not in line

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 from summaryd._watch import evidence
@@ -43,6 +44,17 @@ class Checker:
 
     def check_losses(self, step: Any, losses: Any) -> None:
         """For losses that the user or a trainer hands over, before the update or after it."""
+
+    def is_between_steps(self, step: Any) -> bool:
+        """Whether it is sure that nothing of the step has run yet."""
+        return False
+
+    def with_bad_loss(self, step: Any) -> AbstractContextManager[bool]:
+        """For a job that logs a bad loss in the middle of a step. Gives whether the step has one.
+
+        That loss counts only inside the block, since the job may yet discard it.
+        """
+        return nullcontext(False)
 
     def check_gradients(self, step: Any, update: Any) -> None:
         """Runs before the update, where the framework gives the watch a turn there."""

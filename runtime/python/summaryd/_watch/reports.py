@@ -25,7 +25,7 @@ class Reporter:
     def judge(self, step: Step, number: int, ended: float) -> str:
         """Returns the cause of the step's damage in words, if it did any."""
         self._watcher.arrange(step, step.trace)
-        save_evidence = functools.partial(self._save_evidence, step, number)
+        save_evidence = functools.partial(self._save_evidence, step, number, step.scale is not None)
         cause = self._watcher.judge(
             writer=self._port.writer,
             trace=step.trace,
@@ -45,9 +45,16 @@ class Reporter:
         step.let_go()
         return cause
 
+    def judge_early(self, step: Step, number: int, is_scaled: bool) -> bool:
+        """Reports the damage that the step has done so far. Returns whether its cause is new."""
+        save_evidence = functools.partial(self._save_evidence, step, number, is_scaled)
+        return self._watcher.judge_early(
+            self._port.writer, step, number, is_scaled, lambda: os.fsencode(save_evidence() or "")
+        )
+
     @guarded(EVIDENCE)
-    def _save_evidence(self, step: Step, number: int) -> str:
-        cause = self._watcher.verdict_on(step, scaled=step.scale is not None).cause
+    def _save_evidence(self, step: Step, number: int, is_scaled: bool) -> str:
+        cause = self._watcher.verdict_on(step, scaled=is_scaled).cause
         order = 0 if cause is None else step.order_of(cause)
         step.evidence.drop_clean_evaluations(step.cleanness())
         if cause is not None and cause.op_inputs:

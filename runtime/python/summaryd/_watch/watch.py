@@ -333,6 +333,28 @@ class Watch:
             if self.verdict_on(step).skipped:  # The values that wait for this step are harmless.
                 _native.excuse_held(self.port.writer)
 
+    @guarded(EVERYTHING)
+    def tell_early(self, logged_step: int, is_loss: bool) -> bool | None:
+        """The job has logged a bad value, and may be killed before the step ends.
+
+        Returns True if the watch has reported the cause, False if it has seen nothing that could be
+        the cause, and None if it cannot tell until the step ends.
+        """
+        if self.port.writer._awaits_device or not self._lock.acquire(blocking=False):
+            return None
+        try:
+            step, checker = self.step, self.backend.checker
+            if checker.is_between_steps(step):
+                return False
+            with checker.with_bad_loss(step) if is_loss else contextlib.nullcontext() as has_one:
+                if not has_one or not self._wait(step):
+                    return None
+                self._examine(step)
+                number = logged_step if self.numbers.is_set else self.numbers.next
+                return self._reporter.judge_early(step, number, self.is_scaled) or None
+        finally:
+            self._lock.release()
+
     # The end of the watch.
 
     @property

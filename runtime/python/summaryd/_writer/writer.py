@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import time
@@ -32,6 +33,7 @@ class OpenWatch(Protocol):
     @property
     def next_step(self) -> int: ...
     def before_flush(self, seconds: float | None) -> None: ...
+    def tell_early(self, logged_step: int, is_loss: bool) -> bool | None: ...
     def close(self) -> None: ...
 
 
@@ -94,6 +96,7 @@ class SummaryWriter(_native.Writer):
         )
         self._folder = os.path.abspath(os.fsdecode(_native.log_dir(self)))
         self._key = str(next(_keys))
+        _native.ask_watches_through(self, functools.partial(_ask_watches, self._key))
         endings.install(_wind_up)
         thread.start()
         writers[self._key] = self
@@ -477,6 +480,13 @@ class SummaryWriter(_native.Writer):
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+
+def _ask_watches(key: str, logged_step: int, is_loss: bool) -> bool:
+    """Returns whether a bad value that was just logged need not wait for the end of a step."""
+    watches = writer._watches.copy() if (writer := writers.get(key)) else []
+    answers = [watch.tell_early(logged_step, is_loss) for watch in watches]
+    return any(answers) or None not in answers
 
 
 def _wind_up(is_final: bool) -> None:

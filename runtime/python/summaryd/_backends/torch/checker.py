@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from summaryd import _native
-from summaryd._backends.torch import compiled, internals, ranks, recount, tensors
+from summaryd._backends.torch import calls, compiled, internals, ranks, recount, tensors
 from summaryd._backends.torch.flows import LayerFinder
 from summaryd._backends.torch.layers import Layers
 from summaryd._backends.torch.model import Model, Weights
@@ -83,11 +84,37 @@ class Checker(backend.Checker):
             step.measures.add_loss(loss, was_handed=True)
             site = self._watch.sites.get(name if isinstance(losses, dict) else "loss", Subject.LOSS)
             if check := step.check(loss, site, Phase.LOSS):
-                bad = step.bad_checks() if ended == ends[-1] else ()
-                inputs = [other.order for other in bad if other.phase is Phase.INPUT]
-                check.order, check.is_late = max([ended or check.order, *inputs]), not ended
+                self._place_loss(step, check, ended, is_last=ended == ends[-1])
                 if step.tape is not None:
                     step.tape.add_loss(loss)
+
+    def _place_loss(self, step: TorchStep, check: Check, ended: int, is_last: bool = True) -> None:
+        bad = step.bad_checks() if is_last else ()
+        inputs = [other.order for other in bad if other.phase is Phase.INPUT]
+        check.order, check.is_late = max([ended or check.order, *inputs]), not ended
+
+    def is_between_steps(self, step: TorchStep) -> bool:
+        return step.can_replay and not (
+            step.count or step.bad or step.forward_ends or step.updated_at
+        )
+
+    @contextlib.contextmanager
+    def with_bad_loss(self, step: TorchStep) -> Iterator[bool]:
+        if step.tape is None or calls.thread.call is not None or internals.in_backward():
+            yield False
+            return
+        with step.tape.with_bad_loss() as loss:
+            site = self._watch.sites.get("loss", Subject.LOSS)
+            check = None if loss is None else step.check(loss.detach().cpu(), site, Phase.LOSS)
+            if check is None:
+                yield False
+                return
+            step.count -= 1  # Another rank may log no loss, and ranks are compared by this count.
+            self._place_loss(step, check, step.forward_ends[-1] if step.forward_ends else 0)
+            try:
+                yield True
+            finally:
+                step.bad.pop(check, None)
 
     def after_backward(self, loss: Any) -> bool:
         """Checks each micro-batch's gradients, before clipping can spread one NaN to all.

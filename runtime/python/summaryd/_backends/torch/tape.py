@@ -8,13 +8,15 @@ of its results does, or an entry that took one. So what the job has dropped leav
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import math
 import re
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -310,6 +312,24 @@ class Tape:
         if self._is_result(loss):
             self._roots.append(self._add(None, (loss,), {}, None))
 
+    @contextlib.contextmanager
+    def with_bad_loss(self) -> Iterator[Tensor | None]:
+        """Takes the latest result that is one bad number with a gradient for the step's loss."""
+        if self._thread != threading.get_ident() or modes.is_in_function():
+            yield None
+            return
+        was_listening, roots = self._wants_functions, self._roots
+        self.pause()
+        try:
+            known = sorted(self._results.copy().values(), key=lambda one: -one[1].entry.order)
+            loss = next(filter(_is_bad_loss, (reference() for reference, _, _ in known)), None)
+            if loss is not None:
+                self._roots = [*roots, self._add(None, (loss,), {}, None)]
+            yield loss
+        finally:
+            self._roots, self._wants_functions = roots, was_listening
+            modes.turn_as_needed()
+
     def _takes_result(self, args: Any, kwargs: Any) -> bool:
         return any(map(self._is_result, tensors.tensors_in((args, kwargs))))
 
@@ -366,6 +386,13 @@ class Tape:
             if in_place or key in results or not _was_given(entry, tensor):
                 reference = weakref.ref(tensor, functools.partial(results.pop, key))
                 results[key] = reference, Result(entry, number), tensor.requires_grad
+
+
+def _is_bad_loss(result: Tensor | None) -> bool:
+    if result is None or result.numel() != 1 or not result.requires_grad:
+        return False
+    parts = filter(tensors.is_readable, tensors.float_parts(result))
+    return not all(math.isfinite(part.item()) for part in parts)
 
 
 def _was_given(entry: Entry, tensor: Tensor) -> bool:
