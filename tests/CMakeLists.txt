@@ -39,6 +39,7 @@ add_test_program(runtime_test
 add_test_program(daemon_test
   SOURCES summaryd/alerts/grouping_test.cc summaryd/alerts/incident_book_test.cc
           summaryd/alerts/incident_test.cc summaryd/alerts/journal_test.cc
+          summaryd/alerts/render_test.cc
           summaryd/alerts/value_monitor_test.cc summaryd/config/config_file_test.cc
           summaryd/events/event_encoder_test.cc summaryd/events/event_reader_test.cc
           summaryd/notify/pacer_test.cc summaryd/notify/pending_test.cc

@@ -263,7 +263,7 @@ class GrpcServer final : public Server {
         runs_, gate_, read_pool_.get(), [this](const grpc::CallbackServerContext& context) {
           Caller caller(runs_.context().options.access, MetadataOf(context, kTokenMetadataKey));
           if (const absl::StatusOr<Token> token = caller.Identify(); token.ok())
-            reader_address_.NoteCall(*token, MetadataOf(context, "summaryd-address"));
+            reader_address_.NoteCall(*token, MetadataOf(context, kAddressMetadataKey));
           return caller;
         });
   }

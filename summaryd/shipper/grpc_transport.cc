@@ -37,7 +37,9 @@ struct Target {
   }
 
   void Sign(grpc::ClientContext& context) const {
-    if (credentials) context.AddMetadata(kTokenMetadataKey, "Bearer " + credentials->token);
+    if (!credentials) return;
+    context.AddMetadata(kTokenMetadataKey, "Bearer " + credentials->token);
+    context.AddMetadata(kAddressMetadataKey, PercentEncode(address, ".:-_[]"));
   }
 
   std::string address;

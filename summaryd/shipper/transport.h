@@ -58,6 +58,9 @@ inline constexpr const char* kRunMetadataKey = "summaryd-run";
 // The one that holds "Bearer <token>".
 inline constexpr const char* kTokenMetadataKey = "authorization";
 
+// The one that holds the address by which the caller came, percent-encoded.
+inline constexpr const char* kAddressMetadataKey = "summaryd-address";
+
 // One blocking unary call of `method`, such as "/summaryd.v1.Status/GetStatus".
 absl::StatusOr<std::string> CallUnary(const Endpoint& endpoint, const std::string& method,
                                       std::string request, std::chrono::milliseconds timeout);

@@ -142,11 +142,7 @@ def desk(box, network):
 
 @pytest.mark.parametrize(
     "section",
-    [
-        name
-        for name, text in SECTIONS.items()
-        if "untried" not in name and not text.startswith(NOT_RUN)
-    ],
+    [name for name, text in SECTIONS.items() if not text.startswith(NOT_RUN)],
 )
 def test_shell(box, network, desk, section):
     lines = SECTIONS[section].splitlines()

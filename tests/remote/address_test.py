@@ -72,6 +72,12 @@ def test_a_caller_that_overrides_its_tokens_address_does_not_vouch_for_it(box, h
     daemon.wait_for_stderr(f"--address {metadata['summaryd-address']}")
 
 
+def test_a_daemon_that_has_moved_does_not_give_its_old_address(box, network):
+    job = box.token("--address", "10.0.0.1:7006")
+    serve(network.desk, "--listen", "0.0.0.0:7010")
+    assert address_told(network.node, job | {"SUMMARYD_ADDRESS": "10.0.0.1:7010"}) == "desk:7010"
+
+
 def test_a_token_with_no_recorded_address_works(box, network):
     job = box.token("--address", "10.0.0.1")
     (record,) = (box.path / "keys/tokens").iterdir()
