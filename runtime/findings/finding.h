@@ -140,6 +140,7 @@ struct Finding {
   uint32_t watch = 0;
   std::optional<CustomAlert> custom;
   bool restarted = false;
+  std::string prompted_by;
 };
 
 struct TaggedFinding {

@@ -104,12 +104,11 @@ Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step, SaveEviden
       .findings = {},
       .rows = heat_map_.Add(step.number, step.unix_seconds, heat_map_.ValuesOf(trace, diagnosis),
                             diagnosis.harm != Harm::kNone)};
-  Reported reported = std::exchange(reported_early_, {});
+  Reported reported = EndEarly(diagnosis.harm == Harm::kDamage, step, outcome);
   reported.resize(sites_.size());
   if (step.scale) FollowScaler(trace, diagnosis, step, save_evidence, outcome);
   if (diagnosis.harm != Harm::kDamage) lasting_cause_.reset();
   ReportChecks(trace, diagnosis, step, save_evidence, reported, outcome);
-  if (!early_cause_.empty()) outcome.cause = std::exchange(early_cause_, {});
   // A rule may count bad steps in a row, so the cause is reported for as long as its damage lasts.
   if (lasting_cause_ && (reported[lasting_cause_->site] & 1U << At(Harm::kDamage)) == 0) {
     reported[lasting_cause_->site] |= 1U << At(Harm::kDamage);
@@ -126,14 +125,42 @@ Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step, SaveEviden
 std::vector<TaggedFinding> Watcher::JudgeEarly(const Trace& trace, const Step& step,
                                                SaveEvidence save_evidence) {
   const Diagnosis diagnosis = Preview(trace, step.scale.has_value());
-  if (diagnosis.harm != Harm::kDamage || !HasNewCause(trace, diagnosis)) return {};
+  if (early_ || diagnosis.harm != Harm::kDamage || !HasNewCause(trace, diagnosis)) return {};
   has_judged_ = true;
-  Outcome outcome;
-  reported_early_.resize(sites_.size());
-  ReportChecks(trace, diagnosis, step, save_evidence, reported_early_, outcome);
-  early_cause_ = outcome.cause;
-  Sign(outcome.findings);
-  return outcome.findings;
+  Early& early = early_.emplace(Early{.outcome = {},
+                                      .reported = Reported(sites_.size()),
+                                      .sites_before = sites_,
+                                      .evidence_saved_before = evidence_saved_});
+  ReportChecks(trace, diagnosis, step, save_evidence, early.reported, early.outcome);
+  Sign(early.outcome.findings);
+  return early.outcome.findings;
+}
+
+Watcher::Reported Watcher::EndEarly(bool damaged, const Step& step, Outcome& outcome) {
+  std::optional<Early> early = std::exchange(early_, std::nullopt);
+  if (!early) return {};
+  if (damaged) {
+    outcome.cause = early->outcome.cause;
+    outcome.findings = std::move(early->outcome.findings);
+    return early->reported;
+  }
+  for (size_t number = 0; number < early->reported.size(); ++number) {
+    Site& site = sites_[number];
+    for (const Harm harm : kHarms) {
+      const TagHealth& before = early->sites_before[number].health[At(harm)];
+      if (before.occurrences == 0 && site.health[At(harm)].occurrences > 0) {
+        Finding recovered;
+        recovered.recovered = true;
+        recovered.attempt = site.health[At(harm)].attempt;
+        outcome.findings.push_back(Recovery(site, harm, recovered, step));
+      }
+      site.health[At(harm)] = before;
+    }
+  }
+  // Real damage should still get its evidence, but a job that often discards a loss must not fill
+  // its disk.
+  if (!std::exchange(has_taken_back_, true)) evidence_saved_ = early->evidence_saved_before;
+  return {};
 }
 
 void Watcher::ReportChecks(const Trace& trace, const Diagnosis& diagnosis, const Step& step,
@@ -163,7 +190,7 @@ void Watcher::ReportChecks(const Trace& trace, const Diagnosis& diagnosis, const
                           }));
     if (is_cause) {
       DescribeCause(check, harm, trace, step, save_evidence);
-      outcome.cause = Summarize(site.name, check, step.number);
+      if (outcome.cause.empty()) outcome.cause = Summarize(site.name, check, step.number);
       if (damaged && (check.blamed || !lasting_cause_)) lasting_cause_ = check;
     }
     if (lasting_cause_ && lasting_cause_->site == check.site)

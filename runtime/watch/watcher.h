@@ -39,8 +39,8 @@ class Watcher {
   // Calls `save_evidence` at the first harm of each kind, and at some spikes.
   Outcome Judge(const Trace& trace, const Step& step, SaveEvidence save_evidence);
 
-  // Reports the damage that a step has done so far, if its cause is new. Judge() then leaves out
-  // the tensors that this has reported.
+  // Reports the damage that a step has done so far, if its cause is new. If the whole step does
+  // damage, Judge() repeats those findings and counts none twice. If not, it takes them back.
   std::vector<TaggedFinding> JudgeEarly(const Trace& trace, const Step& step,
                                         SaveEvidence save_evidence);
 
@@ -76,6 +76,16 @@ class Watcher {
   // For each site, one bit for each Harm with which it was bad in this step.
   using Reported = std::vector<uint8_t>;
 
+  // What JudgeEarly() has made of the step that is under way.
+  struct Early {
+    Outcome outcome;
+    Reported reported;
+    std::deque<Site> sites_before;
+    std::array<bool, 2> evidence_saved_before{};
+  };
+
+  // Returns the sites that stay reported.
+  Reported EndEarly(bool damaged, const Step& step, Outcome& outcome);
   void ReportChecks(const Trace& trace, const Diagnosis& diagnosis, const Step& step,
                     SaveEvidence save_evidence, Reported& reported, Outcome& outcome);
   void DescribeCause(Check& cause, Harm harm, const Trace& trace, const Step& step,
@@ -100,8 +110,8 @@ class Watcher {
   std::array<bool, 2> evidence_saved_{};  // For damage, and for a NaN that was contained.
   // The cause of the damage, for as long as each step does damage.
   std::optional<Check> lasting_cause_;
-  Reported reported_early_;
-  std::string early_cause_;
+  std::optional<Early> early_;
+  bool has_taken_back_ = false;
   bool state_is_bad_ = false;
   bool has_judged_ = false;
 

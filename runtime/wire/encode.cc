@@ -236,6 +236,7 @@ std::string EncodeFinding(const Point& point, const Finding& finding) {
       custom.add_uint32(2, finding.custom->severity);
     }
     if (finding.restarted) message.add_bool(21, true);
+    AddBytes(message, 22, finding.prompted_by);
     pbf_writer timing(message, 12);
     timing.add_uint64(1, finding.timing.order);
     timing.add_uint64(2, finding.timing.finite_after_order);

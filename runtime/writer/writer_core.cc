@@ -270,16 +270,17 @@ absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::stri
 }
 
 absl::Status WriterCore::AskWatches() {
-  std::optional<HeldValue> value;
+  int64_t step = 0;
   {
     const WritersLock lock;
-    value = std::exchange(to_ask_about_, std::nullopt);
-    if (!value || !watches_->is_holding() || !ask_) return absl::OkStatus();
+    if (!to_ask_about_) return absl::OkStatus();
+    step = to_ask_about_->step;
   }
-  SUMMARYD_ASSIGN_OR_RETURN(const bool is_ready, ask_(value->step, value->is_loss));
+  const absl::StatusOr<bool> is_ready = ask_(step);
   const WritersLock lock;
-  if (is_ready) ReleaseFindings();
-  return absl::OkStatus();
+  to_ask_about_.reset();
+  if (is_ready.value_or(false)) ReleaseFindings();
+  return is_ready.status();
 }
 
 absl::Status WriterCore::AwaitAlerts(absl::Status status) {
@@ -306,8 +307,8 @@ absl::Status WriterCore::Store(const Call& call, const Reading& reading, std::st
     if (call.checked) {
       if (call.has_step) logged_step_ = point.step;
       const bool has_gone_bad = reading.counts.nonfinite() > 0 && tag->health.occurrences == 0;
-      if (has_gone_bad && !(to_ask_about_ && to_ask_about_->is_loss))
-        to_ask_about_ = {.step = point.step, .is_loss = reading.scalar && IsLossTag(point.tag)};
+      if (has_gone_bad && ask_ && watches_->any_open() && (!to_ask_about_ || IsLossTag(point.tag)))
+        to_ask_about_ = {.tag = std::string(point.tag), .step = point.step};
       tags_.Check(
           *tag,
           {.tag = point.tag, .step = point.step, .wall_time_unix_seconds = call.now_unix_seconds},
@@ -416,7 +417,11 @@ absl::Status WriterCore::ReportStep(std::span<const TaggedFinding> findings, int
 
 void WriterCore::ReportFindings(std::span<const TaggedFinding> findings) {
   const WritersLock lock;
-  ReportAll(findings);
+  std::vector<TaggedFinding> marked(findings.begin(), findings.end());
+  for (TaggedFinding& tagged : marked) {
+    if (to_ask_about_ && tagged.finding.watched) tagged.finding.prompted_by = to_ask_about_->tag;
+  }
+  ReportAll(marked);
 }
 
 absl::Status WriterCore::ReportUnchecked(std::string_view what, std::string_view why,

@@ -81,7 +81,7 @@ class WriterCore final : public Process::Member {
   // The job may be killed before that step ends. So a call whose finding is held has the watches
   // report at once what they know. `ask` does that, and returns whether they have nothing more to
   // add. It is called without the lock, and may return Cancelled. Set it before the first call.
-  using Ask = std::function<absl::StatusOr<bool>(int64_t logged_step, bool is_loss)>;
+  using Ask = std::function<absl::StatusOr<bool>(int64_t logged_step)>;
   void AskWatchesThrough(Ask ask) { ask_ = std::move(ask); }
   // Returns the attempt that a watch's step belongs to.
   uint32_t AttemptOfStep(int64_t step, bool is_first_step);
@@ -190,10 +190,10 @@ class WriterCore final : public Process::Member {
 
   Ask ask_;
   struct HeldValue {
+    std::string tag;
     int64_t step;
-    bool is_loss;
   };
-  // A logged value that has gone bad since the watches were last asked.
+  // A logged value that has gone bad, until the watches have answered for it.
   std::optional<HeldValue> to_ask_about_ ABSL_GUARDED_BY(WritersMutex());
   OwnAlerts own_alerts_ ABSL_GUARDED_BY(WritersMutex());
   std::optional<int64_t> logged_step_ ABSL_GUARDED_BY(WritersMutex());

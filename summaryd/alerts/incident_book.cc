@@ -12,6 +12,18 @@ namespace summaryd {
 
 using v1::Incident;
 
+namespace {
+
+// Whether a rule takes lightly the logged tag for which a watch has made this finding early.
+bool IsExcusedByItsPrompt(Rules rules, const std::string& run, const v1::Record& record) {
+  if (record.finding().prompted_by().empty()) return false;
+  v1::Record logged = record;
+  logged.set_tag(record.finding().prompted_by());
+  return GradeFinding(rules, run, logged).severity < Incident::SEVERITY_CRITICAL;
+}
+
+}  // namespace
+
 Incident* IncidentBook::OnCustomAlert(const v1::StreamHeader& stream, const v1::Record& record,
                                       Rules rules) {
   const v1::Finding::Custom& alert = record.finding().custom();
@@ -66,6 +78,7 @@ IncidentBook::News IncidentBook::Apply(const v1::StreamHeader& stream, const v1:
   } else if (finding.has_skips()) {
     watches_.CountSkips(stream, record);
   } else if (record.has_finding()) {
+    if (IsExcusedByItsPrompt(rules, stream.run(), record)) return {};
     const Verdict verdict = GradeFinding(rules, stream.run(), record);
     const Incident* holder = tensors_.HolderOf(stream, reason, KeyOf(record));
     const bool over = finding.receded() && verdict.severity < Incident::SEVERITY_WARNING &&

@@ -28,11 +28,19 @@ def start(box, webhook, scaled=False, action="alert"):
     return trainer
 
 
-@pytest.mark.parametrize("scaled", [False, True])
-@pytest.mark.parametrize("before", ["pass", "update(loss)"])
-def test_the_line_is_told_when_the_logging_call_returns(box, webhook, scaled, before):
+@pytest.mark.parametrize(
+    ("scaled", "before", "tag"),
+    [
+        (False, "pass", "train/loss"),
+        (False, "update(loss)", "train/loss"),
+        (False, "loss.backward(); loss = model.weight.grad.norm()", "grad_norm"),
+        (True, "pass", "train/loss"),
+        (True, "update(loss)", "nll"),
+    ],
+)
+def test_the_line_is_told_when_the_logging_call_returns(box, webhook, scaled, before, tag):
     trainer = start(box, webhook, scaled)
-    trainer.do(f"loss = forward(3, 3); {before}; w.add_scalar('train/loss', loss.item(), 3)")
+    trainer.do(f"loss = forward(3, 3); {before}; w.add_scalar({tag!r}, loss.item(), 3)")
     (post,) = webhook.posts
     assert (post["severity"], post["step"], post["first"]["op"]) == ("critical", 3, "sqrt")
     assert post["evidence"]
@@ -62,6 +70,20 @@ def test_a_bad_loss_that_the_job_discards_drops_no_update_and_resolves(box, webh
     assert trainer.do("watch.skipped") == 0
     trainer.finish()
     assert [alert["state"] for alert in box.alerts(".", "--severity", "warning")] == ["resolved"]
+
+
+def test_a_rule_that_ignores_the_tag_holds_until_a_step_does_damage(box, webhook):
+    box.configure(rules=[{"tensors": "extra_loss", "severity": "ignore"}])
+    trainer = start(box, webhook)
+    trainer.do("""
+        extra = forward(3, 3); w.add_scalar("extra_loss", extra.item(), 3)
+        loss = forward(3, -1); update(loss); watch.step(loss); del extra
+    """)
+    assert trainer.do("w.flush(30)") and not box.alerts(".", "--severity", "warning")
+    trainer.do("loss = forward(4, 4); update(loss); watch.step(loss)")
+    trainer.finish()
+    assert [(post["step"], post["first"]["op"]) for post in webhook.posts] == [(4, "sqrt")]
+    assert "step4" in webhook.posts[0]["evidence"]
 
 
 def test_a_value_that_is_logged_between_steps_waits_for_no_step(box, webhook):

@@ -49,10 +49,11 @@ class Checker:
         """Whether it is sure that nothing of the step has run yet."""
         return False
 
-    def with_bad_loss(self, step: Any) -> AbstractContextManager[bool]:
-        """For a job that logs a bad loss in the middle of a step. Gives whether the step has one.
+    def as_it_stands(self, step: Any) -> AbstractContextManager[bool]:
+        """For the middle of a step. Gives whether the step can be examined and judged now.
 
-        That loss counts only inside the block, since the job may yet discard it.
+        A bad loss that the job has computed counts inside the block, but not after it, since the
+        job may yet discard that loss.
         """
         return nullcontext(False)
 

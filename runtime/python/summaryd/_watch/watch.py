@@ -334,7 +334,7 @@ class Watch:
                 _native.excuse_held(self.port.writer)
 
     @guarded(EVERYTHING)
-    def tell_early(self, logged_step: int, is_loss: bool) -> bool | None:
+    def tell_early(self, logged_step: int) -> bool | None:
         """The job has logged a bad value, and may be killed before the step ends.
 
         Returns True if the watch has reported the cause, False if it has seen nothing that could be
@@ -346,8 +346,8 @@ class Watch:
             step, checker = self.step, self.backend.checker
             if checker.is_between_steps(step):
                 return False
-            with checker.with_bad_loss(step) if is_loss else contextlib.nullcontext() as has_one:
-                if not has_one or not self._wait(step):
+            with checker.as_it_stands(step) as can_judge:
+                if not (can_judge and self._wait(step) and self.is_damaged(step)):
                     return None
                 self._examine(step)
                 number = logged_step if self.numbers.is_set else self.numbers.next

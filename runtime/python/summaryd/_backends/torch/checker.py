@@ -99,22 +99,22 @@ class Checker(backend.Checker):
         )
 
     @contextlib.contextmanager
-    def with_bad_loss(self, step: TorchStep) -> Iterator[bool]:
-        if step.tape is None or calls.thread.call is not None or internals.in_backward():
+    def as_it_stands(self, step: TorchStep) -> Iterator[bool]:
+        is_inside_a_call = calls.thread.call is not None or internals.in_backward()
+        if step.tape is None or not step.tape.is_in_own_code() or is_inside_a_call:
             yield False
             return
         with step.tape.with_bad_loss() as loss:
-            site = self._watch.sites.get("loss", Subject.LOSS)
+            site, count = self._watch.sites.get("loss", Subject.LOSS), step.count
             check = None if loss is None else step.check(loss.detach().cpu(), site, Phase.LOSS)
-            if check is None:
-                yield False
-                return
-            step.count -= 1  # Another rank may log no loss, and ranks are compared by this count.
-            self._place_loss(step, check, step.forward_ends[-1] if step.forward_ends else 0)
+            step.count = count  # Another rank may log no loss, and ranks are compared by this.
+            if check is not None:
+                self._place_loss(step, check, step.forward_ends[-1] if step.forward_ends else 0)
             try:
                 yield True
             finally:
-                step.bad.pop(check, None)
+                if check is not None:
+                    step.bad.pop(check, None)
 
     def after_backward(self, loss: Any) -> bool:
         """Checks each micro-batch's gradients, before clipping can spread one NaN to all.

@@ -312,12 +312,13 @@ class Tape:
         if self._is_result(loss):
             self._roots.append(self._add(None, (loss,), {}, None))
 
+    def is_in_own_code(self) -> bool:
+        """Whether this is the recorded thread, and between two of its calls."""
+        return self._thread == threading.get_ident() and not modes.is_in_function()
+
     @contextlib.contextmanager
     def with_bad_loss(self) -> Iterator[Tensor | None]:
         """Takes the latest result that is one bad number with a gradient for the step's loss."""
-        if self._thread != threading.get_ident() or modes.is_in_function():
-            yield None
-            return
         was_listening, roots = self._wants_functions, self._roots
         self.pause()
         try:
