@@ -14,14 +14,65 @@
 namespace summaryd {
 namespace {
 
+using Words = std::initializer_list<std::string_view>;
+
 constexpr std::string_view kMask = "***";
 constexpr size_t kShortestToken = 16;
+constexpr size_t kNowhere = std::string_view::npos;
 
-bool HasWordEndingIn(const std::string& name, std::initializer_list<std::string_view> endings) {
+// Builds a copy of a text with some parts masked. The parts are given from left to right.
+class MaskedCopy {
+ public:
+  explicit MaskedCopy(std::string_view text) : text_(text) {}
+
+  void Mask(size_t begin, size_t end) {
+    if (begin < copied_ || begin >= end) return;
+    copy_.append(text_.substr(copied_, begin - copied_)).append(kMask);
+    copied_ = end;
+  }
+  std::string Finish() { return std::move(copy_.append(text_.substr(copied_))); }
+
+ private:
+  std::string_view text_;
+  std::string copy_;
+  size_t copied_ = 0;
+};
+
+bool IsAnyOf(char c, std::string_view set) { return set.find(c) != kNowhere; }
+
+// The end of the run of letters, digits and `others` that starts at `at`.
+size_t EndOfWord(std::string_view text, size_t at, std::string_view others) {
+  while (at < text.size() && (absl::ascii_isalnum(text[at]) || IsAnyOf(text[at], others))) ++at;
+  return at;
+}
+
+size_t NextOf(std::string_view text, size_t at, std::string_view set) {
+  return std::min(text.find_first_of(set, at), text.size());
+}
+
+size_t SkipAny(std::string_view text, size_t at, std::string_view set) {
+  return std::min(text.find_first_not_of(set, at), text.size());
+}
+
+// The end of a value that has no quotes, without the punctuation of the sentence around it.
+size_t EndOfBareValue(std::string_view text, size_t at, std::string_view separators) {
+  const auto ends_it = [&](char c) { return IsAnyOf(c, " \t\r\n\"<>`") || IsAnyOf(c, separators); };
+  size_t end = at;
+  while (end < text.size() && !ends_it(text[end])) ++end;
+  while (end > at && IsAnyOf(text[end - 1], ".,:;)]}'\\")) --end;
+  return end;
+}
+
+bool EndsInAny(std::string_view word, Words endings) {
+  return std::ranges::any_of(endings, [&](std::string_view end) { return word.ends_with(end); });
+}
+
+// Variables of the environment.
+
+bool HasWordEndingIn(const std::string& name, Words endings) {
   const std::vector<std::string> words = absl::StrSplit(absl::AsciiStrToUpper(name), '_');
-  return std::ranges::any_of(words, [&](const std::string& word) {
-    return std::ranges::any_of(endings, [&](std::string_view end) { return word.ends_with(end); });
-  });
+  return std::ranges::any_of(words,
+                             [&](const std::string& word) { return EndsInAny(word, endings); });
 }
 
 bool IsSecret(const std::string& name, const std::string& value) {
@@ -34,44 +85,306 @@ bool IsSecret(const std::string& name, const std::string& value) {
                                                      "AUTH", "AUTHORIZATION", "HOOK", "COOKIE"});
 }
 
-// `url` starts after "://". Returns the offset of the "@" that ends its user and password, or npos.
-size_t EndOfUserInfo(std::string_view url) {
-  const std::string_view authority = url.substr(0, url.find_first_of("/?#"));
-  if (const size_t at = authority.rfind('@'); at != std::string_view::npos) return at;
-  // What follows the colon is no port, so it is a password with an unescaped "/", "?" or "#".
-  const size_t colon = authority.rfind(':');
-  const bool has_password = colon != std::string_view::npos && !authority.starts_with('[') &&
-                            !std::ranges::all_of(authority.substr(colon + 1), absl::ascii_isdigit);
-  return has_password ? url.rfind('@') : std::string_view::npos;
-}
-
-}  // namespace
-
-std::string MaskUrlPasswords(std::string_view text) {
-  constexpr size_t kLongestUrl = 2048;
-  std::string masked;
-  for (size_t scheme = 0; (scheme = text.find("://")) != std::string_view::npos;) {
-    masked += text.substr(0, scheme + 3);
-    text.remove_prefix(scheme + 3);
-    std::string_view url = text.substr(0, kLongestUrl);
-    url = url.substr(0, std::min(url.find_first_of(" \t\r\n"), url.find("://")));
-    const size_t end = EndOfUserInfo(url);
-    if (end == std::string_view::npos) continue;
-    const size_t colon = url.find(':');
-    if (colon > end && end < kShortestToken) continue;
-    masked.append(url.substr(0, colon < end ? colon + 1 : 0)).append(kMask);
-    text.remove_prefix(end);
-  }
-  return masked.append(text);
-}
-
-std::string MaskOwnSecrets(std::string_view text) {
+std::string MaskVariables(std::string_view text) {
   std::vector<std::pair<std::string, std::string>> replacements;
   for (const auto& [name, value] : OwnEnvironment()) {
     const std::string stripped(absl::StripAsciiWhitespace(value));
     if (IsSecret(name, stripped)) replacements.emplace_back(stripped, kMask);
   }
-  return MaskUrlPasswords(absl::StrReplaceAll(std::string(text), replacements));
+  return absl::StrReplaceAll(std::string(text), replacements);
 }
+
+// URLs.
+
+// `url` starts after "://". Returns the offset of the "@" that ends its user and password, or npos.
+size_t EndOfUserInfo(std::string_view url) {
+  const std::string_view authority = url.substr(0, url.find_first_of("/?#"));
+  if (const size_t at = authority.rfind('@'); at != kNowhere) return at;
+  // What follows the colon is no port, so it is a password with an unescaped "/", "?" or "#".
+  const size_t colon = authority.rfind(':');
+  const bool has_password = colon != kNowhere && !authority.starts_with('[') &&
+                            !std::ranges::all_of(authority.substr(colon + 1), absl::ascii_isdigit);
+  return has_password ? url.rfind('@') : kNowhere;
+}
+
+std::string MaskUserInfo(std::string_view text) {
+  constexpr size_t kLongestUrl = 2048;
+  MaskedCopy copy(text);
+  for (size_t at = 0; (at = text.find("://", at)) != kNowhere;) {
+    at += 3;
+    std::string_view url = text.substr(at, kLongestUrl);
+    url = url.substr(0, std::min(url.find_first_of(" \t\r\n"), url.find("://")));
+    const size_t end = EndOfUserInfo(url);
+    const size_t colon = url.find(':');
+    if (end != kNowhere && (colon < end || end >= kShortestToken))
+      copy.Mask(colon < end ? at + colon + 1 : at, at + end);
+  }
+  return copy.Finish();
+}
+
+// Masks each value of the query that starts at `at`, and returns the query's end.
+size_t MaskQuery(std::string_view text, size_t at, MaskedCopy& copy) {
+  const std::string_view all = text.substr(0, EndOfBareValue(text, at, ""));
+  while (at < all.size()) {
+    const size_t end = NextOf(all, at, "&");
+    const size_t equals = all.substr(0, end).find('=', at);
+    // A part that is only a token has no "=", or has it as the padding of Base64.
+    const bool has_name = equals != kNowhere && SkipAny(all, equals, "=") < end;
+    if (has_name || equals != end - 1 || end - at >= kShortestToken)
+      copy.Mask(has_name ? equals + 1 : at, end);
+    at = end + 1;
+  }
+  return all.size();
+}
+
+// HTTP libraries also quote a path and its query with no scheme or host.
+std::string MaskQueries(std::string_view text) {
+  MaskedCopy copy(text);
+  bool in_url = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    in_url = text.substr(at).starts_with("://") || (in_url && !IsAnyOf(text[at], " \t\r\n\"'"));
+    if (!IsAnyOf(text[at], "?#&")) continue;
+    const size_t name_end = EndOfWord(text, at + 1, "_-.%[]");
+    const bool has_pair = name_end > at + 1 && text.substr(name_end).starts_with('=');
+    if (text[at] == '?' ? in_url || has_pair : in_url && has_pair)
+      at = std::max(MaskQuery(text, at + 1, copy), at + 1) - 1;
+  }
+  return copy.Finish();
+}
+
+// Tokens that are known by their shape.
+
+// Names such as hf_hub_download are made of short words.
+bool HasLongRun(std::string_view text) {
+  for (size_t at = 0; at < text.size(); ++at) {
+    const std::string_view run = text.substr(at, EndOfWord(text, at, "") - at);
+    if (run.size() >= (std::ranges::all_of(run, absl::ascii_islower) ? kShortestToken : 10))
+      return true;
+    at += run.size();
+  }
+  return false;
+}
+
+std::string MaskKnownTokens(std::string_view text) {
+  struct Shape {
+    std::string_view prefix;
+    std::string_view others = "_-";  // What the token may hold besides letters and digits.
+  };
+  static constexpr auto kShapes =
+      std::to_array<Shape>({{.prefix = "hf_"},
+                            {.prefix = "ghp_"},
+                            {.prefix = "gho_"},
+                            {.prefix = "ghs_"},
+                            {.prefix = "ghu_"},
+                            {.prefix = "github_pat_"},
+                            {.prefix = "glpat-"},
+                            {.prefix = "sk-"},
+                            {.prefix = "sk_live_"},
+                            {.prefix = "xoxb-"},
+                            {.prefix = "xoxp-"},
+                            {.prefix = "xapp-"},
+                            {.prefix = "AKIA"},
+                            {.prefix = "ASIA"},
+                            {.prefix = "AIza"},
+                            {.prefix = "pypi-"},
+                            {.prefix = "wandb_v1_"},
+                            {.prefix = "ya29.", .others = "_-."},
+                            {.prefix = "eyJ", .others = "_-.="},
+                            {.prefix = "Bearer ", .others = "_-.=+/~"},
+                            {.prefix = "hooks.slack.com/", .others = "/"},
+                            {.prefix = "api/webhooks/", .others = "_-/"},
+                            {.prefix = "api.telegram.org/bot", .others = "_-:"}});
+  MaskedCopy copy(text);
+  for (size_t at = 0; at < text.size(); at = EndOfWord(text, at, "") + 1) {
+    const auto* shape = std::ranges::find_if(
+        kShapes, [&](const Shape& known) { return text.substr(at).starts_with(known.prefix); });
+    if (shape == kShapes.end()) continue;
+    const size_t begin = at + shape->prefix.size();
+    const size_t end = EndOfWord(text, begin, shape->others);
+    if (HasLongRun(text.substr(begin, end - begin))) copy.Mask(begin, end);
+    at = end;
+  }
+  return copy.Finish();
+}
+
+// Values that are known by their names.
+
+// A tokenizer's tokens and a dict's keys are no secrets.
+bool IsSecretName(std::string_view name) {
+  std::string plain = absl::AsciiStrToLower(std::string(name));
+  std::erase_if(plain, [](char c) { return !absl::ascii_isalpha(c); });
+  if (plain.ends_with("token")) {
+    return !EndsInAny(plain, {"padtoken", "eostoken", "bostoken", "unktoken", "septoken",
+                              "clstoken", "masktoken", "nexttoken", "pertoken", "unexpectedtoken"});
+  }
+  const bool is_variable = name.ends_with("_KEY") || name.ends_with("_PASS");
+  return is_variable || plain == "pw" || plain == "sig" ||
+         EndsInAny(plain, {"password",        "passwd",         "passphrase",  "pwd",
+                           "secret",          "credential",     "credentials", "auth",
+                           "authorization",   "authenticate",   "login",       "cookie",
+                           "webhook",         "apikey",         "accesskey",   "secretkey",
+                           "privatekey",      "accountkey",     "authkey",     "licensekey",
+                           "subscriptionkey", "accesssignature"});
+}
+
+bool IsUpperCaseName(std::string_view name) {
+  return EndOfWord(name, 0, "_") == name.size() && std::ranges::none_of(name, absl::ascii_islower);
+}
+
+// The end of the contents of the string that opens at `quote`. A SyntaxError may quote a string
+// that is not closed, and a repr() puts a backslash before both quotes.
+size_t EndOfLiteral(std::string_view line, size_t quote) {
+  const bool is_escaped = quote > 0 && line[quote - 1] == '\\';
+  for (size_t at = quote + 1; at < line.size(); ++at) {
+    if (line[at] == line[quote]) return is_escaped && line[at - 1] == '\\' ? at - 1 : at;
+    if (line[at] == '\\' && !is_escaped) ++at;
+  }
+  return line.size();
+}
+
+// Masks the strings in the expression that starts at `at`, and returns its end. A string that
+// names a variable, as in os.environ["HF_TOKEN"], stays.
+size_t MaskExpression(std::string_view line, size_t at, MaskedCopy& copy) {
+  for (int depth = 0; at < line.size(); ++at) {
+    if (IsAnyOf(line[at], "([{")) ++depth;
+    if (IsAnyOf(line[at], ")]}") && --depth <= 0 && line[at] != ']') break;
+    if (depth <= 0 && IsAnyOf(line[at], ",;")) break;
+    if (!IsAnyOf(line[at], "\"'")) continue;
+    const bool is_apostrophe = at >= 2 && absl::ascii_isalpha(line[at - 1]) &&
+                               absl::ascii_isalpha(line[at - 2]) && line.substr(at - 2, 2) != "rb";
+    if (is_apostrophe) continue;
+    const size_t end = EndOfLiteral(line, at);
+    const std::string_view contents = line.substr(at + 1, end - at - 1);
+    const bool is_looked_up =
+        IsAnyOf(line[at - 1], "([") && IsUpperCaseName(contents) && IsSecretName(contents);
+    if (!is_looked_up) copy.Mask(at + 1, end);
+    at = SkipAny(line, end, "\\");
+  }
+  return at;
+}
+
+bool IsInString(std::string_view line, size_t at) {
+  constexpr size_t kLongestLine = 1000;
+  const auto is_quote = [](char c) { return IsAnyOf(c, "\"'"); };
+  return at > kLongestLine || std::ranges::count_if(line.substr(0, at), is_quote) % 2 == 1;
+}
+
+// Masks the value that follows a secret's name, which ends at `at`. Returns where to go on.
+size_t MaskValueOf(std::string_view name, std::string_view line, size_t at, bool is_source,
+                   MaskedCopy& copy) {
+  const size_t sign = SkipAny(line, at, "\\\"'] ");
+  if (sign == line.size()) return at;
+  const size_t value = SkipAny(line, sign, "=: ");
+  const std::string_view bare = line.substr(value, EndOfBareValue(line, value, "&;('") - value);
+  // These are forms of a command line, a connection string and a header.
+  const bool is_flag = name.starts_with("--") && line[at] == ' ' && !bare.starts_with('-');
+  const bool is_setting = line[at] == '=' && value == at + 1;
+  const bool is_field = line[at] == ':' && std::ranges::any_of(bare, absl::ascii_isdigit) &&
+                        std::ranges::any_of(bare, absl::ascii_isalpha);
+  // It names a function, or is the prefix of a string.
+  const std::string_view after = line.substr(value + bare.size());
+  const bool is_prefix = after.starts_with('(') ||
+                         (bare.size() <= 2 && (after.starts_with('"') || after.starts_with('\'')));
+  const bool is_code = bare.empty() || is_prefix || NextOf(bare, 0, "[{\\") < bare.size() ||
+                       bare == "None" || bare == "True" || bare == "False";
+  // In source code, `token=name` passes a variable, unless it is a part of a string.
+  const bool in_string = is_source && IsInString(line, at);
+  if ((is_flag || is_setting || is_field) && !is_code && (!is_source || is_flag || in_string)) {
+    copy.Mask(value, value + bare.size());
+    return value + bare.size();
+  }
+  if (line[at] == '(') return MaskExpression(line, at, copy);
+  const bool is_quoted_variable =
+      IsAnyOf(line[at], "\\\"'") && (IsUpperCaseName(name) || name.starts_with("--"));
+  const bool has_value = IsAnyOf(line[sign], "=:") || (line[sign] == ',' && is_quoted_variable);
+  return has_value ? MaskExpression(line, sign + 1, copy) : at;
+}
+
+std::string MaskNamedValues(std::string_view line, bool is_source) {
+  MaskedCopy copy(line);
+  for (size_t at = 0; at < line.size(); ++at) {
+    const std::string_view name = line.substr(at, EndOfWord(line, at, "_-") - at);
+    at += name.size();
+    if (IsSecretName(name)) at = MaskValueOf(name, line, at, is_source, copy);
+  }
+  return copy.Finish();
+}
+
+// Strings that are known by their looks.
+
+// A key switches between digits, small letters and capitals far more often than a name does.
+bool LooksRandom(std::string_view text) {
+  if (text.size() < kShortestToken || EndOfWord(text, 0, "_-+/=") < text.size()) return false;
+  size_t switches = 0;
+  for (size_t i = 1; i < text.size(); ++i) {
+    const char before = text[i - 1];
+    const char c = text[i];
+    if (!absl::ascii_isalnum(before) || !absl::ascii_isalnum(c)) continue;
+    if (absl::ascii_isdigit(before) != absl::ascii_isdigit(c) ||
+        (absl::ascii_islower(before) && absl::ascii_isupper(c))) {
+      ++switches;
+    }
+  }
+  const bool is_hex =
+      text.size() >= 32 && SkipAny(text, 0, "0123456789abcdefABCDEF-") == text.size();
+  return is_hex || 10 * switches >= 3 * text.size();
+}
+
+// The strings of a model's code are mostly plain words, dtypes, paths and dotted names.
+bool CouldBeAPassword(std::string_view text) {
+  if (text.size() < 7 || NextOf(text, 0, " ,{") < text.size() || text.find("://") != kNowhere ||
+      text.find(kMask) != kNowhere)
+    return false;
+  const bool is_dtype =
+      EndsInAny(text.substr(0, NextOf(text, 0, "123456789")), {"float", "int", "complex"});
+  const bool has_capitals = std::ranges::any_of(text.substr(1), absl::ascii_isupper);
+  if (NextOf(text, 0, "./") < text.size())
+    return text.size() >= 2 * kShortestToken && has_capitals && !text.starts_with('/');
+  if (IsUpperCaseName(text) && IsSecretName(text)) return false;
+  return !is_dtype && (std::ranges::any_of(text, absl::ascii_isdigit) ||
+                       (has_capitals && text.size() >= 12) || text.size() >= 2 * kShortestToken);
+}
+
+// Every quote is tried as the start of a string, since prose has apostrophes.
+std::string MaskSuspectStrings(std::string_view line, bool is_source) {
+  MaskedCopy copy(line);
+  for (size_t at = NextOf(line, 0, "\"'"); at < line.size(); at = NextOf(line, at + 1, "\"'")) {
+    const size_t end = NextOf(line, at + 1, "\"'\\");
+    const std::string_view contents = line.substr(at + 1, end - at - 1);
+    const bool is_between_strings = contents.empty() || IsAnyOf(contents[0], ")]}:,");
+    if (LooksRandom(contents) || (is_source && !is_between_strings && CouldBeAPassword(contents)))
+      copy.Mask(at + 1, end);
+  }
+  return copy.Finish();
+}
+
+std::string MaskLines(std::string_view text, bool is_all_source) {
+  if (text.empty()) return "";
+  const std::string known = MaskKnownTokens(MaskUrlPasswords(MaskVariables(text)));
+  std::string masked;
+  for (size_t at = 0; at < known.size();) {
+    const size_t end = NextOf(known, at, "\n");
+    const std::string_view line = std::string_view(known).substr(at, end - at);
+    // A traceback indents its source lines, also where a repr() has put it on one line.
+    const bool is_source =
+        is_all_source || line.starts_with("    ") || line.find("\\n    ") != kNowhere;
+    masked += MaskSuspectStrings(MaskNamedValues(line, is_source), is_source);
+    masked += known.substr(end, 1);
+    at = end + 1;
+  }
+  return masked;
+}
+
+}  // namespace
+
+std::string MaskOwnSecrets(std::string_view text) {
+  return MaskLines(text, /*is_all_source=*/false);
+}
+
+std::string MaskSourceLine(std::string_view line) {
+  return MaskLines(line, /*is_all_source=*/true);
+}
+
+std::string MaskUrlPasswords(std::string_view text) { return MaskQueries(MaskUserInfo(text)); }
 
 }  // namespace summaryd

@@ -1,4 +1,6 @@
-// Keeps secrets out of an exception's message, which is stored in the run and sent to receivers.
+// Keeps secrets out of a job's texts, which are stored in the run and sent to receivers. Each
+// function puts "***" in place of a secret. Mask a text before it is cut to length, since a part of
+// a secret is not recognized.
 #pragma once
 
 #include <string>
@@ -6,12 +8,18 @@
 
 namespace summaryd {
 
-// Replaces the password of each URL in `text` with "***". A long user name with no password is a
-// token, and is replaced too.
-std::string MaskUrlPasswords(std::string_view text);
-
-// Also replaces the value of each variable of this process whose name suggests a secret, such as
-// HF_TOKEN or AWS_SECRET_ACCESS_KEY.
+// Masks these in any text, such as an exception's message:
+// - the value of each variable of this process whose name suggests a secret, such as HF_TOKEN;
+// - the password of a URL, and every value in its query;
+// - a token of a well-known shape, and a quoted string that looks random;
+// - a value that is given a name such as `password` or `api_key`;
+// - what MaskSourceLine() does, in the source lines that a traceback quotes.
 std::string MaskOwnSecrets(std::string_view text);
+
+// For a line of source code. It also masks each string literal that could be a password.
+std::string MaskSourceLine(std::string_view line);
+
+// Masks only the passwords and queries of URLs. A long user name with no password is a token.
+std::string MaskUrlPasswords(std::string_view text);
 
 }  // namespace summaryd

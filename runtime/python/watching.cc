@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "absl/container/flat_hash_set.h"
+#include "runtime/base/secrets.h"
 #include "runtime/base/text.h"
 #include "runtime/python/binding.h"
 #include "runtime/watch/facts.h"
@@ -81,7 +82,7 @@ void AddCheck(Watcher& watcher, Trace& trace, nb::handle from, const Stats& stat
     watched.shape.push_back(size.value_or(-1));
   watched.op = TextOf(from.attr("op"), 200);
   watched.source = TextOf(from.attr("source"), 600);
-  watched.code = TextOf(from.attr("code"), 300);
+  watched.code = RepairUtf8(MaskSourceLine(TextOf(from.attr("code"), SIZE_MAX)), 300);
   watched.uncounted = flag("uncounted");
   watched.order = nb::cast<uint64_t>(from.attr("position"));
   watched.exchanged = flag("exchanged");
@@ -169,7 +170,7 @@ std::string Judge(Watcher& watcher, PythonWriter& writer, const Trace& trace, in
                         .updated = updated,
                         .attempt = writer.core->AttemptOfStep(number, !watcher.has_judged()),
                         .replay = static_cast<Replay>(replay),
-                        .note = TextOf(note, 600),
+                        .note = RepairUtf8(MaskOwnSecrets(TextOf(note, SIZE_MAX)), 600),
                         .sizes = {},
                         .dropped = {.for_damage = dropped.first, .for_spikes = dropped.second}};
   for (const auto& [loss, norm] : sizes)
