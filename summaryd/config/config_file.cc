@@ -6,12 +6,16 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <set>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
 #include "runtime/base/limits.h"
 #include "runtime/base/posix.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "summaryd/base/url.h"
+#include "summaryd/config/glob_advice.h"
 #include "summaryd/config/sections.h"
 
 namespace summaryd {
@@ -39,11 +43,11 @@ std::vector<std::string> Lines(const std::vector<Complaint>& complaints, const s
   std::multimap<uint32_t, std::string> by_line;
   for (const Complaint& complaint : complaints) by_line.emplace(complaint.line, complaint.text);
   std::vector<std::string> lines;
-  lines.reserve(complaints.size());
-  for (const auto& [line, text] : by_line)
-    lines.push_back(absl::StrFormat("%s:%d: %s", Printable(path, 600), line, text));
-  const auto repeats = std::ranges::unique(lines);
-  lines.erase(repeats.begin(), repeats.end());
+  std::set<std::pair<uint32_t, std::string_view>> seen;
+  for (const auto& [line, text] : by_line) {
+    if (seen.emplace(line, text).second)
+      lines.push_back(absl::StrFormat("%s:%d: %s", Printable(path, 600), line, text));
+  }
   return lines;
 }
 
@@ -55,7 +59,10 @@ bool Covers(const Rule& wide, const Rule& narrow) {
     const auto within = [&](const std::string& glob) { return AnyGlobMatches(outer, glob); };
     return inner.empty() ? AnyGlobMatches(outer, "") : std::ranges::all_of(inner, within);
   };
-  return wide.on == narrow.on && (narrow.kinds & ~wide.kinds & 7U) == 0 &&
+  // Quiet rules that name tensors apply side by side, unless one ignores its tensors.
+  const bool shares_its_tags = wide.on == v1::Incident::REASON_QUIET && !wide.tensors.empty() &&
+                               wide.severity != v1::Incident::SEVERITY_UNSPECIFIED;
+  return !shares_its_tags && wide.on == narrow.on && (narrow.kinds & ~wide.kinds & 7U) == 0 &&
          covers(wide.runs, narrow.runs) && covers(wide.tensors, narrow.tensors);
 }
 
@@ -73,6 +80,34 @@ void CheckNames(const std::vector<const Table*>& tables, std::string_view what) 
       table->Complain("name", "a name is 1 to 100 bytes of text on one line");
     }
   }
+}
+
+void WarnOfGlobs(const Table& table, std::string_view key, const std::vector<std::string>& globs,
+                 std::vector<Complaint>& warnings) {
+  for (const std::string& glob : globs) {
+    if (const std::string advice = AdviceOnGlob(glob); !advice.empty()) {
+      warnings.push_back({.line = table.LineOf(key),
+                          .text = absl::StrFormat("%s in %s %s", Quoted(glob), key, advice)});
+    }
+  }
+}
+
+// A Discord URL that ends in /slack takes Slack's format. One that ends in /github takes neither
+// service's, and nor does a trigger of a Slack workflow.
+Receiver::Type TypeOfWebhook(const std::string& text) {
+  const Url url = ParseHttpUrl(text).value_or(Url());
+  std::string host = absl::AsciiStrToLower(url.host);
+  if (host.ends_with('.')) host.pop_back();
+  if (AnyGlobMatches(std::vector<std::string>{"hooks.slack.com", "hooks.slack-gov.com"}, host))
+    return url.path.starts_with("/services/") ? Receiver::Type::kSlack : Receiver::Type::kWebhook;
+  const bool is_discord =
+      AnyGlobMatches(std::vector<std::string>{"discord.com", "*.discord.com", "discordapp.com",
+                                              "*.discordapp.com"},
+                     host) &&
+      AnyGlobMatches(std::vector<std::string>{"/api/webhooks/*", "/api/v*/webhooks/*"}, url.path);
+  const std::string path(absl::StripSuffix(url.path, "/"));
+  if (!is_discord || path.ends_with("/github")) return Receiver::Type::kWebhook;
+  return path.ends_with("/slack") ? Receiver::Type::kSlack : Receiver::Type::kDiscord;
 }
 
 }  // namespace
@@ -109,6 +144,8 @@ LoadedConfig ParseConfig(std::string_view text, const std::string& path,
   }
   for (size_t i = 0; i < rules.size(); ++i) {
     for (Rule& rule : ReadRules(*rules[i], i + 1, config)) {
+      WarnOfGlobs(*rules[i], "runs", rule.runs, warnings);
+      WarnOfGlobs(*rules[i], "tensors", rule.tensors, warnings);
       const auto wider = std::ranges::find_if(
           config.rules, [&](const Rule& earlier) { return Covers(earlier, rule); });
       if (wider != config.rules.end()) {
@@ -147,6 +184,7 @@ void AddDefaultWebhook(const std::string& url, Config& config) {
   if (url.empty() || known) return;
   Receiver& receiver = config.receivers.emplace_back();
   receiver.name = kDefaultWebhook;
+  receiver.type = TypeOfWebhook(url);
   receiver.url = url;
   receiver.repeat = config.repeat;
 }

@@ -57,6 +57,7 @@ std::string Explain(const toml::parse_error& error, const std::vector<std::strin
                           [&](const char* quote) { return absl::StrContains(line, quote); })) {
     return "this line has curly quotes; use straight ones";
   }
+  if (absl::StrContains(line, "\u00A0")) return "this line has a no-break space; use a plain one";
   const bool bare = absl::StrContains(line, "=") && line.find_first_of("\"'") == std::string::npos;
   return "this is not TOML: " + Printable(text) +
          (bare ? ". Text and durations go in double quotes" : "");

@@ -84,12 +84,24 @@ std::string WithoutSecrets(std::string text, const Receiver& receiver) {
   return text;
 }
 
-// The services' own short reasons: Slack's one word, or the "message" of a JSON object.
+// The text in which a JSON answer gives its reason. Discord and PagerDuty call it "message",
+// Telegram "description" and ntfy "error". Google Chat nests it in an "error" object.
+std::string ReasonIn(const Json& json) {
+  const auto error = json.find("error");
+  const Json& holder = error != json.end() && error->is_object() ? *error : json;
+  for (const char* key : {"message", "description", "error"}) {
+    if (const auto found = holder.find(key); found != holder.end() && found->is_string())
+      return found->get<std::string>();
+  }
+  return "";
+}
+
+// The services' own short reasons: Slack's one word, or that of a JSON object.
 std::string GistOf(const std::string& body, const Receiver& receiver) {
   const Json json = Json::parse(body, nullptr, /*allow_exceptions=*/false);
   std::string gist(absl::StripAsciiWhitespace(body));
-  if (json.is_object() && json.contains("message") && json["message"].is_string()) {
-    gist = json["message"].get<std::string>();
+  if (json.is_object()) {
+    gist = ReasonIn(json);
   } else if (!std::ranges::all_of(gist,
                                   [](char c) { return absl::ascii_islower(c) || c == '_'; })) {
     return "";

@@ -84,6 +84,7 @@ TEST(ConfigFileTest, NamesTheLineAndTheRemedy) {
            {.right = "\"1m30s\"", .wrong = "90", .line = 1, .says = R"(did you mean "90s"?)"},
            {.right = "\"1m30s\"", .wrong = "90s", .line = 1, .says = "go in double quotes"},
            {.right = "\"1m30s\"", .wrong = "“90s”", .line = 1, .says = "curly quotes"},
+           {.right = "wait =", .wrong = "wait\u00A0=", .line = 1, .says = "no-break space"},
            {.right = "\"webhook\"",
             .wrong = "\"slakc\"",
             .line = 4,
@@ -160,6 +161,58 @@ TEST(ConfigFileTest, WarnsOfARuleThatCanNeverMatch) {
       ParseConfig(R"(rule = [{runs = "a/*"}, {runs = "a/b", tensors = "x"}, {tensors = "x"}])", "f")
           .warnings,
       ElementsAre(HasSubstr(R"(rule "rule-2" never matches)")));
+}
+
+TEST(ConfigFileTest, WarnsOfAGlobThatLooksLikeSomethingElse) {
+  const auto warnings = [](const std::string& glob) {
+    return ParseConfig("[[rule]]\non = ['nonfinite', 'spike']\ntensors = '" + glob + "'", "f")
+        .warnings;
+  };
+  for (const char* glob : {"loss.*", ".*loss", ".*", "train/.*", "^loss$", "loss$", "fc[0-9]",
+                           "[Ll]oss", R"(layer\d+)", R"(a\.b)", "val/.+"}) {
+    EXPECT_THAT(warnings(glob), ElementsAre(AllOf(StartsWith("f:3: "), HasSubstr("regular"))))
+        << glob;
+  }
+  for (const char* glob : {"a|b", "(a|b)/loss", "{a,b}", "fc{1..3}", "a, b", "a,b", "[a, b]"})
+    EXPECT_THAT(warnings(glob), ElementsAre(HasSubstr("like a list"))) << glob;
+  for (const char* glob :
+       {"layers.*.weight", "model.layers.*", "*.bias", "*.attn.*", "encoder.?*", "*loss", "w[0]",
+        "h[-1]", "x[*]", "lr=0.1,bs=32/*", "|grad|", "AP@[0.5:0.95]", "acc (top 1, val)", "a+b"}) {
+    EXPECT_THAT(warnings(glob), ElementsAre()) << glob;
+  }
+  EXPECT_THAT(ParseConfig("rule = {runs = 'a|b'}", "f").warnings,
+              ElementsAre(HasSubstr("in runs")));
+}
+
+TEST(ConfigFileTest, TakesTensorsForQuietButNotForAnEnding) {
+  EXPECT_THAT(Parsed("rule = {on = 'quiet', tensors = 'loss'}").rules[0].tensors,
+              ElementsAre("loss"));
+  EXPECT_THAT(ParseConfig("rule = [{on = 'quiet', tensors = '*'}, {on = 'quiet'}]", "f").warnings,
+              ElementsAre());
+  EXPECT_EQ(Parsed("rule = {on = ['preempted', 'custom']}").rules.size(), 2);
+  EXPECT_THAT(ParseConfig("rule = {on = 'preempted', tensors = 'loss'}", "f").errors,
+              ElementsAre(HasSubstr("tensors needs on")));
+}
+
+TEST(ConfigFileTest, TheDefaultWebhookGetsItsServicesFormat) {
+  for (const auto& [url, type] : std::vector<std::pair<std::string, std::string>>{
+           {"https://hooks.slack.com/services/T/B/x", "slack"},
+           {"HTTPS://Hooks.Slack.com:443/services/T/B/x", "slack"},
+           {"https://hooks.slack-gov.com/services/T/B/x", "slack"},
+           {"https://discord.com/api/webhooks/1/x", "discord"},
+           {"https://discordapp.com/api/webhooks/1/x?thread_id=2", "discord"},
+           {"https://canary.discord.com/api/v10/webhooks/1/x/", "discord"},
+           {"https://discord.com/api/webhooks/1/x/slack", "slack"},
+           {"https://discord.com/api/webhooks/1/x/github", "webhook"},
+           {"https://hooks.slack.com/triggers/T/1/x", "webhook"},
+           {"https://hooks.slack.com/workflows/T/A/1/x", "webhook"},
+           {"https://hooks.slack.com.example/services/x", "webhook"},
+           {"https://notdiscord.com/api/webhooks/1/x", "webhook"},
+           {"http://127.0.0.1/hooks.slack.com/services/x", "webhook"}}) {
+    Config config;
+    AddDefaultWebhook(url, config);
+    EXPECT_EQ(WordOf(config.receivers.at(0).type), type) << url;
+  }
 }
 
 TEST(WordsTest, GlobsHaveOnlyStarAndQuestionMark) {
