@@ -43,6 +43,21 @@ struct FiniteMoment {
   double unix_seconds = 0;
 };
 
+// What Track() needs to notice that a bad tag's steps start again, as in the next fold or after a
+// rollback to a checkpoint.
+struct StepHistory {
+  std::optional<int64_t> first;
+  int64_t last_bad = 0;
+  int64_t highest = 0;  // From the latest bad value on.
+  int64_t last_bad_before_restart = 0;
+  uint32_t restarts = 0;
+  // The latest finite values in a row that went over earlier steps, and how many make a restart.
+  uint8_t values_back = 0;
+  uint8_t values_needed = 0;
+  bool left_bad = false;       // The value before those was bad.
+  bool has_restarted = false;  // The tag has recovered by a restart, and has not been bad since.
+};
+
 // What Track() remembers of one tag. The caller keeps it beside its own data on that
 // tag, so that a logging call needs one look-up.
 struct TagHealth {
@@ -62,13 +77,21 @@ struct TagHealth {
   double reported_unix_seconds = 0;
   uint32_t attempt = 0;  // The attempt in which the tag went bad.
   uint8_t kinds_seen = 0;
-  uint8_t recoveries = 0;
+  uint8_t recoveries = 0;  // How often its time to recover has doubled.
+  bool began_with_inf = false;
+  uint32_t ended_streaks = 0;
+  uint64_t longest_ended_streak = 0;  // Since the tag was last healthy.
+  StepHistory steps;
 };
 
 // A tag is healthy again after this many finite values in a row, over at least this long. The time
-// doubles with each relapse, so that a flapping tag does not keep notifying.
+// doubles with each recovery, up to about three weeks.
 inline constexpr uint64_t kRecoveryValues = 10;
 inline constexpr double kRecoverySeconds = 30;
+inline constexpr uint8_t kMaxDoublings = 16;
+// A tag that goes bad after this many recoveries is flapping. It must then stay finite for twice as
+// long as it just did, so that it stops notifying whatever its period.
+inline constexpr uint8_t kRecoveriesBeforeFlapping = 2;
 // Trouble that returns within this time of a recovery is a relapse, and no new start.
 inline constexpr double kRelapseSeconds = 15 * 60;
 // A tag that stays bad is reported at least this often, so that a new rule gets to see it.
@@ -78,10 +101,13 @@ inline constexpr uint64_t kMaxStreak = 100;
 
 // Adds a value to the tag's health, and returns a finding if the value is worth one. A million NaN
 // steps make a few hundred findings. `attempt` is the writer's present one.
+//
+// A finding is marked `restarted` if the tag's earlier trouble does not account for it. Either the
+// tag has recovered because its steps started again, or it was flapping and now stays bad.
 std::optional<Finding> Track(TagHealth& tag, const Reading& reading, int64_t step,
                              double unix_seconds, uint32_t attempt = 0);
 
-// The fast path of Track(), for a finite value of a healthy tag.
+// The fast path of Track(), for a finite value of a healthy tag that is not its first.
 inline void TrackFinite(TagHealth& tag, int64_t step, double value, double unix_seconds,
                         uint64_t order = LoggingOrder::Latest()) {
   if (tag.recent[(tag.finite_values - 1) % tag.recent.size()].step != step) {

@@ -15,14 +15,13 @@ namespace {
 
 using Tensor = v1::Incident::Tensor;
 
-// The daemon corrects a clock that is over 30 s off, so two hosts differ by less than this.
-constexpr double kClockErrorSeconds = 60;
 constexpr int kRecentValues = 8;
 
 bool WasFiniteAtTwoStepsAfter(const Tensor& tensor, int64_t step) {
   std::set<int64_t> later;
   for (const v1::Sample& sample : tensor.recent()) {
-    if (sample.step() > step) later.insert(sample.step());
+    // A step above that of the bad value is from before the steps started again.
+    if (sample.step() > step && sample.step() <= tensor.step()) later.insert(sample.step());
   }
   // A tag with many values a step has pushed its earlier steps out of `recent`.
   const bool one_step_fills_it = tensor.recent_size() == kRecentValues && !later.empty() &&
@@ -123,7 +122,8 @@ std::string FullName(const Tensor& tensor) {
 
 void AddName(v1::Incident& incident, const Tensor& tensor, bool is_loss) {
   // A tensor that arrives late but went bad first is the cause, and not the spread.
-  if (incident.diverged() && !RanBefore(tensor, incident.first())) return;
+  // A loss that only flaps is in order most of the time, so it accounts for no other tensor.
+  if (incident.diverged() && !incident.flapping() && !RanBefore(tensor, incident.first())) return;
   std::string name = FullName(tensor);
   if (std::ranges::find(incident.names(), name) != incident.names().end()) return;
   incident.set_name_count(incident.name_count() + 1);

@@ -10,6 +10,9 @@
 
 namespace summaryd {
 
+// The daemon corrects a clock that is over 30 s off, so two hosts differ by less than this.
+inline constexpr double kClockErrorSeconds = 60;
+
 // The same for all streams of one process.
 uint64_t ProcessOf(const v1::StreamHeader& stream);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/findings/tracker.h"
 #include "summaryd/alerts/grouping.h"
 #include "summaryd/alerts/incident.h"
 
@@ -15,17 +16,43 @@ constexpr int kMaxBadTags = 1000;
 // A tensor goes bad along with a recent incident or with none, so a search can stop this far back.
 constexpr size_t kJoinDepth = 32;
 
+Episode EpisodeOf(const v1::Finding& finding) {
+  const v1::Streak& streak =
+      finding.streaks().empty() ? v1::Streak::default_instance() : *finding.streaks().rbegin();
+  return {.restarted = finding.restarted(),
+          .occurrences = finding.occurrences(),
+          .streak = streak.length(),
+          .streak_order = streak.start_order()};
+}
+
+bool HasRecoveredTags(const Incident& incident, uint64_t stream_id) {
+  const Incident::Member* member = MemberOf(incident, stream_id);
+  return member != nullptr && !member->recovered_tags().empty();
+}
+
+// Whether an incident that holds the tensor began before the tensor's present streak. A tag that
+// is always logged at one step has no `finite_after_order`.
+bool BeganBeforeStreak(const Incident& holder, const Incident::Tensor& tensor,
+                       const Episode& episode) {
+  const uint64_t began = MemberOf(holder, tensor.stream_id())->began_order();
+  const uint64_t finite_after = tensor.timing().finite_after_order();
+  return finite_after != 0 ? began <= finite_after : began < episode.streak_order;
+}
+
 }  // namespace
 
 Incident* TensorIncidents::OnBadValue(const v1::StreamHeader& stream, const v1::Record& record,
                                       const Verdict& verdict) {
-  if (verdict.ignored()) return nullptr;
   const v1::Finding& finding = record.finding();
   const double seen = record.wall_time_unix_seconds();
   const bool excused = finding.inf_from_start();
   const uint64_t key = KeyOf(record);
   Incident::Tensor tensor = TensorOf(stream, record, verdict.streak);
-  Incident* incident = IncidentFor(stream, record, tensor, verdict);
+  const Episode episode = EpisodeOf(finding);
+  const bool leaves = Supersede(Incident::REASON_NONFINITE, key, tensor, episode);
+  if (verdict.ignored()) return nullptr;
+  Incident* holder = leaves ? nullptr : HolderOf(stream, Incident::REASON_NONFINITE, key);
+  Incident* incident = IncidentFor(stream, record, holder, tensor, verdict);
   if (incident == nullptr) {
     incident = RelapseOf(stream, Incident::REASON_NONFINITE, key, seen);
     if (incident != nullptr && incident->severity() != verdict.severity) incident = nullptr;
@@ -41,6 +68,7 @@ Incident* TensorIncidents::OnBadValue(const v1::StreamHeader& stream, const v1::
   };
   const auto before = standing();
   bool news = Activate(*incident, tensor, record.step(), seen);
+  NoteEpisode(*incident, key, tensor, episode);
   const bool worse = incident->excused() && !excused;
   incident->set_excused(incident->excused() && excused);
   news |= ledger_->ApplyVerdict(*incident, verdict);
@@ -74,10 +102,11 @@ Incident* TensorIncidents::OnBreach(const v1::StreamHeader& stream, const Breach
   Incident::Tensor tensor = WithOrigin(breach.tensor, stream, seen);
   // The daemon numbers these values itself, so only those of one stream are in logging order.
   tensor.set_process(stream.stream_id());
-  Incident* incident = HolderOf(stream, breach.reason, key);
+  const bool leaves = Supersede(breach.reason, key, tensor, breach.episode);
+  Incident* incident = leaves ? nullptr : HolderOf(stream, breach.reason, key);
   const bool held = incident != nullptr;
   if (incident == nullptr) {
-    incident = IncidentAlong(stream, tensor, [&](const Incident& other) {
+    incident = IncidentAlong(stream, key, tensor, [&](const Incident& other) {
       return other.reason() == breach.reason && !other.has_skip_share() &&
              other.rule() == breach.verdict.rule && ledger_->Concerns(other, stream);
     });
@@ -87,6 +116,7 @@ Incident* TensorIncidents::OnBreach(const v1::StreamHeader& stream, const Breach
     incident = &ledger_->Open(stream, breach.reason, sequence, tensor.step(), seen);
   note(*incident);
   bool news = Activate(*incident, tensor, tensor.step(), seen);
+  NoteEpisode(*incident, key, tensor, breach.episode);
   news |= ledger_->ApplyVerdict(*incident, breach.verdict);
   if (!held) {
     Hold(*incident, key, tensor);
@@ -136,11 +166,45 @@ bool TensorIncidents::HoldsBreachOf(const v1::StreamHeader& stream) const {
   }) != nullptr;
 }
 
+bool TensorIncidents::Supersede(Reason reason, uint64_t key, const Incident::Tensor& tensor,
+                                const Episode& episode) {
+  if (!episode.restarted) return false;
+  bool leaves = false;
+  for (Incident* earlier : index_->All(List::WithTensor(tensor.stream_id(), key))) {
+    if (earlier->reason() != reason) continue;
+    if (HoldsAsBad(*earlier, tensor.stream_id(), key)) {
+      leaves = earlier->severity() >= Incident::SEVERITY_WARNING &&
+               BeganBeforeStreak(*earlier, tensor, episode);
+      if (!leaves) continue;
+    }
+    if (!earlier->superseded()) index_->Edit(*earlier).set_superseded(true);
+  }
+  return leaves;
+}
+
+void TensorIncidents::NoteEpisode(Incident& incident, uint64_t key, const Incident::Tensor& tensor,
+                                  const Episode& episode) {
+  const Incident::Tensor& first = incident.has_first() ? incident.first() : tensor;
+  if (episode.streak == 0 || first.stream_id() != tensor.stream_id() ||
+      first.name() != tensor.name()) {
+    return;
+  }
+  const auto of_earlier_flaps = [&](const Incident* other) {
+    return other != &incident && other->reason() == incident.reason() && !other->superseded();
+  };
+  const uint64_t recoveries =
+      incident.relapses() +
+      std::ranges::count_if(index_->All(List::WithTensor(tensor.stream_id(), key)),
+                            of_earlier_flaps);
+  const bool has_come_back = recoveries >= kRecoveriesBeforeFlapping && episode.streak < kMaxStreak;
+  const bool flapping = has_come_back || 2 * episode.streak <= episode.occurrences;
+  if (flapping != incident.flapping()) index_->Edit(incident).set_flapping(flapping);
+}
+
 Incident* TensorIncidents::IncidentFor(const v1::StreamHeader& stream, const v1::Record& record,
-                                       const Incident::Tensor& tensor,
+                                       Incident* holder, const Incident::Tensor& tensor,
                                        const Verdict& verdict) const {
   const v1::Finding& finding = record.finding();
-  Incident* holder = HolderOf(stream, Incident::REASON_NONFINITE, KeyOf(record));
   if (verdict.severity == Incident::SEVERITY_INFO) {
     // A harmless value never joins an incident with damage, which it would keep from resolving.
     if (holder != nullptr) return holder;
@@ -156,13 +220,13 @@ Incident* TensorIncidents::IncidentFor(const v1::StreamHeader& stream, const v1:
   const auto of_this_attempt = [&](const Incident& other) {
     return other.attempt() == finding.attempt() || !other.has_first();
   };
-  Incident* cause = IncidentAlong(stream, tensor, [&](const Incident& other) {
+  Incident* cause = IncidentAlong(stream, KeyOf(record), tensor, [&](const Incident& other) {
     return of_this_attempt(other) && CanExplain(other, verdict.severity);
   });
   if (cause != nullptr || holder != nullptr) return cause != nullptr ? cause : holder;
   // A best_loss that starts at Inf causes nothing. A loss that starts at Inf has other bad tensors
   // within a step, and those join it.
-  return IncidentAlong(stream, tensor, [&](const Incident& other) {
+  return IncidentAlong(stream, KeyOf(record), tensor, [&](const Incident& other) {
     return of_this_attempt(other) && IsNonfinite(other) &&
            other.severity() >= Incident::SEVERITY_WARNING &&
            ((finding.inf_from_start() && other.excused()) ||
@@ -170,11 +234,14 @@ Incident* TensorIncidents::IncidentFor(const v1::StreamHeader& stream, const v1:
   });
 }
 
-Incident* TensorIncidents::IncidentAlong(const v1::StreamHeader& stream,
+Incident* TensorIncidents::IncidentAlong(const v1::StreamHeader& stream, uint64_t key,
                                          const Incident::Tensor& tensor, Predicate can_take) const {
   const auto fits = [&](const Incident& incident) {
-    return can_take(incident) && WentBadAlong(incident, tensor);
+    const bool is_past = incident.superseded() && (HasRecoveredTags(incident, stream.stream_id()) ||
+                                                   HoldsAsBad(incident, stream.stream_id(), key));
+    return !is_past && can_take(incident) && WentBadAlong(incident, tensor);
   };
+  if (Incident* found = IncidentLeftBehind(stream, tensor, fits)) return found;
   // The incident of an earlier writer of this process goes on, although that writer has ended.
   const auto goes_on_and_fits = [&](const Incident& incident) {
     return incident.state() != Incident::STATE_RESOLVED && fits(incident) &&
@@ -190,10 +257,34 @@ Incident* TensorIncidents::IncidentAlong(const v1::StreamHeader& stream,
   return ledger_->LatestOpen(List::OfJob(stream.job_id()), stream, fits, kJoinDepth);
 }
 
+Incident* TensorIncidents::IncidentLeftBehind(const v1::StreamHeader& stream,
+                                              const Incident::Tensor& tensor,
+                                              Predicate fits) const {
+  const auto is_left_behind = [&](const Incident& incident) {
+    if (incident.state() != Incident::STATE_RESOLVED)
+      return incident.superseded() && !incident.flapping();
+    return tensor.seen_unix_seconds() < incident.resolved_unix_seconds() + kClockErrorSeconds &&
+           AreNeighbours(tensor.step(), incident.step());
+  };
+  const auto all = index_->All(List::WithSeries(stream.job_id(), SeriesOf(tensor)));
+  Incident* earliest = nullptr;
+  for (Incident* incident : all.last(std::min(all.size(), kJoinDepth))) {
+    if (earliest != nullptr && earliest->opened_unix_seconds() <= incident->opened_unix_seconds())
+      continue;
+    if (incident->rank() != stream.rank() && is_left_behind(*incident) &&
+        !HasRecoveredTags(*incident, stream.stream_id()) && ledger_->Concerns(*incident, stream) &&
+        fits(*incident)) {
+      earliest = incident;
+    }
+  }
+  return earliest;
+}
+
 Incident* TensorIncidents::RelapseOf(const v1::StreamHeader& stream, Reason reason, uint64_t key,
                                      double unix_seconds) const {
   return index_->Latest(List::WithTensor(stream.stream_id(), key), [&](const Incident& incident) {
-    return incident.reason() == reason && CanRelapse(incident, unix_seconds);
+    return incident.reason() == reason && !incident.superseded() &&
+           CanRelapse(incident, unix_seconds);
   });
 }
 

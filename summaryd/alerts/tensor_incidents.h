@@ -34,11 +34,23 @@ class TensorIncidents {
   using List = IncidentIndex::List;
   using Predicate = IncidentIndex::Predicate;
 
+  // Marks the incidents of the tensor's earlier trouble as superseded. Returns whether the tensor
+  // must leave the incident that holds it.
+  bool Supersede(Reason reason, uint64_t key, const v1::Incident::Tensor& tensor,
+                 const Episode& episode);
+  // Keeps the incident's `flapping` up to date.
+  void NoteEpisode(v1::Incident& incident, uint64_t key, const v1::Incident::Tensor& tensor,
+                   const Episode& episode);
   v1::Incident* IncidentFor(const v1::StreamHeader& stream, const v1::Record& record,
-                            const v1::Incident::Tensor& tensor, const Verdict& verdict) const;
+                            v1::Incident* holder, const v1::Incident::Tensor& tensor,
+                            const Verdict& verdict) const;
   // The unresolved incident that `can_take` the tensor, and that the tensor went bad along with.
-  v1::Incident* IncidentAlong(const v1::StreamHeader& stream, const v1::Incident::Tensor& tensor,
-                              Predicate can_take) const;
+  v1::Incident* IncidentAlong(const v1::StreamHeader& stream, uint64_t key,
+                              const v1::Incident::Tensor& tensor, Predicate can_take) const;
+  // The earliest incident that `fits` a late rank's tensor, although another rank has left that
+  // incident behind and gone on to its next fold.
+  v1::Incident* IncidentLeftBehind(const v1::StreamHeader& stream,
+                                   const v1::Incident::Tensor& tensor, Predicate fits) const;
   // The resolved incident that the tensor makes fire again, if any.
   v1::Incident* RelapseOf(const v1::StreamHeader& stream, Reason reason, uint64_t key,
                           double unix_seconds) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "runtime/base/limits.h"
@@ -100,12 +101,17 @@ void ValueMonitor::Observe(const v1::Record& record, OnBreach on_breach) {
     const std::optional<Finding> finding = Track(check.health, Reading::Of(complaint ? NAN : value),
                                                  record.step(), record.wall_time_unix_seconds());
     if (finding && finding->recovered) on_breach(Recovery(reason, record.tag()));
+    check.restarted |= finding && finding->restarted;
     if (!finding || !complaint || finding->streaks.back().length < check.rule->in_a_row) continue;
 
     Breach breach = {.reason = reason,
                      .recovered = false,
                      .verdict = VerdictOf(check.rule, Incident::SEVERITY_WARNING),
-                     .tensor = {}};
+                     .tensor = {},
+                     .episode = {.restarted = std::exchange(check.restarted, false),
+                                 .occurrences = finding->occurrences,
+                                 .streak = finding->streaks.back().length,
+                                 .streak_order = finding->streaks.back().start_order}};
     breach.tensor.set_name(record.tag());
     breach.tensor.set_step(record.step());
     breach.tensor.mutable_counts()->set_size(

@@ -15,12 +15,21 @@
 
 namespace summaryd {
 
+// Where a bad value stands in its tag's trouble. A watch's stall leaves all of it unset.
+struct Episode {
+  bool restarted = false;  // These two are as in Finding.
+  uint64_t occurrences = 0;
+  uint64_t streak = 0;  // The bad values in a row, and the order number of the first.
+  uint64_t streak_order = 0;
+};
+
 // A tag is out of its bound or has spiked, or is in order again.
 struct Breach {
   Reason reason;
   bool recovered;
   Verdict verdict;
   v1::Incident::Tensor tensor;  // Its name, step, counts, value, complaint and recent values.
+  Episode episode = {};         // NOLINT(readability-redundant-member-init): a recovery has none
 };
 
 // Applies the `bound` and `spike` rules to one stream's values. Not thread-safe.
@@ -54,6 +63,7 @@ class ValueMonitor {
     TagHealth health;
     std::optional<SpikeDetector> spikes;  // Set if `rule` is a spike rule.
     uint64_t spikes_in_a_row = 0;
+    bool restarted = false;  // A finding said so, and the rule has yet to count a breach.
   };
   using Checks = std::vector<std::pair<Reason, Check>>;
 

@@ -35,6 +35,16 @@ bool IsFor(const Receiver& receiver, const Incident& incident) {
   return is_named || (by_default && !pages);
 }
 
+// The seconds from a receiver's last message to its next reminder. Zero: there is none.
+double ReminderGap(const Receiver& receiver, const Incident& incident,
+                   const Incident::Delivery& told) {
+  if (receiver.type == Receiver::Type::kAlertmanager) return Seconds(kAlertmanagerRenewal);
+  if (!incident.flapping() || receiver.repeat == Duration()) return Seconds(receiver.repeat);
+  if (incident.superseded()) return 0;
+  // Waiting for as long as the receiver has known of the incident doubles the gap each time.
+  return std::max(Seconds(receiver.repeat), told.told_unix_seconds() - told.paged_unix_seconds());
+}
+
 Event EventNamed(const std::string& word) {
   for (const Event event :
        {Event::kEscalated, Event::kRepeated, Event::kResolved, Event::kUpdated}) {
@@ -90,10 +100,9 @@ std::optional<PendingNotification> PendingFor(const Receiver& receiver, const In
                    .due_unix_seconds =
                        alertmanager ? told.paged_unix_seconds() + Seconds(receiver.hold) : 0});
   }
-  const Duration period = alertmanager ? kAlertmanagerRenewal : receiver.repeat;
-  if (incident.state() == Incident::STATE_FIRING && live && period != Duration())
-    all.push_back({.event = Event::kRepeated,
-                   .due_unix_seconds = told.told_unix_seconds() + Seconds(period)});
+  const double gap = ReminderGap(receiver, incident, told);
+  if (incident.state() == Incident::STATE_FIRING && live && gap > 0)
+    all.push_back({.event = Event::kRepeated, .due_unix_seconds = told.told_unix_seconds() + gap});
   if (told.has_unfinished())
     all.push_back({.event = EventNamed(told.unfinished().event()), .is_unfinished_mail = true});
   if (all.empty()) return std::nullopt;

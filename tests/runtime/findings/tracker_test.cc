@@ -57,8 +57,29 @@ TEST_F(TrackerTest, ALastingTagIsReportedEachMinuteAndWhenAKindIsGone) {
   EXPECT_GT(Log(loss_, -INFINITY, 90).occurrences, 0);
 }
 
-TEST_F(TrackerTest, TheHoldDoublesOnlyForARelapse) {
-  for (int start = 0; start < 20 * 3600; start += 3600) {
+TEST_F(TrackerTest, AFlappingTagMustStayFiniteForTwiceItsGap) {
+  for (const int start : {0, 3600}) {
+    Log(loss_, NAN, start);
+    for (int i = 0; i < 9; ++i) Log(loss_, 1, start);
+    ASSERT_TRUE(Log(loss_, 1, start + 60).recovered) << start;
+  }
+  Log(loss_, NAN, 7200);
+  for (int i = 0; i < 20; ++i) EXPECT_FALSE(Log(loss_, 1, 7200 + 7200).recovered);
+  EXPECT_TRUE(Log(loss_, 1, 7200 + 7680).recovered);
+}
+
+TEST_F(TrackerTest, AWatchStartsAgainAtAnyEarlierStep) {
+  const Reading finite = {.counts = {}, .value = 1, .scalar = false, .order = 1};
+  for (int step = 0; step < 20; ++step) Track(loss_, finite, step, 0);
+  Track(loss_, Reading::Of(NAN), 20, 0);
+  EXPECT_TRUE(Track(loss_, finite, 2, 0).value_or(Finding()).recovered);
+  const Finding onset = Track(loss_, Reading::Of(NAN), 3, 0).value_or(Finding());
+  EXPECT_TRUE(onset.restarted);
+  EXPECT_EQ(onset.recent.size(), 1);
+}
+
+TEST_F(TrackerTest, AHealthyWeekResetsTheHold) {
+  for (int start = 0; start < 20 * 8 * 86400; start += 8 * 86400) {
     Log(loss_, NAN, start);
     for (int i = 0; i < 9; ++i) Log(loss_, 1, start);
     ASSERT_TRUE(Log(loss_, 1, start + 30).recovered) << start;

@@ -1,0 +1,21 @@
+"""One writer whose steps start again."""
+
+import pytest
+
+
+def opened(webhook):
+    return [post["step"] for post in webhook.posts if post["state"] == "firing"]
+
+
+@pytest.mark.parametrize("call", ["add_scalar('loss', value", "add_histogram('w', [1, value]"])
+def test_each_fold_that_diverges_is_told(box, folder, webhook, call):
+    box.run(f"""
+        w = summaryd.SummaryWriter("run")
+        for bad in [20, 500, 1]:
+            for step in range(bad + 3):
+                value = float("nan") if step >= bad else 1.0
+                w.{call}, step)
+    """)
+    assert sorted(opened(webhook)) == [1, 20, 500]
+    found = [(alert["step"], alert["state"]) for alert in box.alerts(folder)]
+    assert found == [(20, "resolved"), (500, "resolved"), (1, "ended")]
