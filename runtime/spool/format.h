@@ -64,6 +64,24 @@ class SharedText {
   std::array<char, kCapacity> bytes_;
 };
 
+// The latest signal with which a scheduler may have announced the job's end.
+struct Notice {
+  std::atomic<uint32_t> signal;        // 0 if there has been none.
+  std::atomic<uint32_t> follows_peer;  // The launcher sent it because another rank had ended.
+  std::atomic<double> unix_seconds;
+};
+
+// The out-of-memory kills in a job's cgroup. The writer sets it up, and the Shipper goes on.
+struct OomKills {
+  enum Verdict : uint8_t { kUnread, kSame, kRose };
+
+  SharedText<512> file;            // The file that counts them. Empty if there is none.
+  std::atomic<uint64_t> outlived;  // The count of those that did not end the job.
+  std::atomic<uint64_t> last_read;
+  std::atomic<double> read_unix_seconds;
+  std::atomic<uint64_t> verdict;  // Whether there were more at the stream's end.
+};
+
 // A stream's "control" file, mapped by its writer and its Shipper.
 struct StreamControl {
   static constexpr std::string_view kMagic = "smrydctl";
@@ -112,8 +130,15 @@ struct StreamControl {
   std::atomic<uint32_t> status_is_unwanted;
   // Set by the Shipper: a try that began after the stream's end has failed.
   std::atomic<uint32_t> last_try_failed;
+  // Set by the writer's signal handler, with the last step and data frame of that moment.
+  Notice notice;
+  std::atomic<int64_t> step_at_notice;
+  std::atomic<uint64_t> sequence_at_notice;
+  // Set before `closed`: the process is dying of the notice's signal, and `exit` is not set.
+  std::atomic<uint64_t> ended_by_signal;
+  OomKills oom_kills;
 };
-static_assert(sizeof(StreamControl) == 2776, "the layout is part of the format");
+static_assert(sizeof(StreamControl) == 3368, "the layout is part of the format");
 
 // Sets up a zeroed control block.
 void InitializeControl(StreamControl& control, bool death_is_normal);

@@ -7,8 +7,6 @@
 #include "absl/strings/str_cat.h"
 #include "runtime/base/limits.h"
 #include "runtime/base/posix.h"
-#include "runtime/spool/format.h"
-#include "runtime/spool/shared_memory.h"
 
 namespace summaryd::spool {
 
@@ -24,21 +22,26 @@ void AddToRoster(const std::string& stream_path) {
     std::filesystem::create_hard_link(stream / name, entry / name, ignored);
 }
 
+bool AddSuccessToRoster() {
+  const std::optional<std::string> roster = GetEnv(kRosterVariable);
+  return roster &&
+         OpenRegularFile(absl::StrCat(*roster, "/success-", getpid()), O_WRONLY | O_CREAT).ok();
+}
+
+bool HasSucceeded(const std::string& folder, uint32_t pid) {
+  return access(absl::StrCat(folder, "/success-", pid).c_str(), F_OK) == 0;
+}
+
 std::vector<RosterEntry> ReadRoster(const std::string& folder) {
   std::vector<RosterEntry> entries;
   for (const std::string& name : ListDirectory(folder).value_or(std::vector<std::string>())) {
     const std::string path = absl::StrCat(folder, "/", name);
     const std::string header = ReadSmallFile(path + "/header", kMiB).value_or("");
     const std::optional<Preamble> preamble = ParsePreamble(header);
-    const absl::StatusOr<Mapping> mapping =
-        Mapping::Reserve(path + "/control", 0, sizeof(StreamControl));
+    absl::StatusOr<Mapping> mapping = Mapping::Reserve(path + "/control", 0, sizeof(StreamControl));
     if (!preamble || !mapping.ok()) continue;
-    const auto& control = mapping->As<StreamControl>();
-    entries.push_back({.header = std::string(preamble->stream_header),
-                       .last_step = control.last_step,
-                       .alive_unix_seconds = control.alive_unix_seconds,
-                       .died = control.closed != 1 && control.death_is_normal == 0,
-                       .exit = control.closed == 1 ? control.exit.Load() : ""});
+    entries.push_back(
+        {.header = std::string(preamble->stream_header), .mapping = *std::move(mapping)});
   }
   return entries;
 }

@@ -6,6 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "runtime/spool/format.h"
+#include "runtime/spool/shared_memory.h"
+
 namespace summaryd::spool {
 
 // Names the roster's folder, which is in the spool. No part of the public surface.
@@ -14,12 +17,16 @@ inline constexpr const char* kRosterVariable = "_SUMMARYD_ROSTER";
 // Does nothing unless this process is under `summaryd run`.
 void AddToRoster(const std::string& stream_path);
 
+// Notes that this process is exiting with status 0. Returns false if no `summaryd run` will read
+// that.
+bool AddSuccessToRoster();
+bool HasSucceeded(const std::string& folder, uint32_t pid);
+
 struct RosterEntry {
+  StreamControl& control() const { return mapping.As<StreamControl>(); }
+
   std::string header;  // A summaryd.v1.StreamHeader.
-  int64_t last_step = 0;
-  double alive_unix_seconds = 0;
-  bool died = false;
-  std::string exit;  // A summaryd.v1.Exit.
+  Mapping mapping;
 };
 
 std::vector<RosterEntry> ReadRoster(const std::string& folder);

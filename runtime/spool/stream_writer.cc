@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "runtime/base/cgroup.h"
 #include "runtime/base/checksum.h"
 #include "runtime/base/status.h"
 #include "runtime/spool/root.h"
@@ -52,6 +53,9 @@ absl::Status StreamWriter::MakeFiles(bool death_is_normal) {
   stream_.control = &control_.As<StreamControl>();
   InitializeControl(control(), death_is_normal);
   control().alive_unix_seconds = UnixSeconds();
+  OomKills& kills = control().oom_kills;
+  kills.file.Store(FindOomKillFile());
+  kills.outlived = kills.last_read = ReadOomKills(kills.file.Load()).value_or(0);
   SUMMARYD_ASSIGN_OR_RETURN(alive_, OpenRegularFile(control_path, O_RDWR));
   SUMMARYD_RETURN_IF_ERROR(TryLockByte(alive_, 0, LockKind::kExclusive).status());
 

@@ -275,6 +275,18 @@ std::string EncodeEarlyEnd() {
   return bytes;
 }
 
+std::string EncodePreemption(uint32_t notice_signal) {
+  std::string bytes = EncodeEarlyEnd();
+  pbf_writer(bytes).add_uint32(7, notice_signal);
+  return bytes;
+}
+
+std::string EncodeEndBeforeStatus() {
+  std::string bytes;
+  pbf_writer(bytes).add_bool(9, true);
+  return bytes;
+}
+
 std::string WithAttempt(std::string exit, uint32_t attempt) {
   pbf_writer(exit).add_uint32(5, attempt);
   return exit;
@@ -303,6 +315,7 @@ std::string EncodeStreamHeader(const StreamHeader& header) {
   AddBytes(message, 18, header.credentials);
   message.add_bool(19, header.has_ranks);
   AddBytes(message, 23, header.scheduler_job);
+  if (header.scheduler_restarts != 0) message.add_uint32(24, header.scheduler_restarts);
   return bytes;
 }
 

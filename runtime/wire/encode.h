@@ -61,6 +61,10 @@ std::string EncodeMagnitudes(const Magnitudes& row, double unix_seconds);
 std::string EncodeFailure(std::string_view type, std::string_view message, std::string_view source);
 // An Exit that is normal, and cut short.
 std::string EncodeEarlyEnd();
+// The same, after that signal from a scheduler.
+std::string EncodePreemption(uint32_t notice_signal);
+// An Exit that is normal, of a process whose exit status is not known yet.
+std::string EncodeEndBeforeStatus();
 // Sets the attempt of an Exit.
 std::string WithAttempt(std::string exit, uint32_t attempt);
 

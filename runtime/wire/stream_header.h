@@ -27,6 +27,7 @@ struct StreamHeader {
   std::string credentials;
   bool has_ranks = false;
   std::string scheduler_job;
+  uint32_t scheduler_restarts = 0;
 };
 
 }  // namespace summaryd

@@ -43,14 +43,11 @@ void OnTerminate() {
 }
 
 void OnInterrupt(int number) {
-  Process::Get().ExcuseFromSignalHandler();
+  Process::Get().open_streams().Excuse();
   // A handler that was installed later may call this one. It then decides what happens.
   struct sigaction current{};
   sigaction(number, nullptr, &current);
-  if (HandlerBehind(current) != OnInterrupt) return;
-  current.sa_handler = SIG_DFL;
-  sigaction(number, &current, nullptr);
-  static_cast<void>(std::raise(number));
+  if (HandlerBehind(current) == OnInterrupt) DieOfSignal(number);
 }
 
 }  // namespace

@@ -164,6 +164,8 @@ absl::StatusOr<Destination> ResolveDestination(const WriterOptions& options) {
   header.started_unix_seconds = UnixSeconds();
   header.user = UserName(geteuid());
   header.host = HostName();
+  header.scheduler_job = SchedulerJobFromEnvironment();
+  header.scheduler_restarts = SchedulerRestartsFromEnvironment();
   return destination;
 }
 

@@ -108,6 +108,23 @@ std::string LaunchSignature() {
   return signature.empty() ? GetEnv("_SUMMARYD_COORDINATOR").value_or("") : signature;
 }
 
+std::string FindSchedulerJob() {
+  const std::optional<std::string> array = GetEnv("SLURM_ARRAY_JOB_ID");
+  if (const auto task = GetEnv("SLURM_ARRAY_TASK_ID"); array && task) return *array + "_" + *task;
+  if (const auto job = GetEnv("LSB_JOBID"); job && EnvNumber("LSB_JOBINDEX") > 0U)
+    return absl::StrCat(*job, "[", *EnvNumber("LSB_JOBINDEX"), "]");
+  for (const char* name : {"SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID",
+                           "OAR_JOB_ID", "COBALT_JOBID", "PJM_JOBID", "AWS_BATCH_JOB_ID",
+                           "TRAINING_JOB_NAME", "CLOUD_ML_JOB_ID", "AZUREML_RUN_ID"}) {
+    if (const auto job = GetEnv(name)) return *job;
+  }
+  // Many other programs set JOB_ID too.
+  const std::optional<std::string> job = GetEnv("JOB_ID");
+  if (!job || !(GetEnv("SGE_ROOT") || GetEnv("SGE_TASK_ID") || GetEnv("SGE_O_HOST"))) return "";
+  const std::optional<uint32_t> task = EnvNumber("SGE_TASK_ID");
+  return task ? absl::StrCat(*job, ".", *task) : *job;
+}
+
 bool IsLive(const std::string& root, uint64_t job_id) {
   const auto job = spool::JobDir::Open(spool::JobPath(root, job_id));
   return job.ok() && (*job)->HasWriters();
@@ -127,6 +144,10 @@ std::optional<uint32_t> RankFromEnvironment() {
   if (const auto rank = RankOnNode()) return rank;
   return EnvNumber("JOB_COMPLETION_INDEX");
 }
+
+std::string SchedulerJobFromEnvironment() { return RepairUtf8(FindSchedulerJob(), 100); }
+
+uint32_t SchedulerRestartsFromEnvironment() { return EnvNumber("SLURM_RESTART_COUNT").value_or(0); }
 
 uint64_t FindJobId(const std::string& root, bool is_rank) {
   std::vector<std::string> lineage;  // This process, its parent, and so on.

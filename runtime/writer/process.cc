@@ -9,15 +9,36 @@
 
 #include "absl/strings/str_cat.h"
 #include "runtime/base/checksum.h"
+#include "runtime/base/command_line.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/numerics/default_buckets.h"
 #include "runtime/spool/root.h"
+#include "runtime/spool/roster.h"
 #include "runtime/wire/encode.h"
 #include "runtime/writer/identity.h"
 #include "runtime/writer/stop_signals.h"
 
 namespace summaryd {
+namespace {
+
+using spool::Ending;
+
+// A failure this soon after a close() may have the same cause.
+constexpr double kSameEndSeconds = 30;
+
+std::string KeyOfRun(const StreamHeader& header) {
+  return absl::StrCat(header.address, "\n", header.address.empty() ? header.log_dir : header.run,
+                      "\n", header.rank);
+}
+
+// Only a rule asks to hear of a finish, and only rank 0 finishes a run.
+bool MayBeToldAsFinished(const StreamHeader& header) {
+  return header.rank == 0 && header.subrun.empty() &&
+         (!header.address.empty() || !header.config.empty());
+}
+
+}  // namespace
 
 Process& Process::Get() {
   // Never destroyed: writers with static storage may outlive any destructor.
@@ -55,9 +76,7 @@ void Process::Add(Member* writer, const StreamHeader& header) {
 void Process::Remove(Member* writer) { std::erase(writers_, writer); }
 
 Attempts& Process::AttemptsAt(const StreamHeader& header) {
-  Attempts& attempts = attempts_[absl::StrCat(header.address, "\n",
-                                              header.address.empty() ? header.log_dir : header.run,
-                                              "\n", header.rank)];
+  Attempts& attempts = attempts_[KeyOfRun(header)];
   // A run may have a thousand sub-runs, so opening one must not scan every writer.
   if (!header.subrun.empty()) return attempts;
   for (const Member* writer : writers_) writer->ShareLastSteps(attempts);
@@ -87,7 +106,7 @@ absl::StatusOr<std::shared_ptr<OpenStream>> Process::StartStreamIn(const std::st
   stream->run = destination.header.run;
   stream->address = destination.header.address;
   stream->exit_wait = destination.exit_wait;
-  stream->stop_signals_at_start = StopSignalCount();
+  stream->stop_signals_at_start = InterruptCount();
   stream->link = link_.lock();
   if (!stream->link || stream->link->root() != root || stream->link->dir()->Removed()) {
     SUMMARYD_ASSIGN_OR_RETURN(stream->link, JobLink::Open(root, destination));
@@ -102,7 +121,7 @@ absl::StatusOr<std::shared_ptr<OpenStream>> Process::StartStreamIn(const std::st
       spool::StreamWriter::Create(stream->link->dir(), header.stream_id, EncodeStreamHeader(header),
                                   ending_is_excused_ || finishing_since_));
   link_ = stream->link;
-  ReplaceOpenControl(nullptr, &stream->writer->control());
+  open_streams_.Add(stream->writer->control());
   stream->link->Follow(header.attempt_id);
   stream->link->SuperviseHelper();
   return stream;
@@ -110,15 +129,52 @@ absl::StatusOr<std::shared_ptr<OpenStream>> Process::StartStreamIn(const std::st
 
 void Process::CloseStream(std::shared_ptr<OpenStream> stream, const Destination& destination,
                           std::string_view exit) {
-  ReplaceOpenControl(&stream->writer->control(), nullptr);
-  const bool is_early = stream->is_cut_short || cut_short_ || !stops_.empty() ||
-                        StopSignalCount() != stream->stop_signals_at_start;
-  stream->writer->Close(exit.empty() && is_early ? EncodeEarlyEnd() : exit);
+  open_streams_.Remove(stream->writer->control());
+  stream->writer->Close(exit.empty() ? ExitAtClose(stream, destination) : exit);
   last_closed_ = {{.destination = destination, .step = stream->writer->control().last_step}};
+  closed_unix_seconds_ = UnixSeconds();
+  oom_kills_outlived_ = stream->writer->control().oom_kills.outlived;
   closed_.push_back(std::move(stream));
 }
 
+std::string Process::ExitAtClose(const std::shared_ptr<OpenStream>& stream,
+                                 const Destination& destination) {
+  const StreamHeader& header = destination.header;
+  if (header.subrun.empty()) awaiting_status_.erase(KeyOfRun(header));
+  // The job may yet fail, so this takes only a notice that would explain a failure too.
+  const uint32_t notice = ending_is_excused_ ? 0 : open_streams_.NoticeBehind(Ending::kError);
+  last_closed_as_preempted_ = notice != 0;
+  if (notice != 0) return EncodePreemption(notice);
+  if (stream->is_cut_short || cut_short_ || !stops_.empty() ||
+      InterruptCount() != stream->stop_signals_at_start ||
+      open_streams_.NoticeBehind(Ending::kSuccess) != 0) {
+    return EncodeEarlyEnd();
+  }
+  // A notebook kernel or a forked child has no status to report, so its close() is the finish.
+  if (ending_is_excused_ || !MayBeToldAsFinished(header)) return "";
+  awaiting_status_[KeyOfRun(header)] = {
+      .run = {.destination = destination, .step = stream->writer->control().last_step},
+      .stream = stream};
+  return EncodeEndBeforeStatus();
+}
+
+absl::Status Process::SendExit(const Destination& destination, int64_t step, std::string_view exit,
+                               absl::FunctionRef<void(spool::StreamControl&)> prepare) {
+  SUMMARYD_ASSIGN_OR_RETURN(std::shared_ptr<OpenStream> stream, StartStream(destination));
+  spool::StreamControl& control = stream->writer->control();
+  open_streams_.Remove(control);
+  control.last_step = step;
+  prepare(control);
+  stream->writer->Close(exit);
+  closed_.push_back(std::move(stream));
+  return absl::OkStatus();
+}
+
 void Process::Prune() {
+  std::erase_if(awaiting_status_, [](const auto& awaiting) {
+    const std::shared_ptr<OpenStream> stream = awaiting.second.stream.lock();
+    return stream && stream->writer->control().status_is_unwanted != 0;
+  });
   std::erase_if(closed_, [](const std::shared_ptr<OpenStream>& stream) {
     if (stream->writer->control().delivered == 0) return false;
     stream->link->PrintNotices();
@@ -126,55 +182,84 @@ void Process::Prune() {
   });
 }
 
-void Process::ReplaceOpenControl(spool::StreamControl* from, spool::StreamControl* to) {
-  for (std::atomic<spool::StreamControl*>& slot : open_controls_) {
-    spool::StreamControl* expected = from;
-    if (slot.compare_exchange_strong(expected, to)) return;
-  }
-}
-
 void Process::ExcuseEnding() {
   const WritersLock lock;
   ending_is_excused_ = true;
-  ExcuseFromSignalHandler();
+  open_streams_.Excuse();
 }
 
-void Process::ExcuseFromSignalHandler() {
-  for (const std::atomic<spool::StreamControl*>& slot : open_controls_) {
-    if (spool::StreamControl* control = slot) control->death_is_normal = 1;
-  }
+void Process::ReportEnd(const std::string& exit) {
+  if (std::exchange(ending_is_excused_, true)) return;
+  awaiting_status_.clear();
+  cut_short_ = true;
+  bool reported = false;
+  for (Member* writer : writers_) reported |= writer->EndStream(exit);
+  if (reported) return;
+  // A worker that is killed for lack of memory often makes the job close its writer and then fail.
+  const auto count_from_close = [&](spool::StreamControl& control) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    if (UnixSeconds() < closed_unix_seconds_ + kSameEndSeconds)
+      control.oom_kills.outlived = control.oom_kills.last_read = oom_kills_outlived_;
+  };
+  for (const LastClosed& last : std::exchange(last_closed_, {}))
+    SendExit(last.destination, last.step, exit, count_from_close).IgnoreError();
 }
 
 void Process::Fail(std::string_view type, std::string_view message, std::string_view source) {
   if (WritersLock::Reentered()) return;
   const WritersLock lock;
-  if (std::exchange(ending_is_excused_, true)) return;
-  const std::string exit = EncodeFailure(type, message, source);
-  bool reported = false;
-  for (Member* writer : writers_) reported |= writer->EndStream(exit);
-  if (reported) return;
-  for (const LastClosed& last : std::exchange(last_closed_, {})) {
-    if (const auto stream = StartStream(last.destination); stream.ok()) {
-      (*stream)->writer->control().last_step = last.step;
-      CloseStream(*stream, last.destination, exit);
-    }
+  const uint32_t notice = open_streams_.NoticeBehind(Ending::kError);
+  ReportEnd(
+      notice != 0
+          ? EncodePreemption(notice)
+          : EncodeFailure(type, MaskArguments(message, ReadWords("/proc/self/cmdline")), source));
+}
+
+void Process::ReportStatus(int status) {
+  // A shell gives 128 and the signal's number for a command that a signal ended, and handlers and
+  // launchers follow that custom.
+  uint32_t notice =
+      open_streams_.NoticeBehind(status == 0 ? Ending::kSuccess : Ending::kOtherStatus);
+  const bool names_notice =
+      status == 128 + SIGTERM ||
+      (status > 128 && std::cmp_equal(status - 128, open_streams_.last_signal()));
+  if (names_notice) notice = status - 128;
+  // A job that Ctrl-C or a rule asked to end may choose any status.
+  const bool was_asked = status == 128 + SIGINT || InterruptCount() > 0 || !stops_.empty();
+  if (notice != 0) {
+    if (last_closed_as_preempted_) last_closed_.clear();
+    ReportEnd(EncodePreemption(notice));
+  } else if (status != 0 && !was_asked) {
+    ReportEnd(EncodeFailure(absl::StrCat("exit status ", status), "", ""));
+  }
+  if (status != 0) {
+    cut_short_ = true;
+    return;
+  }
+  for (Member* writer : writers_) writer->EndStream("");
+  Prune();
+  // Under `summaryd run`, the status that counts is the whole command's.
+  if (awaiting_status_.empty() || spool::AddSuccessToRoster()) return;
+  for (const auto& [key, awaiting] : std::exchange(awaiting_status_, {})) {
+    // If a wait for the run's data has given up, another wait would only repeat its warning.
+    const std::shared_ptr<OpenStream> data = awaiting.stream.lock();
+    const bool gave_up = data && data->awaited && data->writer->control().delivered == 0;
+    if (SendExit(awaiting.run.destination, awaiting.run.step, "").ok())
+      closed_.back()->awaited = gave_up;
   }
 }
 
 void Process::OnExit(int status) {
-  // A shell gives 130 for a command that Ctrl-C ended, and launchers pass that on.
-  bool failed = status != 0 && status != 128 + SIGINT && StopSignalCount() == 0;
-  if (failed && !WritersLock::Reentered()) {
+  if (!WritersLock::Reentered()) {
     const WritersLock lock;
-    failed = stops_.empty();  // A job that a rule asked to end may choose any status.
+    ReportStatus(status);
   }
-  if (failed) Fail(absl::StrCat("exit status ", status), "", "");
   Finish(NeverInterrupted);
 }
 
 void Process::Finish(Interrupted interrupted) {
   if (WritersLock::Reentered()) {
-    ExcuseFromSignalHandler();  // The helper delivers what the streams hold, as after a kill.
+    // The helper delivers what the streams hold, as after a kill.
+    if (open_streams_.NoticeBehind(Ending::kKill) == 0) open_streams_.Excuse();
     return;
   }
   std::vector<std::shared_ptr<OpenStream>> waiting;
@@ -203,7 +288,8 @@ void Process::Finish(Interrupted interrupted) {
 
 void Process::AfterForkInChild() {
   ending_is_excused_ = true;
-  for (std::atomic<spool::StreamControl*>& slot : open_controls_) slot = nullptr;
+  open_streams_.AfterForkInChild();
+  awaiting_status_.clear();
   for (Member* writer : writers_) writer->ForgetStream();
   closed_.clear();
 }

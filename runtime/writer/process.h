@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <map>
 #include <memory>
@@ -14,6 +13,7 @@
 #include "runtime/writer/attempts.h"
 #include "runtime/writer/destination.h"
 #include "runtime/writer/open_stream.h"
+#include "runtime/writer/signal_safe_streams.h"
 
 namespace summaryd {
 
@@ -53,6 +53,13 @@ class Process {
   void CloseStream(std::shared_ptr<OpenStream> stream, const Destination& destination,
                    std::string_view exit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
+  // Sends a stream that holds nothing but `exit`, for a run whose writer has closed. `prepare` may
+  // change its control block first.
+  absl::Status SendExit(
+      const Destination& destination, int64_t step, std::string_view exit,
+      absl::FunctionRef<void(spool::StreamControl&)> prepare = [](spool::StreamControl&) {})
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+
   // Forgets the closed streams that were delivered. Once none is left, the helper may exit.
   void Prune() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
@@ -64,13 +71,12 @@ class Process {
   // However this process ends from now on, that is no cause for an alert. For notebook kernels.
   void ExcuseEnding() ABSL_LOCKS_EXCLUDED(WritersMutex());
 
-  // The same for the streams that are open now. Async-signal-safe.
-  void ExcuseFromSignalHandler();
+  SignalSafeStreams& open_streams() { return open_streams_; }
 
   // While this is on, a writer that closes has not finished its run.
   void SetCutShort(bool on) { cut_short_ = on; }
 
-  // Reports a failure to the open runs, or else to those that were closed last.
+  // Reports an uncaught exception. It is a failure, unless the job was preempted.
   void Fail(std::string_view type, std::string_view message, std::string_view source)
       ABSL_LOCKS_EXCLUDED(WritersMutex());
 
@@ -84,11 +90,22 @@ class Process {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
   void OnExit(int status) ABSL_LOCKS_EXCLUDED(WritersMutex());
   void AfterForkInChild() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
-  void ReplaceOpenControl(spool::StreamControl* from, spool::StreamControl* to);
+  // Gives `exit` to the open runs, or else to those that were closed last. Only the first call
+  // does.
+  void ReportEnd(const std::string& exit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  void ReportStatus(int status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
+  // Returns the exit of a stream that closes with no failure to report.
+  std::string ExitAtClose(const std::shared_ptr<OpenStream>& stream, const Destination& destination)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
   struct LastClosed {
     Destination destination;
     int64_t step;
+  };
+  // A run that has finished if the process exits with status 0.
+  struct AwaitingStatus {
+    LastClosed run;
+    std::weak_ptr<OpenStream> stream;
   };
 
   std::vector<Member*> writers_ ABSL_GUARDED_BY(WritersMutex());
@@ -96,14 +113,18 @@ class Process {
   std::vector<std::shared_ptr<OpenStream>> closed_ ABSL_GUARDED_BY(WritersMutex());
   // The last writer that was closed, or all that Finish() closed.
   std::vector<LastClosed> last_closed_ ABSL_GUARDED_BY(WritersMutex());
+  std::map<std::string, AwaitingStatus> awaiting_status_ ABSL_GUARDED_BY(WritersMutex());
+  // When a stream was last closed, and how many out-of-memory kills it had outlived.
+  double closed_unix_seconds_ ABSL_GUARDED_BY(WritersMutex()) = 0;
+  uint64_t oom_kills_outlived_ ABSL_GUARDED_BY(WritersMutex()) = 0;
+  bool last_closed_as_preempted_ ABSL_GUARDED_BY(WritersMutex()) = false;
   std::map<std::string, Attempts> attempts_ ABSL_GUARDED_BY(WritersMutex());
   std::optional<Instant> finishing_since_ ABSL_GUARDED_BY(WritersMutex());
   std::set<std::string> stops_ ABSL_GUARDED_BY(WritersMutex());
   bool ending_is_excused_ ABSL_GUARDED_BY(WritersMutex());
   std::atomic<bool> cut_short_ = false;
   bool told_of_fallback_ ABSL_GUARDED_BY(WritersMutex()) = false;
-  // The open streams, where a signal handler can reach them without a lock.
-  std::array<std::atomic<spool::StreamControl*>, 1024> open_controls_{};
+  SignalSafeStreams open_streams_;
 };
 
 }  // namespace summaryd

@@ -26,7 +26,8 @@ Verdict VerdictOf(const Rule* rule, Severity usual) {
   if (rule == nullptr) return verdict;
   // A rule with no `tensors` or `kinds` does not raise the masks and skipped steps of a healthy
   // job.
-  const bool aimed = !rule->tensors.empty() || rule->kinds != Rule().kinds;
+  const bool aimed = !rule->tensors.empty() || rule->kinds != Rule().kinds ||
+                     rule->on == Incident::REASON_PREEMPTED;
   if (usual == Incident::SEVERITY_INFO && !aimed && rule->severity > usual) return verdict;
   verdict.severity = rule->severity.value_or(usual);
   verdict.rule = rule->name;

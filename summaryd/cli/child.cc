@@ -11,9 +11,12 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "runtime/base/clock.h"
 #include "runtime/base/posix.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
+#include "runtime/spool/preemption.h"
+#include "runtime/writer/stop_signals.h"
 
 namespace summaryd::cli {
 namespace {
@@ -76,7 +79,7 @@ class GroupSignalProbe {
 
 }  // namespace
 
-absl::StatusOr<int> RunInForeground(std::vector<std::string> argv) {
+absl::StatusOr<CommandEnd> RunInForeground(std::vector<std::string> argv) {
   sigset_t awaited;
   sigset_t before;
   sigemptyset(&awaited);
@@ -90,11 +93,17 @@ absl::StatusOr<int> RunInForeground(std::vector<std::string> argv) {
   if (child < 0) return SystemError("start", Printable(argv[0], 600));
   if (child == 0) Become(argv, before, parent);
 
-  int status = 0;
-  while (waitpid(child, &status, WNOHANG) == 0) {
+  CommandEnd end = {.pid = child};
+  const auto note = [&](int number) {
+    if (!spool::IsNoticeSignal(number)) return;
+    end.notice_signal = number;
+    end.notice_unix_seconds = UnixSeconds();
+  };
+  while (waitpid(child, &end.status, WNOHANG) == 0) {
     siginfo_t info{};
     const int number = sigwaitinfo(&awaited, &info);
     if (number < 0 || number == SIGCHLD) continue;
+    note(number);
     // Some senders go through the processes one by one, or signal us and then the group.
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
     if (probe->Got(number)) {
@@ -108,7 +117,11 @@ absl::StatusOr<int> RunInForeground(std::vector<std::string> argv) {
       kill(child, number);
     }
   }
-  return status;
+  // A signal that was sent to every process may have ended the command before we read it.
+  sigset_t pending;
+  sigpending(&pending);
+  if (sigismember(&pending, SIGTERM) == 1) note(SIGTERM);
+  return end;
 }
 
 void ExitLike(int wait_status) {
@@ -117,12 +130,7 @@ void ExitLike(int wait_status) {
   // A core dump of ours would replace the command's.
   const rlimit no_core = {.rlim_cur = 0, .rlim_max = 0};
   setrlimit(RLIMIT_CORE, &no_core);
-  static_cast<void>(std::signal(number, SIG_DFL));
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, number);
-  sigprocmask(SIG_UNBLOCK, &signals, nullptr);
-  static_cast<void>(raise(number));
+  DieOfSignal(number);
   _exit(128 + number);
 }
 

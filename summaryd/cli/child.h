@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <string>
 #include <vector>
 
@@ -7,9 +9,17 @@
 
 namespace summaryd::cli {
 
+struct CommandEnd {
+  pid_t pid = 0;
+  int status = 0;  // As from waitpid().
+  // The latest notice signal that was sent to us, or 0, and when it came.
+  int notice_signal = 0;
+  double notice_unix_seconds = 0;
+};
+
 // Runs a command in our place: with our terminal and descriptors, and with each signal that is sent
-// to us, once. Returns its status as from waitpid(). Call it before any thread starts.
-absl::StatusOr<int> RunInForeground(std::vector<std::string> argv);
+// to us, once. Call it before any thread starts.
+absl::StatusOr<CommandEnd> RunInForeground(std::vector<std::string> argv);
 
 // Ends this process as the command ended.
 [[noreturn]] void ExitLike(int wait_status);

@@ -18,6 +18,15 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that is
   if (ending == "throw") throw std::out_of_range("too far");
   if (ending == "abort") std::abort();
   if (ending == "interrupt") static_cast<void>(std::raise(SIGINT));
+  if (ending == "term-handled" || ending == "term-trained-on") {
+    static_cast<void>(std::signal(SIGTERM, [](int /*number*/) {}));
+    writer.Flush(std::chrono::seconds(60));
+    static_cast<void>(std::raise(SIGTERM));
+    for (int step = 42; step < (ending == "term-handled" ? 44 : 100); ++step)
+      writer.AddScalar("loss", 1, step);
+    return 3;
+  }
+  if (ending == "term") static_cast<void>(std::raise(SIGTERM));
   if (ending == "stop") {
     try {
       writer.Tap("logits", std::array{1.0F, NAN}, 42);

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from support.sandbox import REPO
+from support.sandbox import BUILD, REPO, SUMMARYD, Child
 
 JOB = """
 writer = summaryd.SummaryWriter("run")
@@ -16,7 +16,20 @@ writer.add_scalars("parts", {"a": 1}, 999)
 """
 
 
-@pytest.mark.parametrize("ending", ["", "writer.close()", "sys.exit(0)"])
+RUN = [SUMMARYD, "run", "--"]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "",
+        "writer.close()",
+        "sys.exit(0)",
+        "try:\n    with writer: sys.exit(2)\nexcept SystemExit: pass",
+        "writer.close(); writer.add_scalar('accuracy', 0.999, 999); writer.close()",
+        "writer.close(); summaryd.SummaryWriter('run').close()",
+    ],
+)
 def test_a_normal_end_is_told_once_with_its_last_values(box, configure, webhook, ending):
     configure({"on": "finished"})
     done = box.run(JOB + ending)
@@ -51,6 +64,11 @@ def test_it_is_off_until_a_rule_asks(box, configure, webhook):
         "with writer: raise KeyError",
         "sys.exit(3)",
         "exit(3)",
+        "raise SystemExit(1)",
+        "writer.close(); raise SystemExit(1)",
+        "writer.close(); raise KeyError",
+        "writer.close(); raise KeyboardInterrupt",
+        "writer.close(); os.abort()",
         "quit('no data')",
         "with writer: sys.exit(3)",
         "signal.signal(2, signal.default_int_handler); signal.raise_signal(signal.SIGINT)",
@@ -61,6 +79,57 @@ def test_any_other_end_is_no_finish(box, configure, ending):
     configure({"on": "finished"})
     box.run(JOB + ending, expect=None)
     assert box.alerts(".", "--reason", "finished") == []
+
+
+@pytest.mark.parametrize("launcher", [[], RUN], ids=["alone", "run"])
+@pytest.mark.parametrize("status", [0, 1])
+def test_each_run_of_a_job_waits_for_its_status(box, configure, webhook, launcher, status):
+    configure({"on": "finished"})
+    code = f"""
+        for name in "ab":
+            with summaryd.SummaryWriter(name) as writer:
+                writer.add_scalar("loss", 1, 7)
+        sys.exit({status})
+    """
+    box.run(code, expect=status, launcher=launcher)
+    told = sorted((post["reason"], post["run"], post["step"]) for post in webhook.posts)
+    assert told == ([("failed", "b", 7)] if status else [("finished", run, 7) for run in "ab"])
+
+
+@pytest.mark.parametrize(
+    ("shell", "ending", "told"),
+    [
+        ('"$@"; true', "", ["finished"]),
+        ('"$@"; false', "", ["failed"]),
+        ('"$@"; true', "writer.close(); os.abort()", []),
+    ],
+)
+def test_under_run_the_whole_command_must_succeed(box, configure, webhook, shell, ending, told):
+    configure({"on": "finished"})
+    box.run(JOB + ending, expect=None, launcher=[*RUN, "sh", "-c", shell, "-"])
+    assert [post["reason"] for post in webhook.posts] == told
+
+
+@pytest.mark.parametrize(("ending", "told"), [("exit", "finished"), ("status", "failed")])
+def test_a_cpp_program_finishes_only_with_status_0(box, configure, webhook, ending, told):
+    configure({"on": "finished"})
+    Child(box, [BUILD / "bin/ending_program", ending]).finish(None)
+    assert [post["reason"] for post in webhook.posts] == [told]
+
+
+def test_a_notebook_finishes_at_close(box, configure, webhook):
+    configure({"on": "finished"})
+    kernel = box.trainer()
+    kernel.do("sys.modules['ipykernel'] = sys.ps1 = ''; c = summaryd.SummaryWriter('cell')")
+    kernel.do("for _ in range(2): c.add_scalar('loss', 1, 0); c.close()")
+    assert [(post["reason"], post["run"]) for post in webhook.posts] == [("finished", "cell")]
+
+
+def test_it_mentions_what_still_fires(box, configure, webhook):
+    configure({"on": "finished"})
+    box.run(JOB + "writer.add_scalar('val/loss', nan, 999)")
+    (told,) = [post for post in webhook.posts if post["reason"] == "finished"]
+    assert ["val/loss" in headline for headline in told["still_firing"]] == [True]
 
 
 def test_a_forked_child_and_another_rank_do_not_finish_the_run(box, configure, webhook):

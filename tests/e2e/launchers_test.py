@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.sandbox import UNSHARE
+from support.sandbox import SUMMARYD, UNSHARE
 
 # Lightning listens on every interface, so it gets a network of its own.
 ALONE = (*UNSHARE, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-")
@@ -78,6 +78,25 @@ def test_a_sweep_is_not_taken_for_ranks(box, sweep):
 def test_jax_gives_the_rank_once_it_has_met_its_peers(box, variables):
     meet = f"import jax; jax.distributed.initialize('{box.host}:7100', 2, int(os.environ['N']))"
     assert diverge(box, lambda n: {**variables, "N": n}, meet) == [[0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("variables", "job"),
+    [
+        ({"SLURM_JOB_ID": "7"}, "7"),
+        ({"SLURM_JOB_ID": "127", "SLURM_ARRAY_JOB_ID": "123", "SLURM_ARRAY_TASK_ID": "4"}, "123_4"),
+        ({"PBS_JOBID": "7[2].head"}, "7[2].head"),
+        ({"LSB_JOBID": "7", "LSB_JOBINDEX": "0"}, "7"),
+        ({"LSB_JOBID": "7", "LSB_JOBINDEX": "2"}, "7[2]"),
+        ({"JOB_ID": "7", "SGE_TASK_ID": "undefined"}, "7"),
+        ({"JOB_ID": "7", "SGE_TASK_ID": "2"}, "7.2"),
+        ({"JOB_ID": "7"}, None),
+    ],
+)
+def test_an_incident_has_the_schedulers_job_id(box, variables, job):
+    box.run("summaryd.SummaryWriter('run').add_scalar('loss', nan, 1)", env=variables)
+    box.run("sys.exit(1)", expect=1, env=variables, launcher=(SUMMARYD, "run", "--"))
+    assert [alert["job"] for alert in box.alerts()] == [job, job]
 
 
 def test_a_plain_writer_from_before_lightnings_launch_joins_the_ranks_that_it_starts(box):

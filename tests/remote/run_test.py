@@ -1,5 +1,6 @@
 """`summaryd run`."""
 
+import ast
 import os
 import pty
 import select
@@ -10,7 +11,7 @@ import sys
 import pytest
 
 from support import events
-from support.sandbox import SUMMARYD, Child
+from support.sandbox import REPO, SUMMARYD, Child
 from support.waiting import wait_for
 
 RUN = [SUMMARYD, "run", "--"]
@@ -124,6 +125,58 @@ def test_a_command_that_opened_no_writer_still_fails_aloud(box, webhook):
     box.env["SUMMARYD_WEBHOOK"] = webhook.url
     assert "cannot start nothing" in box.cli("run", "nothing", "--token=secret", expect=127).stderr
     assert [post["exit"]["message"] for post in webhook.posts] == ["nothing"]
+
+
+@pytest.mark.parametrize("shell", [[], ["sh", "-c", '"$@"; exit', "-"]], ids=["python", "shell"])
+def test_the_exception_of_a_script_with_no_writer_is_reported(box, shell):
+    command = script(box, "import json\ndef load():\n    json.loads('?')\nload()")
+    Child(box, [*RUN, *shell, *command]).finish(1)
+    (alert,) = box.alerts()
+    assert alert["exit"]["type"] == "JSONDecodeError"
+    assert alert["exit"]["message"].startswith("Expecting value")
+    assert alert["exit"]["source"].endswith("train.py:3 in load")
+
+
+def test_an_exception_that_the_command_survived_is_not_blamed(box):
+    Child(box, [*RUN, "sh", "-c", '"$@"; exit 4', "-", *script(box, "1 / 0")]).finish(4)
+    assert [alert["exit"]["type"] for alert in box.alerts()] == ["exit status 4"]
+
+
+def test_the_boot_file_is_python_3_6():
+    path = REPO / "runtime/python/summaryd/_run/boot/sitecustomize.py"
+    assert ast.parse(path.read_text(), feature_version=(3, 6)).body
+
+
+SECRET = "s3cr3t-0123456789"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["env", f"HF_TOKEN={SECRET}", "false"],
+        [f"HF_TOKEN={SECRET}", "false"],
+        [f"false {SECRET}"],
+        ["false", SECRET],
+        ["false", f"https://example.invalid/x?sig={SECRET}"],
+        ["env", f"HF_TOKEN={SECRET}", sys.executable, "train.py"],
+        ["sh", "-c", f"HF_TOKEN='{SECRET}' {sys.executable} train.py"],
+        [sys.executable, "train.py", "--api-key", SECRET],
+        [sys.executable, "train.py", f"wandb.key={SECRET}"],
+        [sys.executable, "train.py", "writer", f"--password={SECRET}"],
+    ],
+)
+def test_a_secret_in_the_command_reaches_no_receiver_and_no_folder(box, webhook, command):
+    code = """import os, sys
+if "writer" in sys.argv:
+    writer = __import__("summaryd").SummaryWriter()
+raise ValueError("refused " + os.environ.get("HF_TOKEN", sys.argv[-1].split("=")[-1]))
+"""
+    script(box, code)
+    Child(box, [*RUN, *command], {"SUMMARYD_WEBHOOK": webhook.url}).finish(None)
+    assert [post["reason"] for post in webhook.posts] == ["failed"]
+    assert SECRET not in str(webhook.posts)
+    files = [path for path in (box.path / "runs").rglob("*") if path.is_file()]
+    assert files and not [path for path in files if SECRET.encode() in path.read_bytes()]
 
 
 COUNT_SIGNALS = """

@@ -321,6 +321,62 @@ TEST_F(IncidentBookTest, DeathsAFailureAndALateNanAcrossRanksAreOneIncident) {
   EXPECT_THAT(Summary(), ElementsAre("loss@8 CRITICAL FIRING"));
 }
 
+v1::Record PreemptionAt(int64_t step) {
+  v1::Record record = ExitAt(step);
+  record.mutable_exit()->set_notice_signal(15);
+  return record;
+}
+
+v1::Record ExceptionAt(int64_t step, const std::string& message) {
+  v1::Record record = ExitAt(step, v1::Exit::KIND_FAILED);
+  record.mutable_exit()->set_message(message);
+  return record;
+}
+
+TEST_F(IncidentBookTest, APreemptionAfterADeathIsWithdrawnIfItArrivedFirst) {
+  const v1::StreamHeader second = Connect(2, 1);
+  Apply(main_, PreemptionAt(10));
+  EXPECT_TRUE(Apply(second, ExitAt(9, v1::Exit::KIND_DIED)));
+  EXPECT_THAT(Summary(), ElementsAre("PREEMPTED@10 UNSPECIFIED ENDED", "DIED@9 WARNING ENDED"));
+}
+
+TEST_F(IncidentBookTest, APreemptionAfterAFailureOpensNothing) {
+  const v1::StreamHeader second = Connect(2, 1);
+  Apply(second, ExceptionAt(9, "bad batch"));
+  EXPECT_FALSE(Apply(main_, PreemptionAt(10)));
+  EXPECT_THAT(Summary(), ElementsAre("FAILED@9 CRITICAL ENDED"));
+}
+
+TEST_F(IncidentBookTest, ABrokenCollectiveIsWithdrawnIfItArrivedBeforeThePreemption) {
+  const v1::StreamHeader second = Connect(2, 1);
+  Apply(second, ExceptionAt(600, "NCCL timeout"));
+  Apply(main_, PreemptionAt(10));
+  EXPECT_THAT(Summary(), ElementsAre("FAILED@600 UNSPECIFIED ENDED", "PREEMPTED@10 INFO ENDED"));
+}
+
+TEST_F(IncidentBookTest, ARankThatTrainsOnPastAPeersPreemptionStillFails) {
+  const v1::StreamHeader second = Connect(2, 1);
+  Apply(main_, PreemptionAt(10));
+  EXPECT_TRUE(Apply(second, ExceptionAt(500, "bad batch")));
+  EXPECT_THAT(Summary(), ElementsAre("PREEMPTED@10 INFO ENDED", "FAILED@500 CRITICAL ENDED"));
+}
+
+TEST_F(IncidentBookTest, AHostThatFallsSilentAfterANoticeWasPreempted) {
+  main_.set_notice_signal(15);
+  book_.jobs().Disconnect(main_.stream_id());
+  book_.jobs().Lose(main_, 7, 1000, config_.rules);
+  EXPECT_THAT(Summary(), ElementsAre("PREEMPTED@7 INFO ENDED"));
+}
+
+TEST_F(IncidentBookTest, ARequeuedJobThatConnectsBeforeTheOldHostIsMissedPreventsLost) {
+  v1::StreamHeader requeued = HeaderOf(2, 2);
+  requeued.set_scheduler_restarts(1);
+  book_.jobs().Connect(requeued, 0);
+  book_.jobs().Disconnect(main_.stream_id());
+  book_.jobs().Lose(main_, 7, 1000, config_.rules);
+  EXPECT_THAT(Summary(), ElementsAre());
+}
+
 TEST_F(IncidentBookTest, ARelaunchWithTheSameJobIdDoesNotJoinAStaleIncident) {
   Apply(main_, NanFinding(1, 5));
   book_.jobs().Disconnect(main_.stream_id());
@@ -410,7 +466,7 @@ TEST_F(IncidentBookTest, IncidentsThatRelapseInTurnAreListedOnce) {
 TEST_F(IncidentBookTest, NamesFromUsersAreNoMarkup) {
   Apply(main_, NanFinding(1, 5, "`<b>\n\"x"));
   EXPECT_THAT(AlertMarkdown(book_.index().incidents()[0]),
-              HasSubstr("`'<b>\\x0a\"x` is not finite"));
+              HasSubstr("`'<b>\\x0a\"x` is NaN"));
   EXPECT_THAT(Dump(ToJson(book_.index().incidents()[0])), HasSubstr(R"("name":"`<b>\n\"x")"));
 }
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import atexit
-import builtins
 import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any
 
 from summaryd import _native
 from summaryd._process import frames, patches
@@ -18,7 +17,6 @@ from summaryd._process.errors import Stopped
 
 # Logs what the writers still hold. Its argument is whether this is the last chance to.
 _wind_up: Callable[[bool], None] | None = None
-_exits_badly = False
 failure: BaseException | None = None  # The exception that is ending the process.
 is_failing = False  # That exception is being reported right now.
 
@@ -49,8 +47,7 @@ def install(wind_up: Callable[[bool], None]) -> None:
     patches.wrap(sys, "excepthook", hook)
     atexit.register(_at_exit)
     _observe_stop_signals()
-    _observe_exit()
-    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+    if _is_child_process():
         _watch_child_process()
 
 
@@ -58,7 +55,10 @@ def install(wind_up: Callable[[bool], None]) -> None:
 def closing() -> Iterator[None]:
     """A writer that closes while an error is on its way out has not finished its run."""
     error = sys.exc_info()[1]
-    is_error = bool(error.code) if isinstance(error, SystemExit) else error is not None
+    is_error = error is not None
+    if isinstance(error, SystemExit):
+        # The program may catch it. The runtime learns the true status, except in a forked child.
+        is_error = bool(error.code) and _is_child_process()
     _native.set_cut_short(is_error)
     try:
         yield
@@ -66,22 +66,13 @@ def closing() -> Iterator[None]:
         _native.set_cut_short(False)
 
 
-def _observe_exit() -> None:
-    """Python does not tell its exit handlers the status."""
-
-    def exit(original: Callable[[Any], NoReturn], code: Any = None) -> NoReturn:
-        global _exits_badly
-        _exits_badly = bool(code)
-        original(code)
-
-    for owner, name in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
-        # At a prompt, the builtins are also objects that the shell prints or runs by name.
-        if hasattr(owner, name) and (owner is sys or not hasattr(sys, "ps1")):
-            patches.wrap(owner, name, exit)
+def _is_child_process() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return bool(multiprocessing and multiprocessing.parent_process())
 
 
 def _observe_stop_signals() -> None:
-    """The runtime notices Ctrl-C and SIGTERM from in front of Python's handler for them.
+    """The runtime notices Ctrl-C, SIGTERM and a scheduler's notice from in front of their handlers.
 
     `signal.signal` removes the runtime's handler, so it has to be put back after each call.
     """
@@ -127,7 +118,7 @@ def _at_exit() -> None:
         _report_if_fatal(error, getattr(sys, "last_traceback", None))
     if _wind_up is not None:
         _wind_up(True)
-    _native.set_cut_short(_exits_badly or failure is not None)
+    _native.set_cut_short(failure is not None)
     _native.finish()
     if isinstance(failure, KeyboardInterrupt):
         # Python ends with SIGINT if the last source text that it ran raised this. An import above

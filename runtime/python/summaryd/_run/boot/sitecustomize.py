@@ -4,6 +4,7 @@ It imports nothing of summaryd until a module that it must change is imported. I
 system's own Python too, which on RHEL 8 is 3.6, so its annotations are strings.
 """
 
+import atexit
 import importlib.machinery
 import importlib.util
 import os
@@ -95,6 +96,41 @@ class _Finder:
         return None
 
 
+def _source_of(trace: "Any") -> str:
+    """Returns the last line of the script's own code in a traceback, or else the last line."""
+    libraries = (os.path.dirname(os.__file__) + os.sep, "<frozen")
+    last = own = ""
+    while trace is not None:
+        code = trace.tb_frame.f_code
+        path = code.co_filename
+        last = f"{path[-300:]}:{trace.tb_lineno} in {code.co_name}"
+        if not path.startswith(libraries) and "-packages" + os.sep not in path:
+            own = last
+        trace = trace.tb_next
+    return own or last
+
+
+def _leave_exception() -> None:
+    """Leaves the exception that is ending this process for `summaryd run` to report."""
+    error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+    roster = os.environ.get("_SUMMARYD_ROSTER")
+    # Test runners also set last_value for exceptions that they catch.
+    was_caught = trace is not None and trace.tb_frame.f_back is not None
+    is_interactive = hasattr(sys, "ps1") or sys.flags.inspect
+    if not roster or error is None or was_caught or is_interactive:
+        return
+    try:
+        message = str(error)[:100_000]
+        words = [type(error).__qualname__, message, _source_of(trace), *sys.argv]
+        # With these, `run` masks the secrets that only this process has.
+        words += [f"{name}={value}" for name, value in os.environ.items() if value in message]
+        with open(f"{roster}/exception-{os.getpid()}", "wb") as file:
+            for word in words:
+                file.write(word.replace("\0", " ").encode(errors="replace") + b"\0")
+    except Exception:
+        return  # The command's status is reported all the same.
+
+
 def _run_the_one_that_this_hides() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
@@ -104,4 +140,5 @@ def _run_the_one_that_this_hides() -> None:
 
 
 sys.meta_path.insert(0, _Finder())
+atexit.register(_leave_exception)
 _run_the_one_that_this_hides()
