@@ -263,9 +263,9 @@ std::string EncodeFailure(std::string_view type, std::string_view message,
   std::string bytes;
   pbf_writer exit(bytes);
   exit.add_enum(1, 1);  // KIND_FAILED
-  AddBytes(exit, 2, RepairUtf8(type, 150));
+  AddBytes(exit, 2, RepairUtf8(MaskOwnSecrets(type), 150));
   AddBytes(exit, 3, RepairUtf8(MaskOwnSecrets(message), 450));
-  AddBytes(exit, 4, RepairUtf8(source, 380));
+  AddBytes(exit, 4, RepairUtf8(MaskOwnSecrets(source), 380));
   return bytes;
 }
 

@@ -36,7 +36,7 @@ Urgency CauseFilter::Classify(std::string_view tag, const Finding& finding,
   const uint64_t subject =
       finding.watched ? 1 + static_cast<uint64_t>(finding.watched->subject) : 0;
   const uint64_t key = StableHash(tag) + (subject << 8U) + static_cast<uint64_t>(finding.harm);
-  if (finding.recovered || finding.occurrences <= 1) kinds_.erase(key);
+  if (finding.recovered || finding.restarted || finding.occurrences <= 1) kinds_.erase(key);
   if (finding.recovered) return Urgency::kNone;
   // As in the Tracker, a value that is no longer just an Inf from the start is a kind of its own.
   const unsigned kinds = finding.counts.kinds() | (finding.inf_from_start ? 0 : 8U);
@@ -45,7 +45,7 @@ Urgency CauseFilter::Classify(std::string_view tag, const Finding& finding,
   known |= kinds;
   if (!is_news) return Urgency::kNone;
 
-  const bool follows = finding.timing.finite_after_order < cause_order_;
+  const bool follows = !finding.restarted && finding.timing.finite_after_order < cause_order_;
   const bool diverges = finding.harm == Harm::kDamage && !finding.inf_from_start &&
                         (finding.watched || IsLossTag(tag));
   if (follows && (has_diverged_ || !diverges)) return Urgency::kFollower;

@@ -152,8 +152,11 @@ absl::Status PrepareKind(v1::Record& record, size_t bytes) {
   if ((record.has_exit() || record.has_gap()) && bytes > 8 * kKiB) {
     return Invalid("an exit's or a gap's texts are over the limit of 8 KiB");
   }
-  if (record.has_exit())
-    record.mutable_exit()->set_message(MaskUrlPasswords(record.exit().message()));
+  if (record.has_exit()) {
+    v1::Exit& exit = *record.mutable_exit();
+    for (std::string* text : {exit.mutable_type(), exit.mutable_message(), exit.mutable_source()})
+      *text = MaskOwnSecrets(*text);
+  }
   if (record.kind_case() == v1::Record::KIND_NOT_SET) {
     return Invalid("the record holds no value of a kind that this daemon knows");
   }

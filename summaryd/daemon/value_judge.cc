@@ -30,7 +30,16 @@ TagHealth Restore(const v1::AttachPosition::Tag& saved) {
     health.finite_step_before = {.after_order = saved.finite_orders(1),
                                  .unix_seconds = saved.finite_unix_seconds(1)};
   }
-  health.recoveries = static_cast<uint8_t>(std::min(saved.recoveries(), 7U));
+  health.recoveries = static_cast<uint8_t>(std::min<uint32_t>(saved.recoveries(), kMaxDoublings));
+  health.began_with_inf = saved.began_with_inf();
+  health.ended_streaks = saved.ended_streaks();
+  health.longest_ended_streak = saved.longest_ended_streak();
+  if (saved.has_first_step()) health.steps.first = saved.first_step();
+  health.steps.last_bad = saved.bad_step();
+  health.steps.highest = saved.highest_step();
+  health.steps.restarts = saved.restarts();
+  health.steps.last_bad_before_restart = saved.bad_step_before_restart();
+  health.steps.has_restarted = saved.has_restarted();
   health.occurrences = saved.occurrences();
   health.kinds_seen = static_cast<uint8_t>(saved.kinds());
   health.last_bad_unix_seconds = saved.bad_unix_seconds();
@@ -56,7 +65,16 @@ void SaveHealth(const TagHealth& health, v1::AttachPosition::Tag& saved) {
   }
   saved.set_recoveries(health.recoveries);
   saved.set_bad_unix_seconds(health.last_bad_unix_seconds);
+  saved.set_began_with_inf(health.began_with_inf);
+  saved.set_ended_streaks(health.ended_streaks);
+  if (health.steps.first) saved.set_first_step(*health.steps.first);
+  saved.set_restarts(health.steps.restarts);
+  saved.set_bad_step_before_restart(health.steps.last_bad_before_restart);
+  saved.set_has_restarted(health.steps.has_restarted);
   if (health.occurrences == 0) return;
+  saved.set_longest_ended_streak(health.longest_ended_streak);
+  saved.set_bad_step(health.steps.last_bad);
+  saved.set_highest_step(health.steps.highest);
   saved.set_occurrences(health.occurrences);
   saved.set_kinds(health.kinds_seen);
   saved.set_finite_streak(health.finite_streak);

@@ -139,6 +139,6 @@ def _was_given_its_caller(frame: FrameType) -> bool:
 def _describe(error: Exception) -> str:
     lines = [(frame.f_code.co_filename, n) for frame, n in traceback.walk_tb(error.__traceback__)]
     path, number = [line for line in lines if line[0].startswith(frames.OURS)][-1]
-    text = traceback.format_exception_only(error)[-1].strip().partition("\n")[0][:300]
+    text = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
     text = f"{text}, at {path.removeprefix(frames.OURS).partition(' ')[0]}:{number}"
     return text.encode(errors="replace").decode()

@@ -147,7 +147,7 @@ class Examiner:
 
 
 def _sentence(reason: str) -> str:
-    return f"{reason[:500].rstrip('.')}."
+    return f"{reason.rstrip('.')}."
 
 
 def blame(step: Step, sites: Sites, origin: Origin, cause: Check | None) -> None:

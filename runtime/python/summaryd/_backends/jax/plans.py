@@ -197,7 +197,7 @@ class _Layout:
                 is_ours = function.is_jitted and indexes is attempts[-1]
                 if is_ours or guard.is_from_signal_handler(error):
                     raise
-                self.untraceable = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+                self.untraceable = f"{type(error).__name__}: {error}".partition("\n")[0]
             else:
                 self.untraceable = ""
                 return Flows(jaxpr, indexes)

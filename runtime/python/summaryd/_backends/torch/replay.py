@@ -314,7 +314,7 @@ class _Run(Isolated):
         except Exception as error:
             if guard.is_from_signal_handler(error):
                 raise
-            self.gap = self.gap or f"the replay raised {type(error).__name__}: {str(error)[:200]}"
+            self.gap = self.gap or f"the replay raised {type(error).__name__}: {error}"
             return None, True
         self._results[entry] = taping.results_in(output, args)
         return output, False
