@@ -157,6 +157,10 @@ Verdict VerdictOn(Watcher& watcher, nb::handle step, bool scaled) {
           .cause = diagnosis.cause ? checks[*diagnosis.cause] : nb::none()};
 }
 
+std::string NoteOf(nb::handle note) {
+  return RepairUtf8(MaskOwnSecrets(TextOf(note, SIZE_MAX)), 600);
+}
+
 // Reports the step's findings. Returns the cause of its damage in words, or an empty string.
 std::string Judge(Watcher& watcher, PythonWriter& writer, const Trace& trace, int64_t number,
                   double time, uint64_t order, std::optional<double> scale, bool updated,
@@ -170,7 +174,7 @@ std::string Judge(Watcher& watcher, PythonWriter& writer, const Trace& trace, in
                         .updated = updated,
                         .attempt = writer.core->AttemptOfStep(number, !watcher.has_judged()),
                         .replay = static_cast<Replay>(replay),
-                        .note = RepairUtf8(MaskOwnSecrets(TextOf(note, SIZE_MAX)), 600),
+                        .note = NoteOf(note),
                         .sizes = {},
                         .dropped = {.for_damage = dropped.first, .for_spikes = dropped.second}};
   for (const auto& [loss, norm] : sizes)
@@ -193,7 +197,7 @@ bool JudgeEarly(Watcher& watcher, PythonWriter& writer, nb::handle python_step, 
   if (scaled) step.scale = 1;
   step.attempt = writer.core->AttemptOfStep(number, !watcher.has_judged());
   step.replay = static_cast<Replay>(nb::cast<int>(python_step.attr("replay")));
-  step.note = TextOf(python_step.attr("note"), 600);
+  step.note = NoteOf(python_step.attr("note"));
   const std::vector<TaggedFinding> findings = watcher.JudgeEarly(
       trace, step, [&] { return ToString(nb::cast<nb::bytes>(UnlessExiting(save_evidence))); });
   writer.core->ReportFindings(findings);

@@ -125,7 +125,8 @@ Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step, SaveEviden
 std::vector<TaggedFinding> Watcher::JudgeEarly(const Trace& trace, const Step& step,
                                                SaveEvidence save_evidence) {
   const Diagnosis diagnosis = Preview(trace, step.scale.has_value());
-  if (early_ || diagnosis.harm != Harm::kDamage || !HasNewCause(trace, diagnosis)) return {};
+  if (early_) return early_->outcome.findings;  // For another tag, which may have another rule.
+  if (diagnosis.harm != Harm::kDamage || !HasNewCause(trace, diagnosis)) return {};
   has_judged_ = true;
   Early& early = early_.emplace(Early{.outcome = {},
                                       .reported = Reported(sites_.size()),

@@ -103,6 +103,7 @@ absl::StatusOr<WriterCore*> WriterCore::SubRun(const std::string& name) {
   SUMMARYD_ASSIGN_OR_RETURN(std::unique_ptr<WriterCore> opened, OpenSubRun(name));
   const WritersLock lock;
   std::unique_ptr<WriterCore>& subrun = subruns_[name];
+  opened->root_ = this;
   if (!subrun) subrun = std::move(opened);  // Another thread may have come first.
   return subrun.get();
 }
@@ -265,7 +266,8 @@ absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::stri
   // A stop that this value brings about is raised by the next call, as it is without the wait.
   const absl::Status status = Store(call, reading, record, weight, reason);
   if (call.has_more || absl::IsCancelled(status)) return status;
-  SUMMARYD_RETURN_IF_ERROR(AskWatches());
+  SUMMARYD_RETURN_IF_ERROR(root_->AskWatches());
+  if (root_ != this) SUMMARYD_RETURN_IF_ERROR(root_->AwaitAlerts());
   return AwaitAlerts(status);
 }
 
@@ -307,8 +309,9 @@ absl::Status WriterCore::Store(const Call& call, const Reading& reading, std::st
     if (call.checked) {
       if (call.has_step) logged_step_ = point.step;
       const bool has_gone_bad = reading.counts.nonfinite() > 0 && tag->health.occurrences == 0;
-      if (has_gone_bad && ask_ && watches_->any_open() && (!to_ask_about_ || IsLossTag(point.tag)))
-        to_ask_about_ = {.tag = std::string(point.tag), .step = point.step};
+      if (has_gone_bad && root_->ask_ && watches_->any_open() &&
+          (!root_->to_ask_about_ || IsLossTag(point.tag)))
+        root_->to_ask_about_ = {.tag = std::string(point.tag), .step = point.step};
       tags_.Check(
           *tag,
           {.tag = point.tag, .step = point.step, .wall_time_unix_seconds = call.now_unix_seconds},
@@ -448,7 +451,7 @@ bool WriterCore::ReportAtOnce(std::string_view tag, int64_t step, Finding findin
                              finding)) {
     return false;
   }
-  if (finding.custom) ReleaseFindings();  // It cannot overtake the findings that are held.
+  if (finding.custom) ReleaseFindings();  // Or the alert would wait behind those findings.
   outlet_.stream()->link->dir()->RingUrgently();
   return true;
 }

@@ -188,6 +188,7 @@ class WriterCore final : public Process::Member {
   const std::shared_ptr<Watches> watches_;  // WritersMutex() guards what it points to.
   TagChecker tags_ ABSL_GUARDED_BY(WritersMutex());
 
+  WriterCore* root_ = this;  // The writer that owns this one, if it came from SubRun().
   Ask ask_;
   struct HeldValue {
     std::string tag;

@@ -86,6 +86,12 @@ def test_a_rule_that_ignores_the_tag_holds_until_a_step_does_damage(box, webhook
     assert "step4" in webhook.posts[0]["evidence"]
 
 
+def test_a_line_of_a_chart_is_told_as_any_other_value_is(box, webhook):
+    trainer = start(box, webhook)
+    trainer.do("loss = forward(3, 3); w.add_scalars('loss', {'train': loss.item()}, 3)")
+    assert webhook.posts[0]["first"]["op"] == "sqrt"
+
+
 def test_a_value_that_is_logged_between_steps_waits_for_no_step(box, webhook):
     trainer = start(box, webhook)
     trainer.do("w.add_scalar('val/accuracy', nan, 0)")
