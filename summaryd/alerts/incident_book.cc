@@ -14,7 +14,7 @@ using v1::Incident;
 
 namespace {
 
-// Whether a rule takes lightly the logged tag for which a watch has made this finding early.
+// Whether a watch made the finding in mid-step for a logged tag that the rules rate below critical.
 bool IsExcusedByItsPrompt(Rules rules, const std::string& run, const v1::Record& record) {
   if (record.finding().prompted_by().empty()) return false;
   v1::Record logged = record;

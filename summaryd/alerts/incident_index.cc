@@ -10,7 +10,16 @@ namespace summaryd {
 using v1::Incident;
 
 Incident& IncidentIndex::Add(Incident incident) {
-  Incident& added = incidents_.emplace_back(std::move(incident));
+  AddToLists(incidents_.emplace_back(std::move(incident)));
+  return incidents_.back();
+}
+
+void IncidentIndex::Replace(Incident& known, Incident later) {
+  known = std::move(later);
+  AddToLists(known);
+}
+
+void IncidentIndex::AddToLists(Incident& added) {
   const uint64_t job_id = added.job_id();
   AddTo(List::OfJob(job_id), added);
   AddTo(List::WithReason(job_id, added.reason()), added);
@@ -27,7 +36,6 @@ Incident& IncidentIndex::Add(Incident incident) {
     for (const uint32_t watch : member.watches()) AddTo(List::WithWatch(job_id, watch), added);
     NoteApplied(added, member);
   }
-  return added;
 }
 
 void IncidentIndex::AddTo(const List& list, Incident& incident) {

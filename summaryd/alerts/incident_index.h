@@ -43,6 +43,8 @@ class IncidentIndex {
 
   // Takes a new incident, or one from a journal, and adds it to the lists that it fits.
   v1::Incident& Add(v1::Incident incident);
+  // The same for a later revision of `known`.
+  void Replace(v1::Incident& known, v1::Incident later);
   // Adds the incident to the end of the list, or moves it there.
   void AddTo(const List& list, v1::Incident& incident);
 
@@ -72,6 +74,7 @@ class IncidentIndex {
   void Repeat(Predicate wanted);
 
  private:
+  void AddToLists(v1::Incident& added);
   void NoteApplied(const v1::Incident& incident, const v1::Incident::Member& member);
 
   std::deque<v1::Incident> incidents_;

@@ -56,8 +56,14 @@ IncidentDesk::IncidentDesk(Owner& owner, DaemonContext& context, RunLocation& ba
 
 void IncidentDesk::Load(const JournalReader& journals) {
   for (Incident& incident : journals.IncidentsBy(/*own_config=*/main_ != nullptr)) {
-    counted_[incident.id()] = incident.severity();
-    book_.index().Add(std::move(incident));
+    const bool is_new = counted_.try_emplace(incident.id(), incident.severity()).second;
+    if (HasJob(incident.job_id())) continue;
+    Incident* known = is_new ? nullptr : WithId(incident.job_id(), incident.id());
+    if (known == nullptr) {
+      book_.index().Add(std::move(incident));
+    } else if (incident.revision() > known->revision()) {
+      book_.index().Replace(*known, std::move(incident));
+    }
   }
 }
 
@@ -122,10 +128,12 @@ void IncidentDesk::OnNewConfig() {
 }
 
 const Incident* IncidentDesk::TwinOf(const Incident& incident) const {
-  if (main_ == nullptr) return nullptr;
-  return main_->book_.index().Latest(
-      IncidentIndex::List::OfJob(incident.job_id()),
-      [&](const Incident& other) { return other.id() == incident.id(); });
+  return main_ == nullptr ? nullptr : main_->WithId(incident.job_id(), incident.id());
+}
+
+Incident* IncidentDesk::WithId(uint64_t job_id, const std::string& id) const {
+  return book_.index().Latest(IncidentIndex::List::OfJob(job_id),
+                              [&](const Incident& other) { return other.id() == id; });
 }
 
 const Incident* IncidentDesk::Announce(const IncidentBook::News& news) {
@@ -137,7 +145,8 @@ const Incident* IncidentDesk::Announce(const Incident* news) {
   outbox_.AddLinks(*news);
   // Wake the job's other streams, which must get the stop too.
   if (!news->stop_rule().empty()) Scheduler()({}, [] {});
-  if (TwinOf(*news) != nullptr) return news;
+  // The daemon's log and metrics go by its own config.
+  if (main_ != nullptr) return news;
   if (std::exchange(counted_[news->id()], news->severity()) != news->severity())
     context_->board.CountIncident(*news);
   const bool resolved = news->state() == Incident::STATE_RESOLVED;
@@ -175,7 +184,7 @@ absl::Status IncidentDesk::Commit() {
 }
 
 std::string IncidentDesk::WaitingMessage(uint64_t job_id) const {
-  // A stream that goes on stays in its spool, and so answers for the job's messages.
+  // While another stream of the job is open, that one keeps the job in its spool.
   if (!leaves_from_job() || std::ranges::count(book_.ledger().live() | std::views::values, job_id,
                                                &v1::StreamHeader::job_id) > 0) {
     return "";

@@ -37,6 +37,7 @@ class IncidentDesk final : private Outbox::Host {
   IncidentDesk(Owner& owner, DaemonContext& context, RunLocation& base, std::string label,
                const IncidentDesk* main);
 
+  // Takes in the incidents of the jobs that it does not have yet.
   void Load(const JournalReader& journals);
 
   // Has the desk judge the job by the daemon's config of that key.
@@ -89,6 +90,7 @@ class IncidentDesk final : private Outbox::Host {
 
   // The main desk's incident of the same record, if this is the second desk.
   const v1::Incident* TwinOf(const v1::Incident& incident) const;
+  v1::Incident* WithId(uint64_t job_id, const std::string& id) const;
   void ReviewFollowUps();
 
   std::shared_ptr<const Policy> PolicyOf(uint64_t job_id) const override;

@@ -44,6 +44,17 @@ LoadedConfig LoadWithoutSettings(const std::string& path) {
   return loaded;
 }
 
+std::optional<LoadedConfig> LoadSaved(const v1::StreamHeader& stream) {
+  const absl::StatusOr<std::string> bytes = ReadSmallFile(SettingsPath(stream), 16 * kMiB);
+  v1::ReceiverSettings settings;
+  if (!bytes.ok() || !settings.ParseFromString(*bytes)) return std::nullopt;
+  Environment environment;
+  for (const std::string& variable : settings.environment())
+    environment.insert(
+        std::pair<std::string, std::string>(absl::StrSplit(variable, absl::MaxSplits('=', 1))));
+  return ParseConfig(settings.config(), stream.config(), environment);
+}
+
 LoadedConfig LoadFileOf(const v1::StreamHeader& stream, bool trust_environment) {
   if (stream.config().empty()) return {};
   if (!stream.adopted()) {
@@ -51,16 +62,8 @@ LoadedConfig LoadFileOf(const v1::StreamHeader& stream, bool trust_environment) 
     if (loaded.errors.empty() && !stream.spool_folder().empty()) Save(stream, loaded);
     return loaded;
   }
-  const absl::StatusOr<std::string> bytes = ReadSmallFile(SettingsPath(stream), 16 * kMiB);
-  v1::ReceiverSettings settings;
-  if (!bytes.ok() || !settings.ParseFromString(*bytes)) {
-    return trust_environment ? LoadConfig(stream.config()) : LoadWithoutSettings(stream.config());
-  }
-  Environment environment;
-  for (const std::string& variable : settings.environment())
-    environment.insert(
-        std::pair<std::string, std::string>(absl::StrSplit(variable, absl::MaxSplits('=', 1))));
-  return ParseConfig(settings.config(), stream.config(), environment);
+  if (std::optional<LoadedConfig> saved = LoadSaved(stream)) return *std::move(saved);
+  return trust_environment ? LoadConfig(stream.config()) : LoadWithoutSettings(stream.config());
 }
 
 std::string ProblemOf(const LoadedConfig& loaded, bool keep_old) {
@@ -80,8 +83,10 @@ std::string ProblemOf(const LoadedConfig& loaded, bool keep_old) {
 
 JobConfig LoadJobConfig(const v1::StreamHeader& stream, bool trust_environment) {
   LoadedConfig loaded = LoadFileOf(stream, trust_environment);
+  const std::optional<LoadedConfig> old = loaded.errors.empty() ? std::nullopt : LoadSaved(stream);
+  if (old) loaded.config = old->config;
   AddDefaultWebhook(stream.webhook(), loaded.config);
-  return {.config = loaded.config, .problem = ProblemOf(loaded, /*keep_old=*/false)};
+  return {.config = loaded.config, .problem = ProblemOf(loaded, /*keep_old=*/old.has_value())};
 }
 
 JobPolicy SetJobPolicy(const v1::StreamHeader& stream, bool trust_environment, Policies& policies) {

@@ -37,8 +37,8 @@ RunAlerts::RunAlerts(Owner& owner, DaemonContext& context, RunLocation& base, st
       main_(*this, context, base, label_, nullptr),
       own_(*this, context, base, label_, &main_) {}
 
-void RunAlerts::LoadJournal() {
-  if (std::exchange(journal_loaded_, true)) return;
+void RunAlerts::LoadJournal(bool again) {
+  if (std::exchange(journal_loaded_, true) && !again) return;
   JournalReader reader;
   reader.ReadFolder(*context_->options.disk, base_->Get());
   for (const std::string& problem : reader.problems()) context_->board.NoteError(label_, problem);
@@ -80,7 +80,8 @@ std::shared_ptr<Relay> RunAlerts::UseOwnConfig(uint64_t job_id, const Config& ow
 }
 
 std::string RunAlerts::Connect(const v1::StreamHeader& stream, bool ends_when_idle) {
-  LoadJournal();
+  // The job's own helper may have sent more since this daemon read the journals.
+  LoadJournal(/*again=*/stream.adopted() && !main_.HasJob(stream.job_id()));
   JobPolicy policy;
   if (context_->options.embedded())
     policy = SetJobPolicy(stream, context_->options.trust_environment, context_->policies);
@@ -148,6 +149,13 @@ std::vector<const Incident*> RunAlerts::NoteActivity(const v1::StreamHeader& str
     }
   }
   return all;
+}
+
+void RunAlerts::NoteStoredExit(const v1::StreamHeader& stream) {
+  streams_.NoteExit(stream.stream_id());
+  Finish(stream);
+  for (IncidentDesk* desk : DesksOf(stream.job_id())) desk->NoteStreamEnd();
+  Commit().IgnoreError();
 }
 
 void RunAlerts::Finish(const v1::StreamHeader& stream) {

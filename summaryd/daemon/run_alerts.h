@@ -56,6 +56,8 @@ class RunAlerts final : private IncidentDesk::Owner {
   // The stream has logged something. `tags` may be empty unless QuietIncidents::NeedsTags().
   std::vector<const v1::Incident*> NoteActivity(const v1::StreamHeader& stream, int64_t step,
                                                 const QuietIncidents::Tags& tags);
+  // The stream's exit was judged in an earlier call.
+  void NoteStoredExit(const v1::StreamHeader& stream);
   // After the last of the stream's data.
   void Finish(const v1::StreamHeader& stream);
   // For a stream with that normal exit, once all its data is in.
@@ -101,7 +103,8 @@ class RunAlerts final : private IncidentDesk::Owner {
 
  private:
   bool OnGone(const v1::StreamHeader& stream, int64_t step, bool ends_when_idle);
-  void LoadJournal();
+  // With `again`, it takes in what other daemons have written since.
+  void LoadJournal(bool again = false);
   void WatchForQuiet();
 
   std::function<void(Duration, Task)> Scheduler() override;

@@ -165,8 +165,13 @@ absl::Status ShipSession::Take(const std::string& bytes) {
     whole = std::exchange(pieces_, {});
     SUMMARYD_ASSIGN_OR_RETURN(request, ParseShipRequest(whole));
   }
-  if (const absl::Status status = Store(request, whole.empty() ? bytes : whole); !status.ok())
+  if (request.is_stored()) {
+    // It must not take the run's folder, which a later job may need by now.
+    run_->alerts().NoteStoredExit(sink_->header());
+  } else if (const absl::Status status = Store(request, whole.empty() ? bytes : whole);
+             !status.ok()) {
     return StoreFailure(status);
+  }
   last_seen_ = request.last();
   SetBacklog(request.backlog_records());
   if (!last_seen_) {

@@ -54,7 +54,7 @@ Rule RuleFrom(const v1::OwnConfig::Rule& given) {
     rule.severity = given.severity();
   if (given.routes()) rule.notify.emplace(given.notify().begin(), given.notify().end());
   rule.stop = given.stop();
-  rule.in_a_row = std::max(given.in_a_row(), 1U);
+  rule.in_a_row = std::clamp(given.in_a_row(), 1U, 100U);
   if (given.has_min()) rule.min = given.min();
   if (given.has_max()) rule.max = given.max();
   if (given.factor() > 0 && std::isfinite(given.factor())) rule.factor = given.factor();

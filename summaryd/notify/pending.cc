@@ -45,6 +45,8 @@ double ReminderGap(const Receiver& receiver, const Incident& incident,
   return std::max(Seconds(receiver.repeat), told.told_unix_seconds() - told.paged_unix_seconds());
 }
 
+}  // namespace
+
 Event EventNamed(const std::string& word) {
   for (const Event event :
        {Event::kEscalated, Event::kRepeated, Event::kResolved, Event::kUpdated}) {
@@ -52,8 +54,6 @@ Event EventNamed(const std::string& word) {
   }
   return Event::kOpened;
 }
-
-}  // namespace
 
 const Incident::Delivery& DeliveryOf(const Incident& incident, const std::string& receiver) {
   const auto found =

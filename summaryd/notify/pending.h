@@ -8,6 +8,9 @@
 
 namespace summaryd {
 
+// The reverse of WordOf().
+Message::Event EventNamed(const std::string& word);
+
 // A default one if the receiver has been told nothing.
 const v1::Incident::Delivery& DeliveryOf(const v1::Incident& incident, const std::string& receiver);
 v1::Incident::Delivery& MutableDeliveryOf(v1::Incident& incident, const std::string& receiver);

@@ -5,6 +5,7 @@
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "summaryd/notify/payloads.h"
+#include "summaryd/notify/pending.h"
 #include "summaryd/notify/send.h"
 
 namespace summaryd {
@@ -31,10 +32,7 @@ Outcome OutcomeOf(const v1::ErrandResult& result) {
 
 Message MessageFrom(const v1::Errand::Message& given) {
   Message message;
-  for (const Message::Event event : {Message::Event::kEscalated, Message::Event::kRepeated,
-                                     Message::Event::kResolved, Message::Event::kUpdated}) {
-    if (WordOf(event) == given.event()) message.event = event;
-  }
+  message.event = EventNamed(given.event());
   message.incident = given.incident();
   message.id = given.id();
   message.recipients.assign(given.recipients().begin(), given.recipients().end());

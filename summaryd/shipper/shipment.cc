@@ -25,6 +25,7 @@ using std::chrono_literals::operator""ms;
 
 // Small enough that a finding never waits long behind one, and a daemon can hold a thousand.
 constexpr size_t kDataBatchBytes = 128 * kKiB;
+// For the embedded daemon. On a slow link, so large a request would pass for silence.
 constexpr size_t kUrgentBatchBytes = kMiB;
 // How long a trickle of data gathers into a batch.
 constexpr Duration kGatherTime = 20ms;
@@ -180,6 +181,36 @@ void Shipment::LoadOwnConfig() {
   courier_.StartCall(std::move(job.config));
 }
 
+// A daemon of an earlier release passes over a job's own config and its calls of `alert`.
+void Shipment::TellOfOldDaemon() {
+  const std::string too_old = "the daemon at " + address() + " is too old for ";
+  if (connection_->own_config) {
+    notices_->Post(header_.attempt_id(), "old daemon",
+                   "WARNING: " + too_old + "a job's own SUMMARYD_CONFIG and SUMMARYD_WEBHOOK");
+  }
+  ForEachNewFinding(ExtentOf(Lane::kUrgent), [&](uint64_t /*sequence*/, const v1::Record& record) {
+    TellOfCustomAlert(record, "No receiver hears of it, since " + too_old + "alert()");
+  });
+}
+
+void Shipment::ForEachNewFinding(
+    const spool::LaneExtent& extent,
+    absl::FunctionRef<void(uint64_t sequence, const v1::Record& record)> visit) {
+  if (!undelivered_findings_) undelivered_findings_ = stream_.Unsynced(Lane::kUrgent);
+  v1::Record record;
+  while (const auto entry = undelivered_findings_->Next(extent).value_or(std::nullopt)) {
+    if (record.ParseFromString(std::string(entry->record))) visit(entry->sequence, record);
+  }
+}
+
+void Shipment::TellOfCustomAlert(const v1::Record& record, const std::string& remark) {
+  const v1::Finding::Custom& alert = record.finding().custom();
+  if (alert.severity() < v1::Incident::SEVERITY_WARNING) return;
+  const std::string line =
+      absl::StrFormat("ALERT in run %s: %s. %s", Quoted(header_.run()), alert.text(), remark);
+  notices_->Post(header_.attempt_id(), line, line);
+}
+
 void Shipment::TakeHints(const v1::RuleHints& hints) {
   spool::StreamControl& control = stream_.control();
   std::array<uint64_t, 2> streaks{};
@@ -218,7 +249,10 @@ absl::Status Shipment::Receive() {
     if (!response.ParseFromString(bytes)) return absl::InternalError("the answer is no summaryd's");
     OnResponse(response);
   }
-  if (done_) connection_.reset();
+  if (done_) {
+    connection_.reset();
+    waiting_message_.clear();
+  }
   if (done_ || !inbox.end) return absl::OkStatus();
   return inbox.end->ok() ? absl::UnavailableError("the daemon ended the call") : *inbox.end;
 }
@@ -236,11 +270,7 @@ void Shipment::OnResponse(const v1::ShipResponse& response) {
   }
   if (response.has_hints()) TakeHints(response.hints());
   for (const v1::Errand& errand : response.errands()) courier_.Run(errand);
-  if (connection.own_config && !response.has_told() && response.requests_handled() > 0) {
-    notices_->Post(header_.attempt_id(), "old daemon",
-                   "WARNING: the daemon at " + address() +
-                       " is too old for a job's own SUMMARYD_CONFIG and SUMMARYD_WEBHOOK");
-  }
+  if (!response.has_told() && response.requests_handled() > 0) TellOfOldDaemon();
   bool advanced = false;
   for (const Lane lane : spool::kLanes) {
     // Ignore any part of an ack that goes beyond what was sent.
@@ -327,8 +357,9 @@ absl::Status Shipment::FillUrgent(Batch& batch) {
   if (!writer_ended_ && UnixSeconds() < stream_.control().findings_held_until_unix_seconds) {
     return absl::OkStatus();
   }
-  SUMMARYD_ASSIGN_OR_RETURN(const bool drained,
-                            Fill(Lane::kUrgent, extent, kUrgentBatchBytes, batch));
+  SUMMARYD_ASSIGN_OR_RETURN(
+      const bool drained,
+      Fill(Lane::kUrgent, extent, address().empty() ? kUrgentBatchBytes : kDataBatchBytes, batch));
   if (drained && writer_ended_) {
     batch.Add(ExitRecordOf(header_, stream_.control()));
     connection_->exit_sent = true;
@@ -394,6 +425,10 @@ absl::Status Shipment::Send(absl::FunctionRef<bool()> hold_data) {
   if (!first && SendAside()) return absl::OkStatus();
   v1::ShipRequest envelope;
   Batch batch;
+  if (first && stream_.control().delivered != 0) {
+    envelope.set_is_stored(true);
+    envelope.set_last(connection.last_sent = connection.exit_sent = true);
+  }
   SUMMARYD_RETURN_IF_ERROR(FillUrgent(batch));
   // A remote daemon's first answer tells whether it takes pieces, so data waits for that.
   const bool data_is_due =
@@ -501,28 +536,19 @@ void Shipment::SetTrouble(const absl::Status& status) {
 
 // With no daemon to open an incident, the trainer's stderr is the only place to say it.
 void Shipment::TellOfUndeliveredFindings(const spool::LaneExtent& extent) {
-  if (!undelivered_findings_) undelivered_findings_ = stream_.Unsynced(Lane::kUrgent);
-  v1::Record record;
-  while (const auto entry = undelivered_findings_->Next(extent).value_or(std::nullopt)) {
-    if (entry->sequence <= stream_.control().written[Lane::kUrgent].Load() ||
-        !record.ParseFromString(std::string(entry->record))) {
-      continue;
-    }
+  const std::string remark = "No daemon has heard of it yet";
+  ForEachNewFinding(extent, [&](uint64_t sequence, const v1::Record& record) {
+    if (sequence <= stream_.control().written[Lane::kUrgent].Load()) return;
+    TellOfCustomAlert(record, remark);
     const v1::Finding& finding = record.finding();
-    if (finding.custom().severity() >= v1::Incident::SEVERITY_WARNING) {
-      const std::string line = absl::StrFormat("ALERT in run %s: %s. No daemon has heard of it yet",
-                                               Quoted(header_.run()), finding.custom().text());
-      notices_->Post(header_.attempt_id(), line, line);
-    }
     if (!finding.has_counts() || finding.inf_from_start() ||
         finding.harm() == v1::Finding::HARM_NONE)
-      continue;
+      return;
+    const std::string what =
+        DescribeBadValue(record.tag(), FromProto(finding.counts()), record.step(), header_.run());
     notices_->Post(header_.attempt_id(), "finding " + header_.run(),
-                   "ALERT: " +
-                       DescribeBadValue(record.tag(), FromProto(finding.counts()), record.step(),
-                                        header_.run()) +
-                       ". No daemon has heard of it yet");
-  }
+                   "ALERT: " + what + ". " + remark);
+  });
 }
 
 }  // namespace summaryd

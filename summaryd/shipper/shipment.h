@@ -91,7 +91,7 @@ class Shipment {
     uint64_t requests_handled = 0;
     uint64_t segment_synced = 0;
     bool behind = true;            // The last batch did not take all the data that there was.
-    bool began_after_end = false;  // Of the stream, so the call's first request has its exit.
+    bool began_after_end = false;  // The stream had ended when the call began.
     bool exit_sent = false;
     bool last_sent = false;
     bool takes_pieces = false;
@@ -136,6 +136,12 @@ class Shipment {
   void SetTrouble(const absl::Status& status);
   // Ends the writer's waits, as far as a daemon that takes no data allows.
   void ReleaseWriter();
+  void TellOfOldDaemon();
+  // Visits each finding once, over all calls of this method.
+  void ForEachNewFinding(
+      const spool::LaneExtent& extent,
+      absl::FunctionRef<void(uint64_t sequence, const v1::Record& record)> visit);
+  void TellOfCustomAlert(const v1::Record& record, const std::string& remark);
   void TellOfUndeliveredFindings(const spool::LaneExtent& extent);
 
   spool::StreamReader stream_;

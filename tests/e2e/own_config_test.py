@@ -123,6 +123,17 @@ def test_a_message_under_way_is_not_doubled_by_the_daemons_restart(box, lab, own
     assert len(webhook.posts) == 1
 
 
+def test_the_job_keeps_its_config_if_the_file_is_gone_at_a_reconnect(box, lab, own, webhook):
+    trainer = box.trainer(env=own())
+    assert trainer.do("w.flush(30)")
+    (box.path / "own.toml").unlink()
+    lab.daemon.kill()
+    box.serve()
+    wait_for(lambda: trainer.do("w.add_scalar('loss', nan, 1) or w.flush(5)"))
+    wait_for(lambda: webhook.posts)
+    trainer.wait_for_stderr("goes on with the config that it had")
+
+
 def test_a_mistake_in_the_jobs_config_is_told_and_the_daemons_holds(box, lab, own):
     job = box.run(NAN, env=own({"severity": "loud"}))
     assert "SUMMARYD_CONFIG is NOT in force" in job.stderr

@@ -1,5 +1,7 @@
 """An alert whose receiver is down outlives its job, with no server and beside one."""
 
+import shutil
+
 import pytest
 
 from support import events
@@ -43,6 +45,14 @@ def test_the_next_job_sends_it(box, ended, webhook, helper_lives):
     assert events.steps(ended) == [0, 1]
 
 
+def test_a_deleted_run_is_not_made_again(box, ended, webhook):
+    box.kill_helpers()
+    webhook.refusals.clear()
+    shutil.rmtree(ended)
+    box.cli("sync")
+    assert not list(ended.glob("*tfevents*"))
+
+
 def test_it_does_not_hold_up_a_resume(box, ended, webhook):
     trainer = box.trainer()
     trainer.log([1])
@@ -51,3 +61,4 @@ def test_it_does_not_hold_up_a_resume(box, ended, webhook):
     webhook.refusals.clear()
     wait_for(lambda: box.cli("sync", expect=None).process.returncode == 0)
     assert len(webhook.posts) == 1
+    assert not list(ended.glob("job_*"))
