@@ -29,9 +29,9 @@ function(add_test_program name)
 endfunction()
 
 add_test_program(runtime_test
-  SOURCES runtime/base/base_test.cc runtime/base/secrets_test.cc
-          runtime/findings/skip_gate_test.cc
-          runtime/findings/tracker_test.cc runtime/numerics/kernels_test.cc
+  SOURCES runtime/base/base_test.cc runtime/base/cgroup_test.cc runtime/base/secrets_test.cc
+          runtime/findings/skip_gate_test.cc runtime/findings/tracker_test.cc
+          runtime/numerics/kernels_test.cc
           runtime/spool/spool_test.cc runtime/watch/diagnosis_test.cc runtime/watch/facts_test.cc
           runtime/watch/heat_map_test.cc runtime/watch/order_test.cc runtime/watch/spikes_test.cc
           runtime/watch/watcher_test.cc runtime/wire/encode_test.cc
@@ -40,8 +40,7 @@ add_test_program(runtime_test
 add_test_program(daemon_test
   SOURCES summaryd/alerts/grouping_test.cc summaryd/alerts/incident_book_test.cc
           summaryd/alerts/incident_test.cc summaryd/alerts/journal_test.cc
-          summaryd/alerts/render_test.cc
-          summaryd/alerts/recurrence_test.cc
+          summaryd/alerts/render_test.cc summaryd/alerts/recurrence_test.cc
           summaryd/alerts/value_monitor_test.cc summaryd/config/config_file_test.cc
           summaryd/events/event_encoder_test.cc summaryd/events/event_reader_test.cc
           summaryd/notify/pacer_test.cc summaryd/notify/pending_test.cc

@@ -44,6 +44,7 @@ class Outlet {
     // The absolute value keeps this going when the clock is set back.
     return std::abs(now_unix_seconds - maintained_unix_seconds_) > kMaintenanceSeconds;
   }
+  void MakeMaintenanceDue() { maintained_unix_seconds_ = 0; }
   // The next Maintain() that has a stream appends the purge.
   void RequestPurge(std::optional<int64_t> step) { pending_purge_step_ = step; }
   // Ends the stream with `exit`, a summaryd.v1.Exit, and says what was dropped.

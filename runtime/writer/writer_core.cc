@@ -67,6 +67,8 @@ std::unique_ptr<WriterCore> WriterCore::Open(Destination destination,
   process.Add(writer.get(), writer->outlet_.destination().header);
   writer->outlet_.RequestPurge(purge_step);
   writer->Maintain(UnixSeconds());
+  // Programs often install their signal handlers between opening a writer and its first call.
+  writer->outlet_.MakeMaintenanceDue();
   return writer;
 }
 

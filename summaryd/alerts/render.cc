@@ -247,6 +247,8 @@ std::string Describe(const v1::Exit& exit, const std::string& when, Quoting quot
   if (exit.notice_signal() != 0) {
     return "the job was preempted or cancelled" + when + ", by " + SignalName(exit.notice_signal());
   }
+  if (exit.follows_peer() && !exit.out_of_memory())
+    return "the launcher ended the job" + when + ", since another rank had ended";
   if (exit.kind() != v1::Exit::KIND_FAILED) {
     return "the job died" + when +
            (exit.out_of_memory() ? ", out of memory" : ", of a fatal signal or _exit()");

@@ -37,7 +37,8 @@ v1::Record ToRecord(const Event& event, const EventValue& value, uint64_t sequen
 // Parses a record that summaryd stored in the file, if it is a finding or a failure.
 bool ParseFact(std::string_view bytes, v1::Record& fact) {
   return fact.ParseFromString(std::string(bytes)) &&
-         (fact.has_finding() || fact.exit().kind() != v1::Exit::KIND_NORMAL) &&
+         (fact.has_finding() || fact.exit().kind() != v1::Exit::KIND_NORMAL ||
+          fact.exit().notice_signal() != 0) &&
          PrepareKind(fact, bytes.size()).ok();
 }
 

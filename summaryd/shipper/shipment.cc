@@ -121,7 +121,10 @@ void Shipment::Hurry(bool sync) {
 void Shipment::CheckWriter() {
   const double now = UnixSeconds();
   writer_ended_ = writer_ended_ || stream_.WriterEnded();
-  if (!writer_ended_) stream_.control().alive_unix_seconds = now;
+  if (writer_ended_) return;
+  stream_.control().alive_unix_seconds = now;
+  // The helper may be killed with a job that has had its notice, so a `serve` must know of that.
+  if (FollowLiveStream(header_, stream_.control()) && !address().empty()) connection_.reset();
 }
 
 void Shipment::Pump(absl::FunctionRef<bool()> hold_data) {

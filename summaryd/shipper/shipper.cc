@@ -132,7 +132,12 @@ void Shipper::PumpAll() {
 bool Shipper::ShouldExit() {
   JobShipper& home = jobs_.front();
   const Instant now = Now();
-  if (options_.stop != nullptr && *options_.stop) {
+  // A job that got the same signal may be saving a checkpoint, and its end is still to be told.
+  const auto is_winding_up = [](const Shipment* shipment) {
+    return !shipment->writer_ended() && shipment->header().notice_signal() != 0;
+  };
+  if (options_.stop != nullptr && *options_.stop &&
+      std::ranges::none_of(home.shipments(), is_winding_up)) {
     if (!stopping_since_) stopping_since_ = now;
     // The same signal may be ending the writers, so wait briefly to deliver their exits.
     const bool drained = home.SyncAll() && now > *stopping_since_ + 1s;

@@ -27,7 +27,8 @@ class Shipper {
     Duration patience = std::chrono::seconds(10);
     // The same for a message that waits for its receiver. It covers the try after 63 s.
     Duration patience_for_receivers = std::chrono::seconds(65);
-    // Once this is true, Run() returns when all that was logged is synced, and within 5 s.
+    // Once this is true, Run() returns when all that was logged is synced, and within 5 s. It stays
+    // for a writer that has had a scheduler's notice.
     const std::atomic<bool>* stop = nullptr;
   };
 

@@ -12,6 +12,14 @@ void RebuiltIncidents::Read(Source& source, const std::vector<SourceFile>& files
   }
 }
 
+std::vector<v1::Incident> RebuiltIncidents::Incidents() const {
+  std::vector<v1::Incident> incidents;
+  for (const v1::Incident& incident : book_.index().incidents()) {
+    if (incident.severity() != v1::Incident::SEVERITY_UNSPECIFIED) incidents.push_back(incident);
+  }
+  return incidents;
+}
+
 void RebuiltIncidents::Observe(const Event& event, FileState& file) {
   if (event.stream_id != 0) file.stream_id = event.stream_id;
   if (v1::StreamHeader header;

@@ -16,9 +16,7 @@ class RebuiltIncidents {
   // Reads what is new in one folder's files, which are in the order of their names.
   void Read(Source& source, const std::vector<SourceFile>& files);
 
-  std::vector<v1::Incident> Incidents() const {
-    return {book_.index().incidents().begin(), book_.index().incidents().end()};
-  }
+  std::vector<v1::Incident> Incidents() const;
 
  private:
   struct FileState {

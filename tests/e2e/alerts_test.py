@@ -2,7 +2,6 @@
 
 import signal
 import socket
-import sys
 
 import pytest
 
@@ -156,7 +155,7 @@ def test_a_killed_trainer_loses_nothing_and_its_last_nan_alerts(box, folder, web
 
 
 @pytest.mark.parametrize(
-    "ending", ["os._exit(0)", "os.abort()", "os.kill(os.getpid(), signal.SIGTERM)"]
+    "ending", ["os._exit(0)", "os.abort()", "os.kill(os.getpid(), signal.SIGKILL)"]
 )
 def test_a_death_is_a_warning(box, ending):
     box.run(OPEN + ending, expect=None)
@@ -253,7 +252,7 @@ def test_a_job_whose_every_process_gets_sigterm_is_stored_and_graded(box):
     trainer.signal(signal.SIGTERM)
     wait_for(lambda: not box.helpers())
     assert events.steps(box.path / "run") == list(range(5000))
-    assert summary(box.alerts()) == [("died", "warning", 4999)]
+    assert summary(box.alerts()) == [("preempted", "info", 4999)]
 
 
 def test_alerts_says_when_there_are_none_or_the_folder_is_missing(box):
@@ -295,8 +294,6 @@ def test_a_restarted_daemon_goes_on_retrying_for_a_job_that_has_ended(box, webho
     ],
 )
 def test_the_end_of_a_spawned_child_is_graded(box, launch, ending, expected):
-    if expected == ["KeyError"] and sys.version_info >= (3, 12):
-        pytest.skip("multiprocessing has handled the exception before any finalizer runs")
     box.run(
         f"""
         import functools, multiprocessing

@@ -83,7 +83,8 @@ def test_a_job_that_ends_in_an_outage_says_where_its_data_is_and_sync_delivers_i
     assert not box.helpers()
     daemon.kill()
     box.serve()
-    assert "Delivered 2 streams" in box.cli("sync").stdout
+    # Each run has a second stream, with the exit status.
+    assert "Delivered 4 streams" in box.cli("sync").stdout
     assert (events.steps(box.logdir / "run"), box.alerts()) == (list(range(1000)), [])
     assert "Nothing is waiting" in box.cli("sync").stdout
     assert not list(box.spool.glob("job-*"))

@@ -124,7 +124,7 @@ def test_a_waiting_call_lets_threads_and_signal_handlers_log(box):
     daemon.signal(signal.SIGCONT)
     trainer.finish()
     assert events.steps(box.logdir / "run", "image") == [0, 1, 2, 100]
-    assert [alert["step"] for alert in box.alerts()] == [7]
+    assert [alert["step"] for alert in box.alerts(".", "--reason", "nonfinite")] == [7]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -21,7 +21,8 @@ def test_the_last_value_needs_no_later_call_and_survives_sigterm(box, script):
     wait_for(box.alerts)
     job.signal(signal.SIGTERM)
     job.finish(-signal.SIGTERM)
-    assert [(x["first"]["name"], x["step"]) for x in box.alerts()] == [("val_loss", 7)]
+    found = box.alerts(".", "--reason", "nonfinite")
+    assert [(x["first"]["name"], x["step"]) for x in found] == [("val_loss", 7)]
 
 
 def test_a_forked_child_neither_hangs_nor_logs_its_parents_values(box, script):

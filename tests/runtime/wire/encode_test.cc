@@ -92,8 +92,12 @@ TEST(EncodeTest, Finding) {
            .under_watch = true,
            .spike = Spike{.value = 9, .usual = 2},
            .skips = {.for_damage = 3, .for_spikes = 1},
-           .unchecked = {}}),
-      "finding { counts { nan: 1 pos_inf: 2 neg_inf: 3 size: 9 } occurrences: 4 "
+           .unchecked = {},
+           .custom = CustomAlert{.text = "t", .severity = 2},
+           .restarted = true,
+           .prompted_by = "p"}),
+      "finding { custom { text: 't' severity: 2 } restarted: true prompted_by: 'p' "
+      "counts { nan: 1 pos_inf: 2 neg_inf: 3 size: 9 } occurrences: 4 "
       "timing { order: 9 finite_after_order: 5 finite_after_unix_seconds: 4 } attempt: 2 "
       "spike { value: 9 usual: 2 } skips { for_damage: 3 for_spikes: 1 } "
       "under_watch: true inf_from_start: true streaks {} finite_unix_seconds: 6 "
@@ -145,11 +149,14 @@ TEST(EncodeTest, StreamHeader) {
                           .opened_unix_seconds = 7,
                           .config = "c",
                           .subrun = "s",
-                          .credentials = "k"}),
+                          .credentials = "k",
+                          .scheduler_job = "j",
+                          .scheduler_restarts = 8}),
       "stream_id: 1 job_id: 2 attempt_id: 3 started_unix_seconds: 4 run: 'r' explicit_run: true "
       "rank: 5 "
       "log_dir: 'l' user: 'u' host: 'h' pid: 6 filename_suffix: 'f' address: 'a' webhook: 'w' "
-      "opened_unix_seconds: 7 config: 'c' subrun: 's' credentials: 'k'");
+      "opened_unix_seconds: 7 config: 'c' subrun: 's' credentials: 'k' scheduler_job: 'j' "
+      "scheduler_restarts: 8");
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ v1::Incident Entry(const std::string& id, uint64_t revision, uint64_t member = 1
   v1::Incident incident;
   incident.set_id(id);
   incident.set_revision(revision);
+  incident.set_severity(v1::Incident::SEVERITY_WARNING);
   incident.add_members()->set_stream_id(member);
   return incident;
 }
