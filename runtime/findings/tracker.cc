@@ -47,9 +47,9 @@ int64_t LastFiniteStep(const TagHealth& tag) {
   return tag.recent[(tag.finite_values - 1) % tag.recent.size()].step;
 }
 
-// How many finite values at earlier steps, from this one on, show that the steps have started
-// again. Threads that share a tag go back too, but seldom to its first step or to a step that they
-// have logged. A watch or a tap has an order number, and its steps are never out of order.
+// The tag's step has gone back. Returns how many finite values it takes to call that a restart.
+// Threads that share a tag log a little out of order, so one value is enough only at the tag's
+// first step, or from a watch or a tap, which has an order number.
 uint8_t ValuesForARestart(const TagHealth& tag, const Reading& reading, int64_t step) {
   if (step <= tag.steps.first || reading.order != 0) return 1;
   const std::vector<Sample> recent = RecentValues(tag);
@@ -64,7 +64,8 @@ bool FollowSteps(TagHealth& tag, const Reading& reading, int64_t step) {
   StepHistory& steps = tag.steps;
   if (steps.values_back > 0 && step >= LastFiniteStep(tag) && step <= steps.highest) {
     if (step > LastFiniteStep(tag)) ++steps.values_back;
-  } else if (step < steps.highest) {
+  } else if (step < steps.highest ||
+             (step == steps.first && !tag.streaks.empty() && tag.finite_values == 0)) {
     steps.values_back = 1;
     steps.values_needed = ValuesForARestart(tag, reading, step);
     steps.left_bad = tag.finite_streak == 0;
@@ -173,6 +174,15 @@ std::optional<Finding> TrackBad(TagHealth& tag, const Reading& reading, int64_t 
     tag.attempt = attempt;
     FitHold(tag, unix_seconds - tag.last_bad_unix_seconds);
   }
+  // A fold may be bad from its first value. So is each epoch of a run that has diverged and counts
+  // its steps anew in each, and so this counts only once until the tag is finite again.
+  if (tag.occurrences > 1 && step <= tag.steps.first && step < tag.steps.last_bad &&
+      (tag.kinds_seen & kUnexcused) != 0 && tag.finite_streak == 0 &&
+      !std::exchange(tag.steps.has_restarted_bad, true)) {
+    tag.steps.has_restarted = true;
+    tag.occurrences = 1;
+    tag.streaks.clear();
+  }
   tag.steps.last_bad = tag.steps.highest = step;
   tag.steps.values_back = 0;
   const bool inf_from_start = IsInfFromStart(tag, reading, step);
@@ -231,6 +241,7 @@ std::optional<Finding> Track(TagHealth& tag, const Reading& reading, int64_t ste
               reading.order != 0 ? reading.order : LoggingOrder::Latest());
   if (tag.occurrences == 0) return std::nullopt;
   if (tag.finite_streak++ == 0) EndStreaks(tag);
+  tag.steps.has_restarted_bad = false;
   if (starts_again) return Restart(tag, step);
   if (unix_seconds - tag.last_bad_unix_seconds < HoldSeconds(tag)) return std::nullopt;
   return RecoverIfFinite(tag);

@@ -54,7 +54,8 @@ struct StepHistory {
   // The latest finite values in a row that went over earlier steps, and how many make a restart.
   uint8_t values_back = 0;
   uint8_t values_needed = 0;
-  bool left_bad = false;       // The value before those was bad.
+  bool left_bad = false;           // The value before those was bad.
+  bool has_restarted_bad = false;  // Its steps started again with no finite value since.
   bool has_restarted = false;  // The tag has recovered by a restart, and has not been bad since.
 };
 

@@ -31,12 +31,14 @@ bool HasRecoveredTags(const Incident& incident, uint64_t stream_id) {
 }
 
 // Whether an incident that holds the tensor began before the tensor's present streak. A tag that
-// is always logged at one step has no `finite_after_order`.
+// is always logged at one step has no `finite_after_order`, and one that has gone back to an
+// earlier step need not have been finite since.
 bool BeganBeforeStreak(const Incident& holder, const Incident::Tensor& tensor,
                        const Episode& episode) {
   const uint64_t began = MemberOf(holder, tensor.stream_id())->began_order();
   const uint64_t finite_after = tensor.timing().finite_after_order();
-  return finite_after != 0 ? began <= finite_after : began < episode.streak_order;
+  return finite_after != 0 && tensor.step() >= holder.step() ? began <= finite_after
+                                                             : began < episode.streak_order;
 }
 
 }  // namespace

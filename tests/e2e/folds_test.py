@@ -19,3 +19,14 @@ def test_each_fold_that_diverges_is_told(box, folder, webhook, call):
     assert sorted(opened(webhook)) == [1, 20, 500]
     found = [(alert["step"], alert["state"]) for alert in box.alerts(folder)]
     assert found == [(20, "resolved"), (500, "resolved"), (1, "ended")]
+
+
+@pytest.mark.parametrize("bad_from", [(0, 10), (10, 0)])
+def test_a_fold_may_be_bad_at_its_first_step(box, folder, webhook, bad_from):
+    box.run(f"""
+        w = summaryd.SummaryWriter("run")
+        for bad in {bad_from}:
+            for step in range(bad + 1):
+                w.add_scalar("loss", nan if step == bad else 1, step)
+    """)
+    assert tuple(opened(webhook)) == bad_from
