@@ -30,6 +30,17 @@ constexpr Duration kLongestLeadForCall = 1500ms;
 // A lost host cannot end its incident, so its reminders end by themselves.
 constexpr double kLostIsLiveSeconds = 24 * 3600;
 
+// A process waits only 2 s in a minute for its alerts. So each message of the last minute halves
+// the wait of the next, and together they leave time for the gravest.
+Duration DefaultWaitForRanks(Ledger& ledger, const Incident& incident) {
+  Duration wait = kGroupWaitForRanks;
+  for (const Incident* other : ledger.index().All(IncidentIndex::List::OfJob(incident.job_id()))) {
+    const double age = incident.opened_unix_seconds() - other->opened_unix_seconds();
+    if (age > 0 && age < 60 && other->severity() >= Incident::SEVERITY_WARNING) wait /= 2;
+  }
+  return std::max(wait, kGroupWaitForOneProcess);
+}
+
 std::string NameOfReceiver(const std::string& receiver) {
   return receiver == kDefaultWebhook ? "the webhook" : "receiver " + Quoted(receiver);
 }
@@ -166,8 +177,8 @@ bool Outbox::IsMuted(Incident& incident) {
 
 Duration Outbox::GroupWait(const Incident& incident, const Config& config, bool live) const {
   const bool has_ranks = host_->HasRanks(incident.job_id());
-  Duration wait =
-      config.group_wait.value_or(has_ranks ? kGroupWaitForRanks : kGroupWaitForOneProcess);
+  Duration wait = config.group_wait.value_or(has_ranks ? DefaultWaitForRanks(*ledger_, incident)
+                                                       : kGroupWaitForOneProcess);
   if (incident.first().watched().replay() == v1::Watched::REPLAY_RECEIVED)
     wait = std::max(wait, kWaitForReplay);
   // A job that has ended has nothing to add but what is already on its way.
