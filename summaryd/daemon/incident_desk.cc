@@ -128,7 +128,18 @@ void IncidentDesk::OnNewConfig() {
 }
 
 const Incident* IncidentDesk::TwinOf(const Incident& incident) const {
-  return main_ == nullptr ? nullptr : main_->WithId(incident.job_id(), incident.id());
+  if (main_ == nullptr) return nullptr;
+  // A rule with `in_a_row` opens its incident at a later value, and so with another id.
+  const auto is_twin = [&](const Incident& other) {
+    const Incident::Tensor& first = incident.first();
+    const Incident::Tensor& others = other.first();
+    return other.id() == incident.id() ||
+           (incident.reason() == Incident::REASON_NONFINITE &&
+            other.reason() == incident.reason() && other.attempt() == incident.attempt() &&
+            others.name() == first.name() && others.step() == first.step() &&
+            others.stream_id() == first.stream_id());
+  };
+  return main_->book_.index().Latest(IncidentIndex::List::OfJob(incident.job_id()), is_twin);
 }
 
 Incident* IncidentDesk::WithId(uint64_t job_id, const std::string& id) const {

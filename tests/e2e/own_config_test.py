@@ -107,6 +107,12 @@ def test_a_receiver_that_both_configs_have_hears_once(box, lab, own):
     assert sorted(post["reason"] for post in lab.posts) == ["bound", "nonfinite"]
 
 
+def test_it_also_hears_once_if_the_jobs_rule_waits_for_a_streak(box, lab, own):
+    code = NAN + "; [w.add_scalar('loss', nan, step) for step in range(2, 9)]"
+    box.run(code, env=own({"in_a_row": 3}, receivers=[{"type": "webhook", "url": lab.url}]))
+    assert [post["step"] for post in lab.posts] == [1]
+
+
 def test_a_message_under_way_is_not_doubled_by_the_daemons_restart(box, lab, own, webhook):
     trainer = box.trainer(
         env=own(receivers=[{"type": "webhook", "url": webhook.url, "timeout": "1m"}])
