@@ -49,6 +49,7 @@ class path:
 path = path()
 """,
     "jax.md": "import jax\nones = jax.numpy.ones(1)\nw = summaryd.SummaryWriter('run')",
+    "alerts.md": "",
     "pytorch-writer.md": "",
 }
 AFTERWARDS = {

@@ -40,11 +40,12 @@ def test_a_silent_host_is_lost_and_an_idle_one_is_not(box, network):
     for trainer in trainers:
         trainer.log([0])
         wait_for(lambda trainer=trainer: trainer.do("w.flush(5)"))
+    warnings = trainers[0].stderr.count("away")  # It may have started before the proxy.
     network.cut()
     (post,) = wait_for(network.posts)
     assert (post["run"], post["reason"]) == ("node", "lost")
     assert [one["run"] for one in box.alerts("logs")] == ["node"]
-    assert "away" not in trainers[0].stderr
+    assert trainers[0].stderr.count("away") == warnings
 
 
 def test_ranks_meet_and_a_dead_daemon_loses_and_doubles_nothing(box, network):
