@@ -9,6 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "runtime/base/command_line.h"
 #include "runtime/base/posix.h"
 
 namespace summaryd {
@@ -263,10 +264,11 @@ size_t MaskExpression(std::string_view line, size_t at, MaskedCopy& copy) {
   return at;
 }
 
-bool IsInString(std::string_view line, size_t at) {
+bool IsInStringOrComment(std::string_view line, size_t at) {
   constexpr size_t kLongestLine = 1000;
   const auto is_quote = [](char c) { return IsAnyOf(c, "\"'"); };
-  return at > kLongestLine || std::ranges::count_if(line.substr(0, at), is_quote) % 2 == 1;
+  return at > kLongestLine || line.find("# ") < at ||
+         std::ranges::count_if(line.substr(0, at), is_quote) % 2 == 1;
 }
 
 // Masks the value that follows a secret's name, which ends at `at`. Returns where to go on.
@@ -274,25 +276,39 @@ size_t MaskValueOf(std::string_view name, std::string_view line, size_t at, bool
                    MaskedCopy& copy) {
   const size_t sign = SkipAny(line, at, "\\\"'] ");
   if (sign == line.size()) return at;
-  const size_t value = SkipAny(line, sign, "=: ");
-  const std::string_view bare = line.substr(value, EndOfBareValue(line, value, "&;('") - value);
+  size_t value = SkipAny(line, sign, "=: ");
+  // A header such as Authorization names its scheme first.
+  const bool has_scheme =
+      line[at] == ':' &&
+      std::ranges::any_of(
+          Words{"Bearer ", "Basic ", "Token ", "token ", "Digest ", "ApiKey "},
+          [&](std::string_view scheme) { return line.substr(value).starts_with(scheme); });
+  if (has_scheme) value = SkipAny(line, NextOf(line, value, " "), " ");
+  const std::string_view bare =
+      line.substr(value, EndOfBareValue(line, value, is_source ? "&;('" : "&;'") - value);
   // These are forms of a command line, a connection string and a header.
   const bool is_flag = name.starts_with("--") && line[at] == ' ' && !bare.starts_with('-');
   const bool is_setting = line[at] == '=' && value == at + 1;
-  const bool is_field = line[at] == ':' && std::ranges::any_of(bare, absl::ascii_isdigit) &&
+  const bool is_mixed = std::ranges::any_of(bare, absl::ascii_isdigit) &&
                         std::ranges::any_of(bare, absl::ascii_isalpha);
-  // It names a function, or is the prefix of a string.
+  const bool is_field = has_scheme || (is_mixed && IsAnyOf(line[sign], ":=") && sign <= at + 1);
+  // The value is the name of a function that is called, or a string's prefix such as `f`.
   const std::string_view after = line.substr(value + bare.size());
   const bool is_prefix = after.starts_with('(') ||
                          (bare.size() <= 2 && (after.starts_with('"') || after.starts_with('\'')));
-  const bool is_code = bare.empty() || is_prefix || NextOf(bare, 0, "[{\\") < bare.size() ||
-                       bare == "None" || bare == "True" || bare == "False";
-  // In source code, `token=name` passes a variable, unless it is a part of a string.
-  const bool in_string = is_source && IsInString(line, at);
+  const bool has_brackets =
+      is_source ? NextOf(bare, 0, "[{\\") < bare.size()
+                : bare.starts_with('[') || bare.starts_with('{') || bare.find('\\') != kNowhere;
+  const bool is_code = bare.empty() || is_prefix || has_brackets || bare == "None" ||
+                       bare == "True" || bare == "False";
+  // In source code, `token=name` passes a variable, unless it is in a string or a comment.
+  const bool in_string = has_scheme || (is_source && IsInStringOrComment(line, at));
   if ((is_flag || is_setting || is_field) && !is_code && (!is_source || is_flag || in_string)) {
     copy.Mask(value, value + bare.size());
     return value + bare.size();
   }
+  // The next quote closes the header's string.
+  if (has_scheme) return MaskExpression(line, NextOf(line, value, "\"'") + 1, copy);
   if (line[at] == '(') return MaskExpression(line, at, copy);
   const bool is_quoted_variable =
       IsAnyOf(line[at], "\\\"'") && (IsUpperCaseName(name) || name.starts_with("--"));
@@ -339,7 +355,9 @@ bool CouldBeAPassword(std::string_view text) {
       EndsInAny(text.substr(0, NextOf(text, 0, "123456789")), {"float", "int", "complex"});
   const bool has_capitals = std::ranges::any_of(text.substr(1), absl::ascii_isupper);
   if (NextOf(text, 0, "./") < text.size())
-    return text.size() >= 2 * kShortestToken && has_capitals && !text.starts_with('/');
+    return has_capitals && !text.starts_with('/') &&
+           (text.size() >= 2 * kShortestToken ||
+            (text.find('/') == kNowhere && std::ranges::any_of(text, absl::ascii_isdigit)));
   if (IsUpperCaseName(text) && IsSecretName(text)) return false;
   return !is_dtype && (std::ranges::any_of(text, absl::ascii_isdigit) ||
                        (has_capitals && text.size() >= 12) || text.size() >= 2 * kShortestToken);
@@ -358,9 +376,46 @@ std::string MaskSuspectStrings(std::string_view line, bool is_source) {
   return copy.Finish();
 }
 
+// Arguments of a command.
+
+bool IsSecretArgument(std::string_view name, const std::string& value) {
+  if (name == "-p") return CouldBeAPassword(value);  // It may also be a port or a path.
+  if (name == "-u" || name == "--user") return value.find(':') != kNowhere;
+  const std::string lower = absl::AsciiStrToLower(value);
+  const bool is_setting = lower == "true" || lower == "false" || lower == "none" ||
+                          (value.size() < 6 && std::ranges::all_of(value, absl::ascii_isdigit));
+  if (is_setting) return false;
+  if (IsUpperCaseName(name)) return IsSecret(std::string(name), value);
+  // An option such as --text_key names a column, so a plain word under it is no secret.
+  const bool looks_made_up =
+      value.size() >= kShortestToken || std::ranges::any_of(value, absl::ascii_isdigit);
+  return IsSecretName(name)
+             ? IsSecret("SECRET", value)
+             : looks_made_up &&
+                   IsSecret(absl::StrReplaceAll(std::string(name), {{"-", "_"}, {".", "_"}}),
+                            value);
+}
+
+void AddSecretValues(const std::vector<std::string>& words,
+                     std::vector<std::pair<std::string, std::string>>& replacements) {
+  for (size_t i = 0; i < words.size(); ++i) {
+    auto [name, value] =
+        std::pair<std::string, std::string>(absl::StrSplit(words[i], absl::MaxSplits('=', 1)));
+    const bool takes_next = name.starts_with('-') || name == "Bearer" || words[i].ends_with('=');
+    if (value.empty() && takes_next && i + 1 < words.size() && !words[i + 1].starts_with("--"))
+      value = words[i + 1];
+    if (IsSecretArgument(name == "Bearer" ? "token" : name, value))
+      replacements.emplace_back(value, "***");
+  }
+}
+
 std::string MaskLines(std::string_view text, bool is_all_source) {
   if (text.empty()) return "";
-  const std::string known = MaskKnownTokens(MaskUrlPasswords(MaskVariables(text)));
+  // Far less than this is ever kept, so a secret that the cut tears is not stored.
+  constexpr size_t kLongestText = 16 * size_t{1024};
+  text = text.substr(0, kLongestText);
+  const std::string known = MaskKnownTokens(
+      MaskUrlPasswords(MaskVariables(MaskArguments(text, ReadWords("/proc/self/cmdline")))));
   std::string masked;
   for (size_t at = 0; at < known.size();) {
     const size_t end = NextOf(known, at, "\n");
@@ -376,6 +431,16 @@ std::string MaskLines(std::string_view text, bool is_all_source) {
 }
 
 }  // namespace
+
+std::string MaskArguments(std::string_view text, const std::vector<std::string>& words) {
+  std::vector<std::pair<std::string, std::string>> replacements;
+  AddSecretValues(words, replacements);
+  for (const std::string& word : words) {
+    AddSecretValues(absl::StrSplit(word, absl::ByAnyChar(" \t\n;&|?'\""), absl::SkipEmpty()),
+                    replacements);
+  }
+  return absl::StrReplaceAll(std::string(text), replacements);
+}
 
 std::string MaskOwnSecrets(std::string_view text) {
   return MaskLines(text, /*is_all_source=*/false);

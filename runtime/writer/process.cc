@@ -9,7 +9,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "runtime/base/checksum.h"
-#include "runtime/base/command_line.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/numerics/default_buckets.h"
@@ -208,10 +207,7 @@ void Process::Fail(std::string_view type, std::string_view message, std::string_
   if (WritersLock::Reentered()) return;
   const WritersLock lock;
   const uint32_t notice = open_streams_.NoticeBehind(Ending::kError);
-  ReportEnd(
-      notice != 0
-          ? EncodePreemption(notice)
-          : EncodeFailure(type, MaskArguments(message, ReadWords("/proc/self/cmdline")), source));
+  ReportEnd(notice != 0 ? EncodePreemption(notice) : EncodeFailure(type, message, source));
 }
 
 void Process::ReportStatus(int status) {

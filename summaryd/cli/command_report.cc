@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "runtime/base/cgroup.h"
 #include "runtime/base/command_line.h"
+#include "runtime/base/secrets.h"
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/wire/encode.h"

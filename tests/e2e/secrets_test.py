@@ -23,3 +23,10 @@ def test_a_traceback_inside_a_message_keeps_no_secret(box, folder, webhook):
     assert "s3cret" not in json.dumps(post)
     files = [path for path in folder.rglob("*") if path.is_file()]
     assert files and not any(b"s3cret" in path.read_bytes() for path in files)
+
+
+def test_an_alert_keeps_no_secret_argument(box, folder, webhook):
+    code = "summaryd.SummaryWriter('run').alert('refused ' + sys.argv[2])"
+    box.run(code, launcher=["sh", "-c", '"$@" --api-key s3cret', "-"])
+    (post,) = webhook.posts
+    assert "refused ***" in post["message"] and "s3cret" not in json.dumps(post)

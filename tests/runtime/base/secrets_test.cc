@@ -36,6 +36,28 @@ TEST(SecretsTest, MasksAValueThatHasASecretName) {
                "Command '['curl', '--token', '***', '-s']' failed"});
 }
 
+TEST(SecretsTest, MasksAHeaderAndKeepsWhatFollowsIt) {
+  for (const auto mask : {MaskOwnSecrets, MaskSourceLine}) {
+    ExpectMasks(
+        mask, "my-cluster-pass",
+        {"Command '['curl', '-H', 'Authorization: Bearer ***']' returned 1",
+         R"(f("Authorization: Basic ***", x))", R"(f("Authorization: Token " + "***", x))"});
+    ExpectMasks(mask, "hunter22", {"x = f(y)  # password: ***", "# password = ***"});
+  }
+  ExpectMasks(MaskSourceLine, "", {R"(f(f"Authorization: Bearer {key}", x))"});
+}
+
+TEST(SecretsTest, MasksTheSecretArgumentsOfACommand) {
+  EXPECT_EQ(MaskArguments("hunter, my-pass-2027, me:pw12, abcd",
+                          {"--db-password", "hunter", "-p", "my-pass-2027", "--user", "me:pw12",
+                           "MYSQL_PWD=abcd"}),
+            "***, ***, ***, ***");
+  const std::string plain = "label, 29500, data/x1.bin, alice, true";
+  EXPECT_EQ(MaskArguments(plain, {"--label_key", "label", "-p", "29500", "-p", "data/x1.bin",
+                                  "--user", "alice", "--use_auth_token=true"}),
+            plain);
+}
+
 TEST(SecretsTest, MasksTokensByTheirShape) {
   ExpectMasks(MaskOwnSecrets, "AbCdEfGhIjKlMnOpQrSt12",
               {"bad hf_*** here", "ghp_***", "key sk-***.", "AKIA***", "sent Bearer ***",
