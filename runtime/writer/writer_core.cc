@@ -275,12 +275,14 @@ absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::stri
 
 absl::Status WriterCore::AskWatches() {
   int64_t step = 0;
+  std::optional<double> loss;
   {
     const WritersLock lock;
     if (!to_ask_about_) return absl::OkStatus();
     step = to_ask_about_->step;
+    loss = to_ask_about_->loss;
   }
-  const absl::StatusOr<bool> is_ready = ask_(step);
+  const absl::StatusOr<bool> is_ready = ask_(step, loss);
   const WritersLock lock;
   to_ask_about_.reset();
   if (is_ready.value_or(false)) ReleaseFindings();
@@ -311,9 +313,12 @@ absl::Status WriterCore::Store(const Call& call, const Reading& reading, std::st
     if (call.checked) {
       if (call.has_step) logged_step_ = point.step;
       const bool has_gone_bad = reading.counts.nonfinite() > 0 && tag->health.occurrences == 0;
-      if (has_gone_bad && root_->ask_ && watches_->any_open() &&
-          (!root_->to_ask_about_ || IsLossTag(point.tag)))
-        root_->to_ask_about_ = {.tag = std::string(point.tag), .step = point.step};
+      if (has_gone_bad && root_->ask_ && watches_->any_open()) {
+        const auto loss =
+            reading.scalar && IsLossTag(point.tag) ? std::optional(reading.value) : std::nullopt;
+        if (loss || !root_->to_ask_about_)
+          root_->to_ask_about_ = {.tag = std::string(point.tag), .step = point.step, .loss = loss};
+      }
       tags_.Check(
           *tag,
           {.tag = point.tag, .step = point.step, .wall_time_unix_seconds = call.now_unix_seconds},

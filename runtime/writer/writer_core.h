@@ -81,7 +81,7 @@ class WriterCore final : public Process::Member {
   // The job may be killed before that step ends. So a call whose finding is held has the watches
   // report at once what they know. `ask` does that, and returns whether they have nothing more to
   // add. It is called without the lock, and may return Cancelled. Set it before the first call.
-  using Ask = std::function<absl::StatusOr<bool>(int64_t logged_step)>;
+  using Ask = std::function<absl::StatusOr<bool>(int64_t logged_step, std::optional<double> loss)>;
   void AskWatchesThrough(Ask ask) { ask_ = std::move(ask); }
   // Returns the attempt that a watch's step belongs to.
   uint32_t AttemptOfStep(int64_t step, bool is_first_step);
@@ -193,6 +193,7 @@ class WriterCore final : public Process::Member {
   struct HeldValue {
     std::string tag;
     int64_t step;
+    std::optional<double> loss;  // The value, if it is a loss.
   };
   // A logged value that has gone bad, until the watches have answered for it.
   std::optional<HeldValue> to_ask_about_ ABSL_GUARDED_BY(WritersMutex());

@@ -10,7 +10,7 @@ torch.manual_seed(0)
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 scaler = torch.amp.GradScaler("cpu", enabled={scaled})
-watch = summaryd.watch(model, optimizer, writer=w, on_nonfinite={action!r})
+watch = summaryd.watch(model, optimizer, writer=w, on_nonfinite={action!r}, replay={replay})
 def forward(step, bad):
     optimizer.zero_grad()
     return (model(torch.randn(8, 4)).square() + (-100 if step == bad else 1)).sqrt().mean()
@@ -22,9 +22,9 @@ for step in range(3):
 """
 
 
-def start(box, webhook, scaled=False, action="alert"):
+def start(box, webhook, scaled=False, action="alert", replay=True):
     trainer = box.trainer(env={"SUMMARYD_WEBHOOK": webhook.url})
-    trainer.do(textwrap.dedent(SETUP.format(scaled=scaled, action=action)))
+    trainer.do(textwrap.dedent(SETUP.format(scaled=scaled, action=action, replay=replay)))
     return trainer
 
 
@@ -96,3 +96,17 @@ def test_a_value_that_is_logged_between_steps_waits_for_no_step(box, webhook):
     trainer = start(box, webhook)
     trainer.do("w.add_scalar('val/accuracy', nan, 0)")
     assert [post["first"]["name"] for post in webhook.posts] == ["val/accuracy"]
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize(
+    ("before", "first"), [("pass", "train/loss"), ("model.bias.data += nan", "Linear")]
+)
+def test_a_watch_with_no_replay_holds_no_loss_back(box, webhook, scaled, before, first):
+    trainer = start(box, webhook, scaled, replay=False)
+    trainer.do(f"{before}; loss = forward(3, 3); w.add_scalar('train/loss', loss.item(), 3)")
+    (post,) = webhook.posts
+    assert (post["severity"], post["step"]) == ("critical", 3) and first in post["message"]
+    trainer.do("update(loss); watch.step(loss)")
+    trainer.finish()
+    assert len(box.alerts(".", "--severity", "warning")) == 1

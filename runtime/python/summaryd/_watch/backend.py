@@ -45,11 +45,11 @@ class Checker:
     def check_losses(self, step: Any, losses: Any) -> None:
         """For losses that the user or a trainer hands over, before the update or after it."""
 
-    def is_between_steps(self, step: Any) -> bool:
-        """Whether it is sure that nothing of the step has run yet."""
+    def cannot_explain(self, step: Any, logged_loss: float | None) -> bool:
+        """Whether it is sure that the step's end will name no cause for a value just logged."""
         return False
 
-    def as_it_stands(self, step: Any) -> AbstractContextManager[bool]:
+    def as_it_stands(self, step: Any, logged_loss: float | None) -> AbstractContextManager[bool]:
         """For the middle of a step. Gives whether the step can be examined and judged now.
 
         A bad loss that the job has computed counts inside the block, but not after it, since the

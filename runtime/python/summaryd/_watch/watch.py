@@ -334,7 +334,7 @@ class Watch:
                 _native.excuse_held(self.port.writer)
 
     @guarded(EVERYTHING)
-    def tell_early(self, logged_step: int) -> bool | None:
+    def tell_early(self, logged_step: int, loss: float | None) -> bool | None:
         """The job has logged a bad value, and may be killed before the step ends.
 
         Returns True if the watch has reported the cause, False if it has seen nothing that could be
@@ -344,9 +344,9 @@ class Watch:
             return None
         try:
             step, checker = self.step, self.backend.checker
-            if checker.is_between_steps(step):
+            if checker.cannot_explain(step, loss):
                 return False
-            with checker.as_it_stands(step) as can_judge:
+            with checker.as_it_stands(step, loss) as can_judge:
                 if not (can_judge and self._wait(step) and self.is_damaged(step)):
                     return None
                 self._examine(step)

@@ -33,7 +33,7 @@ class OpenWatch(Protocol):
     @property
     def next_step(self) -> int: ...
     def before_flush(self, seconds: float | None) -> None: ...
-    def tell_early(self, logged_step: int) -> bool | None: ...
+    def tell_early(self, logged_step: int, loss: float | None) -> bool | None: ...
     def close(self) -> None: ...
 
 
@@ -482,10 +482,10 @@ class SummaryWriter(_native.Writer):
         self.close()
 
 
-def _ask_watches(key: str, logged_step: int) -> bool:
+def _ask_watches(key: str, logged_step: int, loss: float | None) -> bool:
     """Returns whether a bad value that was just logged need not wait for the end of a step."""
     watches = writer._watches.copy() if (writer := writers.get(key)) else []
-    answers = [watch.tell_early(logged_step) for watch in watches]
+    answers = [watch.tell_early(logged_step, loss) for watch in watches]
     return any(answers) or None not in answers
 
 

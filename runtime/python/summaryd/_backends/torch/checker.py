@@ -93,18 +93,30 @@ class Checker(backend.Checker):
         inputs = [other.order for other in bad if other.phase is Phase.INPUT]
         check.order, check.is_late = max([ended or check.order, *inputs]), not ended
 
-    def is_between_steps(self, step: TorchStep) -> bool:
+    def cannot_explain(self, step: TorchStep, logged_loss: float | None) -> bool:
+        if step.tape is None and not self._watch.options.ops:  # Only a layer could be named.
+            return logged_loss is not None and bool(step.forward_ends) and not step.bad
         return step.can_replay and not (
             step.count or step.bad or step.forward_ends or step.updated_at
         )
 
+    def _bad_loss(
+        self, step: TorchStep, logged: float | None
+    ) -> contextlib.AbstractContextManager[Tensor | None] | None:
+        """Only a tape knows the loss's tensor. Its value will do where no op is sought."""
+        if step.tape is not None:
+            return step.tape.with_bad_loss() if step.tape.is_in_own_code() else None
+        if logged is None or self._watch.options.ops:
+            return None
+        return contextlib.nullcontext(torch.tensor(logged, device="cpu"))
+
     @contextlib.contextmanager
-    def as_it_stands(self, step: TorchStep) -> Iterator[bool]:
+    def as_it_stands(self, step: TorchStep, logged_loss: float | None) -> Iterator[bool]:
         is_inside_a_call = calls.thread.call is not None or internals.in_backward()
-        if step.tape is None or not step.tape.is_in_own_code() or is_inside_a_call:
+        if is_inside_a_call or (bad_loss := self._bad_loss(step, logged_loss)) is None:
             yield False
             return
-        with step.tape.with_bad_loss() as loss:
+        with bad_loss as loss:
             site, count = self._watch.sites.get("loss", Subject.LOSS), step.count
             check = None if loss is None else step.check(loss.detach().cpu(), site, Phase.LOSS)
             step.count = count  # Another rank may log no loss, and ranks are compared by this.
