@@ -13,7 +13,7 @@ using std::chrono_literals::operator""ms;
 // A little under the 2 s that are promised, since a wait ends a moment after its deadline.
 constexpr Duration kWaitInAMinute = 1950ms;
 // A thousand tensors that go bad at once must leave time for the next cause.
-constexpr Duration kWaitForFollowers = 100ms;
+constexpr Duration kWaitForFollowers = 500ms;
 
 bool EndsACountedStreak(const Finding& finding, const spool::StreamControl& control) {
   return std::ranges::any_of(finding.streaks, [&](const Streak& streak) {
@@ -24,7 +24,7 @@ bool EndsACountedStreak(const Finding& finding, const spool::StreamControl& cont
 
 }  // namespace
 
-Urgency CauseFilter::Classify(std::string_view tag, const Finding& finding,
+Urgency CauseFilter::Classify(std::string_view tag, int64_t step, const Finding& finding,
                               const spool::StreamControl& control) {
   constexpr uint32_t kInfo = 1;
   if (finding.custom) return finding.custom->severity > kInfo ? Urgency::kNewCause : Urgency::kNone;
@@ -45,11 +45,15 @@ Urgency CauseFilter::Classify(std::string_view tag, const Finding& finding,
   known |= kinds;
   if (!is_news) return Urgency::kNone;
 
-  const bool follows = !finding.restarted && finding.timing.finite_after_order < cause_order_;
+  const bool follows =
+      !finding.restarted && step <= cause_step_ && finding.timing.finite_after_order < cause_order_;
   const bool diverges = finding.harm == Harm::kDamage && !finding.inf_from_start &&
                         (finding.watched || IsLossTag(tag));
   if (follows && (has_diverged_ || !diverges)) return Urgency::kFollower;
-  if (!follows) cause_order_ = finding.timing.order;
+  if (!follows) {
+    cause_order_ = finding.timing.order;
+    cause_step_ = step;
+  }
   has_diverged_ = diverges;
   return Urgency::kNewCause;
 }

@@ -24,13 +24,14 @@ enum class Urgency : uint8_t {
 class CauseFilter {
  public:
   // `control` is that of the writer's stream, and says which streaks the rules count.
-  Urgency Classify(std::string_view tag, const Finding& finding,
+  Urgency Classify(std::string_view tag, int64_t step, const Finding& finding,
                    const spool::StreamControl& control);
 
  private:
   // The kinds of bad value that each unhealthy tensor has had.
   absl::flat_hash_map<uint64_t, unsigned> kinds_;
-  uint64_t cause_order_ = 0;   // Of the latest new cause; see LoggingOrder.
+  uint64_t cause_order_ = 0;  // Of the latest new cause; see LoggingOrder.
+  int64_t cause_step_ = 0;
   bool has_diverged_ = false;  // A loss or a watch's damage has gone bad since then.
 };
 

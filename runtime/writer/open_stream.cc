@@ -71,15 +71,17 @@ class ProgressTimer {
   Instant progress_seen_ = Now();
 };
 
-void TellOfUndelivered(const OpenStream& stream, const std::string& reason) {
+std::string WhatWaits(const OpenStream& stream) {
   const uint64_t backlog = spool::Backlog(stream.writer->control());
+  return backlog > 0 ? Plural(backlog, "record") + " waiting" : "its end or its alerts are waiting";
+}
+
+void TellOfUndelivered(const OpenStream& stream, const std::string& reason) {
   Tell(absl::StrFormat(
       "run %s is not fully delivered (%s): %s. What is left is in %s. `summaryd sync` or the next "
       "job on this host delivers it, if that folder outlives this job; a container's own disk "
       "does not",
-      Quoted(stream.run),
-      backlog > 0 ? Plural(backlog, "record") + " waiting" : "its end or its alerts are waiting",
-      reason, stream.link->dir()->path()));
+      Quoted(stream.run), WhatWaits(stream), reason, stream.link->dir()->path()));
 }
 
 }  // namespace
@@ -141,8 +143,8 @@ void AwaitDelivery(std::span<const std::shared_ptr<OpenStream>> streams, Instant
       }
       if (reason.empty() && Now() > next_report) {
         next_report = Now() + kReportInterval;
-        Tell(absl::StrFormat("waiting for the delivery of run %s: %s left", Quoted(stream->run),
-                             Plural(spool::Backlog(control), "record")));
+        Tell(absl::StrFormat("waiting for the delivery of run %s: %s", Quoted(stream->run),
+                             WhatWaits(*stream)));
       }
       return !reason.empty();
     };

@@ -158,7 +158,8 @@ void Outlet::AppendAfterWait(std::string_view record, Weight weight) {
 
 bool Outlet::AppendFinding(const Point& point, const Finding& finding) {
   if (!Append(EncodeFinding(point, finding), Weight::kUrgent)) return false;
-  urgency_ = std::max(urgency_, causes_.Classify(point.tag, finding, stream_->writer->control()));
+  urgency_ = std::max(urgency_,
+                      causes_.Classify(point.tag, point.step, finding, stream_->writer->control()));
   return true;
 }
 

@@ -545,7 +545,9 @@ void Shipment::TellOfUndeliveredFindings(const spool::LaneExtent& extent) {
     TellOfCustomAlert(record, remark);
     const v1::Finding& finding = record.finding();
     if (!finding.has_counts() || finding.inf_from_start() ||
-        finding.harm() == v1::Finding::HARM_NONE)
+        finding.harm() == v1::Finding::HARM_NONE ||
+        (finding.occurrences() > 1 && !finding.restarted() &&
+         stream_.control().written[Lane::kUrgent].Load() > 0))
       return;
     const std::string what =
         DescribeBadValue(record.tag(), FromProto(finding.counts()), record.step(), header_.run());

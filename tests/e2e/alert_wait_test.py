@@ -85,6 +85,35 @@ def test_ignored_tensors_leave_time_for_the_next_cause(box, configure, webhook):
     assert len(webhook.posts) == 1
 
 
+def test_a_later_step_is_a_new_cause_however_many_tensors_were_ignored(box, configure, webhook):
+    configure({"tensors": "class/*", "severity": "ignore"})
+    trainer = ready_trainer(box)
+    trainer.do("for i in range(20_000): w.add_scalar(f'class/{i}', nan, 2)")
+    assert trainer.do("w.flush(60)")
+    trainer.do("w.add_scalar('val/nll', nan, 200)")
+    assert len(webhook.posts) == 1
+
+
+def test_the_wait_for_other_ranks_leaves_time_for_a_fifth_cause(box, folder, webhook):
+    trainer = box.trainer(env={"RANK": "0", "WORLD_SIZE": "2"})
+    trainer.do("""
+        for bad in range(5):
+            for step in range(3):
+                w.add_scalar(f"metric{bad}", nan if step == 2 else 1, 10 * bad + step)
+    """)
+    assert len(webhook.posts) == 5
+
+
+def test_a_repeat_while_the_daemon_is_away_is_no_news(box):
+    daemon = box.serve()
+    trainer = ready_trainer(box)
+    assert trainer.do("w.add_scalar('loss', nan, 2) or w.flush(60)")
+    daemon.kill()
+    trainer.do("w.add_scalar('loss', nan, 3); w.add_scalar('other', nan, 3)")
+    trainer.wait_for_stderr('ALERT: "other" is NaN')
+    assert 'ALERT: "loss"' not in trainer.stderr
+
+
 def test_a_receiver_that_hangs_costs_2_s_in_a_minute_and_no_gil(box, configure, webhook):
     configure(receivers=[{"type": "webhook", "url": webhook.url, "timeout": "10m"}])
     trainer = ready_trainer(box)
@@ -138,7 +167,8 @@ def test_ctrl_c_ends_the_wait(box, configure, webhook):
     configure()
     webhook.gate.clear()
     job = box.start("""
-        try: summaryd.SummaryWriter("run").add_scalar("loss", nan, 0); input()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try: summaryd.SummaryWriter("run").add_scalar("loss", nan, 0); signal.pause()
         except KeyboardInterrupt: os._exit(7)
     """)
     wait_for(lambda: webhook.requests)

@@ -41,7 +41,7 @@ TEST(WaitBudgetTest, FollowersLeaveTimeForANewCause) {
   WaitBudget budget;
   Instant now = Instant() + 100s;
   while (budget.Begin(Urgency::kFollower, now)) budget.End(now += 1ms);
-  EXPECT_GT(budget.Begin(Urgency::kNewCause, now), now + 1800ms);
+  EXPECT_GT(budget.Begin(Urgency::kNewCause, now), now + 1400ms);
 }
 
 }  // namespace
