@@ -32,7 +32,8 @@ add_test_program(runtime_test
   SOURCES runtime/base/base_test.cc runtime/base/cgroup_test.cc runtime/base/secrets_test.cc
           runtime/findings/skip_gate_test.cc runtime/findings/tracker_test.cc
           runtime/numerics/kernels_test.cc
-          runtime/spool/spool_test.cc runtime/watch/diagnosis_test.cc runtime/watch/facts_test.cc
+          runtime/spool/peers_test.cc runtime/spool/spool_test.cc
+          runtime/watch/diagnosis_test.cc runtime/watch/facts_test.cc
           runtime/watch/heat_map_test.cc runtime/watch/order_test.cc runtime/watch/spikes_test.cc
           runtime/watch/watcher_test.cc runtime/wire/encode_test.cc
           runtime/writer/alert_wait_test.cc runtime/writer/destination_test.cc

@@ -82,6 +82,15 @@ struct OomKills {
   std::atomic<uint64_t> verdict;  // Whether there were more at the stream's end.
 };
 
+// The processes that a rank's launcher has started on this host. The writer sets it up, and the
+// Shipper goes on.
+struct Peers {
+  std::atomic<uint32_t> launcher;  // Its pid. 0 if they are not counted.
+  std::atomic<uint32_t> most;      // The size of the job.
+  std::atomic<uint64_t> count;     // As it was a few seconds ago, or is now if that is more.
+  std::atomic<double> counted_unix_seconds;
+};
+
 // A stream's "control" file, mapped by its writer and its Shipper.
 struct StreamControl {
   static constexpr std::string_view kMagic = "smrydctl";
@@ -130,15 +139,25 @@ struct StreamControl {
   std::atomic<uint32_t> status_is_unwanted;
   // Set by the Shipper: a try that began after the stream's end has failed.
   std::atomic<uint32_t> last_try_failed;
-  // Set by the writer's signal handler, with the last step and data frame of that moment.
+  // Set by the writer's signal handler, with the `steps_made` of that moment.
   Notice notice;
-  std::atomic<int64_t> step_at_notice;
-  std::atomic<uint64_t> sequence_at_notice;
+  std::atomic<uint64_t> steps_made_at_notice;
   // Set before `closed`: the process is dying of the notice's signal, and `exit` is not set.
   std::atomic<uint64_t> ended_by_signal;
   OomKills oom_kills;
+  Peers peers;
+  // Set by the writer: at how many steps its busiest tag, or a watch, has had a value. A last
+  // evaluation has steps too, but under other tags.
+  std::atomic<uint64_t> steps_made;
+
+  // Only the writer calls this, and with its lock held. `steps` is the count of one tag.
+  void NoteStep(int64_t step, uint64_t steps) {
+    constexpr auto kRelaxed = std::memory_order_relaxed;
+    if (steps > steps_made.load(kRelaxed)) steps_made.store(steps, kRelaxed);
+    last_step.store(step, kRelaxed);
+  }
 };
-static_assert(sizeof(StreamControl) == 3368, "the layout is part of the format");
+static_assert(sizeof(StreamControl) == 3392, "the layout is part of the format");
 
 // Sets up a zeroed control block.
 void InitializeControl(StreamControl& control, bool death_is_normal);

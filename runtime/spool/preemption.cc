@@ -23,31 +23,22 @@ bool WasPreempted(const Notice& notice, uint64_t steps, Ending ending, double un
   if (signal == 0 || age > kLongestGraceSeconds) return false;
   const bool has_trained_on = steps > kMostStepsBeforeExit;
   switch (ending) {
-    case Ending::kSuccess: return signal == SIGTERM || !has_trained_on;
+    case Ending::kSuccess:
+    case Ending::kKill: return signal == SIGTERM || !has_trained_on;
     case Ending::kOtherStatus: return !has_trained_on;
     case Ending::kError:
       return steps <= kMostStepsBeforeError &&
              (signal == SIGTERM || age < kLongestWaitForErrorSeconds);
-    case Ending::kKill:
-      // Schedulers follow each of the other signals with SIGKILL.
-      return signal != SIGUSR1 || !has_trained_on;
   }
   return false;
 }
 
-// Steps may count tokens, and one step may have many records, so each number is only a bound.
 uint64_t StepsSinceNotice(const StreamControl& control) {
-  if (control.notice.signal == 0) return 0;
-  const int64_t now = control.last_step;
-  const int64_t then = control.step_at_notice;
-  const uint64_t steps =
-      static_cast<uint64_t>(std::max(now, then)) - static_cast<uint64_t>(std::min(now, then));
-  return std::min(steps, control.committed[Lane::kData].Load() - control.sequence_at_notice);
+  return control.notice.signal == 0 ? 0 : control.steps_made - control.steps_made_at_notice;
 }
 
 void PassNotice(const Notice& notice, StreamControl& control) {
-  control.step_at_notice = control.last_step.load();
-  control.sequence_at_notice = control.committed[Lane::kData].Load();
+  control.steps_made_at_notice = control.steps_made.load();
   control.notice.unix_seconds = notice.unix_seconds.load();
   control.notice.follows_peer = notice.follows_peer.load();
   control.notice.signal = notice.signal.load();

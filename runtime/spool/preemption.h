@@ -24,7 +24,7 @@ enum class Ending : uint8_t {
 // Whether a job that ends in that way was preempted, if it has logged `steps` since the notice.
 bool WasPreempted(const Notice& notice, uint64_t steps, Ending ending, double unix_seconds);
 
-// Returns the most steps that the stream can have logged since its notice.
+// Returns how many steps the stream has logged since its notice.
 uint64_t StepsSinceNotice(const StreamControl& control);
 
 // Gives `notice` to the stream, and counts its steps from now.

@@ -7,6 +7,7 @@
 #include "runtime/base/cgroup.h"
 #include "runtime/base/checksum.h"
 #include "runtime/base/status.h"
+#include "runtime/spool/peers.h"
 #include "runtime/spool/root.h"
 #include "runtime/spool/roster.h"
 
@@ -54,8 +55,10 @@ absl::Status StreamWriter::MakeFiles(bool death_is_normal) {
   InitializeControl(control(), death_is_normal);
   control().alive_unix_seconds = UnixSeconds();
   OomKills& kills = control().oom_kills;
-  kills.file.Store(FindOomKillFile());
+  static const auto* const kOomKillFile = new std::string(FindOomKillFile());
+  kills.file.Store(*kOomKillFile);
   kills.outlived = kills.last_read = ReadOomKills(kills.file.Load()).value_or(0);
+  StartCounting(control().peers);
   SUMMARYD_ASSIGN_OR_RETURN(alive_, OpenRegularFile(control_path, O_RDWR));
   SUMMARYD_RETURN_IF_ERROR(TryLockByte(alive_, 0, LockKind::kExclusive).status());
 

@@ -24,7 +24,7 @@ struct OpenStream {
   std::string run;
   std::string address;
   Duration exit_wait = Duration::max();
-  uint32_t stop_signals_at_start = 0;
+  uint32_t interrupts_at_start = 0;
   bool is_cut_short = false;
   bool awaited = false;  // The stream is closed, and a wait for its delivery has ended.
 };

@@ -52,8 +52,8 @@ class Outlet {
   // In a forked child: the stream stays with the parent.
   void ForgetStream() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
-  void SetLastStep(int64_t step) const {
-    if (stream_) stream_->writer->control().last_step.store(step, std::memory_order_relaxed);
+  void SetLastStep(int64_t step, uint64_t steps) const {
+    if (stream_) stream_->writer->control().NoteStep(step, steps);
   }
   // Drops the record if there is no room.
   bool Append(std::string_view record, spool::Weight weight)

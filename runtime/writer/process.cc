@@ -105,7 +105,7 @@ absl::StatusOr<std::shared_ptr<OpenStream>> Process::StartStreamIn(const std::st
   stream->run = destination.header.run;
   stream->address = destination.header.address;
   stream->exit_wait = destination.exit_wait;
-  stream->stop_signals_at_start = InterruptCount();
+  stream->interrupts_at_start = InterruptCount();
   stream->link = link_.lock();
   if (!stream->link || stream->link->root() != root || stream->link->dir()->Removed()) {
     SUMMARYD_ASSIGN_OR_RETURN(stream->link, JobLink::Open(root, destination));
@@ -140,12 +140,13 @@ std::string Process::ExitAtClose(const std::shared_ptr<OpenStream>& stream,
                                  const Destination& destination) {
   const StreamHeader& header = destination.header;
   if (header.subrun.empty()) awaiting_status_.erase(KeyOfRun(header));
-  // The job may yet fail, so this takes only a notice that would explain a failure too.
-  const uint32_t notice = ending_is_excused_ ? 0 : open_streams_.NoticeBehind(Ending::kError);
-  last_closed_as_preempted_ = notice != 0;
-  if (notice != 0) return EncodePreemption(notice);
+  // After another notice, or after more steps, the job may yet go on or fail. Its exit decides
+  // then.
+  last_closed_as_preempted_ =
+      !ending_is_excused_ && open_streams_.NoticeBehind(Ending::kError) == SIGTERM;
+  if (last_closed_as_preempted_) return EncodePreemption(SIGTERM);
   if (stream->is_cut_short || cut_short_ || !stops_.empty() ||
-      InterruptCount() != stream->stop_signals_at_start ||
+      InterruptCount() != stream->interrupts_at_start ||
       open_streams_.NoticeBehind(Ending::kSuccess) != 0) {
     return EncodeEarlyEnd();
   }
@@ -185,6 +186,15 @@ void Process::ExcuseEnding() {
   const WritersLock lock;
   ending_is_excused_ = true;
   open_streams_.Excuse();
+}
+
+void Process::EndByInterrupt() {
+  {
+    const WritersLock lock;
+    if (const uint32_t notice = open_streams_.NoticeBehind(Ending::kError); notice != 0)
+      ReportEnd(EncodePreemption(notice));
+  }
+  ExcuseEnding();
 }
 
 void Process::ReportEnd(const std::string& exit) {

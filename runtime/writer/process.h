@@ -73,6 +73,9 @@ class Process {
 
   SignalSafeStreams& open_streams() { return open_streams_; }
 
+  // The process is ending as after Ctrl-C, which may be how it handles a scheduler's notice.
+  void EndByInterrupt() ABSL_LOCKS_EXCLUDED(WritersMutex());
+
   // While this is on, a writer that closes has not finished its run.
   void SetCutShort(bool on) { cut_short_ = on; }
 

@@ -4,18 +4,10 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
 #include "runtime/base/clock.h"
-#include "runtime/base/posix.h"
-#include "runtime/base/text.h"
+#include "runtime/spool/peers.h"
 
 namespace summaryd {
-
-SignalSafeStreams::SignalSafeStreams() {
-  if (!GetEnv("TORCHELASTIC_RUN_ID") || GetEnv("LOCAL_RANK") != "0") return;
-  siblings_file_ = absl::StrCat("/proc/", getppid(), "/task/", getppid(), "/children");
-  local_ranks_ = ParseUnsigned(GetEnv("LOCAL_WORLD_SIZE").value_or("")).value_or(0);
-}
 
 template <typename Visit>
 void SignalSafeStreams::ForEach(const Visit& visit) const {
@@ -45,23 +37,19 @@ void SignalSafeStreams::AfterForkInChild() {
   for (std::atomic<spool::StreamControl*>& slot : controls_) slot = nullptr;
   pid_ = getpid();
   notice_.signal = 0;
-  local_ranks_ = 0;
+  parent_ends_only_survivors_ = false;
 }
 
 void SignalSafeStreams::Excuse() {
   ForEach([](spool::StreamControl& control) { control.death_is_normal = 1; });
 }
 
-// Often only rank 0 has a writer, so no stream shows that another rank has failed. But torchrun has
-// reaped that rank before it signals the rest. When it only passes a signal on, it waits for the
-// first rank before it reaps any.
 bool SignalSafeStreams::HasLostPeer() const {
-  if (local_ranks_ < 2) return false;
-  const Fd file(open(siblings_file_.c_str(), O_RDONLY | O_CLOEXEC));
-  std::array<char, 1024> pids{};
-  const ssize_t size = read(file.get(), pids.data(), pids.size());
-  return size > 0 && std::cmp_less(size, pids.size()) &&
-         std::cmp_less(std::ranges::count(pids, ' '), local_ranks_);
+  bool has_lost = parent_ends_only_survivors_;
+  ForEach([&](const spool::StreamControl& control) {
+    has_lost = has_lost || spool::HasLostPeer(control.peers);
+  });
+  return has_lost;
 }
 
 void SignalSafeStreams::TakeNotice(int number, bool is_from_parent) {

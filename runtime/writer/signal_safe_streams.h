@@ -5,7 +5,6 @@
 
 #include <array>
 #include <atomic>
-#include <string>
 
 #include "runtime/spool/preemption.h"
 
@@ -15,8 +14,6 @@ namespace summaryd {
 // latest notice from a scheduler. Every method is async-signal-safe.
 class SignalSafeStreams {
  public:
-  SignalSafeStreams();
-
   void Add(spool::StreamControl& control);
   void Remove(spool::StreamControl& control);
   // The streams and the notice stay with the parent.
@@ -24,6 +21,10 @@ class SignalSafeStreams {
 
   // However the process ends, the streams that are open now raise no alert.
   void Excuse();
+
+  // The parent sends SIGTERM only when another rank has failed, as torch.multiprocessing.spawn
+  // does.
+  void NoteParentEndsOnlySurvivors() { parent_ends_only_survivors_ = true; }
 
   void TakeNotice(int number, bool is_from_parent);
   // The process is about to die of a notice signal. Ends the streams and waits briefly for their
@@ -46,12 +47,9 @@ class SignalSafeStreams {
   std::array<std::atomic<spool::StreamControl*>, 1024> controls_{};
   std::atomic<pid_t> pid_ = getpid();  // A child of vfork() shares this object.
   spool::Notice notice_{};
-  std::atomic<uint64_t> steps_of_closed_ =
-      0;  // Logged since the notice by streams that are closed.
-  // For the first rank on a host under torchrun: the file that lists the launcher's children, and
-  // how many ranks it started.
-  std::string siblings_file_;
-  uint64_t local_ranks_ = 0;
+  // Logged since the notice by streams that are closed.
+  std::atomic<uint64_t> steps_of_closed_ = 0;
+  std::atomic<bool> parent_ends_only_survivors_ = false;
 };
 
 }  // namespace summaryd

@@ -30,18 +30,31 @@ size_t wrapped_count = 0;
 std::atomic<uint32_t> signal_count = 0;
 std::atomic<uint32_t> interrupt_count = 0;
 
-void OnCrash(int number) {
+constexpr std::array kCrashSignals = {SIGABRT, SIGSEGV, SIGBUS, SIGFPE, SIGILL};
+std::array<struct sigaction, kCrashSignals.size()> crash_actions;  // Those that ours has replaced.
+std::atomic<bool> observes_crashes = false;
+
+// The program's own handler, such as Python's faulthandler, takes over from here.
+void OnCrash(int number, siginfo_t* info, void* context) {
   Process::Get().open_streams().NoteCrash();
-  DieOfSignal(number);
+  const struct sigaction& own =
+      crash_actions[std::ranges::find(kCrashSignals, number) - kCrashSignals.begin()];
+  if (own.sa_handler == SIG_DFL) return DieOfSignal(number);
+  sigaction(number, &own, nullptr);
+  (own.sa_flags & SA_SIGINFO) != 0 ? own.sa_sigaction(number, info, context)
+                                   : own.sa_handler(number);
 }
 
 // After a notice, a crash has to be told from the scheduler's SIGKILL.
 void ObserveCrashes() {
-  for (const int number : {SIGABRT, SIGSEGV, SIGBUS, SIGFPE, SIGILL}) {
-    struct sigaction action{};
-    if (sigaction(number, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) continue;
-    action.sa_handler = OnCrash;
-    sigaction(number, &action, nullptr);
+  if (observes_crashes.exchange(true)) return;
+  for (size_t i = 0; i < kCrashSignals.size(); ++i) {
+    struct sigaction& own = crash_actions[i];
+    if (sigaction(kCrashSignals[i], nullptr, &own) != 0 || own.sa_handler == SIG_IGN) continue;
+    struct sigaction action = own;
+    action.sa_sigaction = OnCrash;
+    action.sa_flags |= SA_SIGINFO | SA_ONSTACK;
+    sigaction(kCrashSignals[i], &action, nullptr);
   }
 }
 

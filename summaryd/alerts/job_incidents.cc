@@ -42,6 +42,7 @@ bool IsBrokenCollective(const v1::Exit& exit) {
 }
 
 struct RankEnd {
+  std::string_view host;
   uint32_t rank;
   int64_t step;
   double unix_seconds;
@@ -58,18 +59,23 @@ bool FollowsFrom(const RankEnd& preempted, const RankEnd& failed, const v1::Exit
       failed.step > preempted.step && !AreNeighbours(failed.step - 1, preempted.step);
   // NCCL's watchdog aborts a rank whose collective has timed out.
   if (exit.kind() == v1::Exit::KIND_DIED) return !has_trained_on || exit.follows_peer();
-  return IsBrokenCollective(exit) || (!has_trained_on && delay < kSameFailureSeconds);
+  // The clocks of two hosts do not show which came first.
+  return IsBrokenCollective(exit) ||
+         (!has_trained_on && delay < kSameFailureSeconds && failed.host == preempted.host);
 }
 
 RankEnd EndOf(const Incident& incident) {
-  return {.rank = incident.rank(),
+  return {.host = incident.host(),
+          .rank = incident.rank(),
           .step = incident.step(),
           .unix_seconds = incident.opened_unix_seconds()};
 }
 
 RankEnd EndOf(const v1::StreamHeader& stream, const v1::Record& exit) {
-  return {
-      .rank = stream.rank(), .step = exit.step(), .unix_seconds = exit.wall_time_unix_seconds()};
+  return {.host = stream.host(),
+          .rank = stream.rank(),
+          .step = exit.step(),
+          .unix_seconds = exit.wall_time_unix_seconds()};
 }
 
 // Returns how well an exit explains the end of a job. One rank's exception says more than the
@@ -140,6 +146,7 @@ Incident* JobIncidents::IncidentForFailure(const v1::StreamHeader& stream, const
       return false;
     const bool at_once =
         !other.has_first() || AreNeighbours(record.step(), LatestTensor(other).step());
+    if (other.flapping() && !at_once) return false;
     return CanExplain(other, at_once ? Incident::SEVERITY_WARNING : severity);
   };
   const List all = List::OfJob(stream.job_id());
@@ -334,7 +341,7 @@ const Incident* JobIncidents::Finish(const v1::StreamHeader& stream, const v1::R
     member.set_process(ProcessOf(stream));
   }
   if (awaits_status) {
-    incident.set_routed_only(true);  // A receiver would take a finish of any severity.
+    incident.set_routed_only(true);  // No receiver may hear of it yet.
     return nullptr;
   }
 

@@ -103,7 +103,14 @@ const CommandReport::Stream* CommandReport::StreamToBlame() const {
   });
 }
 
+// A launcher ends its other ranks with SIGTERM when one has failed, and may pass their status on.
+bool CommandReport::IsLaunchersAnswerToFailure(const CommandEnd& end) const {
+  return WIFEXITED(end.status) && SignalOf(end.status) == SIGTERM && end.notice_signal == 0 &&
+         !exceptions_.empty() && exceptions_.front().type != "SignalException";
+}
+
 const CommandReport::Exception* CommandReport::ExceptionToBlame(const CommandEnd& end) const {
+  if (IsLaunchersAnswerToFailure(end)) return &exceptions_.front();
   if (exceptions_.empty() || !WIFEXITED(end.status) || WEXITSTATUS(end.status) != 1) return nullptr;
   // torchrun only repeats that a rank has failed. Its other ranks fail after the guilty one.
   const Exception& last = exceptions_.back();
@@ -125,6 +132,7 @@ bool CommandReport::SharesNoticeOf(const Stream& stream, const CommandEnd& end) 
 
 uint32_t CommandReport::NoticeBehind(const CommandEnd& end, const Stream* stream) const {
   using spool::Ending;
+  if (IsLaunchersAnswerToFailure(end)) return 0;
   const int signal = SignalOf(end.status);
   const bool is_own_status =
       WIFEXITED(end.status) && signal != SIGTERM && signal != end.notice_signal;

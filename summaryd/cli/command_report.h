@@ -43,6 +43,7 @@ class CommandReport {
   };
 
   const Stream* StreamToBlame() const;
+  bool IsLaunchersAnswerToFailure(const CommandEnd& end) const;
   const Exception* ExceptionToBlame(const CommandEnd& end) const;
   bool SharesNoticeOf(const Stream& stream, const CommandEnd& end) const;
   uint32_t NoticeBehind(const CommandEnd& end, const Stream* stream) const;

@@ -5,6 +5,7 @@
 
 #include "runtime/base/cgroup.h"
 #include "runtime/base/clock.h"
+#include "runtime/spool/peers.h"
 #include "runtime/spool/preemption.h"
 
 namespace summaryd {
@@ -88,6 +89,7 @@ bool FollowLiveStream(v1::StreamHeader& header, spool::StreamControl& control) {
     kills.read_unix_seconds = now;
     kills.outlived = kills.last_read.exchange(ReadOomKills(kills.file.Load()).value_or(0));
   }
+  spool::Recount(control.peers, now);
   const uint32_t signal = control.notice.follows_peer == 0 ? NoticeBehindKill(control, now) : 0;
   if (signal == header.notice_signal()) return false;
   header.set_notice_signal(signal);

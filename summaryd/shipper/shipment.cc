@@ -186,6 +186,7 @@ void Shipment::LoadOwnConfig() {
 
 // A daemon of an earlier release passes over a job's own config and its calls of `alert`.
 void Shipment::TellOfOldDaemon() {
+  stream_.control().status_is_unwanted = 1;  // It tells of a finish at the close.
   const std::string too_old = "the daemon at " + address() + " is too old for ";
   if (connection_->own_config) {
     notices_->Post(header_.attempt_id(), "old daemon",

@@ -22,7 +22,8 @@ w = summaryd.SummaryWriter("run")
 def train(steps):
     for step in range(10, 10 + steps):
         w.add_scalar("loss", 1, step)
-w.add_scalar("loss", 1, 9)
+for step in range(-100, 10):
+    w.add_scalar("loss", 1, step)
 wake, woken = os.pipe()
 {setup}
 print(os.getpid(), flush=True)
@@ -49,7 +50,7 @@ def signalled(box, number, setup="", then="", launcher=()):
 def test_a_job_with_no_handler_dies_of_the_signal(box, folder, webhook, launcher, number):
     setup = f"assert signal.getsignal({number.value}) == signal.SIG_DFL"
     assert signalled(box, number, setup, launcher=launcher).process.returncode == -number
-    assert (told(box), webhook.posts, events.steps(folder)) == ([PREEMPTED], [], [9])
+    assert (told(box), webhook.posts, events.steps(folder)[-1]) == ([PREEMPTED], [], 9)
 
 
 @LAUNCHERS
@@ -67,6 +68,9 @@ def test_a_job_with_no_handler_dies_of_the_signal(box, folder, webhook, launcher
         ("SIGTERM", "with w: train(50); raise RuntimeError", FAILED),
         ("SIGUSR1", "train(50); sys.exit(1)", FAILED),
         ("SIGUSR1", "train(50)", None),
+        ("SIGTERM", "[w.add_scalar('val', 1, n) for n in range(50)]; sys.exit(1)", PREEMPTED),
+        ("SIGUSR1", "w.close(); train(50)", None),
+        ("SIGTERM", "w.add_scalar_dict(dict.fromkeys('abcdefghijklm', 1), 99); 1 / 0", PREEMPTED),
     ],
 )
 def test_the_end_after_a_handled_signal(box, launcher, name, then, expected):
@@ -285,3 +289,67 @@ def test_an_out_of_memory_kill_is_named(box, small_cgroup, launcher, code, reaso
 def test_run_names_the_out_of_memory_kill_of_a_script_with_no_writer(box, small_cgroup):
     box.run(HOG, expect=-9, launcher=[*small_cgroup, *RUN])
     assert [alert["exit"]["out_of_memory"] for alert in box.alerts()] == [True]
+
+
+def test_a_crash_after_training_on_is_seen_past_faulthandler(box):
+    setup = "import faulthandler; faulthandler.enable(); " + NOTE.format(15)
+    job = signalled(box, signal.SIGTERM, setup, "train(50); os.abort()")
+    assert job.process.returncode == -signal.SIGABRT and "Fatal Python error" in job.stderr
+    assert told(box) == [DIED]
+
+
+def test_sigterm_that_is_handled_as_ctrl_c_is_a_preemption(box):
+    signalled(box, signal.SIGTERM, "signal.signal(15, signal.default_int_handler)")
+    assert told(box) == [PREEMPTED]
+
+
+def test_the_failure_of_a_spawned_rank_with_no_writer_is_no_preemption(box):
+    box.run(
+        """
+        import torch.multiprocessing as mp
+        def work(rank, ready):
+            if rank == 0:
+                w = summaryd.SummaryWriter("run"); w.add_scalar("loss", 1, 0)
+                ready.set(); signal.pause()
+            ready.wait(); raise KeyError
+        if __name__ == "__main__":
+            mp.spawn(work, (mp.get_context("spawn").Event(),), 2)
+        """,
+        expect=1,
+    )
+    assert told(box) == [DIED]
+
+
+def test_a_launcher_that_passes_on_143_does_not_hide_a_ranks_exception(box):
+    code = """
+        import subprocess
+        subprocess.run([sys.executable, "-c", "raise KeyError"])
+        os._exit(143)
+    """
+    box.run(code, expect=143, launcher=RUN)
+    assert told(box) == [FAILED] and box.alerts()[0]["exit"]["type"] == "KeyError"
+
+
+def test_a_kill_after_training_on_past_an_early_notice_is_a_death(box):
+    signalled(box, signal.SIGUSR2, NOTE.format(12), "train(50); os.kill(os.getpid(), 9)")
+    assert told(box) == [DIED]
+
+
+@pytest.mark.parametrize(("fails", "expected"), [(True, DIED), (False, PREEMPTED)])
+def test_any_launcher_that_ends_the_other_ranks_hides_no_failure(box, fails, expected):
+    code = f"""
+        import subprocess
+        def start(rank, code):
+            env = dict(os.environ, RANK=str(rank), WORLD_SIZE="2")
+            return subprocess.Popen([sys.executable, "-c", code], env=env, stdin=-1, stdout=-1)
+        other = start(1, "input()")
+        first = start(0, "import summaryd as s; w = s.SummaryWriter('run'); input('\\\\n')")
+        first.stdout.readline()
+        if {fails}:
+            other.communicate()
+        for rank in (first, other):
+            rank.terminate()
+            rank.wait()
+    """
+    box.run(code)
+    assert told(box) == [expected]

@@ -97,6 +97,10 @@ def _watch_child_process() -> None:
         _native.excuse_ending()
         return
     pid = os.getpid()
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    # Under torchrun the parent also passes on a scheduler's signal.
+    if "torch.multiprocessing.spawn" in callers and "TORCHELASTIC_RUN_ID" not in os.environ:
+        _native.note_spawned_rank()
 
     def observe(name: str, catcher: str) -> None:
         def report_and_format(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -141,7 +145,7 @@ def _report(error: BaseException, trace: TracebackType | None) -> None:
         return
     failure, lines = error, []
     if isinstance(error, KeyboardInterrupt):
-        _native.excuse_ending()
+        _native.end_by_interrupt()
         return
     while trace is not None:
         lines.append((trace.tb_frame.f_code, trace.tb_lineno))

@@ -1,0 +1,17 @@
+// Often only rank 0 has a writer, so no stream shows that another rank has failed. But a launcher
+// has just reaped that rank when it sends SIGTERM to the rest. When it only passes a signal on, it
+// signals the first rank before it reaps any.
+#pragma once
+
+#include "runtime/spool/format.h"
+
+namespace summaryd::spool {
+
+// Has the peers counted, if this process is the first rank that its launcher started.
+void StartCounting(Peers& peers);
+// Call it about once a second.
+void Recount(Peers& peers, double unix_seconds);
+// Whether a peer has ended in the last few seconds. Async-signal-safe.
+bool HasLostPeer(const Peers& peers);
+
+}  // namespace summaryd::spool
