@@ -265,12 +265,26 @@ def test_the_recipe_makes_an_array_separate_runs(cluster):
         assert job.incidents(task) == []
 
 
-@pytest.mark.parametrize("kind", PLAIN)
-def test_a_job_over_its_memory_limit_is_told_as_out_of_memory(cluster, kind):
-    job = Job(cluster, f"{kind}-grows", "--mem=300M")
+def outgrow_memory(cluster, kind):
+    job = Job(cluster, f"{kind}-grows", "--mem=600M", "--nodes=1")
     job.wait_for_state("OUT_OF_MEMORY", "FAILED")
     assert "oom-kill" in (cluster.box.path / f"{job.name}.out").read_text()
     wait_for_late_messages(cluster)
+    return job
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_with_no_launcher_it_is_told_that_the_job_is_gone(cluster, place):
+    """Slurm kills the helper about a millisecond after such a task, and removes the cgroup."""
+    job = outgrow_memory(cluster, f"{place}-python")
+    job.sync()
+    reasons = wait_for(lambda: {post["reason"] for post in job.posts()})
+    assert reasons <= {"died", "lost"}
+
+
+@pytest.mark.parametrize("kind", ["embedded-run", "served-run", "recipe"])
+def test_a_job_over_its_memory_limit_is_told_as_out_of_memory(cluster, kind):
+    job = outgrow_memory(cluster, kind)
     messages = [post["message"] for post in job.posts()]
     assert len(messages) == 1 and re.search("out.of.memory", messages[0]), messages
     assert job.posts()[0]["job"] == job.id
