@@ -37,18 +37,23 @@ def ranks(box):
                 first = {number * each}
                 others = range(first + 1, first + {each})
                 writers = [w] + [summaryd.SummaryWriter("run", rank=rank) for rank in others]
-                def train(steps):
+                def train(steps, rank):
                     for step in steps:
-                        for rank, writer in enumerate(writers, first):
-                            born = step > 100 or (step == 100 and rank == {CULPRIT})
-                            writer.add_scalar("grad_norm", nan if step >= 100 else 1, step)
-                            writer.add_scalar("loss", nan if born else 1, step)
-                train(range(100))
+                        born = step > 100 or (step == 100 and rank == {CULPRIT})
+                        writer = writers[rank - first]
+                        writer.add_scalar("loss", nan if born else 1, step)
+                        writer.add_scalar("grad_norm", nan if step >= 100 else 1, step)
+                def start(steps):  # A rank that waits for its alert holds up no other.
+                    for rank in range(first, first + {each}):
+                        threading.Thread(target=train, args=(steps, rank)).start()
+                import threading
+                for rank in range(first, first + {each}):
+                    train(range(100), rank)
             """)
             assert host.do("w.flush(120)")
         started = time.monotonic()
         for host in hosts:
-            host.do("train(range(100, 110))")
+            host.do("start(range(100, 110))")
         wait_for(lambda: webhook.posts)
         for host in hosts:
             host.finish()
