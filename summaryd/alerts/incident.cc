@@ -199,6 +199,12 @@ bool AddTensor(Incident& incident, Incident::Tensor tensor) {
   return earlier;
 }
 
+bool IsTied(const Incident& incident) {
+  const Incident::Tensor& first = incident.first();
+  return !first.has_watched() && incident.sole_ranks().contains(NameAndStep(first)) &&
+         !IsAlone(incident, first);
+}
+
 void AddRank(Incident& incident, uint32_t rank) {
   auto& ranks = *incident.mutable_ranks();
   if (ranks.size() >= kMaxRanks || std::ranges::binary_search(ranks, rank)) return;

@@ -58,6 +58,9 @@ size_t TiedWithFirst(const v1::Incident& incident);
 // changed.
 bool AddTensor(v1::Incident& incident, v1::Incident::Tensor tensor);
 
+// Whether the first tensor went bad on several ranks at one step, so that no rank is to blame.
+bool IsTied(const v1::Incident& incident);
+
 void AddRank(v1::Incident& incident, uint32_t rank);
 
 // Makes a tensor that is listed the first.

@@ -150,6 +150,7 @@ std::string DescribeTensor(const Incident::Tensor& tensor, const std::string& in
 std::string DescribeFirst(const Incident& incident, const std::string& in_run, Quoting quoting) {
   std::string text = DescribeTensor(incident.first(), in_run, quoting);
   if (incident.ranks_size() < 2 && RankOf(incident) == 0) return text;
+  if (IsTied(incident)) return text + "; it showed on several ranks at once";
   return absl::StrCat(text, "; it began on rank ", RankOf(incident), " of host ",
                       Name(HostOf(incident), quoting));
 }

@@ -1,5 +1,7 @@
 #include "summaryd/alerts/render.h"
 
+#include "summaryd/alerts/incident.h"
+
 #include <gmock/gmock.h>
 #include <google/protobuf/text_format.h>
 #include <gtest/gtest.h>
@@ -49,6 +51,23 @@ TEST(RenderTest, TheLineForAValueThatNoDaemonHasSeenReadsTheSame) {
     EXPECT_EQ(Title(incident),
               "ALERT (critical): " + DescribeBadValue("x", {.pos_inf = 1, .size = size}, 5, "a"));
   }
+}
+
+TEST(RenderTest, NoRankIsBlamedForWhatSeveralHadAtOneStep) {
+  v1::Incident incident = IncidentWith("reason: REASON_NONFINITE");
+  const auto add = [&](const char* name, uint32_t rank) {
+    v1::Incident::Tensor tensor;
+    tensor.set_name(name);
+    tensor.set_rank(rank);
+    tensor.set_stream_id(rank + 1);
+    AddTensor(incident, tensor);
+    AddRank(incident, rank);
+  };
+  add("grad_norm", 0);
+  add("grad_norm", 1);
+  EXPECT_THAT(Headline(incident), testing::EndsWith("; it showed on several ranks at once"));
+  add("loss", 1);
+  EXPECT_THAT(Headline(incident), testing::HasSubstr("; it began on rank 1"));
 }
 
 TEST(RenderTest, AnEndingSaysWhy) {
