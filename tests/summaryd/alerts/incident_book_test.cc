@@ -465,8 +465,7 @@ TEST_F(IncidentBookTest, IncidentsThatRelapseInTurnAreListedOnce) {
 
 TEST_F(IncidentBookTest, NamesFromUsersAreNoMarkup) {
   Apply(main_, NanFinding(1, 5, "`<b>\n\"x"));
-  EXPECT_THAT(AlertMarkdown(book_.index().incidents()[0]),
-              HasSubstr("`'<b>\\x0a\"x` is NaN"));
+  EXPECT_THAT(AlertMarkdown(book_.index().incidents()[0]), HasSubstr("`'<b>\\x0a\"x` is NaN"));
   EXPECT_THAT(Dump(ToJson(book_.index().incidents()[0])), HasSubstr(R"("name":"`<b>\n\"x")"));
 }
 
