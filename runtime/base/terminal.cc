@@ -40,7 +40,7 @@ size_t CharactersIn(std::string_view text) {
 std::string WrapAtWords(std::string_view text, size_t used, size_t columns) {
   std::string wrapped;
   while (!text.empty()) {
-    std::string_view word = text.substr(0, text.find(' ', 1));  // With the space before it.
+    const std::string_view word = text.substr(0, text.find(' ', 1));  // With the space before it.
     text.remove_prefix(word.size());
     if (word.starts_with(' ') && used + CharactersIn(word) > columns) {
       wrapped += "\n ";

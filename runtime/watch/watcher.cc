@@ -190,8 +190,7 @@ void Watcher::ReportChecks(const Trace& trace, const Diagnosis& diagnosis, const
                             return sites_[other.site].name == site.name;
                           }));
     if (is_cause) {
-      DescribeCause(check, harm, trace, step, save_evidence);
-      if (outcome.cause.empty()) outcome.cause = Summarize(site.name, check, step.number);
+      DescribeCause(check, harm, trace, step, save_evidence, outcome);
       if (damaged && (check.blamed || !lasting_cause_)) lasting_cause_ = check;
     }
     if (lasting_cause_ && lasting_cause_->site == check.site)
@@ -202,7 +201,7 @@ void Watcher::ReportChecks(const Trace& trace, const Diagnosis& diagnosis, const
 }
 
 void Watcher::DescribeCause(Check& cause, Harm harm, const Trace& trace, const Step& step,
-                            SaveEvidence save_evidence) {
+                            SaveEvidence save_evidence, Outcome& outcome) {
   Watched& watched = cause.watched;
   // Only the rank on which the damage began has the batch that matters.
   if (!watched.exchanged && !std::exchange(evidence_saved_[At(harm)], true))
@@ -217,6 +216,7 @@ void Watcher::DescribeCause(Check& cause, Harm harm, const Trace& trace, const S
     watched.fault = Fault::kBadFromStart;
     watched.facts = "it was not finite before the first step";
   }
+  if (outcome.cause.empty()) outcome.cause = Summarize(sites_[cause.site].name, cause, step.number);
 }
 
 void Watcher::NoteFiniteSites(const Trace& trace, const Reported& reported, const Step& step,

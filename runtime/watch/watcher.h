@@ -89,7 +89,7 @@ class Watcher {
   void ReportChecks(const Trace& trace, const Diagnosis& diagnosis, const Step& step,
                     SaveEvidence save_evidence, Reported& reported, Outcome& outcome);
   void DescribeCause(Check& cause, Harm harm, const Trace& trace, const Step& step,
-                     SaveEvidence save_evidence);
+                     SaveEvidence save_evidence, Outcome& outcome);
   void Report(const Check& check, Harm harm, const Step& step, Outcome& outcome);
   void NoteFiniteSites(const Trace& trace, const Reported& reported, const Step& step,
                        Outcome& outcome);

@@ -87,7 +87,8 @@ std::optional<Instant> WaitBudget::Begin(Urgency urgency, Instant now) {
 }
 
 void WaitBudget::End(Instant now) {
-  if (waiters_ > 0 && --waiters_ == 0)
+  if (waiters_ == 0) return;
+  if (--waiters_ == 0)
     spent_.push_back({.until = now, .length = now - since_, .urgency = urgency_});
 }
 

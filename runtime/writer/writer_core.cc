@@ -266,7 +266,7 @@ absl::Status WriterCore::Log(const Call& call, const Reading& reading, std::stri
                              Weight weight, std::string_view reason) {
   if (is_replaying) return absl::OkStatus();
   // A stop that this value brings about is raised by the next call, as it is without the wait.
-  const absl::Status status = Store(call, reading, record, weight, reason);
+  absl::Status status = Store(call, reading, record, weight, reason);
   if (call.has_more || absl::IsCancelled(status)) return status;
   SUMMARYD_RETURN_IF_ERROR(root_->AskWatches());
   if (root_ != this) SUMMARYD_RETURN_IF_ERROR(root_->AwaitAlerts());

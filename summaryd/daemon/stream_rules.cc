@@ -10,7 +10,7 @@ void StreamRules::Refresh() {
   const RunAlerts::Desks desks = alerts_->DesksOf(stream_->job_id());
   judges_.resize(desks.size());
   for (size_t i = 0; i < desks.size(); ++i) {
-    std::shared_ptr<const Policy> policy = desks[i]->ConfigOf(stream_->job_id());
+    const std::shared_ptr<const Policy> policy = desks[i]->ConfigOf(stream_->job_id());
     if (policy == judges_[i].policy) continue;
     has_changed = true;
     judges_[i] = {

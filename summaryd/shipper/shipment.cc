@@ -261,6 +261,16 @@ absl::Status Shipment::Receive() {
   return inbox.end->ok() ? absl::UnavailableError("the daemon ended the call") : *inbox.end;
 }
 
+void Shipment::NoteWaitingMessage(const std::string& message) {
+  if (message.empty()) return;
+  waiting_message_ = Printable(message, 800);
+  stream_.control().last_error.Store(waiting_message_);
+  notices_->Post(header_.attempt_id(), "waiting " + header_.run(),
+                 "warning: " + waiting_message_ +
+                     ". This host goes on trying for a minute. After that, `summaryd sync` or the "
+                     "next job here sends it");
+}
+
 void Shipment::OnResponse(const v1::ShipResponse& response) {
   for (const v1::Notice& notice : response.notices()) {
     notices_->Post(header_.attempt_id(), notice.key(), notice.text());
@@ -308,15 +318,7 @@ void Shipment::OnResponse(const v1::ShipResponse& response) {
     connection.waiting_since = Now();
   }
   done_ = response.done() && connection.last_sent;
-  if (connection.last_sent && !response.waiting_message().empty()) {
-    waiting_message_ = Printable(response.waiting_message(), 800);
-    control.last_error.Store(waiting_message_);
-    notices_->Post(
-        header_.attempt_id(), "waiting " + header_.run(),
-        "warning: " + waiting_message_ +
-            ". This host goes on trying for a minute. After that, `summaryd sync` or the "
-            "next job here sends it");
-  }
+  if (connection.last_sent) NoteWaitingMessage(response.waiting_message());
   // If the last call took every request and was then refused, only real progress counts as working.
   const bool caught_up = connection.requests_handled >= connection.requests_sent &&
                          !connection.behind && !refused_at_end_;

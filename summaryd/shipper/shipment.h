@@ -115,6 +115,7 @@ class Shipment {
   absl::Status Connect();
   absl::Status Receive();
   void OnResponse(const v1::ShipResponse& response);
+  void NoteWaitingMessage(const std::string& message);
   void LoadOwnConfig();
   void TakeHints(const v1::RuleHints& hints);
   void NoteTold(uint64_t urgent_sequence);
