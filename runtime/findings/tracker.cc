@@ -14,6 +14,7 @@ namespace {
 
 // An extra bit in `kinds_seen`: the tag has held more than an Inf that it had from the start.
 constexpr unsigned kUnexcused = 8;
+constexpr uint8_t kMostBadRestarts = 4;
 // A tag that stays healthy for this long after a recovery starts with a clean record.
 constexpr double kForgetSeconds = 7 * 86400;
 
@@ -176,9 +177,12 @@ std::optional<Finding> TrackBad(TagHealth& tag, const Reading& reading, int64_t 
   }
   // A fold may be bad from its first value. So is each epoch of a run that has diverged and counts
   // its steps anew in each, and so this counts only once until the tag is finite again.
+  // An epoch may also end and begin with a bad batch, so it counts only a few times in all.
   if (tag.occurrences > 1 && step <= tag.steps.first && step < tag.steps.last_bad &&
       (tag.kinds_seen & kUnexcused) != 0 && tag.finite_streak == 0 &&
+      tag.steps.bad_restarts < kMostBadRestarts &&
       !std::exchange(tag.steps.has_restarted_bad, true)) {
+    ++tag.steps.bad_restarts;
     tag.steps.has_restarted = true;
     tag.occurrences = 1;
     tag.streaks.clear();

@@ -51,6 +51,7 @@ struct StepHistory {
   int64_t highest = 0;  // From the latest bad value on.
   int64_t last_bad_before_restart = 0;
   uint32_t restarts = 0;
+  uint8_t bad_restarts = 0;  // Those whose first value was bad.
   // The latest finite values in a row that went over earlier steps, and how many make a restart.
   uint8_t values_back = 0;
   uint8_t values_needed = 0;

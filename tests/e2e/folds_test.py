@@ -21,6 +21,16 @@ def test_each_fold_that_diverges_is_told(box, folder, webhook, call):
     assert found == [(20, "resolved"), (500, "resolved"), (1, "ended")]
 
 
+def test_epochs_that_begin_and_end_with_a_bad_batch_make_few_messages(box, folder, webhook):
+    box.run("""
+        w = summaryd.SummaryWriter("run")
+        for epoch in range(100):
+            for step in range(20):
+                w.add_scalar("recall", nan if step in (0, 19) else 1, step)
+    """)
+    assert 1 <= len(opened(webhook)) <= 5
+
+
 @pytest.mark.parametrize("bad_from", [(0, 10), (10, 0)])
 def test_a_fold_may_be_bad_at_its_first_step(box, folder, webhook, bad_from):
     box.run(f"""
