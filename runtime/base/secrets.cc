@@ -382,18 +382,14 @@ bool IsSecretArgument(std::string_view name, const std::string& value) {
   if (name == "-p") return CouldBeAPassword(value);  // It may also be a port or a path.
   if (name == "-u" || name == "--user") return value.find(':') != kNowhere;
   const std::string lower = absl::AsciiStrToLower(value);
-  const bool is_setting = lower == "true" || lower == "false" || lower == "none" ||
-                          (value.size() < 6 && std::ranges::all_of(value, absl::ascii_isdigit));
-  if (is_setting) return false;
+  if (lower == "true" || lower == "false" || lower == "none") return false;
   if (IsUpperCaseName(name)) return IsSecret(std::string(name), value);
+  const std::string variable = absl::StrReplaceAll(std::string(name), {{"-", "_"}, {".", "_"}});
+  if (IsSecretName(name) || variable.ends_with("_pass")) return IsSecret("SECRET", value);
   // An option such as --text_key names a column, so a plain word under it is no secret.
   const bool looks_made_up =
       value.size() >= kShortestToken || std::ranges::any_of(value, absl::ascii_isdigit);
-  return IsSecretName(name)
-             ? IsSecret("SECRET", value)
-             : looks_made_up &&
-                   IsSecret(absl::StrReplaceAll(std::string(name), {{"-", "_"}, {".", "_"}}),
-                            value);
+  return looks_made_up && IsSecret(variable, value);
 }
 
 void AddSecretValues(const std::vector<std::string>& words,
@@ -411,11 +407,11 @@ void AddSecretValues(const std::vector<std::string>& words,
 
 std::string MaskLines(std::string_view text, bool is_all_source) {
   if (text.empty()) return "";
-  // Far less than this is ever kept, so a secret that the cut tears is not stored.
+  // This bounds the work. Far less is ever kept.
   constexpr size_t kLongestText = 16 * size_t{1024};
-  text = text.substr(0, kLongestText);
-  const std::string known = MaskKnownTokens(
-      MaskUrlPasswords(MaskVariables(MaskArguments(text, ReadWords("/proc/self/cmdline")))));
+  const std::string without_own =
+      MaskVariables(MaskArguments(text, ReadWords("/proc/self/cmdline")));
+  const std::string known = MaskKnownTokens(MaskUrlPasswords(without_own.substr(0, kLongestText)));
   std::string masked;
   for (size_t at = 0; at < known.size();) {
     const size_t end = NextOf(known, at, "\n");

@@ -52,6 +52,8 @@ TEST(SecretsTest, MasksTheSecretArgumentsOfACommand) {
                           {"--db-password", "hunter", "-p", "my-pass-2027", "--user", "me:pw12",
                            "MYSQL_PWD=abcd"}),
             "***, ***, ***, ***");
+  EXPECT_EQ(MaskArguments("swordfish, 12345", {"db.pass=swordfish", "--password", "12345"}),
+            "***, ***");
   const std::string plain = "label, 29500, data/x1.bin, alice, true";
   EXPECT_EQ(MaskArguments(plain, {"--label_key", "label", "-p", "29500", "-p", "data/x1.bin",
                                   "--user", "alice", "--use_auth_token=true"}),
