@@ -198,7 +198,7 @@ std::string DescribeRecovery(const Incident& incident, Quoting quoting) {
 std::string PlaceLine(const Incident& incident, Quoting quoting) {
   const bool is_resolved = incident.state() == Incident::STATE_RESOLVED;
   std::vector<std::string> parts;
-  if (!is_resolved && !incident.names_no_rank()) {
+  if (!is_resolved && !incident.names_no_rank() && !IsTied(incident)) {
     const std::string host = HostOf(incident);
     parts.push_back(absl::StrCat(host.empty() ? "" : "host " + Name(host, quoting) + ", ", "rank ",
                                  RankOf(incident)));

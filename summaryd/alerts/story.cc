@@ -37,7 +37,7 @@ Lines WhatWentFirst(const Incident& incident) {
   if (!watched.code().empty()) lines.push_back("    " + Printable(watched.code(), 300));
   lines.push_back(absl::StrCat(
       Timestamp(incident.opened_unix_seconds()),
-      incident.names_no_rank()
+      incident.names_no_rank() || IsTied(incident)
           ? ""
           : absl::StrFormat(", on host %s, rank %d", Quoted(HostOf(incident)), RankOf(incident)),
       incident.first().has_watched() ? ", in phase " + PhaseOf(incident.first()) : "",

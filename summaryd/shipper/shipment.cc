@@ -547,10 +547,10 @@ void Shipment::TellOfUndeliveredFindings(const spool::LaneExtent& extent) {
     if (sequence <= stream_.control().written[Lane::kUrgent].Load()) return;
     TellOfCustomAlert(record, remark);
     const v1::Finding& finding = record.finding();
+    const bool is_repeat = std::ranges::count(finding.streaks(), 1, &v1::Streak::length) == 0;
     if (!finding.has_counts() || finding.inf_from_start() ||
         finding.harm() == v1::Finding::HARM_NONE ||
-        (finding.occurrences() > 1 && !finding.restarted() &&
-         stream_.control().written[Lane::kUrgent].Load() > 0))
+        (is_repeat && stream_.control().written[Lane::kUrgent].Load() > 0))
       return;
     const std::string what =
         DescribeBadValue(record.tag(), FromProto(finding.counts()), record.step(), header_.run());
