@@ -95,7 +95,9 @@ class Checker(backend.Checker):
 
     def cannot_explain(self, step: TorchStep, logged_loss: float | None) -> bool:
         if step.tape is None and not self._watch.options.ops:  # Only a layer could be named.
-            return logged_loss is not None and bool(step.forward_ends) and not step.bad
+            step.send()
+            is_clean = bool(step.forward_ends) and step.receive() and not step.bad
+            return logged_loss is not None and is_clean
         return step.can_replay and not (
             step.count or step.bad or step.forward_ends or step.updated_at
         )
