@@ -11,8 +11,8 @@ void DefineEndings(nb::module_& module) {
   });
   module.def("excuse_ending", [] { Process::Get().ExcuseEnding(); });
   module.def("end_by_interrupt", [] { Process::Get().EndByInterrupt(); });
-  module.def("note_spawned_rank",
-             [] { Process::Get().open_streams().NoteParentEndsOnlySurvivors(); });
+  module.def("note_first_spawned_rank",
+             [] { Process::Get().open_streams().NoteFirstSpawnedRank(); });
   module.def("set_cut_short", [](bool on) { Process::Get().SetCutShort(on); });
   module.def("fail", [](const nb::bytes& type, const nb::bytes& message, const nb::bytes& source) {
     Process::Get().Fail(ToString(type), ToString(message), ToString(source));

@@ -86,7 +86,7 @@ struct OomKills {
 // Shipper goes on.
 struct Peers {
   std::atomic<uint32_t> launcher;  // Its pid. 0 if they are not counted.
-  std::atomic<uint32_t> most;      // The size of the job.
+  std::atomic<uint32_t> most;      // The number of ranks on this host, or a bound on it.
   std::atomic<uint64_t> count;     // As it was a few seconds ago, or is now if that is more.
   std::atomic<double> counted_unix_seconds;
 };
@@ -116,7 +116,7 @@ struct StreamControl {
   PerLane<CheckedSequence> written;
   PerLane<CheckedSequence> synced;
   std::atomic<uint32_t> flush_done;             // The value of flush_requested that has been met.
-  std::atomic<uint32_t> delivered;              // The daemon has everything, and the files may go.
+  std::atomic<uint32_t> delivered;              // The daemon has stored everything.
   std::atomic<uint32_t> changes;                // A futex, bumped for a writer that waits.
   std::atomic<uint32_t> stop_requested;         // Set with `stop`. The writer clears it.
   std::atomic<double> away_since_unix_seconds;  // 0 while delivery works.
@@ -139,25 +139,15 @@ struct StreamControl {
   std::atomic<uint32_t> status_is_unwanted;
   // Set by the Shipper: a try that began after the stream's end has failed.
   std::atomic<uint32_t> last_try_failed;
-  // Set by the writer's signal handler, with the `steps_made` of that moment.
+  // Set by the writer's signal handler.
   Notice notice;
-  std::atomic<uint64_t> steps_made_at_notice;
+  std::atomic<uint64_t> steps_since_notice;  // Set by the writer; see StepCounter.
   // Set before `closed`: the process is dying of the notice's signal, and `exit` is not set.
   std::atomic<uint64_t> ended_by_signal;
   OomKills oom_kills;
   Peers peers;
-  // Set by the writer: at how many steps its busiest tag, or a watch, has had a value. A last
-  // evaluation has steps too, but under other tags.
-  std::atomic<uint64_t> steps_made;
-
-  // Only the writer calls this, and with its lock held. `steps` is the count of one tag.
-  void NoteStep(int64_t step, uint64_t steps) {
-    constexpr auto kRelaxed = std::memory_order_relaxed;
-    if (steps > steps_made.load(kRelaxed)) steps_made.store(steps, kRelaxed);
-    last_step.store(step, kRelaxed);
-  }
 };
-static_assert(sizeof(StreamControl) == 3392, "the layout is part of the format");
+static_assert(sizeof(StreamControl) == 3384, "the layout is part of the format");
 
 // Sets up a zeroed control block.
 void InitializeControl(StreamControl& control, bool death_is_normal);

@@ -42,15 +42,20 @@ std::optional<uint64_t> FirstNumber(std::initializer_list<const char*> variables
 
 }  // namespace
 
-void StartCounting(Peers& peers) {
+uint32_t PeersByEnvironment() {
   const uint64_t size =
       FirstNumber({"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "WORLD_SIZE"}).value_or(0);
-  if (size < 2 || FirstNumber({"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "RANK"}) != 0U) return;
+  if (size < 2 || FirstNumber({"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "RANK"}) != 0U) return 0;
   std::string launcher;
   std::ifstream(absl::StrCat("/proc/", getppid(), "/comm")) >> launcher;
-  if (launcher == "slurmstepd") return;  // At a cancel, it reaps its tasks while it signals them.
+  // At a cancel, Slurm reaps its tasks while it signals them.
+  return launcher == "slurmstepd" ? 0 : static_cast<uint32_t>(size);
+}
+
+void StartCounting(Peers& peers, uint32_t most) {
+  if (most == 0) return;
+  peers.most = most;
   peers.launcher = getppid();
-  peers.most = static_cast<uint32_t>(size);
   Recount(peers, UnixSeconds());
 }
 

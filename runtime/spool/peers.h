@@ -7,9 +7,11 @@
 
 namespace summaryd::spool {
 
-// Has the peers counted, if this process is the first rank that its launcher started.
-void StartCounting(Peers& peers);
-// Call it about once a second.
+// Returns a bound on the number of peers if this is its launcher's first rank, and else 0.
+uint32_t PeersByEnvironment();
+// Does nothing if `most` is 0.
+void StartCounting(Peers& peers, uint32_t most);
+// Call it at least once a second.
 void Recount(Peers& peers, double unix_seconds);
 // Whether a peer has ended in the last few seconds. Async-signal-safe.
 bool HasLostPeer(const Peers& peers);

@@ -7,7 +7,6 @@
 #include "runtime/base/cgroup.h"
 #include "runtime/base/checksum.h"
 #include "runtime/base/status.h"
-#include "runtime/spool/peers.h"
 #include "runtime/spool/root.h"
 #include "runtime/spool/roster.h"
 
@@ -58,7 +57,6 @@ absl::Status StreamWriter::MakeFiles(bool death_is_normal) {
   static const auto* const kOomKillFile = new std::string(FindOomKillFile());
   kills.file.Store(*kOomKillFile);
   kills.outlived = kills.last_read = ReadOomKills(kills.file.Load()).value_or(0);
-  StartCounting(control().peers);
   SUMMARYD_ASSIGN_OR_RETURN(alive_, OpenRegularFile(control_path, O_RDWR));
   SUMMARYD_RETURN_IF_ERROR(TryLockByte(alive_, 0, LockKind::kExclusive).status());
 

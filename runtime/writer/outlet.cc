@@ -96,6 +96,15 @@ void Outlet::ForgetStream() {
   dropped_ = 0;
 }
 
+void Outlet::NoteStep(int64_t step, spool::StepCounter& steps, double used_unix_seconds) {
+  if (!stream_) return;
+  if (first_step_unix_seconds_ == 0) first_step_unix_seconds_ = UnixSeconds();
+  spool::StreamControl& control = stream_->writer->control();
+  control.last_step = step;
+  if (control.notice.signal != 0)
+    steps.Note(step, used_unix_seconds, first_step_unix_seconds_, control);
+}
+
 bool Outlet::Append(std::string_view record, Weight weight) {
   if (!stream_) {
     Drop(no_stream_cause_);

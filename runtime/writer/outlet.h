@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "absl/status/status.h"
+#include "runtime/spool/preemption.h"
 #include "runtime/wire/encode.h"
 #include "runtime/writer/alert_wait.h"
 #include "runtime/writer/destination.h"
@@ -52,9 +53,8 @@ class Outlet {
   // In a forked child: the stream stays with the parent.
   void ForgetStream() ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
 
-  void SetLastStep(int64_t step, uint64_t steps) const {
-    if (stream_) stream_->writer->control().NoteStep(step, steps);
-  }
+  // `steps` belongs to a tag or to the watches, whose previous value came at `used_unix_seconds`.
+  void NoteStep(int64_t step, spool::StepCounter& steps, double used_unix_seconds);
   // Drops the record if there is no room.
   bool Append(std::string_view record, spool::Weight weight)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(WritersMutex());
@@ -104,6 +104,7 @@ class Outlet {
   std::string no_stream_cause_;
   std::optional<int64_t> pending_purge_step_;
   double maintained_unix_seconds_ = 0;
+  double first_step_unix_seconds_ = 0;
 
   CauseFilter causes_;
   Urgency urgency_ = Urgency::kNone;

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "runtime/base/clock.h"
-#include "runtime/spool/peers.h"
 
 namespace summaryd {
 
@@ -24,12 +23,13 @@ void SignalSafeStreams::Replace(spool::StreamControl* from, spool::StreamControl
 }
 
 void SignalSafeStreams::Add(spool::StreamControl& control) {
+  spool::StartCounting(control.peers, most_peers_);
   Replace(nullptr, &control);
   spool::PassNotice(notice_, control);
 }
 
 void SignalSafeStreams::Remove(spool::StreamControl& control) {
-  steps_of_closed_ += spool::StepsSinceNotice(control);
+  steps_of_closed_ += control.steps_since_notice.load();
   Replace(&control, nullptr);
 }
 
@@ -37,15 +37,20 @@ void SignalSafeStreams::AfterForkInChild() {
   for (std::atomic<spool::StreamControl*>& slot : controls_) slot = nullptr;
   pid_ = getpid();
   notice_.signal = 0;
-  parent_ends_only_survivors_ = false;
+  most_peers_ = 0;
 }
 
 void SignalSafeStreams::Excuse() {
   ForEach([](spool::StreamControl& control) { control.death_is_normal = 1; });
 }
 
+void SignalSafeStreams::NoteFirstSpawnedRank() {
+  most_peers_ = UINT32_MAX;
+  ForEach([&](spool::StreamControl& control) { spool::StartCounting(control.peers, most_peers_); });
+}
+
 bool SignalSafeStreams::HasLostPeer() const {
-  bool has_lost = parent_ends_only_survivors_;
+  bool has_lost = false;
   ForEach([&](const spool::StreamControl& control) {
     has_lost = has_lost || spool::HasLostPeer(control.peers);
   });
@@ -55,8 +60,11 @@ bool SignalSafeStreams::HasLostPeer() const {
 void SignalSafeStreams::TakeNotice(int number, bool is_from_parent) {
   if (getpid() != pid_) return;
   // The first SIGTERM says why the job ends. A launcher often sends another.
-  if (NoticeBehind(spool::Ending::kError) == SIGTERM) return;
-  notice_.follows_peer = number == SIGTERM && is_from_parent && HasLostPeer() ? 1 : 0;
+  const uint32_t earlier = NoticeBehind(spool::Ending::kError);
+  if (earlier == SIGTERM) return;
+  // After an earlier notice, it is that notice which has ended the peer.
+  notice_.follows_peer =
+      earlier == 0 && number == SIGTERM && is_from_parent && HasLostPeer() ? 1 : 0;
   notice_.unix_seconds = UnixSeconds();
   notice_.signal = number;
   steps_of_closed_ = 0;
@@ -91,7 +99,7 @@ uint32_t SignalSafeStreams::NoticeBehind(spool::Ending ending) const {
   if (notice_.signal == 0) return 0;
   uint64_t steps = steps_of_closed_;
   ForEach([&](const spool::StreamControl& control) {
-    steps = std::max(steps, spool::StepsSinceNotice(control));
+    steps = std::max(steps, control.steps_since_notice.load());
   });
   return spool::WasPreempted(notice_, steps, ending, UnixSeconds()) ? notice_.signal.load() : 0;
 }

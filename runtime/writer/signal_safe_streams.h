@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 
+#include "runtime/spool/peers.h"
 #include "runtime/spool/preemption.h"
 
 namespace summaryd {
@@ -22,9 +23,8 @@ class SignalSafeStreams {
   // However the process ends, the streams that are open now raise no alert.
   void Excuse();
 
-  // The parent sends SIGTERM only when another rank has failed, as torch.multiprocessing.spawn
-  // does.
-  void NoteParentEndsOnlySurvivors() { parent_ends_only_survivors_ = true; }
+  // This is the first rank of torch.multiprocessing.spawn, which sets no variable to say so.
+  void NoteFirstSpawnedRank();
 
   void TakeNotice(int number, bool is_from_parent);
   // The process is about to die of a notice signal. Ends the streams and waits briefly for their
@@ -49,7 +49,7 @@ class SignalSafeStreams {
   spool::Notice notice_{};
   // Logged since the notice by streams that are closed.
   std::atomic<uint64_t> steps_of_closed_ = 0;
-  std::atomic<bool> parent_ends_only_survivors_ = false;
+  std::atomic<uint32_t> most_peers_ = spool::PeersByEnvironment();
 };
 
 }  // namespace summaryd

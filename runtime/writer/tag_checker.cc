@@ -21,7 +21,7 @@ absl::StatusOr<TagChecker::Tag*> TagChecker::FindOrAdd(std::string_view name, in
     own_attempt_ = attempts_->current;
     tag = &tags_[std::string(name)];
   }
-  tag->NoteStep(step);
+  tag->last_step = step;
   return tag;
 }
 

@@ -4,12 +4,12 @@
 #include <memory>
 #include <string>
 #include <string_view>
-#include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "runtime/findings/skip_gate.h"
 #include "runtime/findings/tracker.h"
+#include "runtime/spool/preemption.h"
 #include "runtime/wire/encode.h"
 #include "runtime/writer/attempts.h"
 
@@ -23,12 +23,10 @@ class TagChecker {
     // Whether a finite value needs nothing more than TrackFinite().
     bool is_healthy() const { return health.occurrences == 0 && !harmless; }
 
-    void NoteStep(int64_t step) { steps += std::exchange(last_step, step) != step ? 1 : 0; }
-
     TagHealth health;
     std::unique_ptr<TagHealth> harmless;  // For masks and skipped steps, while there are any.
     int64_t last_step = 0;
-    uint64_t steps = 0;            // How often that has changed.
+    spool::StepCounter steps;
     double held_unix_seconds = 0;  // When the skip gate last held one of its values.
     bool logged_without_step = false;
   };

@@ -29,11 +29,7 @@ class Watches {
     attempts.last_steps[kWatchSteps] = step;
     return attempts.current;
   }
-  void NoteStepEnd(int64_t step) {
-    last_step_ = step;
-    ++steps_;
-  }
-  uint64_t steps() const { return steps_; }
+  void NoteStepEnd(int64_t step) { last_step_ = step; }
 
   // Whether a finding of that step has to wait. A value that is logged for a step which has just
   // ended does not, since its cause has been reported.
@@ -50,7 +46,6 @@ class Watches {
  private:
   int open_ = 0;
   bool is_holding_ = false;
-  uint64_t steps_ = 0;
   std::optional<int64_t> last_step_;
   StartingPoint start_;  // Of the latest watch.
 };

@@ -145,13 +145,14 @@ bool WriterCore::TryLogScalar(const Call& call, double value) {
   }
   spool::StreamWriter& spool = *outlet_.stream()->writer;
   if (spool.control().stop_requested.load(std::memory_order_relaxed) != 0 ||
+      spool::CountsSteps(spool.control(), call.now_unix_seconds) ||
       !spool.lane(Weight::kSmall)
            .TryAppendInPlace(point.tag.size() + kScalarOverheadBytes,
                              [&](char* out) { return PutScalar(point, value, out); })) {
     return false;
   }
-  tag->NoteStep(point.step);
-  spool.control().NoteStep(point.step, tag->steps);
+  spool.control().last_step.store(point.step, std::memory_order_relaxed);
+  tag->last_step = point.step;
   if (call.checked) logged_step_ = point.step;
   TrackFinite(tag->health, point.step, value, call.now_unix_seconds);
   return true;
@@ -309,7 +310,9 @@ absl::Status WriterCore::Store(const Call& call, const Reading& reading, std::st
     const WritersLock lock;
     SUMMARYD_ASSIGN_OR_RETURN(TagChecker::Tag* const tag, tags_.FindOrAdd(point.tag, point.step));
     MaintainIfDue(call.now_unix_seconds);
-    outlet_.SetLastStep(point.step, tag->steps);
+    outlet_.NoteStep(
+        point.step, tag->steps,
+        std::max(tag->health.last_finite.unix_seconds, tag->health.last_bad_unix_seconds));
     if (call.checked) {
       if (call.has_step) logged_step_ = point.step;
       const bool has_gone_bad = reading.counts.nonfinite() > 0 && tag->health.occurrences == 0;
@@ -416,7 +419,7 @@ absl::Status WriterCore::ReportStep(std::span<const TaggedFinding> findings, int
   {
     const WritersLock lock;
     MaintainIfDue(UnixSeconds());
-    outlet_.SetLastStep(step, watches_->steps() + 1);
+    outlet_.NoteStep(step, watched_steps_, UnixSeconds());
     ReportAll(findings);
     tags_.OnStepEnd(step, unix_seconds, skipped);
     watches_->NoteStepEnd(step);

@@ -197,6 +197,7 @@ class WriterCore final : public Process::Member {
   };
   // A logged value that has gone bad, until the watches have answered for it.
   std::optional<HeldValue> to_ask_about_ ABSL_GUARDED_BY(WritersMutex());
+  spool::StepCounter watched_steps_ ABSL_GUARDED_BY(WritersMutex());
   OwnAlerts own_alerts_ ABSL_GUARDED_BY(WritersMutex());
   std::optional<int64_t> logged_step_ ABSL_GUARDED_BY(WritersMutex());
   bool told_of_timeout_ ABSL_GUARDED_BY(WritersMutex()) = false;

@@ -142,7 +142,7 @@ uint32_t CommandReport::NoticeBehind(const CommandEnd& end, const Stream* stream
   if (signal == SIGKILL) ending = Ending::kKill;
   uint64_t steps = 0;
   for (const Stream& one : streams_)
-    steps = std::max(steps, spool::StepsSinceNotice(one.entry.control()));
+    steps = std::max(steps, one.entry.control().steps_since_notice.load());
   spool::Notice own{};
   own.signal = end.notice_signal;
   own.unix_seconds = end.notice_unix_seconds;

@@ -27,7 +27,7 @@ bool RanOutOfMemory(spool::OomKills& kills, double ended_unix_seconds) {
 
 // Returns the signal that would explain it if the writer were killed at that time, or else 0.
 uint32_t NoticeBehindKill(const spool::StreamControl& control, double unix_seconds) {
-  const bool is_preempted = spool::WasPreempted(control.notice, spool::StepsSinceNotice(control),
+  const bool is_preempted = spool::WasPreempted(control.notice, control.steps_since_notice.load(),
                                                 spool::Ending::kKill, unix_seconds);
   return is_preempted && control.death_is_normal == 0 ? control.notice.signal.load() : 0;
 }

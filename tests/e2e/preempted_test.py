@@ -330,6 +330,35 @@ def test_a_launcher_that_passes_on_143_does_not_hide_a_ranks_exception(box):
     assert told(box) == [FAILED] and box.alerts()[0]["exit"]["type"] == "KeyError"
 
 
+def test_the_steps_of_a_second_phase_count(box):
+    setup = "w.add_scalar('tune', 1, 0); " + NOTE.format(15)
+    signalled(box, signal.SIGTERM, setup, "[w.add_scalar('tune', 1, n) for n in range(50)]; 1 / 0")
+    assert told(box) == [FAILED]
+
+
+def test_a_writer_that_reopens_has_not_trained_on(box):
+    signalled(box, signal.SIGUSR2, NOTE.format(12), "w.close(); train(1); sys.exit(1)")
+    assert told(box) == [PREEMPTED]
+
+
+def test_a_parent_that_passes_sigterm_on_to_spawned_ranks_is_preempted(box):
+    box.run("""
+        import torch.multiprocessing as mp
+        def work(rank, ready):
+            if rank == 0:
+                w = summaryd.SummaryWriter("run"); w.add_scalar("loss", 1, 0)
+                ready.set()
+            signal.pause()
+        if __name__ == "__main__":
+            ready = mp.get_context("spawn").Event()
+            ranks = mp.spawn(work, (ready,), 2, join=False).processes
+            ready.wait()
+            for rank in ranks: rank.terminate()
+            for rank in ranks: rank.join()
+    """)
+    assert told(box) == [PREEMPTED]
+
+
 def test_a_kill_after_training_on_past_an_early_notice_is_a_death(box):
     signalled(box, signal.SIGUSR2, NOTE.format(12), "train(50); os.kill(os.getpid(), 9)")
     assert told(box) == [DIED]

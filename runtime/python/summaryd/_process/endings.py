@@ -97,10 +97,10 @@ def _watch_child_process() -> None:
         _native.excuse_ending()
         return
     pid = os.getpid()
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    # Under torchrun the parent also passes on a scheduler's signal.
-    if "torch.multiprocessing.spawn" in callers and "TORCHELASTIC_RUN_ID" not in os.environ:
-        _native.note_spawned_rank()
+    for frame, _ in traceback.walk_stack(None):
+        is_spawn = frame.f_globals.get("__name__") == "torch.multiprocessing.spawn"
+        if is_spawn and frame.f_code.co_name == "_wrap" and frame.f_locals.get("i") == 0:
+            _native.note_first_spawned_rank()
 
     def observe(name: str, catcher: str) -> None:
         def report_and_format(original: Any, *args: Any, **kwargs: Any) -> Any:
