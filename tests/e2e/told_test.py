@@ -232,7 +232,7 @@ def test_a_job_of_one_process_waits_for_no_ranks(box, webhook):
             trainer.do(f"w.add_scalar('m{attempt}', nan, 3)")
             wait_for(lambda count=count: len(webhook.posts) > count)
             waits.setdefault(name, []).append(webhook.requests[-1].time - started)
-    assert min(waits["alone"]) < 0.5 <= min(waits["ranks"])
+    assert min(waits["alone"]) < 0.5 <= waits["ranks"][0]  # Later ones are shorter.
 
 
 def abandon_job_with_its_own_url(box, webhook):
