@@ -17,6 +17,7 @@ import sys
 import threading
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -323,6 +324,23 @@ def test_actors_neither_crash_nor_hide_the_learners_nan(box, writer):
         for actor in actors:
             actor.join()
     assert errors == [] and cause(box, writer) == ("critical", len(x) - 1, "input", "input")
+
+
+def test_an_actor_may_call_the_model_at_any_moment_while_the_watch_opens(writer):
+    model, calls = net(length=length), []
+    summaryd.watch(model).close()  # Its imports are done.
+    with ThreadPoolExecutor(1) as actor:
+
+        def act(frame, event, _):
+            if event == "return" and frame.f_back.f_code.co_name == "make_backend":
+                calls.append(actor.submit(torch.no_grad()(model), torch.ones(1, 4)).exception())
+
+        sys.setprofile(act)
+        try:
+            summaryd.watch(model)
+        finally:
+            sys.setprofile(None)
+    assert len(calls) > 10 and not any(calls)
 
 
 def test_the_jobs_choice_of_device_ends_where_it_should(box, writer):

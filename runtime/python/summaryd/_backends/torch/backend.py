@@ -38,6 +38,7 @@ def open_watch(
         layers = Layers(watch, model, shelf, before_training=snapshot.before_call)
         layer_finder = LayerFinder(watch, model)
         checker = Checker(watch, model, layers, layer_finder, snapshot)
+        watch.step = checker.new_step()  # Before any hook, which another thread may run at once.
         finders: list[Finder] = [layer_finder]
         if options.ops:
             finders.insert(0, LiveFinder(watch, model, layers))
@@ -56,7 +57,6 @@ def open_watch(
         agrees = options.stops_updates and ranks.is_distributed()
         peers = ranks.Agreement(options.group, model) if agrees else Peers()
 
-        watch.step = checker.new_step()
         checker.check_at_start(watch.step)
         made.append(updates)
         return Backend(checker, finders, snapshot, peers, evidence.FORMAT)
