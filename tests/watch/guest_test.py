@@ -24,6 +24,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.mutation_guard import GenerationTracker
 from torch._subclasses import FakeTensorMode
 from torch.amp.grad_scaler import GradScaler
 from torch.utils.flop_counter import FlopCounterMode
@@ -396,6 +397,8 @@ def test_a_ctrl_c_while_a_model_is_freed_reaches_the_job(writer, no_collector, r
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # It may be ignored here.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     model = net()
+    # Once a process has compiled, PyTorch gives each new module a callback that loses the signal.
+    GenerationTracker.generation_values.clear()
     summaryd.watch(model, optimizer := sgd(model)).step(one_step(model, optimizer, data()[0]))
     del optimizer
     # The newest callback runs first. This one is in C, and leaves the signal waiting.
