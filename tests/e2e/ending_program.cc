@@ -17,6 +17,10 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that is
   writer.AddScalar("loss", 1, 41);
   if (ending == "throw") throw std::out_of_range("too far");
   if (ending == "abort") std::abort();
+  if (ending == "alert") {
+    writer.Alert("the eval set is empty");
+    writer.Alert("out of disk", "critical");
+  }
   if (ending == "interrupt") static_cast<void>(std::raise(SIGINT));
   if (ending == "term-handled" || ending == "term-trained-on") {
     static_cast<void>(std::signal(SIGTERM, [](int /*number*/) {}));

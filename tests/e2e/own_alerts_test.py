@@ -2,6 +2,8 @@
 
 import pytest
 
+from support.sandbox import BUILD, Child
+
 
 def test_each_text_is_one_incident_at_its_highest_severity(box, folder, webhook):
     job = box.run("""
@@ -19,6 +21,12 @@ def test_each_text_is_one_incident_at_its_highest_severity(box, folder, webhook)
     ]
     assert [post["severity"] for post in webhook.posts] == ["warning", "critical"]
     assert "ALERT (warning)" in job.stderr and "warm-up" not in job.stderr
+
+
+def test_a_cpp_program_raises_them_too(box, folder, webhook):
+    Child(box, [BUILD / "bin/ending_program", "alert"]).finish()
+    told = sorted((x["severity"], x["step"], x["message"]) for x in webhook.posts)
+    assert told == [("critical", 41, "out of disk"), ("warning", 41, "the eval set is empty")]
 
 
 def test_ranks_share_an_incident_and_a_rule_can_stop_them(box, configure):

@@ -111,6 +111,8 @@ TEST_F(WriterTest, AWrongCallThrowsAndNamesTheTag) {
               ThrowsMessage<std::invalid_argument>(HasSubstr("not UTF-8")));
   EXPECT_THAT([] { Writer({.run = ".."}); },
               ThrowsMessage<std::invalid_argument>(HasSubstr("leave the logdir")));
+  EXPECT_THAT(([&] { writer_.Alert("mine", "fatal"); }),
+              ThrowsMessage<std::invalid_argument>(HasSubstr("\"fatal\"")));
   EXPECT_TRUE(Stored().empty());
 }
 
