@@ -54,13 +54,10 @@ PyObject* AddScalar(PyObject* self, PyObject* const* values, Py_ssize_t count, P
     if (writer.awaits_device || (arguments[4] != nullptr && arguments[4] != Py_False) ||
         IsOnDevice(arguments[1])) [[unlikely]] {
       if (is_replaying) Py_RETURN_NONE;  // A deferred value would be logged after the replay.
-      return UnlessExiting([&] {
-        return nb::handle(self)
-            .attr("_add_scalar_slowly")(tag, OrNone(arguments[1]), OrNone(arguments[2]),
-                                        OrNone(arguments[3]), OrNone(arguments[4]))
-            .release()
-            .ptr();
-      });
+      return UnlessExiting(nb::handle(self).attr("_add_scalar_slowly"), tag, OrNone(arguments[1]),
+                           OrNone(arguments[2]), OrNone(arguments[3]), OrNone(arguments[4]))
+          .release()
+          .ptr();
     }
     const double value = ToScalar(tag, arguments[1], "value");
     const When when = ToWhen(tag, OrNone(arguments[2]), OrNone(arguments[3]));

@@ -14,7 +14,8 @@ namespace {
 // Calls a function of arrays.py, which converts the values of any framework.
 template <typename... Arguments>
 nb::object Convert(const char* function, Arguments... arguments) {
-  return UnlessExiting([&] { return lazy_modules.attr("arrays").attr(function)(arguments...); });
+  const nb::object arrays = UnlessExiting([] { return nb::getattr(lazy_modules, "arrays"); });
+  return UnlessExiting(arrays.attr(function), arguments...);
 }
 
 enum class Origin : uint8_t { kOther, kTorch, kNumPyNumber, kNumPy };
@@ -40,7 +41,7 @@ nb::object Unwrap(nb::handle value) {
       origin == Origin::kTorch || origin == Origin::kNumPyNumber) {
     static PyObject* const kItem = PyUnicode_InternFromString("item");
     PyObject* const self = value.ptr();
-    if (PyObject* item = PyObject_VectorcallMethod(kItem, &self, 1, nullptr))
+    if (PyObject* item = UnlessExiting(PyObject_VectorcallMethod, kItem, &self, 1, nullptr))
       return nb::steal(item);
     if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
     PyErr_Clear();
@@ -111,7 +112,13 @@ bool IsOnDevice(nb::handle value) {
     return false;
   }
   static PyObject* const kIsCpu = PyUnicode_InternFromString("is_cpu");
-  return nb::getattr(value, kIsCpu, nb::none()).is(Py_False);
+  // nb::getattr() with a default cannot be unwound, and PyObject_GetAttr() is slow on a miss.
+  static PyObject* const kGetattr = nb::object(nb::builtins()["getattr"]).release().ptr();
+  const std::array arguments = {value.ptr(), kIsCpu, Py_None};
+  const nb::object is_cpu = nb::steal(
+      UnlessExiting(PyObject_Vectorcall, kGetattr, arguments.data(), arguments.size(), nullptr));
+  if (!is_cpu) PyErr_Clear();
+  return is_cpu.is(Py_False);
 }
 
 double ToScalar(nb::handle tag, nb::handle value, const char* what) {

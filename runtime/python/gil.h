@@ -8,11 +8,12 @@ namespace summaryd::python {
 
 // Wraps a call that may take the GIL, as all Python code does. At that point an exiting interpreter
 // ends a daemon thread by unwinding its stack, which would crash the process in our frames. The
-// thread waits for the exit instead.
-template <typename Call>
-auto UnlessExiting(const Call& call) {
+// thread waits for the exit instead. What lies inside `call` is still unwound, without the GIL, so
+// it must own no Python object: make those outside, and pass them as `arguments`.
+template <typename Call, typename... Arguments>
+auto UnlessExiting(const Call& call, const Arguments&... arguments) {
   try {
-    return call();
+    return call(arguments...);
   } catch (const abi::__forced_unwind&) {
     while (true) pause();
   }
@@ -35,9 +36,7 @@ class ReleasedGil {
   }
 
  private:
-  void Retake() {
-    UnlessExiting([&] { PyEval_RestoreThread(state_); });
-  }
+  void Retake() { UnlessExiting(PyEval_RestoreThread, state_); }
 
   PyThreadState* state_;
 };

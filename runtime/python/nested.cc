@@ -62,7 +62,7 @@ class Walk {
     PyObject* const x = value.ptr();
     if (PyTuple_Check(x) || PyList_Check(x) || PyDict_Check(x))
       return Enter(value, value, Form::kRecord, on_leaf, on_plain);
-    const nb::object opened = UnlessExiting([&] { return walker_.open(value, objects_left_ > 0); });
+    const nb::object opened = UnlessExiting(walker_.open, value, objects_left_ > 0);
     if (opened.is_none()) return wants_all ? Found(value, on_leaf) : nb::object();
     const auto form = static_cast<Form>(nb::cast<int>(opened[0]));
     return Enter(value, nb::object(opened[1]), form, on_leaf, on_plain);
@@ -156,7 +156,7 @@ class Walk {
     path_.pop_back();
     objects_left_ += static_cast<int>(form == Form::kObject);
     if (!changes) return {};
-    return UnlessExiting([&] { return walker_.rebuild(container, *changes); });
+    return UnlessExiting(walker_.rebuild, container, *changes);
   }
 
   const Walker& walker_;
@@ -195,9 +195,7 @@ nb::list Leaves(const Walker& walker, nb::handle value, const std::string& name,
 
 nb::object Replace(const Walker& walker, nb::handle function, nb::handle value, nb::handle kind,
                    bool objects) {
-  const auto replace = [&](nb::handle leaf) {
-    return UnlessExiting([&] { return function(leaf); });
-  };
+  const auto replace = [&](nb::handle leaf) { return UnlessExiting(function, leaf); };
   const nb::object changed = Walk(walker, kind, objects).Visit(value, replace, Ignore);
   return changed ? changed : nb::borrow(value);
 }

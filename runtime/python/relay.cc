@@ -22,8 +22,7 @@ nb::object Relay(nb::handle mode, nb::handle function, nb::handle /*types*/, nb:
   static PyObject* const kIgnored = PyUnicode_InternFromString("ignored");
   static PyObject* const kBefore = PyUnicode_InternFromString("before");
   const auto call = [](nb::handle callee, nb::handle args, nb::handle kwargs) {
-    PyObject* const result =
-        UnlessExiting([&] { return PyObject_Call(callee.ptr(), args.ptr(), kwargs.ptr()); });
+    PyObject* const result = UnlessExiting(PyObject_Call, callee.ptr(), args.ptr(), kwargs.ptr());
     if (result == nullptr) throw nb::python_error();
     return nb::steal(result);
   };
@@ -35,17 +34,16 @@ nb::object Relay(nb::handle mode, nb::handle function, nb::handle /*types*/, nb:
   if (nb::borrow<nb::set>(mode.attr(kIgnored)).contains(function))
     return call(function, args, kwargs);
 
-  const auto plan = nb::cast<nb::tuple>(
-      UnlessExiting([&] { return mode.attr(kBefore)(function, args, kwargs); }));
+  const auto plan = nb::cast<nb::tuple>(UnlessExiting(mode.attr(kBefore), function, args, kwargs));
   const nb::object after = plan[3];
   nb::object result;
   try {
     result = call(nb::object(plan[0]), nb::cast<nb::tuple>(plan[1]), nb::cast<nb::dict>(plan[2]));
   } catch (const nb::python_error& error) {
-    if (!after.is_none()) UnlessExiting([&] { return after(nb::none(), error.value()); });
+    if (!after.is_none()) UnlessExiting(after, nb::none(), error.value());
     throw;
   }
-  return after.is_none() ? result : UnlessExiting([&] { return after(result, nb::none()); });
+  return after.is_none() ? result : UnlessExiting(after, result, nb::none());
 }
 
 // Returns a descriptor that binds Relay to a mode. The look-up runs no Python code, since PyTorch
@@ -81,7 +79,7 @@ nb::object RelayMethod(nb::handle get_for_compiler) {
 void CallPastSignals(nb::handle function, nb::handle argument) {
   std::unique_ptr<nb::python_error> raised;
   if (Py_MakePendingCalls() < 0) raised = std::make_unique<nb::python_error>();
-  UnlessExiting([&] { return function(argument); });
+  UnlessExiting(function, argument);
   const auto raise = [](void* error) {
     std::unique_ptr<nb::python_error>(static_cast<nb::python_error*>(error))->restore();
     return -1;

@@ -208,10 +208,8 @@ bool JudgeEarly(Watcher& watcher, PythonWriter& writer, nb::handle python_step, 
 absl::StatusOr<bool> AskWatches(nb::handle ask, int64_t step, std::optional<double> loss) {
   const PyGILState_STATE before =
       UnlessExiting(PyGILState_Ensure);  // The call may have released it.
-  PyObject* answer = UnlessExiting([&] {
-    return PyObject_CallFunctionObjArgs(ask.ptr(), nb::int_(step).ptr(), nb::cast(loss).ptr(),
-                                        nullptr);
-  });
+  PyObject* answer = UnlessExiting(PyObject_CallFunctionObjArgs, ask.ptr(), nb::int_(step).ptr(),
+                                   nb::cast(loss).ptr(), nullptr);
   const bool is_ready = answer == Py_True;
   Py_XDECREF(answer);
   PyGILState_Release(before);

@@ -207,19 +207,34 @@ def test_proxy_variables_do_not_divert_loopback(box, webhook):
     assert box.status()["daemon"] is not None
 
 
-@pytest.mark.parametrize("method", ["add_scalar", "add_histogram"])
-def test_a_daemon_thread_whose_value_is_being_converted_does_not_spoil_the_exit(box, method):
+@pytest.mark.parametrize(
+    "call",
+    [
+        "w.add_scalar('x', Array(), 0)",
+        "w.add_scalar('x', Array(), 0, new_style=True)",
+        "w.add_scalar('x', 1, Array())",
+        "w.add_scalar('x', Tensor(), 0)",
+        "w.add_histogram('x', Array(), 0)",
+    ],
+)
+def test_a_daemon_thread_whose_value_is_being_converted_does_not_spoil_the_exit(box, call):
     trainer = box.run(f"""
-        import threading, time
+        import ctypes, threading
         w = summaryd.SummaryWriter("run")
-        inside = threading.Event()
-        class Endless:
-            def __array__(self, *args, **options):
-                inside.set()
-                while True:
-                    time.sleep(0)  # It lets go of the GIL, and asks for it again.
-        threading.Thread(target=w.{method}, args=("x", Endless(), 0), daemon=True).start()
+        inside, (reading, writing) = threading.Event(), os.pipe()
+        def stall(*args, **options):
+            inside.set()
+            os.read(reading, 1)
+        class Array:
+            __array__ = __index__ = stall
+        class Tensor:
+            is_cpu = property(stall)
+        threading.Thread(target=lambda: {call}, daemon=True).start()
         inside.wait()
+        # Once Python is gone, the thread asks for the GIL, and a library takes its time to end.
+        libc = ctypes.CDLL(None)
+        libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(200_000), None)
+        libc.__cxa_atexit(libc.close, ctypes.c_void_p(writing), None)
     """)
     assert trainer.stderr == ""
 
