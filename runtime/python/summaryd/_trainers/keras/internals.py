@@ -8,6 +8,10 @@ from types import CellType
 from typing import Any
 
 import keras
+from keras.src import backend
+
+# The class of a layer's weights. In 3.4, `keras.Variable` is only a subclass of it.
+Variable = backend.Variable
 
 
 def sublayers(layer: Any) -> list[Any]:

@@ -43,7 +43,7 @@ def size_of(variables: Iterable[Any]) -> int:
 
 def value_of(variable: Any) -> Any:
     """The backend's own tensor or variable."""
-    return variable.value if isinstance(variable, keras.Variable) else variable
+    return variable.value if isinstance(variable, internals.Variable) else variable
 
 
 def numpy_of(value: Any) -> Any:

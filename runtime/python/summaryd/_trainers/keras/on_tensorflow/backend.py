@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from summaryd._backends.tensorflow import internals as of_tensorflow
@@ -133,7 +132,7 @@ class Checker(TensorChecker):
         """`run` makes the step again. `others` are more variables that it may change."""
         if self.is_distributed:
             raise NotSeen("under tf.distribute a step is not replayed. ops=True names the op")
-        kinds = (keras.Variable, tf.Variable, tf.random.Generator)
+        kinds = (internals.Variable, tf.Variable, tf.random.Generator)
         owners = [*self.trained.models, *of_tensorflow.global_generators()]
         with restoring(owners, kinds, (tf.Module,)) as held, quietly((tf, "print")):
             held = [x.state if isinstance(x, tf.random.Generator) else x for x in held]

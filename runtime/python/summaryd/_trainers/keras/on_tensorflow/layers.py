@@ -15,13 +15,14 @@ from summaryd._backends.tensorflow import graphs, internals, readback
 from summaryd._backends.tensorflow.checker import TensorChecker
 from summaryd._process.guard import EVERYTHING, guarded
 from summaryd._trainers.keras import calls
+from summaryd._trainers.keras.internals import Variable
 from summaryd._watch import nested
 from summaryd._watch.backend import FLOWS, LAYERS, Finder
 from summaryd._watch.checks import Check, Phase, Subject
 
 # These layers only rearrange or mask a value and its gradient, so they need no checks.
 _IDLE = (keras.layers.ReLU, keras.layers.Flatten, keras.layers.Reshape, keras.layers.Identity)
-_TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor, tf.Variable, keras.Variable)
+_TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor, tf.Variable, Variable)
 
 
 class _Thread(threading.local):
