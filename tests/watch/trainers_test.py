@@ -3,9 +3,11 @@
 import math
 import os
 import signal
+from importlib import metadata
 
 import pytest
 import torch
+from packaging.version import Version
 
 import summaryd
 from summaryd._process import guard
@@ -227,7 +229,8 @@ def test_an_interrupted_fit_ends_its_watch(box, writer):
     batches = as_batches(data(math.nan), data())
     batches.collate_fn = collate
     previous = signal.getsignal(signal.SIGINT)
-    with pytest.raises(SystemExit):
+    exits = Version(metadata.version("lightning")) >= Version("2.4")
+    with pytest.raises(SystemExit) if exits else pytest.warns(match="Detected KeyboardInterrupt"):
         lightning_fit(box, batches, summaryd.lightning.Callback(writer), logger=False)
     signal.signal(signal.SIGINT, previous)  # Lightning ignores it from then on.
     assert writer._watches == []
