@@ -124,7 +124,8 @@ class Updates:
     @guarded(STOPPING)
     def _is_finite(self, optimizer: Any, tensors: list[Any], weights: list[Any]) -> Any:
         if not optimizer.built:  # Its variables cannot be made inside a condition.
-            with keras.name_scope(optimizer.name, caller=optimizer):
+            # First values that waited for the forward pass could not be kept before the step.
+            with tf.control_dependencies(None), keras.name_scope(optimizer.name, caller=optimizer):
                 optimizer.build(weights)
             optimizer.built = True
         floats = [graphs.dense(x) for x in tensors if graphs.is_float(x)]
