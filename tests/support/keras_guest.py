@@ -156,6 +156,7 @@ def a_replay_leaves_the_job_as_it_was(runs):
     def outcome(*callbacks):
         if BACKEND == "tensorflow":
             importlib.import_module("tensorflow").random.get_global_generator().reset_from_seed(0)
+        keras.utils.clear_session()  # In 3.4, a new seed does not reset the global generator.
         keras.utils.set_random_seed(0)
         busy = Busy()
         model = small(busy, layers.Dropout(0.5), optimizer="adam", run_eagerly=BACKEND != "jax")
