@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import summaryd
+from support.gloo import LEAVING
 from support.training import BAD, cause, data, incidents, net, train
 
 with contextlib.suppress(ImportError):
@@ -167,8 +168,7 @@ model = net(unit=lambda x: x / x.sum(-1, keepdim=True)).to(device)
 writer = summaryd.SummaryWriter("run")
 train(model, data(0.0).to(device), on_nonfinite="skip", log_every=1)
 assert all(getattr(x, "_local_tensor", x).isfinite().all() for x in model.parameters())
-dist.barrier()
-dist.destroy_process_group()
+leave_group()
 """
 SHARD = """
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
@@ -183,7 +183,7 @@ fully_shard(model, mesh=mesh, offload_policy=CPUOffloadPolicy(pin_memory=gpu.is_
     ids=["DDP", "FSDP2 with offload"],
 )
 def test_one_rank(box, script, wrap, name):
-    script(ONE_RANK.format(wrap=wrap)).finish()
+    script(LEAVING + ONE_RANK.format(wrap=wrap)).finish()
     (incident,) = box.alerts(".", "--severity", "warning")
     assert (incident["step"], incident["first"]["name"]) == (BAD, name)
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from support import events
+from support.gloo import LEAVING
 from support.sandbox import SUMMARYD, Child
 
 JOB = """
@@ -66,7 +67,7 @@ def train(wrap, fault, mode):
 
 for case in sys.argv[1:]:
     train(*case.split("-"))
-dist.destroy_process_group()
+leave_group()
 """
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
@@ -86,7 +87,7 @@ def test_one_host_with_no_server(box, network, wrap):
     ]
     cases = [f"{wrap}-{case}" for case in (*faults, "none-skip", "late-raise")]
     cases += ["ddp-forward-unwatched"] * (wrap == "ddp")
-    (box.path / "job.py").write_text(JOB)
+    (box.path / "job.py").write_text(LEAVING + JOB)
     job = network.node.start(
         *TORCHRUN, "--standalone", "--nproc-per-node=2", "job.py", *cases
     ).finish()
@@ -151,8 +152,7 @@ def main(rank):
                 model(torch.ones(2)).sum().backward()
                 optimizer.step()
                 watch.step()
-    dist.barrier()
-    dist.destroy_process_group()
+    leave_group()
 
 if __name__ == "__main__":
     torch.multiprocessing.spawn(main, nprocs=2)
@@ -160,7 +160,7 @@ if __name__ == "__main__":
 
 
 def test_spawned_ranks_with_groups_a_last_bad_step_and_uneven_data(box, network):
-    (box.path / "job.py").write_text(UNEVEN)
+    (box.path / "job.py").write_text(LEAVING + UNEVEN)
     job = network.node.start(sys.executable, box.path / "job.py").finish()
     assert job.stdout == "raised on 1\n"
     assert "rank 1 takes itself for rank 0" in job.stderr and "under join()" in job.stderr
@@ -172,7 +172,7 @@ def test_two_hosts_over_tls_with_a_wrong_clock(box, network):
     env = box.token("--address", "desk") | {"GLOO_SOCKET_IFNAME": "wire"}
     flags = ("--listen", "0.0.0.0:7006")
     network.desk.start(SUMMARYD, "serve", "--logdir", "logs", *flags).read_line()
-    (box.path / "job.py").write_text(JOB)
+    (box.path / "job.py").write_text(LEAVING + JOB)
     cases = ("ddp-backward-alert", "ddp-forward-raise")
     launch = (*TORCHRUN, "--nnodes=2", "--nproc-per-node=1", "--master-addr=desk")
     ahead = ("--no-python", "faketime", "--exclude-monotonic", "-f", "+2h", sys.executable)
@@ -190,7 +190,7 @@ def test_two_hosts_over_tls_with_a_wrong_clock(box, network):
 
 
 def test_a_watch_on_one_rank_alone_does_not_hang(box, network):
-    (box.path / "job.py").write_text("""
+    (box.path / "job.py").write_text(f"""{LEAVING}
 import datetime, torch, summaryd, summaryd._backends.torch.ranks
 summaryd._backends.torch.ranks._MEETING = datetime.timedelta(seconds=1)
 torch.distributed.init_process_group("gloo")
@@ -201,9 +201,7 @@ if torch.distributed.get_rank() == 0:
 for _ in range(3):
     model(torch.ones(2)).sum().backward()
     optimizer.step()
-# Gloo aborts the process if one of its threads frees a Python tensor while Python exits.
-torch.distributed.barrier()
-torch.distributed.destroy_process_group()
+leave_group()
 """)
     job = Child(
         box, [*network.node.enter, *TORCHRUN, "--standalone", "--nproc-per-node=2", "job.py"]
@@ -213,7 +211,7 @@ torch.distributed.destroy_process_group()
 
 @pytest.mark.parametrize(("given", "warnings"), [("None", 1), ("rank", 0)])
 def test_a_spawned_rank_is_told_to_name_itself(box, network, given, warnings):
-    (box.path / "job.py").write_text(f"""
+    (box.path / "job.py").write_text(f"""{LEAVING}
 import os, torch, summaryd
 
 def work(rank):
@@ -221,8 +219,7 @@ def work(rank):
     torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
     with summaryd.SummaryWriter("runs/a", rank={given}):
         summaryd.watch(torch.nn.Linear(2, 2))
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    leave_group()
 
 if __name__ == "__main__":
     os.environ["SLURM_PROCID"] = "0"  # That of the one task, which both ranks inherit.

@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 
+from support.gloo import LEAVING
 from support.sandbox import SUMMARYD, Child
 
 BAD = 5
@@ -245,12 +246,12 @@ def test_ranks_meet_in_the_run_of_rank_0(box, network, flags):
             (model(x) + 1 + 50 * (rank and step == 50)).square().mean().backward()
             optimizer.step()
         open(f"weights{rank}", "w").write(str(model.module[2].bias.item()))
-        torch.distributed.barrier()
-        torch.distributed.destroy_process_group()
+        leave_group()
     """
     torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
     launcher = *network.node.enter, *torchrun
-    start(box, TORCH + textwrap.dedent(code), "--watch", *flags, launcher=launcher).finish()
+    script = TORCH + LEAVING + textwrap.dedent(code)
+    start(box, script, "--watch", *flags, launcher=launcher).finish()
     incident = the_incident(box)
     assert place_of(incident)[:3] == (BAD, "1", "div")
     assert (incident["run"], incident["first"]["rank"]) == ("logs", 1)
