@@ -47,6 +47,17 @@ def squared(output):
     return F.mse_loss(output.float(), torch.ones_like(output, dtype=torch.float32))
 
 
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def one_step(model, optimizer, x):
+    optimizer.zero_grad()
+    (loss := squared(model(x))).backward()
+    optimizer.step()
+    return loss.detach()
+
+
 def train(
     model,
     x,
