@@ -6,7 +6,7 @@ import torch
 import summaryd
 from support.faults import FAULTS, HEALTHY, NAN
 from support.gpu import moved
-from support.training import BAD, STEPS, cause, data, incidents, length, net, squared, train
+from support.training import BAD, STEPS, cause, data, incidents, length, net, sgd, squared, train
 
 
 def story(box, run):
@@ -102,7 +102,7 @@ def test_a_scalers_overflows_are_no_alert(box, writer, gpu, fused):
 @pytest.mark.parametrize("replay", [True, False])
 def test_the_evidence_is_the_guilty_micro_batch_and_no_evaluation(box, writer, gpu, replay):
     model = net(unit=lambda x: x / x.sum(-1, keepdim=True)).to(gpu.device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer = sgd(model)
     with summaryd.watch(model, optimizer, replay=replay, evidence_mb=70 / 2**20) as watch:
         for batch in data(0.0).to(gpu.device):
             with torch.no_grad():

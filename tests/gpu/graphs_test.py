@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import summaryd
-from support.training import BAD, cause, data, incidents, net, squared, train
+from support.training import BAD, cause, data, incidents, net, sgd, squared, train
 
 
 @pytest.mark.parametrize("mode", ["alert", "skip"])
 def test_a_whole_step_is_captured(box, writer, gpu, mode):
     model = net(tap=lambda x: summaryd.tap(x, "hidden", histogram=True)).to(gpu.device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer = sgd(model)
     watch = summaryd.watch(model, optimizer, on_nonfinite=mode, log_every=1)
     batches, x = data(math.nan).to(gpu.device), torch.ones(6, 4, device=gpu.device)
 

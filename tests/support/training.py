@@ -69,7 +69,7 @@ def train(
     **options,
 ):
     """Returns the losses."""
-    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer = optimizer or sgd(model)
     watch = watched and summaryd.watch(model, optimizer, **options)
     scaler = options.get("scaler") or torch.amp.GradScaler("cpu", enabled=False)
     losses = []

@@ -9,7 +9,19 @@ from torch import nn
 
 import summaryd
 from support.faults import FAULTS, HEALTHY, INF, NAN
-from support.training import BAD, STEPS, Apply, cause, data, incidents, length, net, squared, train
+from support.training import (
+    BAD,
+    STEPS,
+    Apply,
+    cause,
+    data,
+    incidents,
+    length,
+    net,
+    sgd,
+    squared,
+    train,
+)
 
 
 @pytest.mark.parametrize("ops", [False, True])
@@ -114,7 +126,7 @@ def test_clipping_does_not_spread_the_blame(box, writer):
 @pytest.mark.parametrize("how", ["list", "loss", "step"])
 def test_each_micro_batch_is_checked(box, writer, how):
     model = net()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer = sgd(model)
     watch = summaryd.watch(model, optimizer)
     for step, batch in enumerate(data()):
         losses = []

@@ -10,7 +10,7 @@ import summaryd
 from summaryd._watch import watch as watching
 from support import events
 from support.device_costs import added_by_step
-from support.training import BAD, STEPS, cause, data, incidents, net, squared, train
+from support.training import BAD, STEPS, cause, data, incidents, net, sgd, squared, train
 
 
 @pytest.mark.parametrize("mode", ["alert", "skip", "raise"])
@@ -80,7 +80,7 @@ def test_gradients_are_logged_unscaled_under_a_fused_optimizer(writer, device):
 @pytest.mark.parametrize("replay", [True, False])
 def test_it_takes_the_writers_steps_from_values_that_arrive_late(box, writer, device, replay):
     model = net().to(device.device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer = sgd(model)
     watch = summaryd.watch(model, optimizer, replay=replay)
     for step, x in enumerate(data(math.nan).to(device.device), 100):
         loss = squared(model(x))
@@ -117,7 +117,7 @@ def test_under_skip_the_update_waits_for_as_long_as_it_takes(writer, device, mon
 
 def test_paged_state_is_left_where_it_is(box, writer):
     model = net()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer = sgd(model)
     paged = optimizer.state[model.fc.weight]["state1"] = torch.zeros(2)
     paged.is_paged = True
     train(model, data(), optimizer=optimizer, after_backward=lambda: paged.fill_(math.nan))

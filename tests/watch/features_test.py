@@ -17,7 +17,19 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import summaryd
 from support import events
-from support.training import BAD, STEPS, Apply, cause, data, incidents, length, net, squared, train
+from support.training import (
+    BAD,
+    STEPS,
+    Apply,
+    cause,
+    data,
+    incidents,
+    length,
+    net,
+    sgd,
+    squared,
+    train,
+)
 
 
 def busy_net():
@@ -211,7 +223,7 @@ def test_compile_gets_no_break_and_no_recompilation(box, writer, capfd, how):
     counters.clear()
     backend = CompileCounterWithBackend("aot_eager")
     model = net(length=length)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer = sgd(model)
     compiled = model
     if how == "method":
         model.compile(backend=backend, fullgraph=True)

@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 import summaryd
-from support.training import incidents
+from support.training import incidents, sgd
 
 
 def test_a_watch_that_is_kept_tells_of_each_fold(box, writer):
     model = nn.Linear(4, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer = sgd(model)
     with summaryd.watch(model, optimizer) as watch:
         for bad in [12, 6]:
             model.reset_parameters()

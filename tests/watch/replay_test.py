@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import summaryd
-from support.training import BAD, STEPS, data, incidents, length, net, squared, train
+from support.training import BAD, STEPS, data, incidents, length, net, sgd, squared, train
 
 
 def unit(x):
@@ -80,7 +80,7 @@ def test_dropout_draws_the_same_mask_again(box, writer):
 
 def test_the_micro_batch_and_the_facts_of_a_loss_outside_the_model(box, writer):
     model = net()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer = sgd(model)
     watch = summaryd.watch(model, optimizer)
     for batch in data(-1.0):
         for x in batch.chunk(3):
@@ -134,7 +134,7 @@ def test_a_closure_whose_loss_is_never_returned(box, writer):
 
 def test_the_generator_of_a_gan(box, writer):
     model = nn.ModuleDict({"maker": net(length=length), "judge": nn.Linear(1, 1)})
-    makers, judges = (torch.optim.SGD(part.parameters(), lr=0.01) for part in model.values())
+    makers, judges = (sgd(part) for part in model.values())
     with summaryd.watch(model, [makers, judges]) as watch:
         for x in data(0.0):
             fake = model.maker(x)
@@ -184,7 +184,7 @@ def test_a_crash_on_the_nan_names_its_cause_and_the_users_frame(box, loss, error
 
 def test_a_scaler_is_found_and_the_average_over_its_skips_is_no_alert(box, writer):
     model, scaler = net(), torch.amp.GradScaler("cpu", init_scale=2.0**20)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer = sgd(model)
     watch, norms = summaryd.watch(model, optimizer), []
     for step, x in enumerate(data()):
         optimizer.zero_grad()
@@ -204,7 +204,7 @@ def test_a_scaler_is_found_and_the_average_over_its_skips_is_no_alert(box, write
 
 def test_a_second_watch_replaces_the_first(box, writer):
     model = net(unit=unit)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer = sgd(model)
     summaryd.watch(model, optimizer, on_nonfinite="raise")
     train(model, data(0.0), optimizer=optimizer, on_nonfinite="skip")
     assert found(box, writer) == (BAD, "unit", "div", "reproduced")
