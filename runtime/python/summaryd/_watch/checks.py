@@ -111,11 +111,15 @@ class Check:
     exchanged: bool = False  # It is of a gradient that the ranks have averaged.
     is_last: bool = False  # It is of what the step leaves behind, wherever it was traced.
     is_late: bool = False  # It is of a loss that may have been handed over after the update.
+    is_data: bool = False  # The value came in from a loader, a file or NumPy.
+    sample: int | None = None  # The index in the batch of the first bad sample.
 
-    # The rest is for a value whose op is known.
+    # The rest is for a value whose origin is known. One that came in has no op and the phase INPUT,
+    # and its line is the one that first read it.
     op: str = ""
     source: str = ""
     code: str = ""
+    stack: Sequence[tuple[str, int, str]] = ()  # Paths, lines and functions, innermost last.
     facts: _native.Facts | None = None
     batch: int | None = None
     op_inputs: Sequence[Any] = ()

@@ -35,6 +35,8 @@ class Step:
         self.scale: float | None = None  # A loss scaler's, after the step.
         # For each optimizer, its loss and its gradients' norm. NaN for one that is not known.
         self.sizes: list[tuple[float, float]] = []
+        self.learning_rates: list[float] = []  # By optimizer. Empty if they are not known.
+        self.data_seconds: float | None = None  # How long it waited for data, if that is known.
         # The histograms to log, by "weight" or "gradient" and then by name.
         self.histograms: dict[str, dict[str, Counted]] = collections.defaultdict(dict)
         self.evidence = Evidence()
