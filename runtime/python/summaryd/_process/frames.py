@@ -4,11 +4,13 @@ import functools
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_SHOWN_OF_EACH = 4  # Of the user's frames, and of the libraries' frames inside them.
+Frame = tuple[str, int, str]  # A path, a line and a function.
 
 
 @functools.cache
@@ -42,3 +44,30 @@ def source_in(lines: Iterable[tuple[str, int]], never: tuple[str, ...]) -> tuple
             if in_library is None and "-packages" in path:
                 in_library = path, line
     return in_library
+
+
+def frames_of(frame: FrameType | None, stop: Any = None) -> Iterator[Frame]:
+    """Like `lines_of`, with the functions."""
+    while frame is not None and frame.f_code is not stop:
+        yield frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
+        frame = frame.f_back
+
+
+def frame_at(code: CodeType, offset: int) -> Frame:
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    return code.co_filename, line or code.co_firstlineno, code.co_name
+
+
+def short_stack(outwards: Iterable[Frame], never: tuple[str, ...] = (OURS,)) -> tuple[Frame, ...]:
+    """The user's innermost frames, and those of the libraries that they called. Innermost last."""
+    own: list[Frame] = []
+    called: list[Frame] = []
+    for frame in outwards:
+        path = frame[0]
+        if path.startswith(never) or [frame] in (own[-1:], called[-1:]):
+            continue
+        if not is_library(path):
+            own.append(frame)
+        elif not own and "-packages" in path:
+            called.append(frame)
+    return tuple(reversed(called[:_SHOWN_OF_EACH] + own[:_SHOWN_OF_EACH]))

@@ -156,13 +156,10 @@ def blame(step: Step, sites: Sites, origin: Origin, cause: Check | None) -> None
     `cause` is what the other checks blamed. With none, the job has crashed on the value.
     """
     place, site = origin.place, origin.site
-    phase = place.phase
+    phase = place.phase if place.op else Phase.INPUT
     subject = Subject.FLOW if phase is Phase.BACKWARD else Subject.INNER
-    if not place.op and site is not None:
-        phases = {Subject.INPUT: Phase.INPUT, Subject.BUFFER: Phase.FORWARD}
-        phase = phases.get(site.subject, Phase.UPDATE)
-    elif not place.op and place.module is None:
-        site, phase = sites.get("target", Subject.INPUT), Phase.INPUT
+    if not place.op and site is None:
+        site = sites.get("target" if place.module is None else place.module, Subject.INPUT)
     elif phase is Phase.INPUT:
         subject = Subject.INPUT
     name = place.module or OUTSIDE_NAMES[Phase.LOSS if phase is Phase.BACKWARD else phase]
@@ -174,7 +171,9 @@ def blame(step: Step, sites: Sites, origin: Origin, cause: Check | None) -> None
     if cause is not None:
         check.order = min(check.order, step.order_of(cause))
     check.op, check.facts, check.batch = place.op, origin.facts, place.batch
-    check.op_inputs = origin.inputs
+    check.op_inputs, check.stack = origin.inputs, place.stack
+    check.is_data, check.sample = origin.is_data, origin.sample
+    check.evaluating = cause is not None and cause.evaluating
     if place.source is not None:
         check.source = f"{place.source[0][-500:]}:{place.source[1]}"
         check.code = linecache.getline(*place.source).strip()

@@ -13,9 +13,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from summaryd import _native
+from summaryd._process.frames import Frame
 from summaryd._watch.checks import NAN, NEG_INF, POS_INF, Phase, Site
 
 _KINDS = (NAN, POS_INF, NEG_INF)
+_SCALING = ("mul", "div", "pow")  # An infinite number in one of these is no mask.
 _serials = itertools.count()
 
 
@@ -28,6 +30,8 @@ class Place(NamedTuple):
     source: tuple[str, int] | None = None  # A file and a line.
     batch: int | None = None
     order: int = 0
+    stack: tuple[Frame, ...] = ()
+    is_explicit: bool = False  # In the backward pass, the op is the job's own and no derivative.
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,6 +48,8 @@ class Origin:
     site: Site | None = None
     intended: bool = False  # It is the infinity of a mask.
     inputs: Sequence[Any] = ()  # Those of the op, for the evidence.
+    is_data: bool = False  # With no op: it came from a loader, a file or NumPy.
+    sample: int | None = None  # With no op: the index in the batch of the first bad sample.
     serial: int = dataclasses.field(default_factory=_serials.__next__)
 
 
@@ -146,7 +152,10 @@ class Origins:
                         unexplained = self.where_finite(operand, unexplained)
             elif not math.isfinite(operand):  # A constant, as in masked_fill(mask, -inf).
                 constant = self._origin_in(result, stats, place)
-                constant.intended, unexplained = not math.isnan(operand), None
+                constant.intended = not (math.isnan(operand) or place.op in _SCALING)
+                if not constant.intended:  # No op made it. It came in as a number.
+                    constant.place = place._replace(op="")
+                unexplained = None
                 parents[NAN if math.isnan(operand) else NEG_INF if operand < 0 else POS_INF].append(
                     constant
                 )
@@ -156,7 +165,7 @@ class Origins:
             values = [x if at is None or _is_number(x) else self.at(x, at) for x, _ in operands]
             origin.facts = _native.Facts(
                 op=self.spelling_of(place.op),
-                backward=place.phase is Phase.BACKWARD,
+                backward=place.phase is Phase.BACKWARD and not place.is_explicit,
                 dtype=origin.dtype,
                 made=stats if at is None else self.stats_of(self.at(result, at)),
                 operands=[
@@ -192,7 +201,7 @@ class Origins:
         origin = self._written.get(self.storage_of(original), {}).get(kind)
         if origin is None:
             stats = self.stats_of(operand)
-            origin = self._origin_in(original, stats, place._replace(op="", source=None))
+            origin = self._origin_in(original, stats, place._replace(op=""))
             origin.site, origin.intended = self.site_of(original), _looks_like_mask(stats)
         return origin
 
