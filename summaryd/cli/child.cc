@@ -79,7 +79,8 @@ class GroupSignalProbe {
 
 }  // namespace
 
-absl::StatusOr<CommandEnd> RunInForeground(std::vector<std::string> argv) {
+absl::StatusOr<CommandEnd> RunInForeground(std::vector<std::string> argv,
+                                           std::function<bool(pid_t)> look) {
   sigset_t awaited;
   sigset_t before;
   sigemptyset(&awaited);
@@ -101,7 +102,9 @@ absl::StatusOr<CommandEnd> RunInForeground(std::vector<std::string> argv) {
   };
   while (waitpid(child, &end.status, WNOHANG) == 0) {
     siginfo_t info{};
-    const int number = sigwaitinfo(&awaited, &info);
+    const timespec second = {.tv_sec = 1, .tv_nsec = 0};
+    const int number = sigtimedwait(&awaited, &info, look ? &second : nullptr);
+    if (number < 0 && look && !look(child)) look = nullptr;
     if (number < 0 || number == SIGCHLD) continue;
     note(number);
     // Some senders go through the processes one by one, or signal us and then the group.

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -18,8 +19,10 @@ struct CommandEnd {
 };
 
 // Runs a command in our place: with our terminal and descriptors, and with each signal that is sent
-// to us, once. Call it before any thread starts.
-absl::StatusOr<CommandEnd> RunInForeground(std::vector<std::string> argv);
+// to us, once. Call it before any thread starts. `look` is called with the command's pid about each
+// second, for as long as it returns true.
+absl::StatusOr<CommandEnd> RunInForeground(std::vector<std::string> argv,
+                                           std::function<bool(pid_t)> look = nullptr);
 
 // Ends this process as the command ended.
 [[noreturn]] void ExitLike(int wait_status);

@@ -11,6 +11,7 @@
 #include "summaryd/cli/child.h"
 #include "summaryd/cli/command_report.h"
 #include "summaryd/cli/commands.h"
+#include "summaryd/cli/computing.h"
 
 namespace summaryd::cli {
 namespace {
@@ -29,6 +30,12 @@ bool RedirectWriters(const fs::path& program) {
 
 // Any process of the command that finds something to watch makes this file.
 std::string FoundFile(const std::string& roster) { return roster + "/.found"; }
+
+void WarnOfNothingToWatch(const std::string& when) {
+  Tell("warning: --watch found nothing to watch" + when +
+       ". It watches PyTorch's training and inference, Keras's fit, and jitted JAX functions that "
+       "take a gradient");
+}
 
 // For summaryd._run.settings. `options` are the keyword arguments of summaryd.watch.
 std::string WatchSettings(const RunFlags& flags, const std::string& roster) {
@@ -86,16 +93,24 @@ int RunCommand(const RunFlags& flags) {
   if (flags.watch || flags.ops) setenv("_SUMMARYD_WATCH", WatchSettings(flags, roster).c_str(), 1);
   setenv(spool::kRosterVariable, roster.c_str(), 1);
   CommandReport report(command, program);
-  const absl::StatusOr<CommandEnd> end = RunInForeground(command);
+  const auto has_found_nothing = [&] {
+    return !roster.empty() && !fs::exists(FoundFile(roster), ignored);
+  };
+  bool has_warned = false;
+  ComputingTimer timer;
+  const absl::StatusOr<CommandEnd> end = RunInForeground(command, [&](pid_t pid) {
+    if (!flags.watch || !has_found_nothing()) return false;
+    has_warned = timer.HasComputedLong(pid);
+    if (has_warned) WarnOfNothingToWatch(" so far");
+    return !has_warned;
+  });
   unsetenv(spool::kRosterVariable);
   report.ReadRoster(roster);
-  const bool found_nothing = !roster.empty() && !fs::exists(FoundFile(roster), ignored);
+  const bool found_nothing = has_found_nothing() && !has_warned;
   fs::remove_all(roster, ignored);
   if (!end.ok()) return Fail(end.status());
   if (flags.watch && found_nothing) {
-    Tell(
-        "warning: --watch found nothing to watch: no PyTorch optimizer made a step, and no Keras "
-        "model was fitted. For JAX there is summaryd.jax.watch(train_step)");
+    WarnOfNothingToWatch("");
   } else if (flags.ops && found_nothing) {
     Tell("warning: --ops checked nothing: the command ran no op of PyTorch or of eager TensorFlow");
   }
