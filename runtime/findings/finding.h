@@ -67,6 +67,12 @@ struct Growth {
   std::vector<Sample> recent;
 };
 
+struct Frame {
+  std::string path;
+  uint32_t line = 0;
+  std::string function;
+};
+
 struct Watched {
   Phase phase = Phase::kSummary;
   Subject subject = Subject::kOutput;
@@ -81,12 +87,21 @@ struct Watched {
   uint64_t order = 0;
   bool exchanged = false;
   bool with_loss = false;
+  bool evaluating = false;
+  bool is_data = false;
+  std::optional<uint64_t> sample;
+  std::string framework;
+  bool by_flags = false;
   std::string facts;
   Fault fault = Fault::kUnknown;
   std::string code;
   std::optional<uint32_t> batch;
   Replay replay = Replay::kNone;
   std::string note;
+  std::vector<Frame> stack;
+  std::optional<Growth> divergence;
+  bool was_steady = false;
+  double learning_rate = 0;
 };
 
 struct Magnitudes {

@@ -16,6 +16,8 @@ namespace {
 
 using nb::literals::operator""_a;
 
+constexpr size_t kMaxFrames = 16;
+
 // Takes what a device or traced code reports of several tensors: each one's largest value, then the
 // negative of each one's least value, then whether each holds NaN. Returns the index and the stats
 // of each tensor that is not finite. Its counts are 0 or 1, and its size is 0 if it is not known.
@@ -83,6 +85,15 @@ void AddCheck(Watcher& watcher, Trace& trace, nb::handle from, const Stats& stat
   watched.op = TextOf(from.attr("op"), 200);
   watched.source = TextOf(from.attr("source"), 600);
   watched.code = RepairUtf8(MaskSourceLine(TextOf(from.attr("code"), SIZE_MAX)), 300);
+  for (const nb::handle frame : from.attr("stack")) {
+    watched.stack.push_back({.path = TextOf(frame[0], 600),
+                             .line = static_cast<uint32_t>(std::max(nb::cast<int>(frame[1]), 0)),
+                             .function = TextOf(frame[2], 100)});
+  }
+  if (watched.stack.size() > kMaxFrames)
+    watched.stack.erase(watched.stack.begin(), watched.stack.end() - kMaxFrames);
+  watched.is_data = flag("is_data");
+  watched.sample = nb::cast<std::optional<uint64_t>>(from.attr("sample"));
   watched.uncounted = flag("uncounted");
   watched.order = nb::cast<uint64_t>(from.attr("position"));
   watched.exchanged = flag("exchanged");
@@ -161,12 +172,22 @@ std::string NoteOf(nb::handle note) {
   return RepairUtf8(MaskOwnSecrets(TextOf(note, SIZE_MAX)), 600);
 }
 
+void LogCurves(Watcher& watcher, PythonWriter& writer) {
+  for (const Curves::Point& point :
+       watcher.curves().Take([&] { return writer.core->ScalarTags(); })) {
+    RaiseIfError(writer.core->AddScalar(
+        point.tag, point.value,
+        {.step = point.step, .wall_time_unix_seconds = point.unix_seconds, .checked = false}));
+  }
+}
+
 // Reports the step's findings. Returns the cause of its damage in words, or an empty string.
 std::string Judge(Watcher& watcher, PythonWriter& writer, const Trace& trace, int64_t number,
                   double time, uint64_t order, std::optional<double> scale, bool updated,
                   int replay, nb::handle note, const nb::callable& save_evidence,
                   const std::vector<std::pair<double, double>>& sizes,
-                  std::pair<uint64_t, uint64_t> dropped) {
+                  std::pair<uint64_t, uint64_t> dropped, std::vector<double> learning_rates,
+                  std::optional<double> data_seconds) {
   Watcher::Step step = {.number = number,
                         .unix_seconds = time,
                         .order = order,
@@ -176,14 +197,43 @@ std::string Judge(Watcher& watcher, PythonWriter& writer, const Trace& trace, in
                         .replay = static_cast<Replay>(replay),
                         .note = NoteOf(note),
                         .sizes = {},
-                        .dropped = {.for_damage = dropped.first, .for_spikes = dropped.second}};
+                        .dropped = {.for_damage = dropped.first, .for_spikes = dropped.second},
+                        .learning_rates = std::move(learning_rates),
+                        .data_seconds = data_seconds};
   for (const auto& [loss, norm] : sizes)
     step.sizes.push_back({.loss = loss, .gradient_norm = norm});
   const Watcher::Outcome outcome = watcher.Judge(
       trace, step, [&] { return ToString(nb::cast<nb::bytes>(UnlessExiting(save_evidence))); });
+  // A job with damage may be about to end.
+  if (watcher.curves().is_due() || outcome.harm == Harm::kDamage) LogCurves(watcher, writer);
   RaiseIfError(writer.core->ReportStep(outcome.findings, number, time, outcome.skipped));
   RaiseIfError(writer.core->AddMagnitudes(outcome.rows, time));
   return outcome.harm == Harm::kDamage ? outcome.cause : "";
+}
+
+// For a step that has not ended, or is no training step.
+Watcher::Step StepSoFar(const Watcher& watcher, PythonWriter& writer, nb::handle python_step,
+                        int64_t number) {
+  Watcher::Step step;
+  step.number = number;
+  step.unix_seconds = UnixSeconds();
+  step.order = LoggingOrder::Latest();
+  step.attempt = writer.core->AttemptOfStep(number, !watcher.has_judged());
+  step.replay = static_cast<Replay>(nb::cast<int>(python_step.attr("replay")));
+  if (const nb::object note = python_step.attr("note"); nb::len(note) > 0) step.note = NoteOf(note);
+  return step;
+}
+
+// Returns the cause in words, or an empty string if there is no harm.
+std::string JudgeApart(Watcher& watcher, PythonWriter& writer, nb::handle python_step,
+                       int64_t number, const nb::callable& save_evidence) {
+  Trace trace = nb::cast<const Trace&>(python_step.attr("trace"));
+  Arrange(watcher, python_step, trace);
+  const Watcher::Outcome outcome = watcher.JudgeApart(
+      trace, StepSoFar(watcher, writer, python_step, number),
+      [&] { return ToString(nb::cast<nb::bytes>(UnlessExiting(save_evidence))); });
+  RaiseIfError(writer.core->ReportApart(outcome.findings));
+  return outcome.cause;
 }
 
 // Returns whether the step had a new cause to report.
@@ -191,13 +241,8 @@ bool JudgeEarly(Watcher& watcher, PythonWriter& writer, nb::handle python_step, 
                 bool scaled, const nb::callable& save_evidence) {
   Trace trace = nb::cast<const Trace&>(python_step.attr("trace"));
   Arrange(watcher, python_step, trace);
-  Watcher::Step step;
-  step.number = number;
-  step.unix_seconds = UnixSeconds();
+  Watcher::Step step = StepSoFar(watcher, writer, python_step, number);
   if (scaled) step.scale = 1;
-  step.attempt = writer.core->AttemptOfStep(number, !watcher.has_judged());
-  step.replay = static_cast<Replay>(nb::cast<int>(python_step.attr("replay")));
-  step.note = NoteOf(python_step.attr("note"));
   const std::vector<TaggedFinding> findings = watcher.JudgeEarly(
       trace, step, [&] { return ToString(nb::cast<nb::bytes>(UnlessExiting(save_evidence))); });
   writer.core->ReportFindings(findings);
@@ -222,6 +267,7 @@ void FinishWatch(Watcher& watcher, PythonWriter& writer, int64_t number) {
   step.number = number;
   step.unix_seconds = UnixSeconds();
   const Watcher::Outcome outcome = watcher.Finish(step);
+  LogCurves(watcher, writer);
   if (!outcome.findings.empty())
     RaiseIfError(
         writer.core->ReportStep(outcome.findings, number, step.unix_seconds, /*skipped=*/false));
@@ -325,7 +371,16 @@ void DefineWatching(nb::module_& module) {
           },
           "step"_a, "every"_a.none(), "rare_from"_a.none())
       .def("judge", Judge, "writer"_a, "trace"_a, "number"_a, "time"_a, "order"_a, "scale"_a.none(),
-           "updated"_a, "replay"_a, "note"_a, "save_evidence"_a, "sizes"_a, "dropped"_a)
+           "updated"_a, "replay"_a, "note"_a, "save_evidence"_a, "sizes"_a, "dropped"_a,
+           "learning_rates"_a = std::vector<double>(), "data_seconds"_a.none() = nb::none())
+      .def("judge_apart", JudgeApart, "writer"_a, "step"_a, "number"_a, "save_evidence"_a)
+      .def("set_up",
+           [](Watcher& watcher, std::string framework, bool by_flags, uint64_t log_every) {
+             watcher.SetUser(std::move(framework), by_flags);
+             watcher.curves().set_log_every(log_every);
+           })
+      .def("note_device_peak",
+           [](Watcher& watcher, double bytes) { watcher.curves().NoteDevicePeak(bytes); })
       .def("judge_early", JudgeEarly, "writer"_a, "step"_a, "number"_a, "scaled"_a,
            "save_evidence"_a)
       .def("is_spike",
@@ -335,6 +390,7 @@ void DefineWatching(nb::module_& module) {
       .def("report_skips",
            [](Watcher& watcher, PythonWriter& writer) {
              writer.core->ReportFindings(watcher.UnreportedSkips());
+             LogCurves(watcher, writer);
            })
       .def("finish", FinishWatch);
 
@@ -354,6 +410,7 @@ void DefineWatching(nb::module_& module) {
   module.def("next_order", &LoggingOrder::Next, "count"_a = 1)
       .def("latest_step", [](PythonWriter& writer) { return writer.core->LatestStep(); })
       .def("take_logged_step", [](PythonWriter& writer) { return writer.core->TakeLoggedStep(); })
+      .def("record_run_info", [](PythonWriter& writer) { writer.core->RecordRunInfo(); })
       .def("open_watch", [](PythonWriter& writer) { writer.core->OpenWatch(); })
       .def("close_watch", [](PythonWriter& writer) { writer.core->CloseWatch(); })
       .def("ask_watches_through",

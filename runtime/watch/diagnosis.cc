@@ -36,7 +36,10 @@ bool OnlyPassesOn(const Check& check) {
 }
 
 bool IsDamage(const Check& check, bool scaled) {
-  if (Is(check, kLoss) || check.fatal) return true;
+  if (check.fatal) return true;
+  // An evaluation changes nothing, whatever its loss is and whichever weight it blames.
+  if (check.evaluating && (check.blamed || Is(check, kLoss))) return false;
+  if (Is(check, kLoss)) return true;
   if (Is(check, kGradient)) return !scaled;
   return (Is(check, kWeight) || Is(check, kState) || Is(check, kBuffer)) && !IsPlainMask(check) &&
          (check.counts.kinds() & ~check.from_start) != 0;
@@ -47,11 +50,14 @@ std::optional<size_t> FindBlamed(std::span<const Check> checks) {
   return blamed == checks.end() ? std::nullopt : std::optional<size_t>(blamed - checks.begin());
 }
 
-// Finds the first NaN that a module made from finite inputs.
+// Finds the first NaN that a module made from finite inputs, or what spoiled an evaluation.
 std::optional<size_t> FindContained(std::span<const Check> checks) {
+  const std::optional<size_t> blamed = FindBlamed(checks);
+  if (blamed && checks[*blamed].evaluating) return blamed;
   bool handed_in = false;
   for (size_t i = 0; i < checks.size(); ++i) {
     const Check& check = checks[i];
+    if (Is(check, kLoss)) return i;
     const bool visible = Is(check, kOutput) || (Is(check, kInner) && check.watched.op.empty());
     handed_in |= !visible && check.watched.op.empty() && !IsGradient(check) && check.counts.nan > 0;
     if (!visible || check.counts.nan == 0 || check.given != 0) continue;
@@ -104,6 +110,12 @@ size_t PickCause(std::span<const Check> checks, std::span<const size_t> suspects
 }
 
 }  // namespace
+
+bool WasBadFromStart(const Check& check) {
+  const bool came_in =
+      check.blamed && check.watched.op.empty() && check.watched.phase == Phase::kInput;
+  return check.at_start || (came_in && (Is(check, kWeight) || Is(check, kBuffer)));
+}
 
 Diagnosis Diagnose(std::span<const Check> checks, bool scaled, Familiar familiar) {
   Diagnosis diagnosis;

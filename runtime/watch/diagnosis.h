@@ -23,4 +23,8 @@ struct Diagnosis {
 Diagnosis Diagnose(std::span<const Check> checks, bool scaled,
                    absl::FunctionRef<unsigned(const Check&)> familiar);
 
+// Whether the value was there before the step's first op read it, and is of a weight or a buffer.
+// It was then bad when it was loaded or initialized.
+bool WasBadFromStart(const Check& check);
+
 }  // namespace summaryd

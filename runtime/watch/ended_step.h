@@ -29,8 +29,10 @@ struct EndedStep {
   // These two go to the step's cause; see Watched.
   Replay replay = Replay::kNone;
   std::string note;
-  std::vector<UpdateSizes> sizes;  // By optimizer.
-  Skips dropped;                   // By the watch.
+  std::vector<UpdateSizes> sizes;      // By optimizer.
+  Skips dropped;                       // By the watch.
+  std::vector<double> learning_rates;  // By optimizer. Empty if they are not known.
+  std::optional<double> data_seconds;  // How long the step waited for data.
 };
 
 // Saves the step's batch, and returns the file's path or an empty string. It may add sites.

@@ -33,6 +33,12 @@ Facts Overflow(const FailedOp& op, Fault fault) {
                                   LargestOperand(op), op.dtype)};
 }
 
+// Whether the operands are so large that a square or a sum inside the op may overflow.
+bool HasHugeOperand(const FailedOp& op) {
+  if (op.dtype == "float16") return LargestOperand(op) >= 1e4;
+  return LargestOperand(op) >= (op.dtype == "float64" ? 1e150 : 1e17);
+}
+
 Facts OfMask(const FailedOp& op) {
   if (op.made.nan > 0 &&
       (absl::StrContains(op.name, "softmax") || absl::StrContains(op.name, "attention")))
@@ -107,7 +113,7 @@ Facts FactsOf(const FailedOp& op) {
   if (!only_nan)
     return Overflow(
         op, !op.backward && IsOneOf(op, " exp exp2 expm1 cosh sinh ") ? kExpOverflow : kOverflow);
-  return {.fault = kUnknown,
+  return {.fault = HasHugeOperand(op) ? kOverflow : kUnknown,
           .text = absl::StrFormat("%s made NaN from finite values as large as %.3g", op.name,
                                   LargestOperand(op))};
 }

@@ -9,6 +9,7 @@ namespace {
 
 constexpr size_t kMaxLeadUp = 6;
 constexpr double kNotableGrowth = 10;
+constexpr double kGrowthSinceStart = 1000;
 
 // The histories that have grown by at least that factor, with the most grown first.
 std::vector<Growth> Grown(std::vector<Growth> histories, double factor) {
@@ -49,6 +50,41 @@ std::vector<Growth> LeadUpToSpike(std::vector<Growth> histories) {
   std::erase_if(grown, [](const Growth& entry) { return entry.subject != Subject::kGradient; });
   grown.resize(std::min(grown.size(), kMaxLeadUp));
   return grown;
+}
+
+std::optional<Growth> Divergence(const std::vector<Past>& pasts) {
+  for (const Subject subject : {Subject::kWeight, Subject::kOutput, Subject::kLoss}) {
+    // A bias grows from about 0 in any run, so only the largest tensors are compared.
+    const Past* largest = nullptr;
+    double largest_first = 0;
+    double largest_recent = 0;
+    for (const Past& past : pasts) {
+      const std::vector<Sample>& recent = past.growth.recent;
+      if (past.growth.subject != subject || recent.empty()) continue;
+      if (largest == nullptr || recent.back().value > largest->growth.recent.back().value)
+        largest = &past;
+      largest_first = std::max(largest_first, std::abs(past.first.value));
+      largest_recent = std::max(largest_recent, recent.front().value);
+    }
+    if (largest == nullptr || largest_first == 0) continue;
+    const std::vector<Sample>& recent = largest->growth.recent;
+    const Sample latest = recent.back();
+    // An output or a loss also moves with its batch, so it must have grown further, step by step.
+    const double factor = subject == Subject::kWeight ? kNotableGrowth : kNotableGrowth * 10;
+    const bool has_risen = subject == Subject::kWeight ||
+                           (recent.size() > 2 && recent[recent.size() - 2].value >
+                                                     kNotableGrowth * recent.front().value);
+    const bool is_recent =
+        has_risen && latest.value >= factor * std::max(largest_recent, largest_first);
+    const bool is_lasting =
+        largest_recent >= kGrowthSinceStart * largest_first && latest.value > largest_recent;
+    if (is_recent || is_lasting) {
+      return Growth{.name = largest->growth.name,
+                    .subject = subject,
+                    .recent = {is_lasting ? largest->first : recent.front(), latest}};
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace summaryd

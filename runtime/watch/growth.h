@@ -1,6 +1,7 @@
 // Chooses the tensors whose growth an incident shows.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "runtime/findings/finding.h"
@@ -13,5 +14,13 @@ namespace summaryd {
 std::vector<Growth> LeadUpToHarm(std::vector<Growth> histories);
 // The parameters' gradients that have grown the most, with the most grown first.
 std::vector<Growth> LeadUpToSpike(std::vector<Growth> histories);
+
+// What a site's magnitude was at the first step that saw it, and in the steps before a bad one.
+struct Past {
+  Sample first;
+  Growth growth;
+};
+// Returns the weight, output or loss whose growth shows that training diverged, if there is one.
+std::optional<Growth> Divergence(const std::vector<Past>& pasts);
 
 }  // namespace summaryd

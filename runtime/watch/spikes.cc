@@ -108,6 +108,7 @@ std::optional<TaggedFinding> SpikeReporter::Follow(const EndedStep& step,
   }
   const bool was_spiking = is_spiking();
   steps_since_spike_ = spike ? 0 : std::min(steps_since_spike_ + 1, kSpikeSteps);
+  if (!was_spiking) reported_in_a_row_ = 0;
   if (!spike) return std::nullopt;
   const double height = (spike->value - spike->usual) / std::abs(spike->usual);
   const bool is_highest = height > 2 * highest_spike_;
@@ -120,8 +121,10 @@ std::optional<TaggedFinding> SpikeReporter::Follow(const EndedStep& step,
   Finding finding;
   finding.harm = Harm::kNone;
   finding.spike = spike;
+  finding.occurrences = ++reported_in_a_row_;
   finding.attempt = step.attempt;
   Watched& watched = finding.watched.emplace();
+  watched.subject = Subject::kLoss;
   watched.phase = is_loss ? Phase::kLoss : Phase::kBackward;
   if (is_prompt || is_highest) watched.evidence = RepairUtf8(save_evidence());
   highest_spike_ = std::max(highest_spike_, height);

@@ -64,6 +64,7 @@ class SpikeReporter {
   std::vector<Windows> windows_;  // By optimizer.
   int steps_since_spike_ = kSpikeSteps;
   uint64_t spikes_reported_ = 0;
+  uint64_t reported_in_a_row_ = 0;
   double spike_reported_unix_seconds_ = 0;
   double highest_spike_ = 0;  // As a multiple of its usual value.
 };

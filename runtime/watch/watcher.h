@@ -9,8 +9,10 @@
 #include <vector>
 
 #include "runtime/findings/tracker.h"
+#include "runtime/watch/curves.h"
 #include "runtime/watch/diagnosis.h"
 #include "runtime/watch/ended_step.h"
+#include "runtime/watch/growth.h"
 #include "runtime/watch/heat_map.h"
 #include "runtime/watch/skips.h"
 #include "runtime/watch/spikes.h"
@@ -18,10 +20,17 @@
 namespace summaryd {
 
 // Turns the steps of one watched model into findings. It follows the health of each site itself,
-// and passes each step on to the classes that follow spikes, skips and the heat map. It knows no
-// framework. Not thread-safe.
+// and passes each step on to the classes that follow spikes, skips, the heat map and the curves. It
+// knows no framework. Not thread-safe.
 class Watcher {
  public:
+  // See Watched. With `by_flags`, the options that a note names become flags.
+  void SetUser(std::string framework, bool by_flags) {
+    framework_ = std::move(framework);
+    by_flags_ = by_flags;
+  }
+  Curves& curves() { return curves_; }
+
   // Adds a site, which is a place in the model that gets checked, and returns its number.
   uint32_t AddSite(const std::string& name, Subject subject);
   // Appends a check to the trace, with what is known of its site.
@@ -44,6 +53,9 @@ class Watcher {
   std::vector<TaggedFinding> JudgeEarly(const Trace& trace, const Step& step,
                                         SaveEvidence save_evidence);
 
+  // Takes what is no training step: one evaluation call, or the check of a copy of the weights.
+  Outcome JudgeApart(const Trace& trace, const Step& step, SaveEvidence save_evidence);
+
   // Returns what Judge() would make of the step so far. Changes nothing.
   Diagnosis Preview(const Trace& trace, bool scaled) const;
   // Whether the step has a cause that no open incident explains, and so is worth a replay.
@@ -65,11 +77,23 @@ class Watcher {
   Outcome Finish(const Step& step);
 
  private:
+  // For a site that went bad outside the training steps, which say nothing of its recovery.
+  struct Apart {
+    bool evaluating = false;
+    bool has_been_clean = false;  // It was looked at again after a later step, and was finite.
+    uint64_t bad_at = 0;          // As `steps_` counts.
+    uint64_t period = 0;          // The most steps that have passed between two bad looks.
+  };
   struct Site {
     std::string name;
     Subject subject = Subject::kOutput;
-    unsigned from_start = 0;          // The kinds that it held when the watch began.
-    std::array<TagHealth, 3> health;  // By Harm. The entry for damage has the magnitudes.
+    unsigned from_start = 0;                    // The kinds that it held when the watch began.
+    std::array<TagHealth, 3> health;            // By Harm. The entry for damage has the magnitudes.
+    std::array<std::optional<Apart>, 3> apart;  // By Harm.
+    // What a replay blamed, in the last evaluation that spoiled this site and was replayed.
+    std::optional<Check> evaluation_cause;
+    std::optional<Sample> first_magnitude;
+    uint64_t finite_at = 0;  // When it last had a magnitude, as `steps_` counts.
     // The kinds that it has held on steps without damage, by op and source line.
     std::map<std::string, unsigned> familiar;
   };
@@ -91,6 +115,12 @@ class Watcher {
   void DescribeCause(Check& cause, Harm harm, const Trace& trace, const Step& step,
                      SaveEvidence save_evidence, Outcome& outcome);
   void Report(const Check& check, Harm harm, const Step& step, Outcome& outcome);
+  // Returns the cause that is known of an evaluation's bad values, if its incident is still open.
+  const Check* KnownEvaluationCause(const Trace& trace) const;
+  void NoteApart(uint32_t site, Harm harm, bool evaluating);
+  void NoteCleanApart(const Trace& trace, const Reported& reported, const Step& step,
+                      Outcome& outcome);
+  bool MayRecover(const Site& site, Harm harm) const;
   void NoteFiniteSites(const Trace& trace, const Reported& reported, const Step& step,
                        Outcome& outcome);
   void FollowScaler(const Trace& trace, const Diagnosis& diagnosis, const Step& step,
@@ -100,6 +130,8 @@ class Watcher {
   void FollowSkips(const Step& step, Outcome& outcome);
   // Each site's recent magnitudes, up to this step's.
   std::vector<Growth> Histories(const Trace& trace, int64_t step) const;
+  // Each site's magnitudes before this step.
+  std::vector<Past> Pasts() const;
   // Marks the findings as this watch's.
   void Sign(std::vector<TaggedFinding>& findings) const;
   static uint32_t NextNumber();
@@ -114,7 +146,13 @@ class Watcher {
   bool has_taken_back_ = false;
   bool state_is_bad_ = false;
   bool has_judged_ = false;
+  uint64_t steps_ = 0;               // That Judge() has taken.
+  std::vector<uint32_t> bad_apart_;  // The sites that have an entry in `apart`, or once had.
+  double learning_rate_ = 0;         // The largest of the latest step that told any.
+  std::string framework_;
+  bool by_flags_ = false;
 
+  Curves curves_;
   HeatMap heat_map_;
   SpikeReporter spikes_;
   SkipCounter skip_counter_;

@@ -41,6 +41,12 @@ void AddSamples(pbf_writer& message, uint32_t field, const std::vector<Sample>& 
   }
 }
 
+void AddGrowth(pbf_writer message, const Growth& growth) {
+  AddBytes(message, 1, growth.name);
+  message.add_enum(2, static_cast<int32_t>(growth.subject));
+  AddSamples(message, 3, growth.recent);
+}
+
 void AddWatched(pbf_writer message, const Watched& watched) {
   message.add_enum(1, static_cast<int32_t>(watched.phase));
   message.add_enum(2, static_cast<int32_t>(watched.subject));
@@ -51,12 +57,7 @@ void AddWatched(pbf_writer message, const Watched& watched) {
   message.add_bool(7, watched.made);
   message.add_bool(8, watched.uncounted);
   AddBytes(message, 9, watched.evidence);
-  for (const Growth& growth : watched.lead_up) {
-    pbf_writer entry(message, 10);
-    AddBytes(entry, 1, growth.name);
-    entry.add_enum(2, static_cast<int32_t>(growth.subject));
-    AddSamples(entry, 3, growth.recent);
-  }
+  for (const Growth& growth : watched.lead_up) AddGrowth(pbf_writer(message, 10), growth);
   message.add_uint64(11, watched.order);
   message.add_bool(12, watched.exchanged);
   message.add_bool(13, watched.with_loss);
@@ -66,6 +67,20 @@ void AddWatched(pbf_writer message, const Watched& watched) {
   if (watched.batch) message.add_uint32(17, *watched.batch);
   message.add_enum(18, static_cast<int32_t>(watched.replay));
   AddBytes(message, 19, watched.note);
+  if (watched.evaluating) message.add_bool(20, true);
+  if (watched.is_data) message.add_bool(21, true);
+  if (watched.sample) message.add_uint64(22, *watched.sample);
+  AddBytes(message, 23, watched.framework);
+  if (watched.by_flags) message.add_bool(24, true);
+  for (const Frame& frame : watched.stack) {
+    pbf_writer entry(message, 25);
+    AddBytes(entry, 1, frame.path);
+    entry.add_uint32(2, frame.line);
+    AddBytes(entry, 3, frame.function);
+  }
+  if (watched.divergence) AddGrowth(pbf_writer(message, 26), *watched.divergence);
+  if (watched.was_steady) message.add_bool(27, true);
+  if (watched.learning_rate != 0) message.add_double(28, watched.learning_rate);
 }
 
 // Writes the common fields; `add_kind` adds the rest.

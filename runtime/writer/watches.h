@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <string_view>
 #include <utility>
+#include <vector>
 
 #include "runtime/findings/finding.h"
 #include "runtime/writer/attempts.h"
@@ -43,7 +46,16 @@ class Watches {
   // Returns whether any finding was waiting.
   bool Release() { return std::exchange(is_holding_, false); }
 
+  // The tags of the script's own scalars, which a watch need not log again.
+  void NoteScalarTag(std::string_view tag) {
+    if (scalar_tags_.size() < kMaxScalarTags) scalar_tags_.emplace_back(tag);
+  }
+  const std::vector<std::string>& scalar_tags() const { return scalar_tags_; }
+
  private:
+  static constexpr size_t kMaxScalarTags = 2000;
+
+  std::vector<std::string> scalar_tags_;
   int open_ = 0;
   bool is_holding_ = false;
   std::optional<int64_t> last_step_;

@@ -11,6 +11,8 @@
 #include "runtime/base/status.h"
 #include "runtime/base/text.h"
 #include "runtime/numerics/image.h"
+#include "runtime/spool/roster.h"
+#include "runtime/writer/run_info.h"
 
 namespace summaryd {
 namespace {
@@ -42,7 +44,10 @@ absl::StatusOr<std::unique_ptr<WriterCore>> WriterCore::Create(const WriterOptio
     std::error_code ignored;
     std::filesystem::create_directories(destination.header.log_dir, ignored);
   }
-  return Open(std::move(destination), options.purge_step, std::make_shared<Watches>());
+  std::unique_ptr<WriterCore> writer =
+      Open(std::move(destination), options.purge_step, std::make_shared<Watches>());
+  if (GetEnv(spool::kRosterVariable)) writer->RecordRunInfo();  // Under `summaryd run`.
+  return writer;
 }
 
 WriterCore::WriterCore(Destination destination, Attempts& attempts,
@@ -315,6 +320,7 @@ absl::Status WriterCore::Store(const Call& call, const Reading& reading, std::st
         std::max(tag->health.last_finite.unix_seconds, tag->health.last_bad_unix_seconds));
     if (call.checked) {
       if (call.has_step) logged_step_ = point.step;
+      if (reading.scalar && !tag->health.steps.first) watches_->NoteScalarTag(point.tag);
       const bool has_gone_bad = reading.counts.nonfinite() > 0 && tag->health.occurrences == 0;
       if (has_gone_bad && root_->ask_ && watches_->any_open()) {
         const auto loss =
@@ -435,6 +441,35 @@ void WriterCore::ReportFindings(std::span<const TaggedFinding> findings) {
     if (to_ask_about_ && tagged.finding.watched) tagged.finding.prompted_by = to_ask_about_->tag;
   }
   ReportAll(marked);
+}
+
+absl::Status WriterCore::ReportApart(std::span<const TaggedFinding> findings) {
+  if (findings.empty()) return absl::OkStatus();
+  {
+    const WritersLock lock;
+    MaintainIfDue(UnixSeconds());
+    ReportAll(findings);
+    const auto is_harm = [](const TaggedFinding& one) { return one.finding.harm != Harm::kNone; };
+    if (std::ranges::any_of(findings, is_harm)) ReleaseFindings();
+  }
+  return AwaitAlerts();
+}
+
+void WriterCore::RecordRunInfo() {
+  {
+    const WritersLock lock;
+    if (std::exchange(has_run_info_, true)) return;
+  }
+  // It is no value of a step, so it leaves the stream's step and its attempts as they are.
+  const std::string record = EncodeText(
+      {.tag = "run_info", .step = 0, .wall_time_unix_seconds = UnixSeconds()}, RunInfo());
+  const WritersLock lock;
+  if (outlet_.stream()) outlet_.Append(record, Weight::kSmall);
+}
+
+std::vector<std::string> WriterCore::ScalarTags() const {
+  const WritersLock lock;
+  return watches_->scalar_tags();
 }
 
 absl::Status WriterCore::ReportUnchecked(std::string_view what, std::string_view why,

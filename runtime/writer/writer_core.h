@@ -92,6 +92,12 @@ class WriterCore final : public Process::Member {
                           double unix_seconds, bool skipped);
   // For the middle of a step.
   void ReportFindings(std::span<const TaggedFinding> findings);
+  // For what is no step, and so has no end for its findings to wait for.
+  absl::Status ReportApart(std::span<const TaggedFinding> findings);
+  // Logs the command line, the git commit and the host, unless this writer has done so.
+  void RecordRunInfo();
+  // The tags of the scalars that the user has logged here and in the sub-runs.
+  std::vector<std::string> ScalarTags() const;
   // Reports that an error has turned a part of a watch off.
   absl::Status ReportUnchecked(std::string_view what, std::string_view why, int64_t step);
   absl::Status AddMagnitudes(std::span<const Magnitudes> rows, double unix_seconds);
@@ -200,6 +206,7 @@ class WriterCore final : public Process::Member {
   spool::StepCounter watched_steps_ ABSL_GUARDED_BY(WritersMutex());
   OwnAlerts own_alerts_ ABSL_GUARDED_BY(WritersMutex());
   std::optional<int64_t> logged_step_ ABSL_GUARDED_BY(WritersMutex());
+  bool has_run_info_ ABSL_GUARDED_BY(WritersMutex()) = false;
   bool told_of_timeout_ ABSL_GUARDED_BY(WritersMutex()) = false;
 };
 

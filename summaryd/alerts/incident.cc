@@ -127,6 +127,17 @@ Incident::Tensor TensorOf(const v1::StreamHeader& stream, const v1::Record& reco
   return WithOrigin(std::move(tensor), stream, streak.start_unix_seconds());
 }
 
+Answer AnswerOf(const v1::Watched& watched) {
+  if (!watched.op().empty()) return Answer::kMadeHere;
+  // A note says why no op is named. The step itself may then have made a model's input.
+  const bool came_in = watched.phase() == v1::Watched::PHASE_INPUT && watched.note().empty();
+  return came_in ? Answer::kCameIn : Answer::kNotSeen;
+}
+
+bool HasAnswer(const Incident& incident) {
+  return incident.first().has_watched() && !incident.first().has_value();
+}
+
 const Incident::Member* MemberOf(const Incident& incident, uint64_t stream_id) {
   const auto member =
       std::ranges::find(incident.members(), stream_id, &Incident::Member::stream_id);

@@ -27,6 +27,13 @@ inline const v1::Watched& WatchedOf(const v1::Incident& incident) {
   return incident.has_watched_spike() ? incident.watched_spike() : incident.first().watched();
 }
 
+// What a watch can say of where a bad value began: an op made it, or it was there before the step
+// read it, or neither is known.
+enum class Answer : uint8_t { kMadeHere, kCameIn, kNotSeen };
+Answer AnswerOf(const v1::Watched& watched);
+// Whether the incident is about a bad value that a watch takes for a cause, and so has an answer.
+bool HasAnswer(const v1::Incident& incident);
+
 inline uint64_t TotalOf(const v1::Finding::Skips& skips) {
   return skips.for_damage() + skips.for_spikes();
 }

@@ -1,5 +1,7 @@
 #include "summaryd/alerts/incident_json.h"
 
+#include <array>
+
 #include "summaryd/alerts/incident.h"
 #include "summaryd/alerts/render.h"
 #include "summaryd/config/words.h"
@@ -31,7 +33,18 @@ Json ToObject(const Incident::Tensor& tensor) {
   if (watched.has_batch()) object["batch"] = watched.batch();
   if (!watched.facts().empty()) object["facts"] = watched.facts();
   if (watched.uncounted()) object["uncounted"] = true;
+  if (watched.has_sample()) object["sample"] = watched.sample();
+  if (watched.is_data()) object["is_data"] = true;
+  if (watched.evaluating()) object["evaluating"] = true;
+  for (const v1::Watched::Frame& frame : watched.stack())
+    object["stack"].push_back(Describe(frame));
   return object;
+}
+
+Json AnswerWord(const Incident& incident) {
+  if (!HasAnswer(incident)) return {};
+  constexpr std::array kWords = {"made_here", "came_in_here", "not_seen"};
+  return kWords.at(static_cast<size_t>(AnswerOf(incident.first().watched())));
 }
 
 Json ReplayOf(const Incident& incident) {
@@ -80,6 +93,7 @@ Json ToJson(const Incident& incident) {
                {"state", WordOf(incident.state())},
                {"step", incident.step()},
                {"first", incident.has_first() ? ToObject(incident.first()) : Json()},
+               {"answer", AnswerWord(incident)},
                {"last_values", ToJson(incident.first().recent())},
                {"lead_up", std::move(lead_up)},
                {"evidence", OrNull(WatchedOf(incident).evidence())},

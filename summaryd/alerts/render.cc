@@ -136,14 +136,20 @@ std::string DescribeTensor(const Incident::Tensor& tensor, const std::string& in
                            tensor.value(), when, Printable(tensor.complaint()));
   }
   const v1::Watched& watched = tensor.watched();
-  const std::string where =
-      absl::StrCat(DescribeKinds(FromProto(tensor.counts())), when,
-                   watched.op().empty() ? "" : ", from " + Prose(watched.op(), quoting, 100),
-                   AtSource(watched.source(), quoting),
-                   watched.batch() == 0 ? "" : absl::StrCat(", in micro-batch ", watched.batch()));
-  const std::string facts = watched.facts().empty() ? "" : "; " + Prose(watched.facts(), quoting);
-  if (tensor.counts().size() == 1) return absl::StrCat(name, " is ", where, facts);
-  return absl::StrCat(where, ": ", name, " has ", Contents(tensor), facts);
+  const std::string at = AtSource(watched.source(), quoting);
+  const bool came_in = AnswerOf(watched) == Answer::kCameIn;
+  const std::string where = absl::StrCat(
+      DescribeKinds(FromProto(tensor.counts())), when,
+      watched.evaluating() ? ", in an evaluation or inference call" : "",
+      watched.op().empty() ? "" : ", from " + Prose(watched.op(), quoting, 100), came_in ? "" : at,
+      watched.batch() == 0 ? "" : absl::StrCat(", in micro-batch ", watched.batch()));
+  const std::string more = absl::StrCat(
+      watched.has_sample() ? absl::StrCat(", first in sample ", watched.sample(), " of the batch")
+                           : "",
+      watched.facts().empty() ? "" : "; " + Prose(watched.facts(), quoting),
+      came_in && !at.empty() ? "; first read" + at : "");
+  if (tensor.counts().size() == 1) return absl::StrCat(name, " is ", where, more);
+  return absl::StrCat(where, ": ", name, " has ", Contents(tensor), more);
 }
 
 // The headline of an incident that is about a value.
@@ -234,6 +240,11 @@ std::string DescribeSubject(const std::string& name, v1::Watched::Subject subjec
       "input ",           "a value in ", "the output of ",  "buffer ", "", "the gradient from ",
       "the gradient of ", "weight ",     "optimizer state "};
   return (v1::Watched::Subject_IsValid(subject) ? kWords[subject] : "") + Name(name, quoting);
+}
+
+std::string Describe(const v1::Watched::Frame& frame) {
+  return absl::StrCat(frame.path(), ":", frame.line(), frame.function().empty() ? "" : " in ",
+                      frame.function());
 }
 
 std::string PhaseOf(const Incident::Tensor& tensor) {
@@ -371,7 +382,7 @@ std::vector<std::string> Details(const Incident& incident, Quoting quoting) {
     lines.push_back(std::move(place));
   if (incident.state() != Incident::STATE_RESOLVED) {
     if (const v1::Watched& watched = incident.first().watched();
-        watched.replay() > v1::Watched::REPLAY_REPRODUCED)
+        watched.replay() > v1::Watched::REPLAY_REPRODUCED && !watched.note().empty())
       lines.push_back("No op is named: " + Prose(watched.note(), quoting));
     if (!incident.first().recent().empty()) lines.push_back(RecentLine(incident.first()));
     if (!incident.last_scalars().empty()) lines.push_back(LastScalarsLine(incident, quoting));

@@ -49,6 +49,8 @@ std::string DescribeSubject(const std::string& name, v1::Watched::Subject subjec
                             Quoting quoting = Quoting::kPlain);
 // Such as "forward".
 std::string PhaseOf(const v1::Incident::Tensor& tensor);
+// Such as "/src/model.py:41 in forward".
+std::string Describe(const v1::Watched::Frame& frame);
 // What Tensor.recent holds, such as "last finite values".
 std::string RecentLabel(const v1::Incident::Tensor& tensor);
 

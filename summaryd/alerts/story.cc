@@ -28,6 +28,23 @@ const char* FirstHeading(const Incident& incident) {
   return TiedWithFirst(incident) == 0 ? "What went first" : "What went bad, in no known order";
 }
 
+const char* AnswerLine(const v1::Watched& watched) {
+  switch (AnswerOf(watched)) {
+    case Answer::kMadeHere: return "made here: this op was seen to make the value";
+    case Answer::kCameIn: return "came in here: the value was there before the step read it";
+    default: return "not seen: the value first showed here, and what made it is not known";
+  }
+}
+
+Lines StackLines(const v1::Watched& watched) {
+  Lines lines;
+  for (const v1::Watched::Frame& frame : watched.stack()) {
+    const bool is_source = watched.source() == absl::StrCat(frame.path(), ":", frame.line());
+    lines.push_back((is_source ? "> " : "  ") + Printable(Describe(frame), 1000));
+  }
+  return lines;
+}
+
 Lines WhatWentFirst(const Incident& incident) {
   const v1::Watched& watched = WatchedOf(incident);
   Lines lines = {Printable(MessageText(incident), 20'000)};
@@ -35,6 +52,7 @@ Lines WhatWentFirst(const Incident& incident) {
   const std::string& source = incident.has_first() ? watched.source() : incident.exit().source();
   if (source.find('/') != std::string::npos) lines.push_back("at " + Printable(source, 1000));
   if (!watched.code().empty()) lines.push_back("    " + Printable(watched.code(), 300));
+  if (HasAnswer(incident)) lines.emplace_back(AnswerLine(watched));
   lines.push_back(absl::StrCat(
       Timestamp(incident.opened_unix_seconds()),
       incident.names_no_rank() || IsTied(incident)
@@ -88,6 +106,9 @@ Lines WhatFollowed(const Incident& incident) {
     const bool is_output = tensor.watched().subject() == v1::Watched::SUBJECT_OUTPUT;
     const char* role = tensor.watched().made() ? "; made here" : "; passed on";
     lines.push_back(Describe(tensor) + (is_output ? role : ""));
+    if (const std::string& batch = tensor.watched().evidence();
+        tensor.has_value() && !batch.empty())
+      lines.back() += "; the batch is in " + Printable(batch, 1000);
   }
   if (incident.followed_count() > lines.size())
     lines.push_back(Plural(incident.followed_count() - lines.size(), "more tensor"));
@@ -179,6 +200,7 @@ std::string Story(const Incident& incident, std::span<const Incident> others) {
   };
   const bool has_order = TiedWithFirst(incident) == 0;
   section(FirstHeading(incident), WhatWentFirst(incident));
+  section("Its stack, innermost last", StackLines(WatchedOf(incident)));
   section("Last values", LastScalarLines(incident));
   section("What usually helps", Remedies(incident));
   section("Its " + RecentLabel(incident.first()), LeadUp(incident.first()));

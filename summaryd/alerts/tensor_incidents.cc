@@ -229,9 +229,11 @@ Incident* TensorIncidents::IncidentFor(const v1::StreamHeader& stream, const v1:
   // A best_loss that starts at Inf causes nothing. A loss that starts at Inf has other bad tensors
   // within a step, and those join it.
   return IncidentAlong(stream, KeyOf(record), tensor, [&](const Incident& other) {
+    // A script may log an evaluation's results by its epoch.
+    const bool is_result = other.first().watched().evaluating() && !finding.has_watched();
     return of_this_attempt(other) && IsNonfinite(other) &&
            other.severity() >= Incident::SEVERITY_WARNING &&
-           ((finding.inf_from_start() && other.excused()) ||
+           ((finding.inf_from_start() && other.excused()) || is_result ||
             AreNeighbours(record.step(), other.step()));
   });
 }

@@ -15,6 +15,7 @@ using v1::Incident;
 // A watch reports the spikes of this many steps as one. Its steps may be one ahead of the job's.
 constexpr int64_t kStepsOfOneSpike = 10;
 constexpr size_t kSpikesSearched = 16;
+constexpr int kLaterSpikesListed = 20;
 
 bool IsOfAWatch(const Incident& spike) { return spike.rule().empty(); }
 
@@ -81,11 +82,13 @@ Incident* WatchIncidents::OnSpike(const v1::StreamHeader& stream, const v1::Reco
   if (rule != nullptr && rule->severity == Incident::SEVERITY_UNSPECIFIED) return nullptr;
   const v1::Finding& finding = record.finding();
   const double seen = record.wall_time_unix_seconds();
+  const bool goes_on = finding.occurrences() > 1;
   Incident* incident = index_->Latest(
       List::WithReason(stream.job_id(), Incident::REASON_SPIKE),
       [&](const Incident& other) {
-        return IsOfAWatch(other) && other.step() == record.step() &&
-               !Contains(other.ranks(), stream.rank());
+        if (!IsOfAWatch(other)) return false;
+        if (goes_on) return HasWatch(other, stream.stream_id(), finding.watch());
+        return other.step() == record.step() && !Contains(other.ranks(), stream.rank());
       },
       kSpikesSearched);
   const bool is_new = incident == nullptr;
@@ -98,14 +101,19 @@ Incident* WatchIncidents::OnSpike(const v1::StreamHeader& stream, const v1::Reco
   index_->EditMember(*incident, stream.stream_id(), record.sequence());
   index_->AddWatch(*incident, stream.stream_id(), finding.watch());
   AddRank(*incident, stream.rank());
-  // The ranks share their gradients, so the one whose loss rose has the batch that matters.
-  if (is_new || finding.watched().phase() < incident->watched_spike().phase()) {
-    Incident::Tensor tensor;
-    tensor.set_name(record.tag());
-    tensor.set_step(record.step());
-    tensor.mutable_counts()->set_size(1);
-    tensor.set_value(finding.spike().value());
-    tensor.set_complaint(absl::StrFormat("a jump from about %.4g", finding.spike().usual()));
+  Incident::Tensor tensor;
+  tensor.set_name(record.tag());
+  tensor.set_step(record.step());
+  tensor.mutable_counts()->set_size(1);
+  tensor.set_value(finding.spike().value());
+  tensor.set_complaint(absl::StrFormat("a jump from about %.4g", finding.spike().usual()));
+  if (goes_on && !is_new) {
+    incident->set_followed_count(incident->followed_count() + 1);
+    *tensor.mutable_watched() = finding.watched();
+    if (incident->followed_size() < kLaterSpikesListed)
+      *incident->add_followed() = WithOrigin(std::move(tensor), stream, seen);
+  } else if (is_new || finding.watched().phase() < incident->watched_spike().phase()) {
+    // The ranks share their gradients, so the one whose loss rose has the batch that matters.
     *incident->mutable_first() = WithOrigin(std::move(tensor), stream, seen);
     *incident->mutable_watched_spike() = finding.watched();
   }

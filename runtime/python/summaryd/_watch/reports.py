@@ -7,23 +7,43 @@ import math
 import os
 
 from summaryd import _native
+from summaryd._process import device_memory
 from summaryd._process.guard import Guard, guarded
 from summaryd._watch import evidence
 from summaryd._watch.backend import EVIDENCE, HISTOGRAMS
 from summaryd._watch.step import Step
 from summaryd._writer.port import Port
 
+_DEVICE_MEMORY = "the device's peak memory is no longer logged"
+_SECONDS_BETWEEN_MEMORY_READS = 1
+
 
 class Reporter:
     def __init__(
-        self, port: Port, watcher: _native.Watcher, guard: Guard, form: evidence.Format, cap: int
+        self,
+        port: Port,
+        watcher: _native.Watcher,
+        guard: Guard,
+        form: evidence.Format,
+        cap: int,
+        *,
+        framework: str = "",
+        by_flags: bool = False,
+        log_every: int = 0,
     ) -> None:
-        """`form` and `cap` are those of the evidence."""
+        """`form` and `cap` are those of the evidence. `by_flags` is for `summaryd run`'s watch."""
         self._port, self._watcher, self.guard = port, watcher, guard
         self._form, self._cap = form, cap
+        watcher.set_up(framework, by_flags, min(log_every, 2**63))
+        self._memory_due = 0.0 if log_every else math.inf
+        if log_every:
+            _native.record_run_info(port.writer)
 
     def judge(self, step: Step, number: int, ended: float) -> str:
         """Returns the cause of the step's damage in words, if it did any."""
+        if ended >= self._memory_due:
+            self._memory_due = ended + _SECONDS_BETWEEN_MEMORY_READS
+            self._note_device_peak()
         self._watcher.arrange(step, step.trace)
         save_evidence = functools.partial(self._save_evidence, step, number, step.scale is not None)
         cause = self._watcher.judge(
@@ -39,9 +59,24 @@ class Reporter:
             save_evidence=lambda: os.fsencode(save_evidence() or ""),
             sizes=step.sizes,
             dropped=(step.dropped[0], step.dropped[1]),
+            learning_rates=step.learning_rates,
+            data_seconds=step.data_seconds,
         )
         if step.histograms:
             self._log_histograms(step, number)
+        step.let_go()
+        return cause
+
+    def judge_apart(self, step: Step, number: int) -> str:
+        """Reports one evaluation call, or a copy of the weights. Neither is a training step.
+
+        Returns the cause in words if there is harm, unless an earlier replay has explained it. A
+        call with no bad check lets what went bad in an earlier evaluation recover.
+        """
+        save_evidence = functools.partial(self._save_evidence, step, number, False)
+        cause = self._watcher.judge_apart(
+            self._port.writer, step, number, lambda: os.fsencode(save_evidence() or "")
+        )
         step.let_go()
         return cause
 
@@ -51,6 +86,10 @@ class Reporter:
         return self._watcher.judge_early(
             self._port.writer, step, number, is_scaled, lambda: os.fsencode(save_evidence() or "")
         )
+
+    @guarded(_DEVICE_MEMORY)
+    def _note_device_peak(self) -> None:
+        self._watcher.note_device_peak(device_memory.peak_bytes())
 
     @guarded(EVIDENCE)
     def _save_evidence(self, step: Step, number: int, is_scaled: bool) -> str:
