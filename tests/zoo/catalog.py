@@ -6,7 +6,6 @@ from pathlib import Path
 FOLDER = Path(__file__).resolve().parent / "programs"
 NOTHING_TO_WATCH = "--watch found nothing to watch"
 NO_OP_TO_CHECK = "--ops checked nothing"
-HIDDEN_MODULES = "the watch cannot see inside the model's modules"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +14,9 @@ class Program:
     libraries: tuple[str, ...] = ("torch",)  # Their names on PyPI.
     is_compiled: bool = False  # It runs torch.compile or tf.function, which --ops turns off.
     true_notices: tuple[str, ...] = ()  # How the warnings of summaryd that are true of it start.
+    # Faults are planted within so many updates from its start: 0 for none, and None for all.
+    planted_updates: int | None = None
+    ranks: int = 1
     folder: Path = FOLDER
 
     @property
@@ -24,23 +26,34 @@ class Program:
 
 # These vary the shape of a job, and need only what `./dev test` installs.
 _SHAPES = [
-    Program("actor_threads"),
-    Program("autocast_and_checkpoints"),
+    Program("actor_threads", planted_updates=0),  # Its threads wait for one that has crashed.
+    Program("autocast_and_checkpoints", planted_updates=0),  # Its scaler drops bad gradients.
+    Program("auxiliary_loss"),
+    Program("bare_tensors"),
+    Program("compiled_attention", is_compiled=True),
     Program("compiled_model", is_compiled=True),
-    Program("compiled_step", is_compiled=True, true_notices=(HIDDEN_MODULES,)),
+    Program("compiled_step", is_compiled=True),
+    Program("compiled_whole_step", is_compiled=True),
+    Program("custom_functions"),
+    Program("frozen_teacher"),
+    Program("functional_gradients"),
     Program("gan"),
-    Program("interrupted_fit", ("keras", "jax"), true_notices=(NO_OP_TO_CHECK,)),
+    Program("interrupted_fit", ("keras", "jax"), true_notices=(NO_OP_TO_CHECK,), planted_updates=0),
     Program("lbfgs"),
     Program("long_evaluation"),
+    Program("muon_with_average"),
     Program("odd_batches"),
     Program("optimizer_each_round"),
     Program("optimizer_per_parameter"),
+    Program("ppo"),
     Program("preview_then_validation"),
-    Program("replaced_parameters"),
+    Program("replaced_parameters", planted_updates=12),  # Then every weight is replaced.
     Program("resized_storages"),
     Program("rollouts"),
-    Program("sweep"),
-    Program("training_threads"),
+    Program("second_derivatives"),
+    Program("sweep", planted_updates=20),
+    Program("training_threads", planted_updates=0),  # Its updates come in no fixed order.
+    Program("two_ranks", ranks=2),
     Program("warning_lines"),
 ]
 _LIBRARIES = [
@@ -49,14 +62,15 @@ _LIBRARIES = [
     Program("diffusers_ddpm", ("diffusers",)),
     Program("fabric_language_model", ("lightning",)),
     Program("fastai_tabular", ("fastai",)),
-    Program("flax_classifier", ("flax",), true_notices=(NOTHING_TO_WATCH, NO_OP_TO_CHECK)),
+    Program("flax_classifier", ("flax",), true_notices=(NO_OP_TO_CHECK,), planted_updates=0),
     Program("geometric_graphs", ("torch-geometric",)),
-    # GPyTorch's modules call `forward` themselves, and so run no hooks.
-    Program("gpytorch_regression", ("gpytorch",), true_notices=(HIDDEN_MODULES,)),
-    Program("keras_on_jax", ("keras", "jax"), true_notices=(NO_OP_TO_CHECK,)),
-    Program("keras_on_tensorflow", ("keras", "tensorflow-cpu"), is_compiled=True),
+    Program("gpytorch_regression", ("gpytorch",)),
+    Program("keras_on_jax", ("keras", "jax"), true_notices=(NO_OP_TO_CHECK,), planted_updates=0),
+    Program(
+        "keras_on_tensorflow", ("keras", "tensorflow-cpu"), is_compiled=True, planted_updates=0
+    ),
     Program("keras_on_torch", ("keras", "torch")),
-    Program("lightning_autoencoder", ("lightning",)),
+    Program("lightning_autoencoder", ("lightning",), planted_updates=8),  # Then it resumes.
     Program("pyro_regression", ("pyro-ppl",)),
     Program("sb3_agents", ("stable-baselines3",)),
     Program("sentence_pairs", ("sentence-transformers",)),

@@ -1,4 +1,7 @@
-"""Runs healthy programs alone and under `summaryd run`, and prints what differs."""
+"""Runs healthy programs alone and under `summaryd run`, and prints what differs.
+
+Then it plants faults in them, and prints how often the watch names the step, the op and the line.
+"""
 
 import argparse
 import dataclasses
@@ -12,6 +15,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from zoo import catalog, comparing, running
+from zoo.mutants import campaign
+
+MODES = [*running.MODES, "mutants"]
 
 
 @dataclasses.dataclass
@@ -82,22 +88,31 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="programs, or globs of them; default all")
     parser.add_argument(
-        "--mode", action="append", choices=running.MODES, help="may be repeated; default all"
+        "--mode", action="append", choices=MODES, help="may be repeated; default all"
     )
     parser.add_argument("--jobs", type=int, default=2, help="programs at a time; default 2")
+    parser.add_argument("--seed", type=int, default=0, help="picks the mutants; default 0")
+    parser.add_argument(
+        "--count", type=int, help=f"the most mutants of a program; default {campaign.PER_PROGRAM}"
+    )
+    parser.add_argument("--mutant", metavar="NAME:N", help="run only this, and show its incidents")
     arguments = parser.parse_args()
+    arguments.is_whole = not arguments.names and arguments.count is None
+    if arguments.mutant:
+        name, _, index = arguments.mutant.partition(":")
+        if not index.isdecimal():
+            parser.error("--mutant takes a program and a number, as in gan:3")
+        arguments.names, arguments.index = [name], int(index)
     names = []
     for pattern in arguments.names or ["*"]:
         if not (matches := fnmatch.filter(catalog.PROGRAMS, pattern)):
             parser.error(f"no program is named {pattern}. There are: {' '.join(catalog.PROGRAMS)}")
         names += matches
-    programs = [catalog.PROGRAMS[name] for name in dict.fromkeys(names)]
-    return programs, list(dict.fromkeys(arguments.mode or running.MODES)), arguments.jobs
+    return [catalog.PROGRAMS[name] for name in dict.fromkeys(names)], arguments
 
 
-def main():
-    programs, modes, jobs = parse_arguments()
-    print(f"testing {running.PACKAGE}", file=sys.stderr)
+def compare_healthy_runs(programs, modes, jobs):
+    """Returns whether all agree."""
     with ThreadPoolExecutor(jobs) as pool:
         checked = pool.map(lambda program: check(program, modes), programs)
         outcomes = dict(zip(programs, checked, strict=True))
@@ -106,8 +121,30 @@ def main():
     agreeing = sum(
         not any(one.differences for one in by_mode.values()) for by_mode in outcomes.values()
     )
-    print(f"\n{agreeing} of {len(programs)} programs agree")
-    return 0 if agreeing == len(programs) else 1
+    print(f"\n{agreeing} of {len(programs)} programs agree", flush=True)
+    return agreeing == len(programs)
+
+
+def score_mutants(programs, arguments):
+    """Returns whether the score is good enough."""
+    count = arguments.count or campaign.PER_PROGRAM
+    outcomes = campaign.run(programs, arguments.seed, count, arguments.jobs)
+    least = campaign.LEAST_MUTANTS if arguments.is_whole else 0
+    return campaign.report(outcomes, arguments.seed, least)
+
+
+def main():
+    programs, arguments = parse_arguments()
+    print(f"testing {running.PACKAGE}", file=sys.stderr)
+    hosts = [program for program in programs if program.planted_updates != 0]
+    if arguments.mutant:
+        return 0 if hosts and campaign.show(hosts[0], arguments.index, arguments.seed) else 1
+    modes, passes = list(dict.fromkeys(arguments.mode or MODES)), []
+    if healthy_modes := [mode for mode in modes if mode in running.MODES]:
+        passes.append(compare_healthy_runs(programs, healthy_modes, arguments.jobs))
+    if "mutants" in modes:
+        passes.append(score_mutants(hosts, arguments))
+    return 0 if all(passes) else 1
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ MODES = {
     "ops": ("--ops",),
 }
 PACKAGE = Path(importlib.util.find_spec("summaryd").origin).resolve().parent
-_SUMMARYD = PACKAGE / "_bin" / "summaryd"
+SUMMARYD = PACKAGE / "_bin" / "summaryd"
 _TIMEOUT_SECONDS = 280
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -70,15 +70,15 @@ def run(path, flags=None, eager=False):
     with tempfile.TemporaryDirectory(prefix="zoo-") as folder:
         box = Sandbox(folder)
         try:
-            launcher = [] if flags is None else [_SUMMARYD, "run", *flags, "--"]
-            status = _execute([*launcher, sys.executable, path], box.path, _environment(box, eager))
+            launcher = [] if flags is None else [SUMMARYD, "run", *flags, "--"]
+            status = _execute([*launcher, sys.executable, path], box.path, environment(box, eager))
             box.wait_until_delivered()
             return _read(box, status)
         finally:
             box.close()
 
 
-def _environment(box, eager):
+def environment(box, eager=False):
     env = {**box.env, **_ENVIRONMENT, "ZOO_MARKS": str(box.path / "marks")}
     env.pop("_SUMMARYD_STRICT", None)  # The zoo tests the guard that users get.
     for name in ("HF_HOME", "KERAS_HOME", "TORCHINDUCTOR_CACHE_DIR"):
@@ -117,7 +117,7 @@ def _read(box, status):
         text = path.read_text(errors="replace") if path.exists() else ""
         return text.replace(str(box.path), ".")
 
-    listing = [_SUMMARYD, "alerts", "--logdir", box.path, "--json"]
+    listing = [SUMMARYD, "alerts", "--logdir", box.path, "--json"]
     incidents = json.loads(subprocess.check_output(listing, env=box.env))
     seen = Run(status, text_of("stderr"), incidents)
     for mark in map(json.loads, text_of("marks").splitlines()):

@@ -39,6 +39,10 @@ def phase(name):
     _write("phase", name=name, descriptors=_descriptors(), tensors=tensors)
 
 
+def updated(weights):
+    """Marks the end of an update that no optimizer made. Only a planted fault listens to it."""
+
+
 def _write(kind, **fields):
     line = json.dumps({"kind": kind, **fields})
     if "ZOO_MARKS" not in os.environ:
