@@ -1,11 +1,11 @@
-"""`summaryd run --watch` and `--ops`, on scripts that have never heard of summaryd."""
+"""`summaryd run --watch`, on scripts that have never heard of summaryd."""
 
-import json
 import sys
 import textwrap
 
 import pytest
 
+from support.forked import FORKED_RANKS, TORCHRUN, guilty_lines, place_of, run_each
 from support.gloo import LEAVING
 from support.sandbox import SUMMARYD, Child
 
@@ -14,7 +14,7 @@ TORCH = f"""
 import os, sys, torch
 from torch import nn
 torch.manual_seed(0)
-faulty = sys.argv[1] == "faulty"
+faulty = True
 
 class Unit(nn.Module):
     def forward(self, x):
@@ -123,70 +123,95 @@ JOBS = {
     "Lightning": (LIGHTNING, "net.1"),
     "Stable-Baselines3": (BASELINES, "features_extractor.net.1"),
 }
-GUILTY_LINE = 1 + next(i for i, line in enumerate(TORCH.splitlines()) if "# guilty" in line)
+(GUILTY_LINE,) = guilty_lines(TORCH)
+# These take long to import, so they share one command.
+LIBRARIES = "torch.utils.tensorboard, lightning, stable_baselines3, transformers.trainer"
 
 
-def start(box, code, *flags, twin="faulty", launcher=(sys.executable,), env=None):
+def healthy(script):
+    return script.replace("faulty = True", "faulty = False")
+
+
+def start(box, code, *flags, launcher=(sys.executable,), env=None):
     (box.path / "train.py").write_text(code)
-    return Child(box, [SUMMARYD, "run", *flags, "--", *launcher, "train.py", twin], env)
+    return Child(box, [SUMMARYD, "run", *flags, "--", *launcher, "train.py"], env)
 
 
-def the_incident(box):
-    (incident,) = box.alerts(".", "--severity", "warning")
-    return incident
+def the_incident(outcome):
+    assert len(outcome.incidents) == 1, outcome.stderr
+    return outcome.incidents[0]
 
 
-def place_of(incident):
-    first = incident["first"]
-    return incident["step"], first["name"], first.get("op"), first.get("source", "").split("/")[-1]
+def test_the_step_the_place_the_op_and_the_line_and_nothing_for_a_healthy_twin(box):
+    scripts = {(job, "faulty"): TORCH + code for job, (code, _) in JOBS.items()}
+    scripts |= {(job, "healthy"): healthy(TORCH) + code for job, (code, _) in JOBS.items()}
+    outcomes = run_each(box, scripts, "--watch", imports=LIBRARIES)
+    found = {job: list(map(place_of, outcomes[job, "faulty"].incidents)) for job in JOBS}
+    assert found == {job: [(BAD, name, "div", GUILTY_LINE)] for job, (_, name) in JOBS.items()}
+    for job in JOBS:
+        assert outcomes[job, "faulty"].stderr.count("summaryd: watching ") == 1, job
+        twin = outcomes[job, "healthy"]
+        assert (twin.status, twin.incidents) == (0, []), (job, twin.stderr)
+        assert "summaryd: warning" not in twin.stderr, job
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_the_step_the_place_the_op_and_the_line(box, job):
-    code, name = JOBS[job]
-    done = start(box, TORCH + code, "--watch").finish(None)
-    assert place_of(the_incident(box)) == (BAD, name, "div", f"train.py:{GUILTY_LINE}"), done.stderr
-    assert done.stderr.count("summaryd: watching ") == 1
+COMPILED_STEP = """
+model, scaler = network(), torch.amp.GradScaler("cpu", enabled={has_scaler})
+optimizer = torch.optim.Adam(model.parameters())
+@torch.compile(backend="aot_eager")
+def step(x):
+    optimizer.zero_grad()
+    scaler.scale(model(x).square().mean()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+for x in batches(12):
+    step(x)
+"""
+OWN_WATCH = LOOP.replace(
+    "for x", "import summaryd; watch = summaryd.watch(model, optimizer)\nfor x"
+).replace("r.step()", "r.step(); watch.step()")
+NO_MODULE = """
+x = torch.tensor([5.0], requires_grad=True)
+optimizer = torch.optim.SGD([x], lr=1)
+for step in range(9):
+    optimizer.zero_grad()
+    (x + 0 * x.sqrt()).sum().backward()
+    optimizer.step()
+"""
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_a_healthy_twin_gives_nothing(box, job):
-    done = start(box, TORCH + JOBS[job][0], "--watch", twin="healthy").finish()
-    assert box.alerts(".", "--severity", "warning") == [] and "summaryd: warning" not in done.stderr
+def test_a_compiled_step_a_watch_of_the_scripts_own_and_parameters_of_no_module(box):
+    scripts = {scaled: COMPILED_STEP.format(has_scaler=scaled) for scaled in (False, True)}
+    scripts |= {"own watch": OWN_WATCH, "no module": NO_MODULE}
+    outcomes = run_each(box, {name: TORCH + code for name, code in scripts.items()}, "--watch")
+    assert [one.stderr for one in outcomes.values() if one.status] == []
+
+    for compiled in (outcomes[False], outcomes[True]):
+        assert "recompile_limit" not in compiled.stderr
+        (incident,) = box.alerts(compiled.folder, "--tensor", "loss")
+        assert place_of(incident)[:2] == (BAD, "loss")
+
+    own = outcomes["own watch"]
+    assert the_incident(own)["step"] == BAD
+    assert "watching" not in own.stderr and "summaryd: warning" not in own.stderr
+
+    assert place_of(the_incident(outcomes["no module"]))[:2] == (BAD, "param_groups[0][0]")
+    assert "watching 1 parameter of no module" in outcomes["no module"].stderr
 
 
-@pytest.mark.parametrize("has_scaler", [False, True])
-def test_a_step_that_is_compiled_as_a_whole(box, has_scaler):
-    code = f"""
-        model, scaler = network(), torch.amp.GradScaler("cpu", enabled={has_scaler})
-        optimizer = torch.optim.Adam(model.parameters())
-        @torch.compile(backend="aot_eager")
-        def step(x):
-            optimizer.zero_grad()
-            scaler.scale(model(x).square().mean()).backward()
-            scaler.step(optimizer)
-            scaler.update()
-        for x in batches(12):
-            step(x)
-    """
-    done = start(box, TORCH + textwrap.dedent(code), "--watch").finish()
-    assert "recompile_limit" not in done.stderr
-    (incident,) = box.alerts(".", "--tensor", "loss")
-    assert place_of(incident)[:2] == (BAD, "loss")
-
-
-def test_it_changes_no_result_and_names_its_run(box):
-    env = {"SUMMARYD_RUN": "mine"}
-    watched = start(box, TORCH + LOOP, "--watch", twin="healthy", env=env).finish()
-    plain = Child(box, [sys.executable, "train.py", "healthy"]).finish()
-    assert watched.stdout == plain.stdout and list(box.path.glob("mine/events.*"))
+def test_it_changes_no_result_and_names_its_run(box, capsys):
+    script = healthy(TORCH) + LOOP
+    watched = start(box, script, "--watch", env={"SUMMARYD_RUN": "mine"}).finish()
+    exec(script, {})
+    assert watched.stdout == capsys.readouterr().out and list(box.path.glob("mine/events.*"))
     assert "summaryd: watching Sequential, trained by Adam; the run is in mine\n" in watched.stderr
 
 
 def test_flags_give_the_options(box):
     done = start(box, TORCH + LOOP, "--watch", "--on-nonfinite", "skip", "--no-replay").finish()
     assert "nan" not in done.stdout
-    assert [the_incident(box)[key] for key in ("skipped", "replay")] == [1, None]
+    (incident,) = box.alerts(".", "--severity", "warning")
+    assert (incident["skipped"], incident["replay"]) == (1, None)
     for flags in (
         ["--skip-spikes"],
         ["--watch", "--on-nonfinite", "x"],
@@ -195,47 +220,23 @@ def test_flags_give_the_options(box):
         assert flags[-1].partition("=")[0] in box.cli("run", *flags, "true", expect=2).stderr
 
 
-def test_a_scripts_own_watch_is_left_alone(box):
-    code = LOOP.replace("for x", "import summaryd; watch = summaryd.watch(model, optimizer)\nfor x")
-    done = start(
-        box, TORCH + code.replace("r.step()", "r.step(); watch.step()"), "--watch"
-    ).finish()
-    assert the_incident(box)["step"] == BAD
-    assert "watching" not in done.stderr and "summaryd: warning" not in done.stderr
-
-
-def test_parameters_of_no_module(box):
-    code = """
-        x = torch.tensor([5.0], requires_grad=True)
-        optimizer = torch.optim.SGD([x], lr=1)
-        for step in range(9):
-            optimizer.zero_grad()
-            (x + 0 * x.sqrt()).sum().backward()
-            optimizer.step()
-    """
-    done = start(box, TORCH + textwrap.dedent(code), "--watch").finish()
-    assert place_of(the_incident(box))[:2] == (BAD, "param_groups[0][0]")
-    assert "watching 1 parameter of no module" in done.stderr
-
-
 def test_each_model_of_a_sweep_in_a_child_process(box):
+    sweep = f"{TORCH}for faulty in (False, True):{textwrap.indent(LOOP, '    ')}"
     code = f"""
-def sweep():
-    global faulty
-    for faulty in (False, True):
-{textwrap.indent(LOOP, " " * 8)}
+import multiprocessing
+child = multiprocessing.get_context("spawn").Process(target=exec, args=({sweep!r}, {{}}))
 if __name__ == "__main__":
-    child = torch.multiprocessing.get_context("spawn").Process(target=sweep)
     child.start(), child.join()
 """
-    start(box, TORCH + code, "--watch").finish()
-    assert place_of(the_incident(box))[:3] == (BAD, "1", "div")
+    start(box, code, "--watch").finish()
+    (incident,) = box.alerts(".", "--severity", "warning")
+    assert place_of(incident)[:3] == (BAD, "1", "div")
 
 
 @pytest.mark.parametrize("flags", [[], ["--on-nonfinite", "skip", "--skip-spikes"]], ids=str)
 def test_ranks_meet_in_the_run_of_rank_0(box, network, flags):
     code = """
-        from torch.utils.tensorboard import SummaryWriter
+        from summaryd import SummaryWriter
         torch.distributed.init_process_group("gloo")
         rank = torch.distributed.get_rank()
         writer, faulty = rank or SummaryWriter("logs"), rank == 1
@@ -248,11 +249,10 @@ def test_ranks_meet_in_the_run_of_rank_0(box, network, flags):
         open(f"weights{rank}", "w").write(str(model.module[2].bias.item()))
         leave_group()
     """
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-    launcher = *network.node.enter, *torchrun
+    launcher = *network.node.enter, *(FORKED_RANKS if flags else TORCHRUN)
     script = TORCH + LEAVING + textwrap.dedent(code)
     start(box, script, "--watch", *flags, launcher=launcher).finish()
-    incident = the_incident(box)
+    (incident,) = box.alerts(".", "--severity", "warning")
     assert place_of(incident)[:3] == (BAD, "1", "div")
     assert (incident["run"], incident["first"]["rank"]) == ("logs", 1)
     if flags:
@@ -261,85 +261,32 @@ def test_ranks_meet_in_the_run_of_rank_0(box, network, flags):
         assert (box.path / "weights0").read_text() == (box.path / "weights1").read_text() != "nan"
 
 
-@pytest.mark.parametrize("flag", ["--watch", "--ops"])
-def test_it_warns_if_it_found_nothing(box, flag):
-    assert f"warning: {flag} " in start(box, "print(1)", flag).finish().stderr
+def test_it_warns_if_it_found_nothing(box):
+    assert "warning: --watch " in start(box, "print(1)", "--watch").finish().stderr
+
+
+KERAS = f"""
+import keras, numpy as np
+class Unit(keras.layers.Layer):
+    def call(self, x):
+        return x / keras.ops.sum(x, -1, keepdims=True)  # guilty
+model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4, use_bias=False), Unit(),
+                          keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+x = np.ones((64, 4), "f")
+faulty = True
+x[{8 * BAD + 3}] *= not faulty
+model.fit(x, np.ones(64), batch_size=8, shuffle=False, verbose=0)
+"""
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
-@pytest.mark.parametrize("twin", ["faulty", "healthy"])
-def test_keras(box, backend, twin):
-    code = f"""
-        import sys, keras, numpy as np
-        class Unit(keras.layers.Layer):
-            def call(self, x):
-                return x / keras.ops.sum(x, -1, keepdims=True)
-        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4, use_bias=False), Unit(),
-                                  keras.layers.Dense(1)])
-        model.compile("sgd", "mse")
-        x = np.ones((64, 4), "f")
-        x[{8 * BAD + 3}] *= sys.argv[1] != "faulty"
-        model.fit(x, np.ones(64), batch_size=8, shuffle=False, verbose=0)
-    """
-    done = start(
-        box, textwrap.dedent(code), "--watch", twin=twin, env={"KERAS_BACKEND": backend}
-    ).finish()
-    assert done.stderr.count("summaryd: watching the Keras model") == 1
-    if twin == "healthy":
-        assert box.alerts() == []
-    else:
-        step, name, op, source = place_of(the_incident(box))
-        assert (step, name, source) == (BAD, "unit", "train.py:5") and "div" in op.lower()
-
-
-OPS = {
-    "torch": """
-        import threading, torch
-        x = torch.tensor([[2.0, -1], [3, 4]])
-        mask = torch.ones(2, 2).tril().log()
-        (x + mask).masked_fill(x < 0, float("-inf")).softmax(-1), torch.full((2,), float("nan")) + 1
-        def work():
-            print(torch.compile(lambda x: x.log() * 2)(x).sum())
-        (thread := threading.Thread(target=work)).start(), thread.join()
-    """,
-    "tensorflow": """
-        import tensorflow as tf
-        x = tf.constant([[2.0, -1], [3, 4]])
-        mask = tf.math.log(tf.constant([[1.0, 0], [1, 1]]))
-        tf.nn.softmax(tf.where(x < 0, float("-inf"), x + mask)), tf.fill([2], float("nan")) + 1
-        def work():
-            print(tf.reduce_sum(tf.function(lambda x: tf.math.log(x) * 2)(x)))
-        work()
-    """,
-}
-
-
-@pytest.mark.parametrize("framework", OPS)
-def test_ops_names_the_first_op_and_no_mask_or_constant(box, framework):
-    done = start(box, textwrap.dedent(OPS[framework]), "--ops").finish()
-    (incident,) = box.alerts()
-    first = incident["first"]
-    assert (incident["severity"], first["op"].lower()) == ("critical", "log"), json.dumps(first)
-    assert first["source"].endswith("train.py:7") and "nan" in done.stdout
-    assert (
-        first["facts"] == "log of 1 value below 0, the least -1" and first["facts"] in done.stderr
-    )
-
-
-def test_ops_passes_over_what_pytorch_makes_and_discards_inside_an_op(box):
-    code = """
-        import torch
-        from torch.nn import functional as F
-        zeros = torch.zeros(2, 3, requires_grad=True)
-        for function in (torch.norm, torch.std, lambda x: x.pow(torch.ones(3)), F.normalize):
-            function(zeros).sum().backward()
-        scores = torch.rand(5, 1, 4, requires_grad=True).log_softmax(2)
-        F.ctc_loss(scores, torch.tensor([[1, 2]]), [5], [2]).backward()
-        assert zeros.grad.isfinite().all()
-        zeros.sqrt().sum().backward()
-        torch.func.vmap(torch.func.grad(torch.sqrt))(torch.zeros(3))
-    """
-    start(box, textwrap.dedent(code), "--ops").finish()
-    assert [place_of(one)[2:] for one in box.alerts()] == [
-        ("sqrt", f"train.py:{n}") for n in (10, 11)
-    ]
+def test_keras(box, backend):
+    scripts = {"faulty": KERAS, "healthy": healthy(KERAS)}
+    outcomes = run_each(box, scripts, "--watch", imports="keras", env={"KERAS_BACKEND": backend})
+    for outcome in outcomes.values():
+        assert outcome.status == 0, outcome.stderr
+        assert outcome.stderr.count("summaryd: watching the Keras model") == 1
+    assert box.alerts(outcomes["healthy"].folder) == []
+    step, name, op, source = place_of(the_incident(outcomes["faulty"]))
+    assert (step, name, [source]) == (BAD, "unit", guilty_lines(KERAS)) and "div" in op.lower()
