@@ -26,6 +26,28 @@ def tensorflow(module: Any) -> None:
         tf_ops.install()
 
 
+def jax(module: Any) -> None:
+    if settings.WATCHES:
+        with importing_for("jax"):
+            from summaryd._run import jax_watch
+        jax_watch.install()
+
+
+def flax_nnx(module: Any) -> None:
+    if settings.WATCHES:
+        from summaryd._run import jax_watch
+
+        kinds = vars(module.transforms.compilation)
+        jax_watch.install_for(*(kinds[x] for x in ("JitWrapped", "SimpleJitWrapped") if x in kinds))
+
+
+def equinox(module: Any) -> None:
+    if settings.WATCHES:
+        from summaryd._run import jax_watch
+
+        jax_watch.install_for(module._jit._JitWrapper)
+
+
 def keras(module: Any) -> None:
     if not settings.WATCHES:
         return

@@ -10,9 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
-from summaryd._backends.jax import calls, checker, sums
+from summaryd._backends.jax import calls, checker, counts, sums
 from summaryd._backends.jax.replay import Replayer
 from summaryd._backends.jax.snapshot import Snapshot
 from summaryd._process import guard, patches
@@ -29,46 +28,47 @@ def make_backend(watch: Watch) -> Backend:
     return Backend(checker.Checker(watch), [finder], Snapshot())
 
 
+class _Thread(threading.local):
+    is_in_step = False  # A watched step is running, so `run --watch` leaves its calls alone.
+
+
+thread = _Thread()
+
+
+@patches.unseen
+def as_step(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    was_in_step = thread.is_in_step
+    try:
+        thread.is_in_step = True
+        return function(*args, **kwargs)
+    finally:
+        thread.is_in_step = was_in_step
+
+
 class WatchedStep:
     """The watch opens at the first call, since a decorator may run before there is a writer."""
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        if hasattr(type(function), "_summaryd_take_over"):  # It stands in for `run --watch`.
+            function = function._summaryd_take_over()  # type: ignore[attr-defined]
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
-        self._runner: _Runner | None = None
+        self._runner: Runner | None = None
+        self._wrapped: calls.Function | None = None
         self._lock = threading.RLock()
 
-    def _opened(self) -> _Runner:
+    def _opened(self) -> Runner:
         with self._lock:
             if self._runner is None or not self._runner.watch.is_open:
-                self._runner = _Runner(self._function, self._options)
+                models = [self._function] if type(self._function).__weakrefoffset__ else []
+                self._runner = Runner(models, self._options)
+                self._wrapped = self._runner.wrap(self._function)
                 self._runner.watch.ends_with([self])
             return self._runner
 
     @patches.unseen
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Whatever fails of ours, the job's function runs once. It runs outside the guard."""
-        runner = self._opened()
-        call, with_sums = runner.begin(args, kwargs) or (None, None)
-        if call is None:
-            return self._function(*args, **kwargs)
-        if with_sums is None:
-            return runner.end(call, self._function(*args, **kwargs), None)
-        try:
-            result, summed = with_sums(*args, **kwargs)
-        except Exception as error:
-            if not runner.may_run_alone(call, error, lambda: with_sums.lower(*args, **kwargs)):
-                raise
-            failures = [error]
-        else:
-            return runner.end(call, result, summed)
-        try:
-            result = self._function(*args, **kwargs)  # If this raises too, the error is the job's.
-            if not runner.guard.contains(EVERYTHING, failures[0]):
-                raise failures[0]
-        finally:
-            failures.clear()  # The error's traceback refers to this frame.
-        return result
+        return self._opened().run(self._wrapped, self._function, args, kwargs)
 
     def __get__(self, owner: Any, kind: Any = None) -> Any:
         return self if owner is None else types.MethodType(self, owner)
@@ -97,45 +97,63 @@ class WatchedStep:
             self._runner.watch.close()
 
 
-class _Runner:
+class Runner:
     """Our work before and after the job's function. The watch does not refer to this."""
 
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
-        models = [function] if type(function).__weakrefoffset__ else []
+    def __init__(self, models: list[Any], options: Options) -> None:
         self.watch = Watch(models, options, make_backend)
         self.guard = self.watch.guard
         self._lock = threading.RLock()  # Several threads may call the function at once.
-        self._function = self._wrap(function)
+        # How many bytes of donated arguments are kept.
+        self.cap = math.inf if options.stops_damage else options.evidence_bytes * options.replay
 
     @guarded(EVERYTHING)
-    def _wrap(self, function: Callable[..., Any]) -> calls.Function:
-        options = self.watch.options
-        cap = options.evidence_bytes if options.replay else 0
+    def wrap(self, function: Callable[..., Any]) -> calls.Function:
         run: Any = self.guard.run
-        with_sums = functools.partial(run, EVERYTHING, sums.with_sums)
-        return calls.Function(function, math.inf if options.stops_damage else cap, with_sums)
+        return calls.Function(function, self.cap, functools.partial(run, EVERYTHING, sums.with_sums))
+
+    @patches.unseen
+    def run(self, function: Any, alone: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Whatever fails of ours, the job's function runs once. It runs outside the guard.
+
+        `function` describes it, and `alone` calls it.
+        """
+        call, with_sums = self.begin(function, args, kwargs) or (None, None)
+        if call is None:
+            return as_step(alone, *args, **kwargs)
+        if with_sums is None:
+            return self.end(call, as_step(alone, *args, **kwargs), None)
+        try:
+            result, summed = with_sums(*args, **kwargs)
+        except Exception as error:
+            if not self.may_run_alone(call, error, lambda: with_sums.lower(*args, **kwargs)):
+                raise
+            failures = [error]
+        else:
+            return self.end(call, result, summed)
+        try:
+            result = alone(*args, **kwargs)  # If this raises too, the error is the job's.
+            if not self.guard.contains(EVERYTHING, failures[0]):
+                raise failures[0]
+        finally:
+            failures.clear()  # The error's traceback refers to this frame.
+        return result
 
     @guarded(EVERYTHING)
-    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[calls.Call, Any] | None:
+    def begin(
+        self, function: calls.Function, args: Any, kwargs: Any
+    ) -> tuple[calls.Call, Any] | None:
         """Returns the call, and the function with its sums if there is one."""
-        assert self._function is not None
-        watch, call = self.watch, calls.Call(self._function, args, kwargs)
+        watch, call = self.watch, calls.Call(function, args, kwargs)
         if any(isinstance(x, jax.core.Tracer) for x in call.old):
             warn_once("a watched step does not check inside jit or scan. Watch the outer function")
             return None
         watch.follow_writer(steps_back=1)
         if not watch.numbers.count:
             call.bad_at_start = checker.bad_among(call.old, watch.step.first_order)
-            self._take_up_count(call)
+            if not watch.next_step:
+                watch.numbers.shift(counts.count_in(call))
         return call, call.keep_arguments()
-
-    def _take_up_count(self, call: calls.Call) -> None:
-        """A resumed TrainState knows the number of its step."""
-        for state in call.arguments:
-            step: Any = getattr(state, "step", None)
-            is_count = sums.is_array(step) and not step.ndim and not sums.is_deleted(step)
-            if is_count and not self.watch.next_step:
-                self.watch.numbers.shift(int(np.asarray(step)))
 
     def may_run_alone(self, call: calls.Call, error: Exception, lower: Callable[[], Any]) -> bool:
         """Whether the function with its sums failed before any of the job's step had run."""

@@ -36,28 +36,35 @@ class Function:
     """Holds the job's function. The watch itself must not, or the job could never drop it."""
 
     def __init__(
-        self, original: Callable[..., Any], cap: float, sums_of: Callable[[Any], Any]
+        self,
+        original: Callable[..., Any],
+        cap: float,
+        sums_of: Callable[[Any], Any] | None = None,
+        donated: dict[int, set[int]] | None = None,
     ) -> None:
         """It keeps what the function donates, if that is no more than `cap` bytes.
 
-        `sums_of` takes the traced result, and returns it with its sums, or else None.
+        `sums_of` takes the traced result, and returns it with its sums, or else None. A
+        function that `run --watch` found has none, so the very program that the job compiled runs.
         """
-        self.original, self.cap = original, cap
+        self.original, self.cap, self.is_found = original, cap, sums_of is None
         self.is_jitted, self.jit_options = is_jitted(original), internals.jit_options(original)
         try:
             parameters = list(inspect.signature(original).parameters.values())
         except (TypeError, ValueError):
             parameters = []
         self._names = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
-        self.donated: dict[int, set[int]] = {}  # Indexes in `Call.old`, by the form of the call.
-
-        def summed(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            return sums_of(result) or (result, None)
+        # Indexes in `Call.old`, by the form of the call.
+        self.donated = {} if donated is None else donated
 
         # The function with its sums, by whether it donates what the job's function does.
         self.with_sums: dict[bool, Any] = {}
-        if options := self.jit_options:
+        if sums_of and (options := self.jit_options):
+
+            def summed(*args: Any, **kwargs: Any) -> Any:
+                result = original(*args, **kwargs)
+                return sums_of(result) or (result, None)
+
             kept = {name: value for name, value in options.items() if "donate" not in name}
             self.with_sums = {True: jax.jit(summed, **options), False: jax.jit(summed, **kept)}
 
@@ -117,7 +124,7 @@ class Call(Step):
         self.variable_count = len(variables)
         # Equal structures have equal hashes. Unlike a structure, a hash holds nothing of the job's.
         self.form = hash((*self.names, self._structure, self._variables_structure))
-        self._kept: dict[int, Any] = {}  # Copies of what another library's jit may donate.
+        self._kept: dict[int, Any] = {}  # Copies of what the function may donate.
         self.bad_at_start: dict[int, tuple[Check, Any]] = {}  # By the index in `old`.
 
         # The rest is known once the function has run.
@@ -134,12 +141,17 @@ class Call(Step):
         Returns the function with its sums, or None if the job's own function is to be called.
         """
         function = self.function
+        indexes: Iterable[int]
         if function.jit_options:
             names = function.names_in("donate", self._count)
             donated = [x for name, x in zip(self.names, self._values, strict=True) if name in names]
-            return function.with_sums[_size_of(jax.tree.leaves(donated)) > function.cap]
-        # Another library's jit shows what it donates only by deleting it.
-        indexes = function.donated.get(self._typed_form(), range(len(self.old)))
+            leaves = jax.tree.leaves(donated)
+            if function.with_sums:
+                return function.with_sums[_size_of(leaves) > function.cap]
+            ids = set(map(id, leaves))
+            indexes = [i for i, x in enumerate(self.old) if id(x) in ids] if ids else ()
+        else:  # Another library's jit shows what it donates only by deleting it.
+            indexes = function.donated.get(self._typed_form(), range(len(self.old)))
         arrays = {i: self.old[i] for i in indexes if _is_alive(self.old[i])}
         if arrays and _size_of(arrays.values()) <= function.cap:
             self._kept = dict(zip(arrays, _copies_of(list(arrays.values())), strict=True))
@@ -152,7 +164,7 @@ class Call(Step):
     def take_result(self, result: Any, summed: Any) -> None:
         self.returned = result
         self.new, self.new_structure = self._flatten_outputs(result, self._nodes, self.variables)
-        if not self.function.jit_options:
+        if not self.function.with_sums:
             deleted = {i for i, x in enumerate(self.old) if sums.is_deleted(x)}
             donated, form = self.function.donated, self._typed_form()
             remember(donated, form, deleted.union(donated.get(form, ())))
@@ -254,7 +266,7 @@ class Call(Step):
             keywords = dict(zip(self.names[self._count :], values[self._count :], strict=True))
             result = run(*values[: self._count], **keywords)
             outputs = self._flatten_outputs(result, nodes, variables)[0]
-            if len(outputs) != len(self.new):
+            if self.new and len(outputs) != len(self.new):
                 raise ValueError("the step returned another structure when it was traced")
             return [x if sums.is_array(x) and not _is_text(x) else 0 for x in outputs]
 

@@ -45,7 +45,7 @@ class Checker(backend.Checker):
     def count_histograms(self, call: Call) -> None:
         for index, site in call.plan.sites.items():
             array = call.new[index]
-            is_readable = array.size and array.dtype.kind != "c" and _is_local(array)
+            is_readable = array.size and array.dtype.kind != "c" and sums.is_local(array)
             if is_readable and site.subject in (Subject.WEIGHT, Subject.GRADIENT):
                 counted = _native.count(site.name, np.asarray(array))
                 call.histograms[site.subject.name.lower()][site.name] = counted
@@ -57,7 +57,3 @@ def bad_among(leaves: list[Any], order: int) -> dict[int, tuple[Check, _native.S
     alive = ((i, x) for i, x in enumerate(leaves) if not sums.is_deleted(x))
     sums.add_bad(found, ((Site("", Subject.INPUT, i), Phase.UPDATE, x) for i, x in alive), order)
     return {check.site.number: (check, stats) for check, stats in found.bad.items()}
-
-
-def _is_local(array: Any) -> bool:
-    return bool(getattr(array, "is_fully_addressable", True) or array.is_fully_replicated)

@@ -6,10 +6,12 @@ the names and parameters of primitives.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax._src import core as private_core
 from jax.extend import core
 
 # Opens a scope's name, to say that the rest is a module's whole path.
@@ -159,6 +161,18 @@ def jit_options(function: Any) -> dict[str, Any] | None:
     names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
     options = {name: getattr(info, name) for name in names}
     return options | {"compiler_options": dict(info.compiler_options_kvs) or None}
+
+
+def is_outside_traces() -> bool:
+    return bool(private_core.trace_state_clean())
+
+
+def identity_of(jitted: Any) -> Any:
+    """What stays the same if the function is jitted again."""
+    inner = getattr(jitted, "__wrapped__", jitted)
+    if is_equinox_transform(type(jitted)) and not inspect.isfunction(inner):
+        return jitted._cached  # Equinox makes a module anew at each look.
+    return inner
 
 
 def is_equinox_transform(kind: type) -> bool:

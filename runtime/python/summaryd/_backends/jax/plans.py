@@ -17,11 +17,12 @@ from summaryd._process.errors import Refused
 from summaryd._watch.backend import STOPPING
 from summaryd._watch.checks import Phase, Sites, Subject
 from summaryd._watch.examine import replaying
+from summaryd._watch.quiet import quietly
 from summaryd._watch.watch import Watch
 
 ROLES = "the step's outputs are now told apart only by their names and their structure"
 CARRIED = "a bad value from a skipped step is in the state"
-_OF_OPTIMIZER = re.compile(r"(^|[/_])opt(im|imizer)?([/_]|$)|/(mu|nu|trace)/")
+OF_OPTIMIZER = re.compile(r"(^|[/_])opt(im|imizer)?([/_]|$)|/(mu|nu|trace)/")
 
 
 class Plan:
@@ -55,25 +56,33 @@ class Planner:
         # By the key of a plan, the outputs that the job has passed back in, each with its argument.
         self._carried: dict[int, dict[int, int]] = {}
         self._has_noted_all = False
+        self._mode = watch.options.on_nonfinite
 
     def plan_for(self, call: calls.Call) -> Plan:
         """May raise `Refused`."""
         try:
             return self._plan_for(call)
-        except Refused:
-            call.replace_outputs({o: call.old[i] for o, i in _variables_of(call).items()})
-            raise
+        except Refused as refusal:
+            if not call.function.is_found:
+                call.replace_outputs({o: call.old[i] for o, i in _variables_of(call).items()})
+                raise
+            # The script made no wrong call, so it runs on, and the watch says what it cannot do.
+            if self._mode == "skip":
+                self._tell(STOPPING, str(refusal))
+            self._watch.guard.off.add(STOPPING)
+            self._mode = "alert"
+        return self._plan_for(call)
 
     def note_outputs(self, call: calls.Call) -> None:
         """The first healthy call tests the pairs. Later, a job may swap its models as it likes."""
-        if self._watch.options.on_nonfinite == "skip":
+        if self._mode == "skip":
             every = range(len(call.new) - call.variable_count)
             self._carries.note(call, call.plan.loose if self._has_noted_all else every)
             self._has_noted_all |= not call.bad_outputs
 
     def _plan_for(self, call: calls.Call) -> Plan:
         key = hash((call.form, call.new_structure, len(call.sums)))
-        if self._watch.options.on_nonfinite == "skip":
+        if self._mode == "skip":
             self._learn_carries(call, key)
         plan, is_bad = self._plans.get(key), not np.isfinite(call.sums).all()
         # That key is cheap, and says too little to act on or to log by.
@@ -113,8 +122,7 @@ class Planner:
     def _make(
         self, call: calls.Call, is_bad: bool, settings: int, carried: Mapping[int, int]
     ) -> Plan:
-        watch, layout = self._watch, _Layout(call)
-        mode = watch.options.on_nonfinite
+        watch, layout, mode = self._watch, _Layout(call), self._mode
         # To trace a function that is not jitted runs its code again, which a healthy job is spared.
         if call.function.is_jitted or is_bad or mode != "alert":
             layout.is_provisional = False
@@ -191,7 +199,7 @@ class _Layout:
         for indexes in attempts:
             given = [_abstract(call.old[i]) for i in indexes]
             try:
-                with replaying():
+                with replaying(), quietly():
                     jaxpr = jax.make_jaxpr(call.as_pure(function.original, indexes))(given)
             except Exception as error:  # The job's code may raise anything on a tracer.
                 is_ours = function.is_jitted and indexes is attempts[-1]
@@ -286,7 +294,7 @@ class _Layout:
         name = self.input_names[self.old[output]]
         if any(self._passes) and self._passes[output] is Pass.FORWARD:
             return name, Subject.BUFFER, Phase.FORWARD
-        return name, Subject.STATE if _OF_OPTIMIZER.search(name) else Subject.WEIGHT, Phase.UPDATE
+        return name, Subject.STATE if OF_OPTIMIZER.search(name) else Subject.WEIGHT, Phase.UPDATE
 
     def _role_of_other(self, output: int) -> tuple[Subject, Phase]:
         if not self._passes or self._passes[output] is Pass.FORWARD:

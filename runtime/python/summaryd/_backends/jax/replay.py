@@ -19,6 +19,7 @@ from summaryd._watch.backend import Finder, NotSeen, Question
 from summaryd._watch.checks import Phase, Site, Sites, Subject
 from summaryd._watch.examine import Deadline
 from summaryd._watch.origins import ForwardOp, Origin, Place, likeliest, made_at
+from summaryd._watch.quiet import quietly
 
 
 class _Context(NamedTuple):
@@ -53,7 +54,7 @@ class Replayer(Finder):
             if modules.may_have_unnamed_modules()
             else call.function.original
         )
-        with modules.hearing_calls(modules.in_scope):
+        with modules.hearing_calls(modules.in_scope), quietly():
             arrays = [call.old[i] for i in indexes]
             return find_origin(call.as_pure(function, indexes), arrays, sites, question, suspects)
 

@@ -37,6 +37,10 @@ def is_deleted(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and leaf.is_deleted()
 
 
+def is_local(array: Any) -> bool:
+    return bool(getattr(array, "is_fully_addressable", True) or array.is_fully_replicated)
+
+
 def sums_of(arrays: Sequence[Any]) -> Any:
     """The sum of squares of each array, and the value of each scalar."""
 

@@ -23,7 +23,8 @@ _REDIRECTS = {
     "tensorflow": "",
 }
 # Under --watch or --ops, each of these has a function of its name in summaryd._run.watching.
-_WATCHED = ("torch", "tensorflow", "keras") if "_SUMMARYD_WATCH" in os.environ else ()
+_FRAMEWORKS = ("torch", "tensorflow", "keras", "jax", "flax.nnx", "equinox")
+_WATCHED = _FRAMEWORKS if "_SUMMARYD_WATCH" in os.environ else ()
 
 
 def _import_summaryd() -> None:
@@ -63,7 +64,7 @@ def _watch(module: "ModuleType") -> None:
         _import_summaryd()
         from summaryd._run import watching
 
-        getattr(watching, module.__name__)(module)
+        getattr(watching, module.__name__.replace(".", "_"))(module)
     except Exception as error:
         sys.stderr.write(f"summaryd: warning: {module.__name__} is not watched: {error}\n")
 

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from summaryd._backends.jax import replay, sums
+from summaryd._backends.jax.backend import as_step
 from summaryd._backends.jax.internals import PATH
 from summaryd._process import patches
 from summaryd._process.errors import NonFiniteError
@@ -98,7 +99,7 @@ class JaxFit(Fit):
 
     def _compile(self, step: Any, donates: bool) -> Any:
         if self.model.run_eagerly or not self.model.jit_compile:
-            return step
+            return functools.partial(as_step, step)
 
         @functools.cache
         def compiled(shardings: Any) -> Any:

@@ -1,0 +1,103 @@
+"""Finds the steps of a script that places no watch: its jitted functions that take a gradient."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from summaryd import _native
+from summaryd._backends.jax import backend, calls, internals
+from summaryd._process import guard, weak
+from summaryd._watch.options import Options
+from summaryd._watch.watch import watch_of
+
+_MAX_PROBES = 16  # An argument such as a name may be new at every call.
+_SWITCHES = (bool, str, enum.Enum)
+
+
+@dataclasses.dataclass
+class _Known:
+    """What is known of one function. It holds nothing of the job's."""
+
+    takes_gradient: dict[int, bool] = dataclasses.field(default_factory=dict)  # By `_form_of`.
+    donated: dict[int, set[int]] = dataclasses.field(default_factory=dict)
+    runner: backend.Runner | None = None
+
+
+class Script:
+    def __init__(self, options_for: Callable[[str], Options], note_own: Callable[[], None]) -> None:
+        """`options_for` takes a function's name. `note_own` hears of a watch of the script's."""
+        self._options_for, self._note_own = options_for, note_own
+        self._known: weak.WeakMap[dict[int, _Known]] = weak.WeakMap()
+        self._lock = threading.RLock()
+
+    def runner_for(self, jitted: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
+        """Returns None if this call is no step. Else see `Runner.run` for the other arguments."""
+        if not internals.is_outside_traces() or _native.is_replaying():
+            return None
+        if backend.thread.is_in_step:
+            self._note_own()
+            return None
+        owner, key = _identity_of(jitted)
+        if owner not in self._known:
+            self._known[owner] = {}
+        known = self._known[owner].get(key) or self._known[owner].setdefault(key, _Known())
+        if not _is_step(known, jitted, args, kwargs) or watch_of(jitted):
+            return None
+        with self._lock:
+            if known.runner is None or not known.runner.watch.is_open:
+                named = getattr(jitted, "_summaryd_body", jitted)
+                name = getattr(named, "__name__", type(named).__name__)
+                known.runner = backend.Runner([], self._options_for(name))
+                known.runner.watch.ends_with([owner])
+        function = calls.Function(jitted, known.runner.cap, donated=known.donated)
+        return functools.partial(known.runner.run, function)
+
+
+def _identity_of(jitted: Any) -> tuple[Any, int]:
+    """An object that lives as long as the function does, and the function's key in it.
+
+    A script may jit one function anew at every step, as in `jax.jit(self.step)(batch)`.
+    """
+    owner = getattr(jitted, "_summaryd_body", None) or internals.identity_of(jitted)
+    key = id(getattr(jitted, "__code__", None))  # It tells `vmap(f)` from `grad(f)`.
+    if inspect.ismethod(owner):
+        owner, key = owner.__self__, hash((key, id(owner.__func__)))
+    return (owner, key) if type(owner).__weakrefoffset__ else (jitted, 0)
+
+
+def _form_of(args: Any, kwargs: Any) -> int:
+    """One function may train or evaluate, as an argument such as `train=True` tells it."""
+    values = (*args, *kwargs.values())
+    return hash((*kwargs, *[x if isinstance(x, _SWITCHES) else x is None for x in values]))
+
+
+def _is_step(known: _Known, jitted: Any, args: Any, kwargs: Any) -> bool:
+    form, answers = _form_of(args, kwargs), known.takes_gradient
+    if (answer := answers.get(form)) is not None:
+        return answer
+    if len(answers) >= _MAX_PROBES:
+        return any(answers.values())
+    if jax.config.jax_disable_jit:  # To trace the function would show its code tracers.
+        return False
+    answers[form] = _takes_gradient(jitted, args, kwargs)
+    return answers[form]
+
+
+def _takes_gradient(jitted: Any, args: Any, kwargs: Any) -> bool:
+    """JAX keeps the trace for the call that follows, so the function's code still runs once."""
+    call = calls.Call(calls.Function(jitted, 0), args, kwargs)
+    try:
+        jaxpr = jax.make_jaxpr(call.as_pure(jitted, []))([])
+    except Exception as error:
+        if guard.is_from_signal_handler(error):
+            raise
+        return False  # The call will raise the job's error, from the job's own line.
+    return internals.has_backward(jaxpr)

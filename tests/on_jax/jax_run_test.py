@@ -1,0 +1,43 @@
+"""`summaryd run --watch` on JAX."""
+
+import sys
+from pathlib import Path
+
+from support.sandbox import SUMMARYD, Child
+
+SCRIPTS = Path(__file__).with_name("unmodified_scripts.py")
+GUILTY = 1 + next(i for i, x in enumerate(SCRIPTS.read_text().splitlines()) if "# guilty" in x)
+FAULTY = """
+    donated jitted_at_each_step method_that_also_evaluates resumed_and_only_state update_outside
+    grad_of_jit two_steps scan_outside_jit vmap_of_jit with_nnx with_equinox watched_by_hand
+""".split()  # noqa: SIM905
+
+
+def run(box, *arguments, flags=()):
+    command = [SUMMARYD, "run", "--watch", *flags, "--", sys.executable, SCRIPTS, *arguments]
+    return Child(box, command).finish()
+
+
+def test_it_finds_the_step_and_changes_nothing(box):
+    names = [*FAULTY, "attributes"]
+    alone = Child(box, [sys.executable, SCRIPTS, *names])
+    watched = run(box, *names)
+    assert watched.stdout == alone.finish().stdout
+    assert watched.stderr.count("summaryd: watching the JAX function") == len(FAULTY) - 1
+    found = [
+        (x["run"], x["step"], x["first"]["phase"], x["first"]["op"], x["first"]["source"])
+        for x in box.alerts()
+    ]
+    assert sorted(found) == [
+        (name, 3 + 100 * name.startswith("resumed"), "loss", "div", f"{SCRIPTS}:{GUILTY}")
+        for name in sorted(FAULTY)
+    ]
+
+
+def test_skip_guards_a_step_or_says_that_it_cannot(box):
+    run(box, "donated", "update_outside", flags=["--on-nonfinite", "skip"])
+    unchecked = [x for x in box.alerts() if x["reason"] == "unchecked"]
+    assert [(x["run"], x["step"]) for x in unchecked] == [("update_outside", 0)]
+    assert "bad updates are no longer stopped" in unchecked[0]["message"]
+    states = {x["run"]: x["state"] for x in box.alerts() if x["reason"] == "nonfinite"}
+    assert states["donated"] == "resolved" != states["update_outside"]

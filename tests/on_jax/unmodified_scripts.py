@@ -1,0 +1,154 @@
+"""Training loops that place no watch. Each has one fault, at step 3.
+
+It runs those that its arguments name, and prints a digest of what each returns.
+"""
+
+import copy
+import functools
+import hashlib
+import sys
+
+import equinox as eqx
+import flax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from flax.training.train_state import TrainState
+
+from summaryd import SummaryWriter
+
+BATCHES = np.random.default_rng(0).uniform(1, 2, (5, 8, 4)).astype(np.float32)
+BATCHES[3, 2] = 0
+W = np.linspace(0.5, 1, 4, dtype=np.float32)
+
+
+def unit(x):
+    print("traced")
+    return x / x.sum(-1, keepdims=True)  # guilty
+
+
+def loss_of(w, x):
+    return jnp.square(unit(x * w)).mean()
+
+
+def descend(w, x):
+    loss, slope = jax.value_and_grad(loss_of)(w, x)
+    return w - 0.1 * slope, loss
+
+
+def loop(step, w=W, batches=BATCHES):
+    history = [jnp.array(w)]
+    for x in batches:
+        history.append(step(history[-1] + 0, x)[0])
+    return history
+
+
+def donated():
+    return loop(functools.partial(jax.jit, donate_argnums=0)(descend))
+
+
+def jitted_at_each_step():
+    def step(w, x):
+        return descend(w, x)
+
+    return loop(lambda w, x: jax.jit(step)(w, x))
+
+
+def method_that_also_evaluates():
+    class Trainer:
+        @functools.partial(jax.jit, static_argnames=("self", "train"))
+        def run(self, w, x, train):
+            return descend(w, x) if train else (w, loss_of(w, x))
+
+    trainer = Trainer()
+    return loop(lambda w, x: trainer.run(trainer.run(w, x + 1, train=False)[0], x, train=True))
+
+
+def resumed_and_only_state():
+    @jax.jit
+    def step(state, x):
+        return state.apply_gradients(grads={"w": jax.grad(loss_of)(state.params["w"], x)})
+
+    state = TrainState.create(apply_fn=None, params={"w": W}, tx=optax.adam(0.1)).replace(step=100)
+    return [(state := step(state, x)).params for x in BATCHES]
+
+
+def update_outside():
+    slope_of, update = jax.jit(jax.grad(loss_of)), jax.jit(lambda w, slope: w - 0.1 * slope)
+    return loop(lambda w, x: [update(w, slope_of(w, x))])
+
+
+def grad_of_jit():
+    slope_of = jax.grad(jax.jit(lambda w, x: loss_of(w, x)))
+    return loop(lambda w, x: [w - 0.1 * slope_of(w, x)])
+
+
+def two_steps():
+    first, second = jax.jit(lambda w, x: descend(w, x + 1)), jax.jit(lambda w, x: descend(w, x))
+    return loop(lambda w, x: second(first(w, x)[0], x))
+
+
+def scan_outside_jit():
+    def body(w, x):
+        return descend(w, x)
+
+    return loop(lambda w, x: jax.lax.scan(body, w, xs=x), batches=BATCHES.reshape(5, 2, 4, 4))
+
+
+def vmap_of_jit():
+    step = jax.vmap(jax.jit(lambda w, x: descend(w, x)), (0, None))
+    return loop(step, np.stack([W, W + 1]))
+
+
+def pmap():
+    return loop(jax.pmap(lambda w, x: descend(w, x)), W[None], BATCHES[:, None])
+
+
+def with_nnx():
+    model = nnx.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer, x):
+        loss, grads = nnx.value_and_grad(lambda model: unit(model(x)).std())(model)
+        optimizer.update(*(model, grads)[flax.__version__.startswith("0.10.") :])
+        return loss
+
+    return list(map(nnx.cached_partial(step, model, optimizer), BATCHES))
+
+
+def with_equinox():
+    @eqx.filter_jit(donate="all")
+    def step(model, x):
+        loss, grads = eqx.filter_value_and_grad(lambda m: unit(jax.vmap(m)(x)).std())(model)
+        return eqx.apply_updates(model, jax.tree.map(lambda g: -0.01 * g, grads)), loss
+
+    model, losses = eqx.nn.Linear(4, 4, use_bias=False, key=jax.random.key(0)), []
+    for x in BATCHES:
+        model, loss = step(model, jnp.array(x))
+        losses.append(loss)
+    return losses
+
+
+def watched_by_hand():
+    import summaryd.jax
+
+    inner = jax.jit(lambda w, x: descend(w, x))
+    return loop(summaryd.jax.watch(functools.partial(inner)))
+
+
+def attributes():
+    step = jax.jit(descend)
+    assert isinstance(step, jax.stages.Wrapped) and step.__wrapped__ is descend
+    assert step.__name__ == "descend" and "summaryd" not in repr(step)
+    assert copy.deepcopy(step).lower
+    exported = jax.export.export(step)(W, BATCHES[0])
+    return [step.lower(W, BATCHES[0]).compile()(W, BATCHES[0]), exported.call(W, BATCHES[0])]
+
+
+for name in sys.argv[1:]:
+    with SummaryWriter(name):
+        leaves = jax.tree.leaves(globals()[name]())
+    print(name, hashlib.sha1(b"".join(np.asarray(x).tobytes() for x in leaves)).hexdigest())
