@@ -1,5 +1,6 @@
 """`summaryd run --watch` on JAX."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -19,10 +20,10 @@ def run(box, *arguments, flags=()):
 
 
 def test_it_finds_the_step_and_changes_nothing(box):
-    names = [*FAULTY, "attributes"]
-    alone = Child(box, [sys.executable, SCRIPTS, *names])
+    names = ["attributes", *FAULTY]
+    alone = Child(box, [sys.executable, SCRIPTS, *names[:-1]])  # The last has a watch of its own.
     watched = run(box, *names)
-    assert watched.stdout == alone.finish().stdout
+    assert watched.stdout.splitlines()[:-2] == alone.finish().stdout.splitlines()
     assert watched.stderr.count("summaryd: watching the JAX function") == len(FAULTY) - 1
     found = [
         (x["run"], x["step"], x["first"]["phase"], x["first"]["op"], x["first"]["source"])
@@ -35,9 +36,8 @@ def test_it_finds_the_step_and_changes_nothing(box):
 
 
 def test_skip_guards_a_step_or_says_that_it_cannot(box):
-    run(box, "donated", "update_outside", flags=["--on-nonfinite", "skip"])
+    done = run(box, "donated", "update_outside", flags=["--on-nonfinite", "skip"])
+    assert re.findall(r"is finite: (\w+)", done.stdout) == ["True", "False"]
     unchecked = [x for x in box.alerts() if x["reason"] == "unchecked"]
     assert [(x["run"], x["step"]) for x in unchecked] == [("update_outside", 0)]
     assert "bad updates are no longer stopped" in unchecked[0]["message"]
-    states = {x["run"]: x["state"] for x in box.alerts() if x["reason"] == "nonfinite"}
-    assert states["donated"] == "resolved" != states["update_outside"]

@@ -151,4 +151,5 @@ def attributes():
 for name in sys.argv[1:]:
     with SummaryWriter(name):
         leaves = jax.tree.leaves(globals()[name]())
-    print(name, hashlib.sha1(b"".join(np.asarray(x).tobytes() for x in leaves)).hexdigest())
+    digest = hashlib.sha1(b"".join(np.asarray(x).tobytes() for x in leaves)).hexdigest()
+    print(name, digest, "is finite:", np.isfinite(leaves[-1]).all())

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from summaryd import _native
-from summaryd._watch.checks import NAN, NEG_INF, POS_INF, Site
+from summaryd._watch.checks import NAN, NEG_INF, POS_INF, Phase, Site
 from summaryd._watch.origins import Origin, Origins, Place
 
 _TESTS: dict[int, Any] = {NAN: np.isnan, POS_INF: np.isposinf, NEG_INF: np.isneginf}
@@ -41,6 +41,19 @@ class ArrayOrigins(Origins):
     def inherit(self, array: Any, origin: Origin) -> None:
         """For a copy that no followed op made."""
         self._written[self.storage_of(array)] = dict.fromkeys(_TESTS, origin)
+
+    def pass_on(self, results: Sequence[Any], sources: Sequence[Any]) -> None:
+        """For parts of the sources, or for arrays that are put together from them."""
+        self.follow(
+            results, list(filter(is_inexact, sources)), False, Place(None, Phase.LOSS, "scan")
+        )
+
+    def repeat(self, array: Any, earlier: Any) -> None:
+        """The array's bad values have the origins of another's."""
+        origins = self._written.get(self.storage_of(earlier))
+        self.forget(array)
+        if origins:
+            self._written[self.storage_of(array)] = origins.copy()
 
     def made_by_an_op(self, array: Any) -> list[Origin]:
         return list(self._written.get(self.storage_of(array), {}).values())

@@ -110,7 +110,9 @@ class Runner:
     @guarded(EVERYTHING)
     def wrap(self, function: Callable[..., Any]) -> calls.Function:
         run: Any = self.guard.run
-        return calls.Function(function, self.cap, functools.partial(run, EVERYTHING, sums.with_sums))
+        return calls.Function(
+            function, self.cap, functools.partial(run, EVERYTHING, sums.with_sums)
+        )
 
     @patches.unseen
     def run(self, function: Any, alone: Callable[..., Any], args: Any, kwargs: Any) -> Any:

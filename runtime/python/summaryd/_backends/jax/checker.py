@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from summaryd import _native
-from summaryd._backends.jax import sums
+from summaryd._backends.jax import inputs, sums
 from summaryd._backends.jax.calls import Call
 from summaryd._backends.jax.plans import Planner
 from summaryd._watch import backend
@@ -37,10 +37,14 @@ class Checker(backend.Checker):
         batch = {name: x for name, x in arrays if not sums.is_deleted(x)}
         call.evidence.batches = [Batch(batch, {})] if batch else []
         if bad:
-            entries = (
+            entries = [
                 (self._sites.get(name, Subject.INPUT), Phase.INPUT, x) for name, x in batch.items()
-            )
-            sums.add_bad(call, entries, call.first_order)
+            ]
+            for check in sums.add_bad(call, entries, call.first_order):
+                check.is_data, check.sample = inputs.describe(call, check.site.name)
+            weights = (i for i in plan.weights if i not in call.bad_at_start)
+            entries = [(plan.weights[i], Phase.UPDATE, call.old[i]) for i in weights]
+            sums.add_bad(call, (x for x in entries if not sums.is_deleted(x[2])), call.first_order)
 
     def count_histograms(self, call: Call) -> None:
         for index, site in call.plan.sites.items():

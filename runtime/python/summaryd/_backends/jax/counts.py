@@ -30,7 +30,7 @@ def count_in(call: Call) -> int:
 def _candidates(call: Call) -> Iterator[Any]:
     """The likeliest first. A script that places its own watch can set `next_step` instead."""
     if not call.function.is_found:
-        steps = (getattr(state, "step", None) for state in call.arguments)
+        steps: Iterator[Any] = (getattr(state, "step", None) for state in call.arguments)
         yield from (step for step in steps if sums.is_array(step) and not step.ndim)
         return
     leaves = dict(zip(call.input_names(), call.old, strict=True))

@@ -6,16 +6,26 @@ the names and parameters of primitives.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from traceback import walk_stack
+from types import FrameType
+from typing import Any, NamedTuple
 
 import jax
 from jax._src import core as private_core
+from jax._src import source_info_util
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
+
+from summaryd._watch.backend import NotSeen
 
 # Opens a scope's name, to say that the rest is a module's whole path.
 PATH = "summaryd:"
+RULE = "summaryd-rule:"  # The same for the scope of a custom derivative, with its number.
 # For each primitive that only calls a jaxpr, the parameter that holds it.
 CALLS = {
     "jit": "jaxpr",
@@ -41,6 +51,10 @@ ELEMENTWISE = STEEP | frozenset(
     """.split()  # noqa: SIM905
 )
 _JITTED = type(jax.jit(lambda: None))
+_MACHINERY = re.compile(
+    r"-packages/(jax/(?!_src/(nn|numpy|scipy)/)|equinox/_|flax/(core/|linen/module|nnx/transforms))"
+)
+_traces = itertools.count()
 _OF_JAX = ("checkpoint", "rematted_computation", "while", "body", "cond")
 
 
@@ -59,7 +73,7 @@ def has_transform(stack: Sequence[Any], name: str) -> bool:
 
 def module_in(stack: Sequence[Any], own_scopes_only: bool) -> str | None:
     """Flax linen opens a scope for each module, and one such as `Model.encode` for a method."""
-    names = [x.name for x in stack if type(x).__name__ == "Scope"]
+    names = [x.name for x in stack if type(x).__name__ == "Scope" and not x.name.startswith(RULE)]
     paths = [name.removeprefix(PATH) for name in names if name.startswith(PATH)]
     if paths or own_scopes_only:
         return paths[-1] if paths else None
@@ -72,11 +86,50 @@ def module_in(stack: Sequence[Any], own_scopes_only: bool) -> str | None:
     return "/".join(modules[1:] or modules) or None
 
 
-def lines_of(eqn: Any) -> Iterator[tuple[str, int]]:
+class Frame(NamedTuple):
+    path: str
+    line: int
+    function: str
+    offset: int  # In the function's bytecode. It tells the calls on one line apart.
+
+
+def _frame(code: Any, line: int, offset: int) -> Frame:
+    return Frame(code.co_filename, line, code.co_name, offset)
+
+
+def frames_of(eqn: Any) -> list[Frame]:
+    """From the innermost outwards."""
     traceback = eqn.source_info.traceback
-    return (
-        ((frame.file_name, frame.line_num) for frame in traceback.frames) if traceback else iter(())
-    )
+    if not traceback:
+        return []
+    calls = zip(*traceback.raw_frames(), strict=True)
+    return [_frame(code, traceback.code_addr2line(code, at), at) for code, at in calls]
+
+
+def is_worth_showing(frame: Frame) -> bool:
+    """Not a frame of the machinery that traces a function or runs a module."""
+    return not _MACHINERY.search(frame.path)
+
+
+def frames_from(innermost: FrameType) -> list[Frame]:
+    return [_frame(x.f_code, line, x.f_lasti) for x, line in walk_stack(innermost)]
+
+
+@contextlib.contextmanager
+def with_own_lines() -> Iterator[None]:
+    """New equations get the stack that makes them, not that of the one which is transformed."""
+    state = source_info_util._source_info_context
+    before = state.context
+    try:
+        state.context = source_info_util.new_source_info().replace(name_stack=before.name_stack)
+        yield
+    finally:
+        state.context = before
+
+
+def tracing_anew() -> Any:
+    """In this context no jitted function has been traced yet, and the job's traces are kept."""
+    return set_xla_metadata(summaryd_trace=str(next(_traces)))
 
 
 def scan_counts(eqn: Any) -> tuple[int, int]:
@@ -98,10 +151,24 @@ def has_backward(jaxpr: Any) -> bool:
 
 
 def holds_backward(eqn: Any) -> bool:
-    inner = (
-        x for x in jax.tree.leaves(eqn.params) if isinstance(x, (core.Jaxpr, core.ClosedJaxpr))
-    )
-    return is_backward(eqn) or any(map(has_backward, inner))
+    return is_backward(eqn) or any(map(has_backward, jaxprs_in(eqn)))
+
+
+def has_one_backward(jaxpr: Any) -> bool:
+    """Whether the backward pass is in no loop or map, which would give the batch another axis."""
+
+    def holds_it(eqn: Any) -> bool:
+        outermost = [x for x in stack_of(eqn) if type(x).__name__ == "Transform"][:1]
+        if has_transform(outermost, "vmap"):
+            return False
+        is_call = eqn.primitive.name in CALLS
+        return is_backward(eqn) or (is_call and has_one_backward(body_of(eqn)))
+
+    return any(map(holds_it, opened(jaxpr)[0].eqns))
+
+
+def jaxprs_in(eqn: Any) -> list[Any]:
+    return [x for x in jax.tree.leaves(eqn.params) if isinstance(x, (core.Jaxpr, core.ClosedJaxpr))]
 
 
 def is_backward(eqn: Any) -> bool:
@@ -140,6 +207,13 @@ def rewritten(value: Any, change: Callable[[Any], Any]) -> Any:
     eqns = [with_inner(eqn) for eqn in map(change, jaxpr.eqns) if eqn is not None]
     changed = jaxpr.replace(eqns=eqns)
     return changed if jaxpr is value else core.ClosedJaxpr(changed, value.consts)
+
+
+def without_output(eqn: Any) -> Any:
+    """Returns None for a print or a tap, which must not show their values a second time."""
+    if eqn.primitive.name == "io_callback":
+        raise NotSeen("the step has an io_callback, which must not run twice")
+    return None if eqn.effects and not eqn.outvars else eqn
 
 
 def without_variance(eqn: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,8 +11,9 @@ import jax
 import numpy as np
 
 from summaryd import _native
-from summaryd._backends.jax import calls, carries, internals, modules, pairs, sums
+from summaryd._backends.jax import calls, carries, internals, modules, pairs, stages, sums
 from summaryd._backends.jax.flow import Flows, Pass
+from summaryd._backends.jax.stages import Stage
 from summaryd._process import guard
 from summaryd._process.errors import Refused
 from summaryd._watch.backend import STOPPING
@@ -42,7 +44,11 @@ class Plan:
         self.sums = sums.Sums(places, [call.new[i] for i in self.floats])
         # The arguments that are state, with their sites, and the other arrays.
         self.state = {old: self.sites[i] for i, old in layout.old.items() if i in self.sites}
-        self.batch = sorted(set(call.array_indexes()) - set(layout.old.values()))
+        # The weights of a step that leaves their update to the job.
+        self.weights = {i: sites.get(self.input_names[i], Subject.WEIGHT) for i in layout.weights}
+        self.state |= self.weights
+        self.batch = sorted(set(call.array_indexes()) - {*layout.old.values(), *self.weights})
+        self.has_one_batch = layout.has_one_batch
         losses = (n for n, i in enumerate(self.floats) if roles[i][1] is Subject.LOSS)
         self.loss = next((n for n in losses if not call.new[self.floats[n]].ndim), None)
 
@@ -155,13 +161,18 @@ class _Layout:
         self.restored: dict[int, int] = {}
         self.loose: list[int] = []
         self._passes: Sequence[Pass] = ()  # For each output, once the flow is known.
+        self._stages: Sequence[Stage] = ()  # The same.
+        self.weights: list[int] = []  # The arguments of which the step returns only the gradients.
+        self.has_one_batch = False  # The first axis of an input counts samples.
         self.is_provisional, self.untraceable = True, ""
 
     def follow_flow(self, mode: str, carried: Mapping[int, int]) -> None:
-        flows = self._trace()
-        if flows is None:
+        traced = self._trace()
+        if traced is None:
             self._do_without_flow(mode)
             return
+        flows, self._stages = Flows(*traced), stages.of_outputs(traced[0])
+        self.has_one_batch = internals.has_one_backward(traced[0])
         pairing = pairs.Pairing(self._inputs, self._outputs, flows, self.variables)
         unpaired = dict(pairing.unpaired())
         if mode != "alert":
@@ -176,6 +187,13 @@ class _Layout:
         guessed |= {
             o: self.old[o] if self.old.get(o) in x else x[0] for o, x in pairing.ambiguous.items()
         }
+        replaced = {*guessed.values(), *pairing.old.values()}
+        self.weights = [
+            i
+            for o, i in self.old.items()
+            if self._stages[o] is Stage.GRADIENT and i not in replaced
+            if sums.is_float(self._call.old[i])
+        ]
         self.restored = {o: i for o, i in pairing.old.items() if o not in keys}
         self.old, self._passes = guessed | pairing.old, passes
         self.loose, added = pairing.loose(), pairing.completed_by(carried)
@@ -185,8 +203,8 @@ class _Layout:
         losses = self._losses_among([o for o in floats if o not in self.old])
         self.old |= {o: i for o, i in added.items() if o not in losses}
 
-    def _trace(self) -> Flows | None:
-        """Returns None for a function with code that needs concrete values."""
+    def _trace(self) -> tuple[Any, list[int]] | None:
+        """Returns the jaxpr and its arguments' indexes, or None if it needs concrete values."""
         call, function = self._call, self._call.function
         # A Python number may be state, such as a count. It may also be static, as in Equinox.
         attempts = [
@@ -208,7 +226,7 @@ class _Layout:
                 self.untraceable = f"{type(error).__name__}: {error}".partition("\n")[0]
             else:
                 self.untraceable = ""
-                return Flows(jaxpr, indexes)
+                return jaxpr, indexes
         return None
 
     def _do_without_flow(self, mode: str) -> None:
@@ -285,25 +303,29 @@ class _Layout:
             i for i in outputs if leading == {shapes[i]}
         ]
         if self._passes:
-            scalars.sort(key=self._passes.__getitem__)
+            scalars.sort(key=lambda i: (self._passes[i], self._stages[i] is not Stage.LOSS))
+            # A loop of updates stacks its losses.
+            stacked = (i for i in outputs if self._stages[i] is Stage.LOSS and self._passes[i])
+            if not any(self._stages[i] is Stage.LOSS for i in scalars):
+                scalars = sorted(stacked, key=lambda i: math.prod(shapes[i])) or scalars
         elif len(scalars) > 1 and not self.is_provisional:
             return {}  # To take a metric for the loss would report damage where there is none.
         return dict.fromkeys(scalars[:1], "loss")
 
     def _role_of_state(self, output: int) -> tuple[str, Subject, Phase]:
         name = self.input_names[self.old[output]]
-        if any(self._passes) and self._passes[output] is Pass.FORWARD:
+        if any(self._passes) and not self._stages[output].is_of_update:
             return name, Subject.BUFFER, Phase.FORWARD
         return name, Subject.STATE if OF_OPTIMIZER.search(name) else Subject.WEIGHT, Phase.UPDATE
 
     def _role_of_other(self, output: int) -> tuple[Subject, Phase]:
-        if not self._passes or self._passes[output] is Pass.FORWARD:
+        if not self._passes or not self._stages[output].is_of_update:
             return Subject.OUTPUT, Phase.LOSS
         if not self._outputs.shapes[
             output
         ]:  # Such as a norm of gradients, which a scaler may discard.
             return Subject.FLOW, Phase.BACKWARD
-        if self._passes[output] is Pass.BACKWARD:
+        if self._stages[output] is Stage.GRADIENT:
             return Subject.GRADIENT, Phase.BACKWARD
         return Subject.WEIGHT, Phase.UPDATE
 

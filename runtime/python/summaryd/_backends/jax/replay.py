@@ -11,14 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from summaryd._backends.jax import internals, modules, shards, sums
+from summaryd._backends.jax import inputs, internals, modules, rules, shards, stages, sums
 from summaryd._backends.jax.calls import Call
+from summaryd._backends.jax.internals import Frame
+from summaryd._backends.jax.loops import Iteration, Loops
+from summaryd._backends.jax.stages import Stage
 from summaryd._process import frames
 from summaryd._watch.array_origins import ArrayOrigins
 from summaryd._watch.backend import Finder, NotSeen, Question
-from summaryd._watch.checks import Phase, Site, Sites, Subject
+from summaryd._watch.checks import STATE, Phase, Site, Sites, Subject
 from summaryd._watch.examine import Deadline
-from summaryd._watch.origins import ForwardOp, Origin, Place, likeliest, made_at
+from summaryd._watch.origins import ForwardOp, Origin, Place, made_at
 from summaryd._watch.quiet import quietly
 
 
@@ -26,8 +29,11 @@ class _Context(NamedTuple):
     """What the equations of a jaxpr inherit from the equation that holds it."""
 
     stack: tuple[Any, ...] = ()
-    source: tuple[str, int] | None = None
+    source: Frame | None = None
+    frames: tuple[Frame, ...] = ()  # From the innermost outwards.
+    iterations: tuple[Iteration, ...] = ()  # From the outermost inwards.
     for_backward: Sequence[bool] = ()  # For each output: only the backward pass needs it.
+    stages: Sequence[Stage] = ()  # Of each operand.
 
 
 class Replayer(Finder):
@@ -47,7 +53,7 @@ class Replayer(Finder):
             plan.state.get(i) or self._sites.get(plan.input_names[i], Subject.INPUT)
             for i in indexes
         ]
-        suspects = {i: plan.sites[i].subject for i in call.bad_outputs}
+        suspects = {i: plan.sites[i] for i in call.bad_outputs}
         # The job's Python code runs again only if its modules must be heard to be named.
         function = (
             call.function.uncompiled()
@@ -56,7 +62,12 @@ class Replayer(Finder):
         )
         with modules.hearing_calls(modules.in_scope), quietly():
             arrays = [call.old[i] for i in indexes]
-            return find_origin(call.as_pure(function, indexes), arrays, sites, question, suspects)
+            origin = find_origin(call.as_pure(function, indexes), arrays, sites, question, suspects)
+        if origin and not origin.place.op:
+            # What is no argument is a number in the step's code, or an array in its closure.
+            origin.site = origin.site or self._sites.get("constant", Subject.INPUT)
+            origin.is_data, origin.sample = inputs.describe(call, origin.site.name)
+        return origin
 
 
 def find_origin(
@@ -64,7 +75,7 @@ def find_origin(
     arrays: Sequence[Any],
     sites: Sequence[Site | None],
     question: Question,
-    suspects: Mapping[int, Subject],
+    suspects: Mapping[int, Site],
     own_scopes_only: bool = False,
 ) -> Origin | None:
     """`sites` names the arrays. `suspects` has the outputs that may be blamed, by their index."""
@@ -73,42 +84,86 @@ def find_origin(
     jaxpr = jax.make_jaxpr(step)(list(arrays))
     if internals.uses_refs(jaxpr):
         raise NotSeen("the step uses a jax.Ref, whose old value is gone")
-    replay = _Replay(internals.has_backward(jaxpr), own_scopes_only)
-    given = [jnp.asarray(x) for x in arrays]
-    for array, site in zip(given, sites, strict=True):
-        if site is not None:
-            replay.origins.name(array, site)
-    # An op with no line of the user's, as in a library's layer, gets the line that called the step.
-    caller = frames.source_in(frames.lines_of(sys._getframe()), replay.never_a_source)
-    outputs = replay.run(jaxpr, given, _Context(source=caller))
-    place = Place(None, Phase.LOSS)
-    return question.first_origin(
-        lambda group: (
-            replay.origins.of(outputs[i], place)
-            for i, subject in suspects.items()
-            if subject in group
-        )
-    )
+
+    def search(jaxpr: Any, own_rules: rules.Rules) -> tuple[Origin | None, bool]:
+        replay = _Replay(internals.has_backward(jaxpr), own_scopes_only, own_rules)
+        return replay.search(jaxpr, arrays, sites, question, suspects)
+
+    own_rules = rules.Rules()
+    origin, may_be_in_rule = search(jaxpr, own_rules)
+    if may_be_in_rule:
+        jaxpr = own_rules.trace(step, list(arrays))
+        if own_rules.calls:
+            return search(jaxpr, own_rules)[0] or origin
+    return origin
 
 
 class _Replay:
-    def __init__(self, has_backward: bool, own_scopes_only: bool) -> None:
+    def __init__(self, has_backward: bool, own_scopes_only: bool, own_rules: rules.Rules) -> None:
         self.origins = ArrayOrigins()
-        self._own_scopes_only, self._deadline = own_scopes_only, Deadline()
-        # The phase of what is not differentiated.
-        self._outside = Phase.INPUT if has_backward else Phase.LOSS
+        self._has_backward, self._own_scopes_only = has_backward, own_scopes_only
+        self._rules, self._deadline = own_rules, Deadline()
+        self._loops = Loops(self.origins, self._deadline)
         libraries = ("jax", "flax", "equinox", "optax", "keras")
-        self.never_a_source = frames.folders_of(
+        self._never_a_source = frames.folders_of(
             *(sys.modules[x] for x in libraries if x in sys.modules)
         )
-        # By module and line: the op to blame for a bad derivative.
+        # By module and call: the op to blame for a bad derivative.
         self._forward: dict[tuple[Any, ...], ForwardOp] = {}
-        self._compiled: dict[Any, Any] = {}
+        self._births: dict[int, _Context] = {}  # Where each value was made, by `Origin.serial`.
+        self._orphans: set[Origin] = set()  # Made by the derivative of no op that was seen.
+        # The values of ops such as a schedule's, which are the update's if it reads them first.
+        self._unplaced: set[Origin] = set()
+
+    def search(
+        self,
+        jaxpr: Any,
+        arrays: Sequence[Any],
+        sites: Sequence[Site | None],
+        question: Question,
+        suspects: Mapping[int, Site],
+    ) -> tuple[Origin | None, bool]:
+        """Also returns whether the op may be inside a custom derivative."""
+        given = [jnp.asarray(x) for x in arrays]
+        for array, site in zip(given, sites, strict=True):
+            if site is not None:
+                self.origins.name(array, site)
+        # An op with no line of the user's, as in a library's layer, gets that of the step's call.
+        callers = tuple(internals.frames_from(sys._getframe()))
+        outputs = self.run(jaxpr, given, _Context((), self._source_in(callers), callers))
+        found = {i: self.origins.of(outputs[i], Place(None, Phase.LOSS)) for i in suspects}
+        origin = question.first_origin(
+            lambda group: (found[i] for i, site in suspects.items() if site.subject in group)
+        )
+        if origin is None or (birth := self._births.get(origin.serial)) is None:
+            return origin, False
+        origin.place = origin.place._replace(stack=_stack_at(birth))
+        if not origin.place.op:
+            return origin, False
+        subjects = {site.subject for site in suspects.values()}
+        is_only_damage = subjects.isdisjoint((Subject.LOSS, Subject.WEIGHT, Subject.GRADIENT))
+        if origin.place.phase is Phase.UPDATE or is_only_damage:
+            # The op goes by the name of the state that it wrote, not of one that went bad later.
+            state = [i for i, x in suspects.items() if x.subject in STATE and found[i] is origin]
+            state.sort(
+                key=lambda i: (
+                    not self._loops.was_hit_first(outputs[i], origin),
+                    outputs[i].shape != origin.shape,
+                    STATE.index(suspects[i].subject),
+                )
+            )
+            origin.site = suspects[state[0]] if state else None
+        return origin, origin in self._orphans or rules.may_be_in_rule(birth.frames)
+
+    def _source_in(self, own: Sequence[Frame]) -> Frame | None:
+        source = frames.source_in((x[:2] for x in own), self._never_a_source)
+        return next((x for x in own if x[:2] == source), None)
 
     def run(self, closed: Any, args: Sequence[Any], context: _Context) -> list[Any]:
         jaxpr, constants = internals.opened(closed)
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
         is_slope = _slopes_in(jaxpr, context.for_backward or [False] * len(jaxpr.outvars))
+        known_stages = dict(zip(jaxpr.invars, context.stages, strict=False))
         users = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
         last_use = {x: i for i, used in enumerate(users) for x in used if isinstance(x, core.Var)}
 
@@ -121,15 +176,20 @@ class _Replay:
 
         for index, eqn in enumerate(jaxpr.eqns):
             self._deadline.check()
-            source = frames.source_in(internals.lines_of(eqn), self.never_a_source)
-            if context.source and (source is None or frames.is_library(source[0])):
+            own_frames = self._rules.frames_of(eqn)
+            source = self._source_in(own_frames)
+            if context.source and (source is None or frames.is_library(source.path)):
                 source = context.source  # A library's own jit was traced for some other caller.
             is_derivative = _gives_slopes(eqn, is_slope)
             inner = _Context(
                 context.stack + internals.stack_of(eqn),
                 source,
+                (*own_frames, *context.frames),
+                context.iterations,
                 [is_slope.get(x, is_derivative) for x in eqn.outvars],
+                stages.of_atoms(eqn.invars, known_stages),
             )
+            known_stages.update(zip(eqn.outvars, stages.of_results(eqn, inner.stages), strict=True))
             results = self._evaluate(jaxpr, eqn, list(map(read, eqn.invars)), inner)
             values.update(zip(eqn.outvars, results, strict=True))
             for atom in eqn.invars:
@@ -142,15 +202,11 @@ class _Replay:
         if name in internals.CALLS:
             return self.run(params[internals.CALLS[name]], args, context)
         if name == "cond":
-            branches = params["branches"]
-            return self.run(
-                branches[min(max(int(args[0]), 0), len(branches) - 1)], args[1:], context
-            )
-        if name == "scan":
-            return self._scan(eqn, args, context)
-        if name == "while":
-            return self._while(eqn, args, context)
-        if _without_output(eqn) is None:
+            branch = params["branches"][min(max(int(args[0]), 0), len(params["branches"]) - 1)]
+            return self.run(branch, args[1:], context._replace(stages=context.stages[1:]))
+        if name in ("scan", "while"):
+            return self._loop(eqn, args, context)
+        if internals.without_output(eqn) is None:
             return []
         if name == "xla_pmap":
             raise NotSeen("this release of JAX has a pmap that cannot be taken apart")
@@ -159,12 +215,12 @@ class _Replay:
         }
         alone = jaxpr.replace(constvars=list(variables), invars=[], eqns=[eqn], outvars=eqn.outvars)
         if eqn.effects:
-            alone = internals.rewritten(alone, _without_output)
+            alone = internals.rewritten(alone, internals.without_output)
         results: list[Any] = jax.core.eval_jaxpr(alone, list(variables.values()))
         if name == "shard_map":
             self._follow_shards(eqn, args, results, context)
         else:
-            self._follow(name, args, results, context)
+            self._follow(eqn, args, results, context)
         return results
 
     def _follow_shards(
@@ -172,88 +228,96 @@ class _Replay:
     ) -> None:
         body, parts = shards.unsharded(eqn, args)
         for part, whole in zip(parts, args, strict=True):
-            self._copy_origins([part], [whole])
+            self.origins.pass_on([part], [whole])
         for whole, part in zip(results, self.run(body, parts, context), strict=True):
-            self._copy_origins([whole], [part])
+            self.origins.pass_on([whole], [part])
 
-    def _follow(self, op: str, args: list[Any], results: list[Any], context: _Context) -> None:
+    def _loop(self, eqn: Any, args: list[Any], context: _Context) -> Sequence[Any]:
+        is_scan = eqn.primitive.name == "scan"
+        inner = context._replace(
+            stages=context.stages[0 if is_scan else internals.while_counts(eqn)[0] :]
+        )
+
+        def take_apart(body: Any, args: list[Any], index: int) -> list[Any]:
+            iteration = Iteration(eqn.primitive.name, index, context.source)
+            return self.run(body, args, inner._replace(iterations=(*inner.iterations, iteration)))
+
+        if not is_scan:
+            return self._loops.run_while(eqn, args, take_apart)
+        is_plain = not internals.has_transform(context.stack, "jvp")
+        results = stages.of_results(eqn, context.stages) if is_plain else ()
+        updated = [i for i, stage in enumerate(results) if stage is Stage.UPDATED]
+        return self._loops.run_scan(eqn, args, take_apart, updated)
+
+    def _place_of(self, eqn: Any, context: _Context) -> Place:
+        """As if the op were no derivative."""
         module = internals.module_in(context.stack, self._own_scopes_only)
-        is_backward = internals.has_transform(context.stack, "transpose")
-        if is_backward:
-            self._outside = Phase.UPDATE
-        differentiated = internals.has_transform(context.stack, "jvp")
-        if self._outside is Phase.UPDATE and not differentiated:
-            module = None  # A scope here is the optimizer's.
-        phase = Phase.FORWARD if module else Phase.LOSS if differentiated else self._outside
-        place, key = Place(module, phase, op, context.source), (module, context.source)
+        stage = max(stages.of_results(eqn, context.stages), default=Stage.GIVEN)
+        if internals.has_transform(context.stack, "jvp") or not self._has_backward:
+            phase = Phase.FORWARD if module else Phase.LOSS
+        elif stage.is_of_update:
+            module, phase = None, Phase.UPDATE  # A scope here is the optimizer's.
+        elif Stage.LOSS in context.stages and not module:
+            phase = Phase.LOSS
+        else:  # Such as preprocessing, a rollout or an evaluation. It goes by its function's name.
+            own = (x.function for x in context.frames if not frames.is_library(x.path))
+            module = module or next((name for name in own if name.isidentifier()), "step")
+            phase = Phase.FORWARD
+        return Place(module, phase, eqn.primitive.name, context.source and context.source[:2])
+
+    def _follow(self, eqn: Any, args: list[Any], results: list[Any], context: _Context) -> None:
+        place = self._place_of(eqn, context)
+        op, key = place.op, (place.module, context.source)
         forward = self._forward.get(key) or ForwardOp(place)
-        is_derivative = is_backward or (bool(results) and all(context.for_backward))
+        is_backward = internals.has_transform(context.stack, "transpose")
+        is_for_backward = is_backward or (bool(results) and all(context.for_backward))
+        # The op of a custom derivative is the job's own, unless the rule differentiates it in turn.
+        in_rule = rules.after_rule(context.stack)
+        is_written_out = in_rule is not None and not internals.has_transform(in_rule, "jvp")
+        is_derivative = is_for_backward and not is_written_out
         if is_derivative:
             place = forward.place_of_derivative()
+        elif is_for_backward:
+            place = place._replace(phase=Phase.BACKWARD, is_explicit=True)
         operands, used = [x for x in args if sums.is_float(x)], []
         if op == "select_n" and self.origins.bad_stats(results[0]):
             chosen = np.asarray(args[0])
             used = [np.where(chosen == i, x, np.zeros((), x.dtype)) for i, x in enumerate(operands)]
         found = self.origins.follow(results, operands, op in internals.ELEMENTWISE, place, used)
         own = made_at(place, found, forward if is_derivative else None)
+        if own and is_derivative and key not in self._forward:
+            self._orphans.add(own)
+        for origin in found:
+            self._births.setdefault(origin.serial, context)
+            if not origin.place.op and not origin.place.source:  # A loop only handed it on.
+                origin.place = place._replace(op="")
+        self._place_by_reader(found, place, context)
         is_likelier = forward.place.op not in internals.STEEP or (
             op in internals.STEEP and not forward.origin
         )
-        if not is_derivative and (own or is_likelier):
+        if not is_for_backward and (own or is_likelier):
             self._forward[key] = ForwardOp(place, own)
 
-    def _iterate(self, body: Any, args: list[Any], context: _Context) -> Sequence[Any]:
-        """A loop may be long, so only an iteration in which a value is born is taken apart."""
-        if not body.effects:
-            if body not in self._compiled:  # Take the first apart, to learn the ops of each line.
-                self._compiled[body] = jax.jit(core.jaxpr_as_fun(body))
-                return self.run(body, args, context)
-            self._deadline.check()
-            results: list[Any] = self._compiled[body](*args)
-            parent = likeliest(x for arg in args for x in self.origins.made_by_an_op(arg))
-            bad = [x for x in results if self.origins.bad_stats(x)]
-            if not bad or (parent and parent.place.op and parent.stats.nan):
-                self._copy_origins(results, args)
-                return results
-        return self.run(body, args, context)
-
-    def _copy_origins(self, results: Sequence[Any], sources: Sequence[Any]) -> None:
-        floats = [x for x in sources if sums.is_float(x)]
-        self.origins.follow(results, floats, False, Place(None, Phase.LOSS, "scan"))
-
-    def _scan(self, eqn: Any, args: list[Any], context: _Context) -> list[Any]:
-        params = eqn.params
-        fixed, carried = internals.scan_counts(eqn)
-        carry, stacked = args[fixed : fixed + carried], args[fixed + carried :]
-        rows: dict[int, Sequence[Any]] = {}
-        for index in sorted(range(params["length"]), reverse=params["reverse"]):
-            slices = [jax.lax.dynamic_index_in_dim(x, index, keepdims=False) for x in stacked]
-            for part, whole in zip(slices, stacked, strict=True):
-                self._copy_origins([part], [whole])
-            results = self._iterate(params["jaxpr"], [*args[:fixed], *carry, *slices], context)
-            carry, rows[index] = list(results[:carried]), results[carried:]
-        for column, variable in enumerate(eqn.outvars[carried:]):
-            parts = [rows[index][column] for index in sorted(rows)]
-            carry.append(_stack(parts, variable.aval))
-            self._copy_origins(carry[-1:], parts)
-        return carry
-
-    def _while(self, eqn: Any, args: list[Any], context: _Context) -> Sequence[Any]:
-        params, (tested, fixed) = eqn.params, internals.while_counts(eqn)
-        carry: Sequence[Any] = args[fixed:]
-        test = params["cond_jaxpr"]
-        if test.out_avals[0].shape:
-            raise NotSeen("the step has a while_loop under vmap")
-        while self._iterate(test, [*args[:tested], *carry], context._replace(for_backward=()))[0]:
-            carry = self._iterate(params["body_jaxpr"], [*args[tested:fixed], *carry], context)
-        return carry
+    def _place_by_reader(self, found: list[Origin], reader: Place, context: _Context) -> None:
+        if reader.phase is Phase.UPDATE:
+            for origin in self._unplaced.intersection(found):
+                origin.place = origin.place._replace(module=None, phase=Phase.UPDATE)
+        if reader.phase is Phase.UPDATE or internals.has_transform(context.stack, "jvp"):
+            self._unplaced.difference_update(found)
+        else:
+            self._unplaced.update(origin for origin in found if origin.place is reader)
 
 
-def _stack(parts: list[Any], like: Any) -> Any:
-    """jnp.stack would compile a program with one operand for each part."""
-    if jnp.issubdtype(like.dtype, jax.dtypes.extended):
-        return jnp.stack(parts)
-    return jnp.asarray(np.array(parts, like.dtype).reshape(like.shape))
+def _stack_at(context: _Context) -> tuple[frames.Frame, ...]:
+    """The frame that runs a loop says which iteration it is."""
+    stack = list(frames.short_stack(x[:3] for x in context.frames if internals.is_worth_showing(x)))
+    for iteration in reversed(context.iterations):
+        if iteration.source:
+            path, line, function, _ = iteration.source
+            if (path, line, function) not in stack:
+                stack.insert(0, (path, line, function))
+            stack[stack.index((path, line, function))] = path, line, f"{function}, {iteration}"
+    return tuple(stack)
 
 
 def _slopes_in(jaxpr: Any, for_backward: Sequence[bool]) -> dict[Any, bool]:
@@ -279,11 +343,6 @@ def _slopes_in(jaxpr: Any, for_backward: Sequence[bool]) -> dict[Any, bool]:
 
 def _gives_slopes(eqn: Any, is_slope: dict[Any, bool]) -> bool:
     used = [is_slope[x] for x in eqn.outvars if x in is_slope]
+    if len(used) < len(eqn.outvars) and internals.jaxprs_in(eqn):
+        return False  # Under `grad`, nothing uses the loss that a jitted function returns.
     return bool(used) and all(used)
-
-
-def _without_output(eqn: Any) -> Any:
-    """Returns None for a print or a tap, which must not show their values a second time."""
-    if eqn.primitive.name == "io_callback":
-        raise NotSeen("the step has an io_callback, which must not run twice")
-    return None if eqn.effects and not eqn.outvars else eqn

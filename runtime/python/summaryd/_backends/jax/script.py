@@ -69,7 +69,8 @@ def _identity_of(jitted: Any) -> tuple[Any, int]:
     owner = getattr(jitted, "_summaryd_body", None) or internals.identity_of(jitted)
     key = id(getattr(jitted, "__code__", None))  # It tells `vmap(f)` from `grad(f)`.
     if inspect.ismethod(owner):
-        owner, key = owner.__self__, hash((key, id(owner.__func__)))
+        key = hash((key, id(owner.__func__)))
+        owner = owner.__self__
     return (owner, key) if type(owner).__weakrefoffset__ else (jitted, 0)
 
 

@@ -198,7 +198,8 @@ class JaxFit(Fit):
         names, site = {id(x): name for name, x in named_batch(data)}, self.watch.sites.get
         sites += [site(names.get(id(x), "x"), Subject.INPUT) for x in arrays[len(old) :]]
         bad = {check.site for check in step.bad_checks() if not check.at_start}
-        suspects = {0: Subject.LOSS} | {1 + i: x.subject for i, x in places.items() if x in bad}
+        suspects = {1 + i: x for i, x in places.items() if x in bad}
+        suspects[0] = Site("loss", Subject.LOSS, 0)  # Only the state lends its name to an op.
 
         def pure(arrays: list[Any]) -> list[Any]:
             logs, after, heard = self._with_losses(run, *structure.unflatten(arrays))

@@ -1,0 +1,190 @@
+"""The name, the phase and the line of a cause, in loops, rollouts and custom derivatives."""
+
+import linecache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import summaryd
+from support.training import incidents
+
+ONES = np.ones(3, np.float32)
+
+
+def first_after(box, writer, step, *args):
+    summaryd.jax.watch(jax.jit(step))(*args)
+    (incident,) = incidents(box, writer)
+    assert incident["severity"] == "critical"
+    return incident["first"]
+
+
+def place_of(first):
+    """The line is given by the comment at its end."""
+    path, _, line = first["source"].rpartition(":")
+    mark = linecache.getline(path, int(line)).rpartition("# ")[2].strip()
+    return first["name"], first["phase"], first["op"], mark
+
+
+def descend(params, x, rate=0.01):
+    loss, grads = jax.value_and_grad(lambda p: ((p["w"] + p["b"]).sum() * x).mean() ** 2)(params)
+    return jax.tree.map(lambda w, g: w - rate * g, params, grads), loss
+
+
+def start():
+    return {"b": jnp.zeros(2), "w": jnp.ones(2)}
+
+
+def simulate(state):
+    return state + 0.3 + 0.01 * jnp.arccos(state)  # simulator
+
+
+def run_with_rollout():
+    def iteration(carry, _):
+        params, state = carry
+        params, loss = descend(params, state := simulate(state))
+        return (params, state), loss
+
+    return jax.lax.scan(iteration, (start(), jnp.zeros(5)), None, 8)
+
+
+def run_that_acts_after_its_update():
+    def iteration(carry, _):
+        params, loss = descend(*carry)
+        return (params, simulate(carry[1] + 1e-3 * params["w"].sum())), loss
+
+    return jax.lax.scan(iteration, (start(), jnp.zeros(5)), None, 8)
+
+
+def run_that_returns_only_losses():
+    return run_with_rollout()[1]
+
+
+def run_with_a_harmless_nan_first():
+    def iteration(carry, _):
+        params, state, best = carry
+        params, loss = descend(params, state := simulate(state))
+        return (params, state, best + jnp.log(-1 - loss)), loss
+
+    return jax.lax.scan(iteration, (start(), jnp.zeros(5), 0.0), None, 8)
+
+
+def unrolled_run():
+    params, state = start(), jnp.zeros(5)
+    for _ in range(6):
+        params, loss = descend(params, state := simulate(state))
+    return params, loss
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        run_with_rollout,
+        run_that_acts_after_its_update,
+        run_that_returns_only_losses,
+        run_with_a_harmless_nan_first,
+        unrolled_run,
+    ],
+)
+def test_a_rollout_is_no_update(box, writer, run):
+    assert place_of(first_after(box, writer, run)) == ("simulate", "forward", "acos", "simulator")
+
+
+def test_an_update_in_a_long_loop_goes_by_the_weight_that_it_wrote(box, writer):
+    def iteration(params, index):
+        params, loss = descend(params, ONES)
+        return params | {"w": params["w"] + 0 * jnp.sqrt(params["w"] - 9 * (index == 2))}, loss  # w
+
+    def step(params):
+        return jax.lax.scan(iteration, params, jnp.arange(50_000))
+
+    first = first_after(box, writer, step, start())
+    assert place_of(first) == ("params/w", "update", "sqrt", "w")
+
+
+def test_a_schedule_is_part_of_the_update(box, writer):
+    def step(params, count):
+        rate = jnp.sqrt(1 - count / 10)  # schedule
+        return descend(params, ONES, rate)
+
+    assert place_of(first_after(box, writer, step, start(), 11))[1:] == (
+        "update",
+        "sqrt",
+        "schedule",
+    )
+
+
+@jax.custom_vjp
+def bad_backward(x):
+    return jnp.exp(x)
+
+
+def backward(x, gradient):
+    scale = jnp.log(x - 2)  # rule
+    return (gradient * scale,)
+
+
+bad_backward.defvjp(lambda x: (bad_backward(x), x), backward)
+
+
+@jax.custom_jvp
+def bad_slope(x):
+    return jnp.exp(x)
+
+
+@bad_slope.defjvp
+def slope(primals, tangents):
+    scale = jnp.log(primals[0] - 2)  # rule
+    return bad_slope(*primals), tangents[0] * scale
+
+
+@jax.custom_gradient
+def bad_gradient(x):
+    return jnp.exp(x), lambda gradient: gradient * jnp.log(x - 2)  # rule
+
+
+@jax.custom_vjp
+def bad_forward(x):
+    return jnp.log(x - 2)  # rule
+
+
+bad_forward.defvjp(lambda x: (bad_forward(x), None), lambda _, gradient: (gradient,))
+
+
+def in_scan(function):
+    return lambda x: jax.lax.map(function, x)
+
+
+@pytest.mark.parametrize(
+    ("function", "phase"),
+    [
+        (bad_backward, "backward"),
+        (jax.jit(bad_backward), "backward"),
+        (bad_slope, "backward"),
+        (in_scan(bad_slope), "backward"),
+        (bad_gradient, "backward"),
+        (jax.jit(bad_forward), "loss"),
+    ],
+)
+def test_the_op_inside_a_custom_derivative(box, writer, function, phase):
+    def step(w):
+        loss, gradient = jax.value_and_grad(lambda w: function(jnp.sqrt(w)).sum())(w)
+        return w - gradient, loss
+
+    first = first_after(box, writer, step, ONES)
+    assert place_of(first)[1:] == (phase, "log", "rule")
+    assert first["facts"].startswith("log of ") and "below 0" in first["facts"]
+
+
+def test_of_two_ops_on_a_line_the_one_with_the_bad_slope(box, writer):
+    slope_of = jax.grad(lambda w: jnp.exp(jnp.sqrt(w - 1)).sum())
+    assert first_after(box, writer, lambda w: w - slope_of(w), ONES)["op"] == "sqrt"
+
+
+def test_weights_that_are_updated_outside_the_step_are_no_input(box, writer):
+    watched = summaryd.jax.watch(jax.jit(jax.grad(lambda params: (params["w"] ** 2).sum())))
+    for value in (1, np.nan):
+        watched({"w": jnp.full(2, value, jnp.float32)})
+    (incident,) = incidents(box, writer)
+    assert 'weight "params/w"' in incident["message"] and "op" not in incident["first"]
