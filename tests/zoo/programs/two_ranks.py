@@ -31,13 +31,14 @@ def train(rank):
         optimizer.step()
     if rank == 0:
         _marks.result("weights", model.state_dict())
-        _marks.phase("trained")
 
 
 def run_rank(rank):
     torch.manual_seed(rank)
     dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
     train(rank)
+    if rank == 0:
+        _marks.phase("dropped on rank 0")
     dist.barrier()
     dist.destroy_process_group()
 
