@@ -48,20 +48,21 @@ def test_a_nan_that_a_later_layer_erases_is_a_warning(box, writer, mode):
     assert incidents(box, writer)[0]["first"].get("op") == ("Log" if mode == "ops" else None)
 
 
-@pytest.mark.parametrize("mode", [*MODES, "ops"])
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_job_raises_nothing_and_trains_to_the_same_result(box, writer, name, mode):
-    options = MODES.get(mode, MODES["eager"])
-    watched = build(name)
-    watched.fit([summaryd.keras.Callback(writer, ops=mode == "ops")], **options)
-    assert incidents(box, writer) == []
-    if name == "loss_scaler_skips":
-        assert watched.optimizer.iterations.numpy() < jobs.STEPS
     plain = build(name)
-    plain.fit([], **options)
-    for ours, theirs in zip(watched.model.get_weights(), plain.model.get_weights(), strict=True):
-        # XLA fuses differently once a tensor has a second reader.
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5 * (mode == "xla"))
+    plain.fit([], **MODES[mode])
+    for ops in (False, True) if mode == "eager" else (False,):  # With ops=True, any step is eager.
+        watched = build(name)
+        watched.fit([summaryd.keras.Callback(writer, ops=ops)], **MODES[mode])
+        assert incidents(box, writer) == []
+        if name == "loss_scaler_skips":
+            assert watched.optimizer.iterations.numpy() < jobs.STEPS
+        weights = zip(watched.model.get_weights(), plain.model.get_weights(), strict=True)
+        for ours, theirs in weights:
+            # XLA fuses differently once a tensor has a second reader.
+            np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5 * (mode == "xla"))
 
 
 @pytest.mark.parametrize("mode", MODES)
