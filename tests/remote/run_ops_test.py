@@ -68,6 +68,7 @@ HARMLESS = {
         print(a, b, c[~c.isnan()], d[:1], F.layer_norm(hits / counts, [2]).nan_to_num_())
     """,
     "a log of 0 as a mask": "(zeros + 1).tril().detach().requires_grad_().log().softmax(-1)",
+    "a sigmoid by hand": "print(1 / (1 + (x * 200).exp()))",
     "zero_infinity": "(loss := ctc(zero_infinity=True)).backward(); print(loss)",
     "a scaler": "train_scaled(torch.amp.GradScaler('cpu'))",
     "a scaler, fused": "train_scaled(torch.amp.GradScaler('cpu'), fused=True)",
@@ -95,6 +96,18 @@ HARMFUL = {
     "a gradient of torch.func": (
         "sqrt",
         "torch.func.vmap(torch.func.grad(torch.sqrt))(torch.zeros(3))  # guilty",
+    ),
+    "a norm that overflows": (
+        "pow",
+        "squares = (x.half() * 200).pow(2)  # guilty\nprint(x * squares.mean().rsqrt())",
+    ),
+    "in a loader's worker": (
+        "reciprocal",
+        """
+        def collate(rows):
+            return torch.utils.data.default_collate([1 / row for row in rows])  # guilty
+        list(torch.utils.data.DataLoader(counts, 2, num_workers=1, collate_fn=collate))
+        """,
     ),
     "no zero_infinity": ("_ctc_loss", "ctc().backward()"),
     "a log of 0 in a sum": (
@@ -238,6 +251,8 @@ def test_one_cause_is_one_incident_with_its_step_and_its_layer(box, flags):
         found = zip(place_of(incident), PLACES[name][1:], strict=True)
         assert all(wanted in (None, got) for got, wanted in found), (name, place_of(incident))
         assert incident["severity"] == "critical"
+        if name == "forward":
+            assert all(x in str(incident["first"]["stack"]) for x in ("train", "forward"))
         if "--watch" in flags and name in ("forward", "backward"):
             assert incident["evidence"], name
 

@@ -24,7 +24,7 @@ for folder in sys.argv[1:]:
         os._exit(0)  # It takes long to free the libraries.
     print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
 """
-# Two ranks, without the three imports of PyTorch that torchrun costs. It needs a network of its own.
+# Two ranks that share one import of PyTorch. They need a network of their own.
 _RANKS = """
 import multiprocessing, os, runpy, sys, torch._dynamo
 def run(rank):

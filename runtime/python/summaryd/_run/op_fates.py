@@ -27,6 +27,9 @@ from summaryd._watch.origins import Origin
 
 # A NaN from these means that a row is masked throughout, however the mask was made.
 _TAKES_A_MASK = re.compile("softmax|attention", re.IGNORECASE)
+_DIVIDES = re.compile("div|reciprocal|rsqrt", re.IGNORECASE)
+# To divide by the infinity of one of these gives the true limit, as in 1 / (1 + exp(x)).
+_HAS_A_LIMIT = re.compile("div|reciprocal|rsqrt|exp|cosh|log", re.IGNORECASE)
 _TESTS_VALUES = re.compile("^(is_?(nan|inf|finite)|ne|eq)$|non_finite_check", re.IGNORECASE)
 
 
@@ -51,6 +54,11 @@ class _Suspect:
     @property
     def may_be_mask(self) -> bool:
         return self.origin.intended and not self.made_in.is_backward
+
+    @property
+    def is_overflow(self) -> bool:
+        is_excused = self.is_scaled or self.made_in.is_backward or self.origin.intended
+        return not (is_excused or self.origin.stats.nan or _HAS_A_LIMIT.search(self.cause.place.op))
 
     @property
     def is_constant(self) -> bool:
@@ -148,6 +156,8 @@ class Fates:
                     is_masked = has_other_cause or (kinds == NEG_INF and result.stats.finite > 0)
                     self._hold(result.holder, held, result.is_by_product, is_masked)
                 passed.update(held)
+            if _DIVIDES.search(op):  # An overflowed norm leaves zeros, which are finite and wrong.
+                self._report(x for x in given if x.is_overflow and x not in passed)
             for suspect in given:
                 suspect.is_dropped |= makes_floats and suspect not in passed
                 # Every loss scaler, whoever wrote it, tests its gradients for an overflow.

@@ -101,8 +101,7 @@ class _Tracer(ops.GuardedTracer):
 
     def here(self, op: str) -> Place:
         frame = sys._getframe(1)
-        layer = self._job.layers.running(frame)
-        return Place(layer, Phase.FORWARD, op, ops.source_of(frame), None, _native.next_order())
+        return live.place_at(frame, self._job.layers.running(frame), Phase.FORWARD, op)
 
     def plan(self, func: Any, args: Any, kwargs: Any) -> modes.Plan:
         settings.note_found()
@@ -157,7 +156,14 @@ class _Tracer(ops.GuardedTracer):
             is_scaled=job.is_scaled and (in_backward or job.is_scaling),
         )
         fates.follow(op.name, [*operands, *cleaned], results, work, bool(floats), cleaned)
-        fates.update(_holder_of(x) for x, _, _ in bad if x.requires_grad and x.is_leaf)
+        fates.update(_holder_of(x) for x, _, _ in bad if _is_handed_on(x))
+
+
+def _is_handed_on(tensor: Tensor) -> bool:
+    """Whether it is a weight, or is for another process, as the batch of a loader's worker is."""
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
+    is_shared = is_plain and tensor.is_cpu and tensor.is_shared()  # type: ignore[no-untyped-call]
+    return is_shared or (tensor.requires_grad and tensor.is_leaf)
 
 
 def _holder_of(tensor: Tensor) -> Any:

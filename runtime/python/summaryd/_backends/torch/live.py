@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from summaryd import _native
@@ -13,18 +15,27 @@ from summaryd._backends.torch import internals, modes, ops, tensors
 from summaryd._backends.torch.layers import Layers
 from summaryd._backends.torch.model import Model
 from summaryd._backends.torch.step import TorchStep
+from summaryd._process import frames
 from summaryd._watch.backend import FINDING, Finder, Question
 from summaryd._watch.checks import STATE, Check, Phase, Site, Subject
 from summaryd._watch.origins import Origin, Place
 from summaryd._watch.watch import Watch
 
 _MAX_FLAGGED = 1_000_000
+_NEVER_SHOWN = frames.folders_of(torch)
 # Under `summaryd run --ops`, this knows what other threads and earlier steps have made.
 origin_in_job: Callable[[Tensor], Origin | None] | None = None
 
 
 def is_collective(op: Any) -> bool:
     return "c10d" in getattr(op, "namespace", "")
+
+
+def place_at(
+    frame: FrameType, module: str | None, phase: Phase, op: str, batch: int | None = None
+) -> Place:
+    stack = frames.short_stack(frames.frames_of(frame), _NEVER_SHOWN)
+    return Place(module, phase, op, ops.source_of(frame), batch, _native.next_order(), stack)
 
 
 class LiveFinder(ops.GuardedTracer, Finder):
@@ -66,9 +77,7 @@ class LiveFinder(ops.GuardedTracer, Finder):
         module, step = self._layers.running(), self._watch.step
         phase = Phase.FORWARD if module else step.phase
         batch = max(len(step.forward_ends) - (module is None), 0)
-        return Place(
-            module, phase, op, ops.source_of(sys._getframe(1)), batch, _native.next_order()
-        )
+        return place_at(sys._getframe(1), module, phase, op, batch)
 
     def _note_check(self, check: Check, tensor: Tensor) -> None:
         if check.site.subject is not Subject.INPUT and len(self._flagged) < _MAX_FLAGGED:
