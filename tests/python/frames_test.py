@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from summaryd._trainers.libraries import variables_of
+from summaryd._watch.variables import variables_of
 
 
 def read():

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import dis
-import itertools
-import sys
 import weakref
-from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from summaryd._process.guard import EVERYTHING, Guard
 from summaryd._watch.options import Options
+from summaryd._watch.variables import callers, variables_of
 from summaryd._writer import port
 from summaryd._writer.writer import SummaryWriter
-
-_OPTIMIZED = 1  # As in `inspect.CO_OPTIMIZED`.
-_UNSHARED = 3  # The references of the frame, of a variable, and of `getrefcount`'s argument.
 
 
 class Adapter:
@@ -80,42 +74,6 @@ class Watching:
 
 def _is_trainer(kind: type, packages: tuple[str, ...]) -> bool:
     return kind.__name__ == "Trainer" and kind.__module__.partition(".")[0] in packages
-
-
-def callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def variables_of(frame: FrameType) -> dict[str, Any]:
-    """A function's local variables, or a module's global ones. Empty if to read them is harmful.
-
-    Before Python 3.13, `f_locals` writes them into the very dict that `locals()` returns. If only
-    the frame has that dict, it is emptied, or it would keep alive what the function drops later.
-    """
-    code = frame.f_code
-    if sys.version_info >= (3, 13) or not code.co_flags & _OPTIMIZED:
-        return dict(frame.f_locals)
-    if _asks_for_its_variables(code):
-        return {}
-    variables = frame.f_locals
-    copy = dict(variables)
-    if sys.getrefcount(variables) == _UNSHARED and frame.f_trace is None:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            variables.pop(name, None)
-    return copy
-
-
-def _asks_for_its_variables(code: CodeType) -> bool:
-    """`vars()` does, but the far more common `vars(args)` does not."""
-    if not {"locals", "f_locals", "getargvalues"}.isdisjoint(code.co_names):
-        return True
-    return "vars" in code.co_names and any(
-        load.argval == "vars" and "CALL" in following.opname
-        for load, following in itertools.pairwise(dis.get_instructions(code))
-    )
 
 
 def own_self(frame: FrameType) -> Any:

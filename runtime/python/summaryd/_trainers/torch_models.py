@@ -11,8 +11,8 @@ from summaryd._backends.torch import calls, internals
 from summaryd._backends.torch.model import parameters_in
 from summaryd._process import frames
 from summaryd._process.weak import WeakMap
-from summaryd._trainers import libraries
 from summaryd._watch import nested
+from summaryd._watch.variables import callers, variables_of
 
 _MAX_IN_DICT = 8  # More models than that in one dict are a sweep.
 
@@ -76,11 +76,11 @@ def names_of_models() -> dict[int, str | None]:
     Each has the script's name for it. One that only a library names has None.
     """
     names: dict[int, str | None] = {}
-    for frame in libraries.callers():
+    for frame in callers():
         path = frame.f_code.co_filename
         if path.startswith(frames.OURS):
             continue
-        variables, is_script = libraries.variables_of(frame), not frames.is_library(path)
+        variables, is_script = variables_of(frame), not frames.is_library(path)
         attributes = nested.fields_of(variables.get("self"))
         outer = frame.f_globals.copy() if is_script else {}
         named = [*attributes.items(), *variables.items(), *outer.items()]

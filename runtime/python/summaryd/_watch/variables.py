@@ -1,0 +1,88 @@
+"""Reads the variables of the calling functions, to learn what the job calls its objects."""
+
+from __future__ import annotations
+
+import dis
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from summaryd._process import frames
+from summaryd._watch import nested
+
+_OPTIMIZED = 1  # As in `inspect.CO_OPTIMIZED`.
+_UNSHARED = 3  # The references of the frame, of a variable, and of `getrefcount`'s argument.
+_MAX_ITEMS = 256  # A longer container is not searched.
+
+
+def callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """A function's local variables, or a module's global ones. Empty if to read them is harmful.
+
+    Before Python 3.13, `f_locals` writes them into the very dict that `locals()` returns. If only
+    the frame has that dict, it is emptied, or it would keep alive what the function drops later.
+    """
+    code = frame.f_code
+    if sys.version_info >= (3, 13) or not code.co_flags & _OPTIMIZED:
+        return dict(frame.f_locals)
+    if _asks_for_its_variables(code):
+        return {}
+    variables = frame.f_locals
+    copy = dict(variables)
+    if sys.getrefcount(variables) == _UNSHARED and frame.f_trace is None:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            variables.pop(name, None)
+    return copy
+
+
+def _asks_for_its_variables(code: CodeType) -> bool:
+    """`vars()` does, but the far more common `vars(args)` does not."""
+    if not {"locals", "f_locals", "getargvalues"}.isdisjoint(code.co_names):
+        return True
+    return "vars" in code.co_names and any(
+        load.argval == "vars" and "CALL" in following.opname
+        for load, following in itertools.pairwise(dis.get_instructions(code))
+    )
+
+
+def names_of(values: Iterable[Any]) -> dict[int, str]:
+    """By id, the name of each value that the user's code has in a variable, or in what one holds.
+
+    The outermost function and its earliest variable win, since `p` in a loop says little.
+    """
+    wanted = {id(value) for value in values}
+    names: dict[int, str] = {}
+
+    def search(name: str, value: Any, depth: int) -> None:
+        if id(value) in wanted:
+            names.setdefault(id(value), name)
+        elif depth and len(names) < len(wanted):
+            for key, item in _parts_of(value):
+                search(name + key, item, depth - 1)
+
+    own = [frame for frame in callers() if not frames.is_library(frame.f_code.co_filename)]
+    for frame in reversed(own):
+        for name, value in (frame.f_globals | variables_of(frame)).items():
+            if not name.startswith("__"):
+                search(name, value, 2)
+    return {key: name.removeprefix("self.") for key, name in names.items()}
+
+
+def _parts_of(value: Any) -> list[tuple[str, Any]]:
+    kind = type(value)
+    if kind in (list, tuple) and len(value) <= _MAX_ITEMS:
+        return [(f"[{index}]", item) for index, item in enumerate(value)]
+    is_own_object = not frames.is_library(
+        getattr(sys.modules.get(kind.__module__), "__file__", None) or frames.OURS
+    )
+    fields = value if kind is dict else nested.fields_of(value) if is_own_object else {}
+    items = fields.copy().items() if len(fields) <= _MAX_ITEMS else ()
+    return [(f".{key}", item) for key, item in items if type(key) is str]
