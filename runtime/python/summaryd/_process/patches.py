@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from types import CellType, ModuleType
+from types import CellType, ModuleType, WrapperDescriptorType
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -46,7 +46,8 @@ def _own_value(owner: Any, name: str) -> Any:
 def _set_own_value(owner: Any, name: str, value: Any) -> None:
     """Passes by any `__setattr__` of the owner's, with which Keras and Equinox track attributes."""
     if isinstance(owner, (type, ModuleType, CellType)):
-        base: Any = type if isinstance(owner, type) else type(owner)
+        is_in_c = isinstance(type(owner).__setattr__, WrapperDescriptorType)
+        base: Any = type if isinstance(owner, type) and not is_in_c else type(owner)
         if value is _ABSENT:
             base.__delattr__(owner, name)
         else:
