@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 
+from summaryd._process import frames
 from summaryd._watch import nested
 from summaryd._watch.backend import NotSeen
 
@@ -69,6 +70,7 @@ class Copier:
         self._copies: dict[int, tuple[Any, Any]] = {}  # By id: the original, and its copy.
         self._unfilled: collections.deque[Callable[[], object]] = collections.deque()
         self._classes: set[type] = set()  # Those whose global locks have been tried.
+        self._globals: dict[int, dict[str, Any]] = {}  # By the id of the original.
         self._items_left, self._bytes_left = _MAX_ITEMS, _MAX_ARRAY_BYTES
 
     def copy_special(self, value: Any) -> Any:
@@ -187,15 +189,22 @@ class Copier:
         return hash_of is object.__hash__ or self.is_essential(key)
 
     def _function(self, function: types.FunctionType) -> Any:
-        """What its closure and its defaults hold is copied. Its globals are shared."""
+        """What its closure and its defaults hold is copied, and so are a user's globals."""
         is_ours = function.__globals__.get("__name__", "").startswith("summaryd.")
         closure, defaults = function.__closure__ or (), function.__defaults__ or ()
-        by_name = function.__kwdefaults__ or {}
-        held = [x for x in (*closure, *defaults, *by_name.values()) if type(x) not in _ATOMS]
-        if not held or is_ours or not self._takes(len(held)):
+        by_name, code, outer = (
+            function.__kwdefaults__ or {},
+            function.__code__,
+            function.__globals__,
+        )
+        names = [] if frames.is_library(code.co_filename) else list(outer.keys() & _names_in(code))
+        held = (*closure, *defaults, *by_name.values(), *map(outer.get, names))
+        count = sum(not issubclass(type(x), _ATOMS) for x in held) + bool(names)
+        if not count or is_ours or not self._takes(count):
             return function
-        cells = tuple(map(self._of, closure))
-        made = types.FunctionType(function.__code__, function.__globals__, None, None, cells)
+        own = self._globals.setdefault(id(outer), outer.copy()) if names else outer
+        self._unfilled.append(lambda: own.update({x: self._of(outer.get(x)) for x in names}))
+        made = types.FunctionType(code, own, None, None, tuple(map(self._of, closure)))
         self._unfilled.append(lambda: setattr(made, "__defaults__", self._of(defaults)))
         self._unfilled.append(lambda: setattr(made, "__kwdefaults__", self._of(by_name)))
         vars(made).update(vars(function))
@@ -215,3 +224,8 @@ class Copier:
         view = values.view()
         view.flags.writeable = False
         return view
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
+    return set(code.co_names).union(*inner)
