@@ -179,9 +179,10 @@ nb::list Find(const Walker& walker, nb::handle value, nb::handle kind, bool obje
   return found;
 }
 
-nb::list Leaves(const Walker& walker, nb::handle value, const std::string& name, nb::handle kind) {
+nb::list Leaves(const Walker& walker, nb::handle value, const std::string& name, nb::handle kind,
+                bool objects) {
   nb::list named;
-  Walk walk(walker, kind, /*enters_objects=*/false);
+  Walk walk(walker, kind, objects);
   const auto add = [&](nb::handle leaf) {
     named.append(nb::make_tuple(walk.Name(name), leaf));
     return nb::object();
@@ -206,7 +207,7 @@ void DefineNested(nb::module_& module) {
   nb::class_<Walker>(module, "Walker")
       .def(nb::init<nb::object, nb::object>())
       .def("find", Find, "value"_a.none(), "kind"_a, "objects"_a = false)
-      .def("leaves", Leaves, "value"_a.none(), "name"_a, "kind"_a)
+      .def("leaves", Leaves, "value"_a.none(), "name"_a, "kind"_a, "objects"_a = false)
       .def("replace", Replace, "function"_a, "value"_a.none(), "kind"_a, "objects"_a = false);
 }
 
