@@ -60,6 +60,16 @@ void DefineNested(nb::module_& module);
 // Defines the callbacks of PyTorch's modes and of weak references.
 void DefineRelay(nb::module_& module);
 
+// The callback of a PyTorch mode; relay.cc says what it asks of `mode`.
+nb::object Relay(nb::handle mode, nb::handle function, nb::handle types, nb::handle args,
+                 nb::handle kwargs);
+
+// Calls with the tuple `args` and the dict `kwargs`, which may be unset.
+nb::object Call(nb::handle callee, nb::handle args, nb::handle kwargs);
+
+// Defines the tape on which PyTorch's calls are recorded.
+void DefineTape(nb::module_& module);
+
 // Defines the class that checks PyTorch tensors in main memory.
 void DefineTorchTensors(nb::module_& module);
 

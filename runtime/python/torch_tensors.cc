@@ -1,10 +1,8 @@
-// Checks PyTorch tensors in main memory, in place. It asks a tensor's Python object for its address
-// and type, so the module need not link PyTorch.
+#include "runtime/python/torch_tensors.h"
+
 #include <array>
 
 #include "runtime/numerics/blocks.h"
-#include "runtime/python/binding.h"
-#include "runtime/watch/trace.h"
 
 namespace summaryd::python {
 namespace {
@@ -13,95 +11,75 @@ constexpr std::array kFloatTypes = {DataType::kFloat32, DataType::kBFloat16, Dat
                                     DataType::kFloat64};
 constexpr int64_t kElementsWorthReleasingTheGil = int64_t{1} << 22U;
 
-nb::object Interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
+}  // namespace
 
-class TorchReader {
- public:
-  // `plain_types` are the classes whose methods can be trusted. `dtypes` match kFloatTypes.
-  TorchReader(std::vector<nb::object> plain_types, std::vector<nb::object> dtypes)
-      : plain_types_(std::move(plain_types)), dtypes_(std::move(dtypes)) {}
+bool TorchReader::IsPlain(nb::handle value) const {
+  return std::ranges::any_of(plain_types_,
+                             [&](const nb::object& type) { return value.type().is(type); });
+}
 
-  // Whether the tensor is a plain one in main memory, and finite. If so, notes its magnitude.
-  bool IsPlainAndFinite(nb::handle tensor, Trace& trace, uint32_t site) const {
-    return Note(tensor, trace, site, /*with_squares=*/false);
+std::optional<Stats> TorchReader::PlainStatsOf(nb::handle tensor, bool with_squares) const {
+  if (!IsPlain(tensor) || !tensor.attr(is_cpu_).is(Py_True) || tensor.attr(is_nested_).is(Py_True))
+    return std::nullopt;
+  return StatsOf(tensor, with_squares);
+}
+
+std::vector<size_t> TorchReader::CheckMany(const nb::list& tensors, Trace& trace,
+                                           const std::vector<uint32_t>& sites,
+                                           bool with_squares) const {
+  std::vector<size_t> others;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (!Note(tensors[i], trace, sites.at(i), with_squares)) others.push_back(i);
   }
+  return others;
+}
 
-  // Does that for many tensors, and returns the indexes of those for which it is false.
-  std::vector<size_t> CheckMany(const nb::list& tensors, Trace& trace,
-                                const std::vector<uint32_t>& sites, bool with_squares) const {
-    std::vector<size_t> others;
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      if (!Note(tensors[i], trace, sites.at(i), with_squares)) others.push_back(i);
-    }
-    return others;
+std::optional<Stats> TorchReader::StatsOf(nb::handle tensor, bool with_squares) const {
+  const std::optional<TensorView> view = ViewOf(tensor);
+  if (!view) return std::nullopt;
+  std::optional<ReleasedGil> released;
+  if (ElementCount(*view) >= kElementsWorthReleasingTheGil) released.emplace();
+  return with_squares ? ComputeStats(*view) : CheckFinite(*view);
+}
+
+bool TorchReader::Note(nb::handle tensor, Trace& trace, uint32_t site, bool with_squares) const {
+  const std::optional<Stats> stats = PlainStatsOf(tensor, with_squares);
+  if (!stats || stats->counts.nonfinite() > 0) return false;
+  trace.NoteFinite(site, stats->magnitude());
+  if (with_squares) trace.NoteSquares(site, stats->sum_squares);
+  return true;
+}
+
+std::optional<TensorView> TorchReader::ViewOf(nb::handle tensor) const {
+  const nb::object dtype = tensor.attr(dtype_);
+  const auto known =
+      std::ranges::find_if(dtypes_, [&](const nb::object& other) { return other.is(dtype); });
+  if (known == dtypes_.end()) return std::nullopt;
+  TensorView view;
+  view.type = kFloatTypes.at(known - dtypes_.begin());
+  const auto width = static_cast<int64_t>(SizeOf(view.type));
+  try {
+    const auto address = nb::cast<int64_t>(tensor.attr(data_ptr_)());
+    // A sharded model frees its parameters' storage between uses, and leaves their shapes.
+    if (address == width * nb::cast<int64_t>(tensor.attr(storage_offset_)())) return std::nullopt;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives the address as an integer
+    view.data = reinterpret_cast<const void*>(address);
+  } catch (const nb::python_error& error) {
+    // A sparse tensor has no address, and neither has one under a torch.func transform.
+    if (error.matches(PyExc_RuntimeError)) return std::nullopt;
+    throw;
   }
-
-  // Takes a strided tensor in main memory, of any class. Returns None if it cannot be read.
-  std::optional<Stats> StatsOf(nb::handle tensor, bool with_squares) const {
-    const std::optional<TensorView> view = ViewOf(tensor);
-    if (!view) return std::nullopt;
-    std::optional<ReleasedGil> released;
-    if (ElementCount(*view) >= kElementsWorthReleasingTheGil) released.emplace();
-    return with_squares ? ComputeStats(*view) : CheckFinite(*view);
-  }
-
- private:
-  bool Note(nb::handle tensor, Trace& trace, uint32_t site, bool with_squares) const {
-    const auto is_its_type = [&](const nb::object& type) { return tensor.type().is(type); };
-    if (std::ranges::none_of(plain_types_, is_its_type) || !tensor.attr(is_cpu_).is(Py_True) ||
-        tensor.attr(is_nested_).is(Py_True)) {
-      return false;
-    }
-    const std::optional<Stats> stats = StatsOf(tensor, with_squares);
-    if (!stats || stats->counts.nonfinite() > 0) return false;
-    trace.NoteFinite(site, stats->magnitude());
-    if (with_squares) trace.NoteSquares(site, stats->sum_squares);
-    return true;
-  }
-
-  std::optional<TensorView> ViewOf(nb::handle tensor) const {
-    const nb::object dtype = tensor.attr(dtype_);
-    const auto known =
-        std::ranges::find_if(dtypes_, [&](const nb::object& other) { return other.is(dtype); });
-    if (known == dtypes_.end()) return std::nullopt;
-    TensorView view;
-    view.type = kFloatTypes.at(known - dtypes_.begin());
-    const auto width = static_cast<int64_t>(SizeOf(view.type));
-    try {
-      const auto address = nb::cast<int64_t>(tensor.attr(data_ptr_)());
-      // A sharded model frees its parameters' storage between uses, and leaves their shapes.
-      if (address == width * nb::cast<int64_t>(tensor.attr(storage_offset_)())) return std::nullopt;
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives the address as an integer
-      view.data = reinterpret_cast<const void*>(address);
-    } catch (const nb::python_error& error) {
-      // A sparse tensor has no address, and neither has one under a torch.func transform.
-      if (error.matches(PyExc_RuntimeError)) return std::nullopt;
-      throw;
-    }
-    if (tensor.attr(is_contiguous_)().is(Py_True)) {
-      view.dimensions.push_back(
-          {.size = nb::cast<int64_t>(tensor.attr(numel_)()), .stride_bytes = width});
-      return view;
-    }
-    const auto sizes = nb::cast<std::vector<int64_t>>(tensor.attr("shape"));
-    const auto strides = nb::cast<std::vector<int64_t>>(tensor.attr("stride")());
-    for (size_t i = 0; i < sizes.size(); ++i)
-      view.dimensions.push_back({.size = sizes[i], .stride_bytes = width * strides.at(i)});
+  if (tensor.attr(is_contiguous_)().is(Py_True)) {
+    view.dimensions.push_back(
+        {.size = nb::cast<int64_t>(tensor.attr(numel_)()), .stride_bytes = width});
     return view;
   }
-
-  std::vector<nb::object> plain_types_;
-  std::vector<nb::object> dtypes_;
-  nb::object is_cpu_ = Interned("is_cpu");
-  nb::object is_nested_ = Interned("is_nested");
-  nb::object dtype_ = Interned("dtype");
-  nb::object data_ptr_ = Interned("data_ptr");
-  nb::object storage_offset_ = Interned("storage_offset");
-  nb::object is_contiguous_ = Interned("is_contiguous");
-  nb::object numel_ = Interned("numel");
-};
-
-}  // namespace
+  const auto sizes = nb::cast<std::vector<int64_t>>(tensor.attr("shape"));
+  const auto strides = nb::cast<std::vector<int64_t>>(tensor.attr("stride")());
+  for (size_t i = 0; i < sizes.size(); ++i)
+    view.dimensions.push_back({.size = sizes[i], .stride_bytes = width * strides.at(i)});
+  return view;
+}
 
 void DefineTorchTensors(nb::module_& module) {
   nb::class_<TorchReader>(module, "TorchReader")

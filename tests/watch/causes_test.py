@@ -138,7 +138,7 @@ def test_each_micro_batch_is_checked(box, writer, how):
                 watch.step(loss, step)
         optimizer.step()
         watch.step(losses if how == "list" else None, step)
-    assert cause(box, writer) == ("critical", BAD, "loss", "loss")
+    assert cause(box, writer) == ("critical", BAD, "input", "a number")
 
 
 def test_a_job_that_crashes_in_mid_step_has_its_cause(box):

@@ -241,15 +241,8 @@ def test_compile_gets_no_break_and_no_recompilation(box, writer, capfd, how):
             watch.step(loss)
     assert (backend.frame_count, dict(counters["graph_break"])) == (1, {})
     assert not [warning for warning in warned if "global hooks" in str(warning.message)]
-    # A compiled function that calls the model hides that call, so it cannot be replayed.
-    is_hidden = how == "function"
-    assert cause(box, writer) == (
-        "critical",
-        BAD,
-        "backward",
-        "fc.weight" if is_hidden else "length",
-    )
-    assert capfd.readouterr().err.count("cannot see inside") == is_hidden
+    assert cause(box, writer) == ("critical", BAD, "backward", "length")
+    assert "cannot see inside" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("whole_step", [False, True])
@@ -280,7 +273,7 @@ def test_a_compiled_update_is_skipped_with_no_more_graphs(box, writer, whole_ste
 
     plain, watched = graphs_of(watched=False), graphs_of(watched=True)
     assert plain == watched or torch.__version__ < "2.6"  # It cannot leave a frame uncompiled.
-    assert cause(box, writer)[1:] == (BAD, "backward", "fc.weight" if whole_step else "length")
+    assert cause(box, writer)[1:] == (BAD, "backward", "length")
 
 
 def test_an_update_with_fullgraph_still_runs_and_is_warned_of(box, writer, capfd):

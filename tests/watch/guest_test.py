@@ -29,7 +29,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.utils.flop_counter import FlopCounterMode
 
 import summaryd
-from summaryd._backends.torch import modes
+from summaryd._backends.torch import recorder
 from summaryd._watch import keeping
 from summaryd._watch.watch import open_watches
 from support import events
@@ -375,7 +375,7 @@ def test_a_function_with_a_constant_can_be_traced_while_ops_are_checked(writer):
 
 def test_a_mode_of_ours_is_looked_up_with_no_python_code():
     """PyTorch turns a Ctrl-C in that look-up into an error of its own."""
-    mode, seen = modes._FunctionMode(), []
+    mode, seen = recorder.Recorder(), []
     sys.setprofile(lambda frame, event, _: seen.append(event))
     callback = mode.__torch_function__
     sys.setprofile(None)
@@ -515,9 +515,13 @@ def test_the_jobs_own_mode_does_not_see_a_replay(box, writer):
 def test_a_replay_does_not_copy_each_item_of_a_replay_buffer(box, writer):
     model = net(length=length)
     model.bank = [(torch.zeros(1),) for _ in range(5000)]
-    model.register_forward_hook(lambda module, *_: SHARED.update(bank=module.bank))
+
+    class Seen:  # A replay shares classes.
+        bank = None
+
+    model.register_forward_hook(lambda module, *_: setattr(Seen, "bank", module.bank))
     run_to_the_fault(model)
-    assert SHARED["bank"] is not model.bank and SHARED["bank"][-1] is model.bank[-1]
+    assert Seen.bank is not model.bank and Seen.bank[-1] is model.bank[-1]
 
 
 class Tally(nn.Module):

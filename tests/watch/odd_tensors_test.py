@@ -33,7 +33,7 @@ def test_a_batch_that_cannot_be_saved_does_not_cost_the_alert(box, writer):
     model = net()
     with summaryd.watch(model) as watch:
         watch.step(torch.vmap(model)(data(math.nan)[BAD]).sum())
-    assert cause(box, writer) == ("critical", 0, "loss", "loss")
+    assert cause(box, writer)[:3] == ("critical", 0, "input")
 
 
 def test_a_teacher_from_inference_mode_and_a_packed_buffer(box, writer):

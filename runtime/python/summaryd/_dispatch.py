@@ -72,8 +72,8 @@ def watch(
     `summaryd.keras.Callback`.
 
     Args:
-        model: A PyTorch module, or for several a `ModuleDict` of them. With TensorFlow, a Keras
-            model, a `tf.Module`, or a list of them.
+        model: A PyTorch module, or for several a `ModuleDict` of them, or a list or dict of the
+            tensors that are trained. With TensorFlow, a Keras model, a `tf.Module`, or a list.
         optimizer: One, or a list. Any later optimizer of the same weights is found too.
         writer: Default: the newest open one, or else a new one.
         scaler: PyTorch's `GradScaler`. Default: the one that steps the optimizer.
@@ -90,11 +90,12 @@ def watch(
         group: The ranks that agree to skip or raise. Default: all of torch.distributed's.
     """
     models = list(model) if isinstance(model, (list, tuple)) and len(model) > 0 else [model]
-    is_torch = _is(model, "torch", "nn.Module")
+    bare = list(model.values()) if isinstance(model, dict) and model else models
+    is_torch = _is(model, "torch", "nn.Module") or all(_is(x, "torch", "Tensor") for x in bare)
     if not is_torch and not all(map(_is_tensorflows, models)):
         raise TypeError(
-            "the model must be a torch.nn.Module, or a ModuleDict of them, or a Keras model on "
-            f"TensorFlow, not {type(model).__name__}. For JAX, wrap the training step: "
+            "the model must be a torch.nn.Module, a ModuleDict of them, tensors, or a Keras model "
+            f"on TensorFlow, not {type(model).__name__}. For JAX, wrap the training step: "
             "train_step = summaryd.jax.watch(train_step)"
         )
     optimizers = list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]

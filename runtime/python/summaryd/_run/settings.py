@@ -41,3 +41,8 @@ def writer(folder: str | None = None, rank: int | None = None) -> SummaryWriter:
         default = os.environ.get("SUMMARYD_RUN") or _given["folder_prefix"] + socket.gethostname()
         _own_writer = SummaryWriter(folder or default, rank=rank)
     return _own_writer
+
+
+def is_own(one: SummaryWriter) -> bool:
+    """Whether it is the writer that stands in for one of the script's."""
+    return one is _own_writer

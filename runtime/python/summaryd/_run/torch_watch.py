@@ -1,4 +1,4 @@
-"""`summaryd run --watch` for PyTorch: hears of each module and optimizer that the script makes."""
+"""`summaryd run --watch` for PyTorch: records the script, and hears of what it makes."""
 
 from __future__ import annotations
 
@@ -11,28 +11,32 @@ import torch.distributed as dist
 
 from summaryd import _native
 from summaryd._backends.floors import importing_for
-from summaryd._backends.torch import internals
+from summaryd._backends.torch import internals, recorder, recording, tensors
+from summaryd._process import patches
 from summaryd._process.guard import guarded
 from summaryd._run import settings
 from summaryd._trainers.torch_models import Modules
+from summaryd._watch.checks import NAN, POS_INF
 from summaryd._watch.options import Options
 from summaryd._writer import port
 from summaryd._writer.writer import SummaryWriter
 
 _FOLDER_KEY = "summaryd/run/folder"
+_PREVIEWS = 20  # Until then, a device is waited for after each call of a model with no watch.
 _FINDING_MODELS = "new models and optimizers are no longer found, so they are not watched"
 
 
-class _Births:
+class _Births(recorder.Scout):
     def __init__(self) -> None:
         self.guard, self._modules = port.guard_for(), Modules()
+        self._calls = 0  # Of modules, while the script has no watch and no optimizer.
 
     @functools.cached_property
     def _script(self) -> Any:
         """It imports the compiler, as an optimizer does. A process with none should not pay."""
         with importing_for("torch"):
             from summaryd._trainers.unmodified import Script
-        return Script(self._modules, _options, _announce)
+        return Script(self._modules, _options, _announce, settings.is_own)
 
     @guarded(_FINDING_MODELS)
     def of_module(self, module: Any) -> None:
@@ -42,6 +46,37 @@ class _Births:
     def of_optimizer(self, optimizer: Any) -> None:
         if not _native.is_replaying():
             self._script.add(optimizer)
+
+    @guarded(_FINDING_MODELS)
+    def before_gradient(self, args: Any) -> None:
+        self._script.before_gradient(args)
+
+    def after_gradients(self, weights: Any, loss: Any) -> None:
+        if not (_native.is_replaying() or internals.in_backward()):
+            self._after_gradients(weights, loss)
+
+    @guarded(_FINDING_MODELS)
+    def _after_gradients(self, weights: Any, loss: Any) -> None:
+        self._script.after_gradients(weights, loss)
+
+    @guarded(_FINDING_MODELS)
+    def before_backward(self, loss: Any) -> None:
+        if not (_native.is_replaying() or internals.in_backward()):
+            self._script.note_losses(loss)
+
+    @guarded(_FINDING_MODELS)
+    def after_call(self, module: Any, output: Any) -> None:
+        """A script that may yet train, or open its writer, gets no watch for a preview."""
+        if ("_script" in vars(self) and self._script.trains) or not internals.is_made(module):
+            return
+        settings.note_found()
+        self._calls += 1
+        is_bad = tensors.kinds_in(output) & (NAN | POS_INF)
+        is_on_device = not all(x.is_cpu for x in tensors.tensors_in(output))
+        if (is_bad or (is_on_device and self._calls > _PREVIEWS)) and internals.parameter_ids(
+            module
+        ):
+            self._script.watch_inference(module)
 
 
 def install() -> None:
@@ -59,6 +94,27 @@ def install() -> None:
         internals.never_compile(tell, or_its_callees=True)
         for name in ("__init__", "__setstate__"):  # The second is for a copy, or one from a pickle.
             internals.wrap(kind, name, make)
+
+    def backward(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if internals.is_being_compiled():
+            return original(*args, **kwargs)
+        births.before_backward(loss := args[0] if args else kwargs.get("tensors"))
+        result = original(*args, **kwargs)
+        births.after_gradients(None, loss)
+        return result
+
+    def compile_and_follow(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not internals.is_being_compiled():
+            recording.with_compiler.__enter__()
+        return original(*args, **kwargs)
+
+    for method in (births.before_backward, births.after_gradients):
+        internals.never_compile(method, or_its_callees=True)
+    internals.wrap(torch.autograd, "backward", backward)
+    patches.wrap(torch, "compile", compile_and_follow)
+    recorder.Recorder.scout = births
+    recording.possible.__enter__()
+    recorder.thread.recorder.start()
 
 
 def _rank() -> int | None:

@@ -39,6 +39,10 @@ class Checker:
     def begin(self, step: Any) -> None:
         """Runs once the finders have begun the step."""
 
+    def is_training(self, step: Any) -> bool:
+        """Whether the step under way is likely to have an update."""
+        return True
+
     def check_inputs(self, step: Any, batch: Any) -> None:
         """For data that the user hands over."""
 
@@ -84,6 +88,8 @@ class Question(NamedTuple):
     crashed: bool
     # The order of blame: the origin to name is that of the first group which has a bad value.
     groups: Sequence[tuple[Subject, ...]]
+    # For a call that belongs to no step: what the backend has kept to run that call again.
+    subject: Any = None
 
     def counts(self, subject: Subject) -> bool:
         return any(subject in group for group in self.groups)
@@ -120,7 +126,7 @@ class Finder:
         )
 
     def reasons_to_stay_finite(self, step: Any, question: Question) -> list[str]:
-        """Why a replay may not have met the value, apart from a kernel and the hardware."""
+        """Why a replay may not have met the value, as far as the facts show."""
         return ["compiled and eager code differ"]
 
 

@@ -9,6 +9,7 @@ import contextlib
 import linecache
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from summaryd import _native
 from summaryd._process import guard
@@ -86,19 +87,30 @@ class Examiner:
             step, Question(cause, verdict.damaged, crashed, [(Subject.LOSS,), *gradients, STATE])
         )
 
-    def _ask(self, step: Step, question: Question) -> None:
-        finder = self._backend.finders[0]
+    def examine_apart(self, step: Step, cause: Check, subject: Any) -> None:
+        """For the bad output of an evaluation, or a bad copy of a weight."""
+        self._ask(step, Question(cause, False, False, [(cause.site.subject,)], subject))
+
+    def origin_of(self, step: Step, subject: Any) -> Origin | None:
+        with contextlib.suppress(NotSeen):
+            return self._find(step, Question(None, False, False, [], subject))
+        return None
+
+    def _find(self, step: Step, question: Question) -> Origin | None:
         try:
             with replaying():
-                origin = finder.find(step, question)
-        except NotSeen as not_seen:
-            step.replay, step.note = not_seen.replay, _sentence(str(not_seen))
-            return
+                return self._backend.finders[0].find(step, question)
         except Exception as error:  # A replay runs the job's code, which may raise anything.
             if guard.is_from_signal_handler(error):
                 raise
-            step.replay = Replay.UNAVAILABLE
-            step.note = _sentence(f"the replay raised {type(error).__name__}: {error}")
+            raise NotSeen(f"the replay raised {type(error).__name__}: {error}") from error
+
+    def _ask(self, step: Step, question: Question) -> None:
+        finder = self._backend.finders[0]
+        try:
+            origin = self._find(step, question)
+        except NotSeen as not_seen:
+            step.replay, step.note = not_seen.replay, _sentence(str(not_seen))
             return
         if not finder.is_live:
             step.replay = Replay.REPRODUCED if origin else Replay.NOT_REPRODUCED
@@ -106,11 +118,20 @@ class Examiner:
             self._answer(step, origin, question.cause)
         elif not finder.is_live:
             reasons = finder.reasons_to_stay_finite(step, question)
-            reasons += ["a kernel is not deterministic", "the hardware is at fault"]
+            reasons = reasons or [
+                "something that it reads has changed, or a kernel is not deterministic"
+            ]
             step.note = f"the step stayed finite when it ran again. So {', or '.join(reasons)}."
 
     def _answer(self, step: Step, origin: Origin, cause: Check | None) -> None:
         place = origin.place
+        is_input = origin.site is None or origin.site.subject is Subject.INPUT
+        if (
+            cause is not None
+            and cause.evaluating
+            and (origin.intended or (is_input and not place.op))
+        ):
+            return  # The model was handed the value, or it is a mask.
         if cause is not None and not place.op and origin.site is None:
             # If the value came from an unnamed input, keep the cause that the layer checks found.
             # A later cause gives way only to a finder that knows when the input was read.

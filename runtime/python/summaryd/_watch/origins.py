@@ -66,7 +66,7 @@ class ForwardOp(NamedTuple):
     origin: Origin | None = None  # Of the bad value that it made, if any.
 
     def place_of_derivative(self, **changes: Any) -> Place:
-        return self.place._replace(phase=Phase.BACKWARD, **changes)
+        return self.place._replace(phase=Phase.BACKWARD, is_explicit=False, **changes)
 
 
 def made_at(place: Place, found: Iterable[Origin], forward: ForwardOp | None) -> Origin | None:

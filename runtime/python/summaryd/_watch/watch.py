@@ -22,9 +22,11 @@ from summaryd._process import endings, weak
 from summaryd._process.errors import NonFiniteError, Stopped
 from summaryd._process.guard import EVERYTHING, Guard, guarded
 from summaryd._watch.backend import FINDING, HISTOGRAMS, RANKS, STOPPING, Backend, Trouble, Update
-from summaryd._watch.checks import Sites
+from summaryd._watch.checks import Check, Sites
+from summaryd._watch.evaluations import Apart, Evaluations
 from summaryd._watch.examine import Examiner
 from summaryd._watch.options import Options
+from summaryd._watch.origins import Origin
 from summaryd._watch.reports import Reporter
 from summaryd._watch.step import Step
 from summaryd._writer import deferred, port
@@ -84,6 +86,11 @@ class Watch:
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._lives: list[set[weakref.ref[Any]]] = []
         self._unraised = ""  # A cause that came too late to be raised in its own step.
+        self.has_bad_state = False
+        # The step of what the job has last logged, and the same until the numbers have followed it.
+        self._logged: int | None = None
+        self._unfollowed: int | None = None
+        self._evaluations = Evaluations(self.verdict_on, self._examine_apart, self._report_apart)
         self._use(Backend())
         for model in self.models:
             _by_model[model] = weakref.ref(self)
@@ -133,6 +140,13 @@ class Watch:
         if self.is_open:
             self.backend.checker.check_losses(self.step, losses)
 
+    @guarded(EVERYTHING)
+    def examine_now(self) -> None:
+        """For a job with no optimizer, whose next op may write to the weights."""
+        with self._lock:
+            if self.is_open and self.waits:
+                self._wait_and_examine(self.step, is_last_chance=False)
+
     def before_update(self, update: Update) -> None:
         """Runs between the backward pass and the update, while the weights are the old ones."""
         with self._lock:
@@ -153,6 +167,7 @@ class Watch:
         self.backend.checker.check_gradients(step, update)
         if self.waits:
             step.is_vetted = self._wait_and_examine(step, self.options.stops_damage)
+            self._catch_up()
         sizes = step.sizes[update.slot : update.slot + 1]
         spikes = bool(sizes) and self.watcher.is_spike(update.slot, *sizes[0])
         step.is_troubled |= spikes
@@ -232,6 +247,9 @@ class Watch:
             self.guard.run(HISTOGRAMS, checker.count_histograms, step)
         step.send()
 
+        self.has_bad_state = is_told = self.is_damaged(step)
+        self._evaluations.catch_up(may_hold=True, may_replay=False)
+        self._evaluations.release(is_told)
         number, ended = self.numbers.end(), time.time()
         step.last_order = step.last_order or _native.next_order()
         self.begin()
@@ -249,6 +267,49 @@ class Watch:
         cause = self._reporter.judge(step, number, ended)
         if self.options.on_nonfinite == "raise":
             self._unraised = self._unraised or cause
+
+    # What belongs to no step.
+
+    @property
+    def has_trained(self) -> bool:
+        return bool(self.numbers.count) or self.backend.checker.is_training(self.step)
+
+    @guarded(EVERYTHING)
+    def end_evaluation(self, step: Step, output: Check | None, subject: Any) -> None:
+        """`step` has the checks of one call with no gradient, some of which may be bad."""
+        self._take_logged_step()
+        number = self.numbers.next if self._logged is None else self._logged
+        step.send()
+        with self._lock:
+            self._evaluations.add(Apart(step, number, output, subject))
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        self._evaluations.catch_up(self.has_trained, may_replay=not self.has_bad_state)
+
+    def report_copy(self, step: Step, cause: Check, subject: Any, is_after_end: bool) -> None:
+        """For a bad copy of a weight. The job may have written it after its step had ended."""
+        with self._lock:
+            if not (self.has_bad_state or self.is_damaged(self.step)):
+                self._examine_apart(step, cause, subject)
+                self._report_apart(step, self.numbers.next - is_after_end)
+
+    def origin_of(self, subject: Any) -> Origin | None:
+        """Replays what the backend has kept of one bad tensor, and reports nothing."""
+        with self._lock:
+            return None if self.has_bad_state else self._examiner.origin_of(self.step, subject)
+
+    @guarded(FINDING)
+    def _examine_apart(self, step: Step, cause: Check, subject: Any) -> None:
+        self._examiner.examine_apart(step, cause, subject)
+
+    def _report_apart(self, step: Step, number: int) -> None:
+        self._reporter.judge_apart(step, number)
+
+    def _release_evaluations(self, seconds: float) -> bool:
+        self._evaluations.wait(seconds)
+        self._evaluations.catch_up(may_hold=True, may_replay=not self.has_bad_state)
+        return self._evaluations.release()
 
     # Helpers for the methods above.
 
@@ -319,13 +380,21 @@ class Watch:
     @guarded(EVERYTHING)
     def follow_writer(self, steps_back: int) -> None:
         """What the job has logged since the last call belongs to the step `steps_back` ago."""
-        if not self.numbers.is_set and (logged := self.port.take_logged_step()) is not None:
+        self._take_logged_step()
+        logged, self._unfollowed = self._unfollowed, None
+        if not self.numbers.is_set and logged is not None:
             self.numbers.follow(logged, steps_back)
+
+    def _take_logged_step(self) -> None:
+        if (logged := self.port.take_logged_step()) is not None:
+            self._logged = self._unfollowed = logged
 
     @guarded(EVERYTHING)
     def before_flush(self, seconds: float | None) -> None:
         """The writer calls this before it flushes, which may be in the middle of a step."""
         self.watcher.report_skips(self.port.writer)
+        with self._lock:
+            self._release_evaluations(deferred.PATIENCE_SECONDS if seconds is None else seconds)
         if self.is_scaled:
             step = self.step
             step.send()
@@ -345,10 +414,10 @@ class Watch:
         try:
             step, checker = self.step, self.backend.checker
             if checker.cannot_explain(step, loss):
-                return False
+                return self._evaluations.release(number=logged_step)
             with checker.as_it_stands(step, loss) as can_judge:
                 if not (can_judge and self._wait(step) and self.is_damaged(step)):
-                    return None
+                    return (can_judge and self._evaluations.release(number=logged_step)) or None
                 self._examine(step)
                 number = logged_step if self.numbers.is_set else self.numbers.next
                 return self._reporter.judge_early(step, number, self.is_scaled) or None
@@ -420,6 +489,9 @@ class Watch:
             self._examine(step, crashed=crashed)
         else:
             self._examiner.give_up(step, self.verdict_on(step), crashed)
+        self._evaluations.wait(deferred.PATIENCE_SECONDS * (not step.lost))
+        self._catch_up()
+        self._evaluations.release(is_told=self.is_damaged(step))
 
     def _report_last(self, step: Step) -> None:
         try:

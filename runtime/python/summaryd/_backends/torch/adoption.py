@@ -13,7 +13,7 @@ import torch
 from torch.optim import optimizer as torch_optimizer
 
 from summaryd import _native
-from summaryd._backends.torch import calls, compiled, scalers
+from summaryd._backends.torch import calls, compiled, recorder, scalers
 from summaryd._backends.torch.model import parameters_in
 from summaryd._backends.torch.updates import Updates
 from summaryd._process.guard import guarded
@@ -47,6 +47,8 @@ class _Adopter:
                 self._hooks = contextlib.ExitStack()
                 hook = compiled.optimizer_hook(lambda optimizer, *_: self._on_step(optimizer))
                 self._hooks.enter_context(torch_optimizer.register_optimizer_step_pre_hook(hook))
+                hook = compiled.optimizer_hook(lambda *_: self._after_step())
+                self._hooks.enter_context(torch_optimizer.register_optimizer_step_post_hook(hook))
                 self._hooks.enter_context(scalers.hearing_steps(self._on_scaler))
             elif not (self._by_watch or self._first) and self._hooks is not None:
                 self._hooks.close()
@@ -103,13 +105,23 @@ class _Adopter:
             shares = self._shares_of(trained)
         return shares.most_common(1)[0][0] if shares else None
 
+    def owner_of(self, weights: list[Any]) -> Updates | None:
+        return next(iter(self._shares_of(weights)), None)
+
     def _shares_of(self, parameters: list[Any]) -> collections.Counter[Updates]:
         found = ((self._by_parameter.get(id(x)), x) for x in parameters)
         return collections.Counter(one for one, x in found if one and one.model.weight_of(x))
 
     @guarded(_ADOPTING)
     def _on_step(self, optimizer: Any) -> None:
+        if calls.thread.replay is not None:
+            calls.thread.replay.before_update()
         self._owners_of(optimizer)
+        recorder.thread.recorder.enter_update()
+
+    @guarded(_ADOPTING)
+    def _after_step(self) -> None:
+        recorder.thread.recorder.leave_update(running=1)
 
     @guarded(_ADOPTING)
     def _on_scaler(self, scaler: Any, optimizer: Any, steps: bool) -> None:

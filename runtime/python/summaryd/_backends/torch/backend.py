@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from summaryd._backends.torch import calls, evidence, internals, ranks
 from summaryd._backends.torch.adoption import adopter
@@ -25,15 +25,21 @@ from summaryd._watch.watch import Watch
 
 
 def open_watch(
-    root: nn.Module, optimizers: Sequence[Any], scaler: Any, options: Options
+    root: nn.Module,
+    bare: Sequence[tuple[str | None, Tensor]],
+    optimizers: Sequence[Any],
+    scaler: Any,
+    options: Options,
 ) -> tuple[Watch, Updates | None]:
-    """The second result is None if the watch has failed to open."""
+    """`bare` has the weights of no module. The second result is None if the watch fails to open."""
     made: list[Updates] = []
     root = internals.uncompiled(root)
 
     def make_backend(watch: Watch) -> Backend:
         ranks.warn_if_unranked(watch.port)
         model, shelf = Model(watch.sites, root), Shelf(options.evidence_bytes)
+        if bare:
+            model.take_bare(list(bare))
         snapshot = Snapshot(model, options)
         layers = Layers(watch, model, shelf, before_training=snapshot.before_call)
         layer_finder = LayerFinder(watch, model)
@@ -43,7 +49,7 @@ def open_watch(
         if options.ops:
             finders.insert(0, LiveFinder(watch, model, layers))
         elif options.replay:
-            finders.insert(0, ReplayFinder(watch, model, layers, shelf, checker.after_backward))
+            finders.insert(0, ReplayFinder(watch, model, layers, checker))
 
         updates = Updates(watch, model, checker)
         watch.undo.enter_context(adopter.serving(updates))

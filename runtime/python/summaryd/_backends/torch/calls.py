@@ -12,9 +12,10 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 
-from summaryd._backends.torch import internals, modes
+from summaryd._backends.torch import internals, recorder
 from summaryd._process import patches
 from summaryd._process.guard import guarded
 from summaryd._watch import watch
@@ -34,17 +35,25 @@ class Listener(Protocol):
     """Its methods are guarded. Those that return None have no interest in the call."""
 
     def module_ids(self) -> list[int]: ...
-    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Call | None: ...
+    def enter(
+        self, module: nn.Module, args: Any, kwargs: Any, recorded: recorder.Call | None
+    ) -> Call | None:
+        """`recorded` is set if the call is an entry of the tape, or may become one."""
+
     def enter_inner(self, outer: Any, module: nn.Module) -> Call | None:
         """For a call inside `outer`. Returns `outer` to pass over one of its own modules."""
 
     def leave(self, call: Any, args: Any, kwargs: Any, output: Any) -> None: ...
 
 
+class Replay(Protocol):
+    def call_module(self, original: Any, module: nn.Module, args: Any, kwargs: Any) -> Any: ...
+    def before_update(self) -> None: ...
+
+
 class _Thread(threading.local):
     call: Any = None  # The innermost running call of a watched module.
-    # A replay takes the original function, the module, the args and the kwargs of each call.
-    replay: Callable[[Any, nn.Module, Any, Any], Any] | None = None
+    replay: Replay | None = None
 
     def __init__(self) -> None:
         # The ids of the watches whose models it has called with gradients since its last update.
@@ -60,12 +69,13 @@ class _Router:
         self.listeners: dict[Listener, set[int]] = {}  # Each with its keys in `by_module`.
         self.by_module: dict[int, tuple[Listener, ...]] = {}  # The newest gets the call.
         self.observers: list[Callable[[nn.Module], object]] = []
+        self.is_recording = False
         self._patch: patches.Patch | None = None
         self.lock = threading.RLock()
 
     def update_patch(self) -> None:
         with self.lock:
-            is_needed = bool(self.listeners or self.observers)
+            is_needed = bool(self.listeners or self.observers or self.is_recording)
             if is_needed and self._patch is None:
                 self._patch = _patch_calls()
             elif not is_needed and self._patch is not None:
@@ -73,20 +83,17 @@ class _Router:
                 self._patch = None
 
     @guarded(_ROUTING)
-    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Call | None, list[Any]]:
-        """Returns the watched call, and the tapes that wait for the call's end."""
+    def listener_for(self, module: nn.Module) -> Listener | None:
         if watch.dropped:
             watch.close_dropped()
         for observer in tuple(self.observers):
             observer(module)
-        keys = id(module), id(unwrapped(module)), internals.original_of(module)
-        listeners = next(filter(None, map(self.by_module.get, keys)), None)
-        call = listeners[-1].enter(module, args, kwargs) if listeners else None
-        return call, modes.enter_module(module, args, kwargs)
-
-    @guarded(_ROUTING)
-    def leave(self, tapes: list[Any], output: Any) -> None:
-        modes.leave_module(tapes, output)
+        if not (listeners := self.by_module.get(id(module))):
+            keys = id(unwrapped(module)), internals.original_of(module)
+            listeners = next(filter(None, map(self.by_module.get, keys)), None)
+        if listeners and self.is_recording and torch.is_grad_enabled():
+            recorder.thread.recorder.start()  # Any thread may train.
+        return listeners[-1] if listeners else None
 
 
 _router = _Router()
@@ -108,24 +115,48 @@ def _patch_calls() -> patches.Patch:
         ):
             return original(module, *args, **kwargs)
         if thread.replay is not None:
-            return thread.replay(original, module, args, kwargs)
-        outer, tapes, output = thread.call, None, None
+            return thread.replay.call_module(original, module, args, kwargs)
+        outer, recorded, output, has_failed = thread.call, None, None, True
         call = outer and outer.listener.enter_inner(outer, module)
-        if call is None:
-            call, tapes = _router.enter(module, args, kwargs) or (None, None)
         try:
+            if call is None:
+                listener = _router.listener_for(module)
+                recorded = recorder.thread.recorder.enter(module, args, kwargs)
+                call = listener and listener.enter(module, args, kwargs, recorded)
             thread.call = call or outer
-            return (output := original(module, *args, **kwargs))
+            output, has_failed = original(module, *args, **kwargs), False
+            return output
         finally:
             thread.call = outer
-            if call is not None and call is not outer:
+            if recorded is not None:
+                _leave_recorded(recorded, call, output, has_failed)
+            elif call is not None and call is not outer:
                 call.listener.leave(call, args, kwargs, output)
-            if tapes is not None:
-                _router.leave(tapes, output)
 
     internals.never_compile(wrapper)
     patch = patches.Patch(nn.Module, "__call__", wrapper)
     return patch
+
+
+def _leave_recorded(recorded: recorder.Call, call: Any, output: Any, has_failed: bool) -> None:
+    own, module, args, kwargs = recorded.recorder, recorded.function, recorded.args, recorded.kwargs
+    try:
+        own.note_output(recorded, output, has_failed)
+        if call is None and own.scout is not None and not has_failed:
+            own.scout.after_call(module, output)
+            # The scout may have opened a watch, which then hears of the whole call at once.
+            listener = _router.by_module.get(id(unwrapped(module)))
+            call = listener and listener[-1].enter(module, args, kwargs, recorded)
+        if call:
+            call.listener.leave(call, args, kwargs, output)
+    finally:
+        own.leave(recorded)
+
+
+def record(on: bool) -> None:
+    """Has the recorders told of each outermost call of any module."""
+    _router.is_recording = on
+    _router.update_patch()
 
 
 def note_modules(listener: Listener, keys: Iterable[int] | None = None) -> None:

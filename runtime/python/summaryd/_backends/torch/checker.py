@@ -7,21 +7,22 @@ import functools
 import math
 import weakref
 from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from summaryd import _native
-from summaryd._backends.torch import calls, compiled, internals, ranks, recount, tensors
+from summaryd._backends.torch import averages, calls, compiled, internals, ranks, recount, tensors
 from summaryd._backends.torch.flows import LayerFinder
 from summaryd._backends.torch.layers import Layers
 from summaryd._backends.torch.model import Model, Weights
 from summaryd._backends.torch.snapshot import Snapshot
-from summaryd._backends.torch.step import TorchStep
-from summaryd._backends.torch.stopping import Update
+from summaryd._backends.torch.step import TorchStep, UpdateRun
+from summaryd._backends.torch.stopping import Update, is_plain
 from summaryd._watch import backend, nested
-from summaryd._watch.checks import SMALL, Check, Phase, Subject
+from summaryd._watch.checks import NAN, POS_INF, SMALL, Check, Phase, Site, Subject
 from summaryd._watch.watch import Watch
 from summaryd._writer import arrays
 
@@ -40,6 +41,7 @@ class Checker(backend.Checker):
         self._has_seen_whole_step = False
         # By site: the id and the version of each frozen weight, when it was last found finite.
         self._settled: dict[int, tuple[int, int | None]] = {}
+        self._has_told_of_copy = False
         self._bad_before: dict[Check, Any] = {}  # Of the last step, whose results may arrive late.
 
     @property
@@ -65,6 +67,9 @@ class Checker(backend.Checker):
         self._flows.hook_weights(not step.can_replay or (ranks.is_distributed() and not devices))
         self._snapshot.begin(step)
 
+    def is_training(self, step: TorchStep) -> bool:
+        return self.has_optimizer or step.has_backward
+
     def check_at_start(self, step: TorchStep) -> None:
         for check in self._check_what_is_stored(step, with_state=True):
             check.at_start = True
@@ -86,7 +91,7 @@ class Checker(backend.Checker):
             if check := step.check(loss, site, Phase.LOSS):
                 self._place_loss(step, check, ended, is_last=ended == ends[-1])
                 if step.tape is not None:
-                    step.tape.add_loss(loss)
+                    step.tape.add_suspect(loss)
 
     def _place_loss(self, step: TorchStep, check: Check, ended: int, is_last: bool = True) -> None:
         bad = step.bad_checks() if is_last else ()
@@ -135,7 +140,11 @@ class Checker(backend.Checker):
 
         Returns False for a frozen model, through which something else is being trained.
         """
-        step, weights = self._watch.step, self._model.all_weights()
+        step, model = self._watch.step, self._model
+        weights = model.all_weights()
+        if not self.has_optimizer and model.is_bare and not _all_have_gradients(weights):
+            model.take_bare([(None, x) for x in internals.leaves_of(tensors.tensors_in(loss))])
+            weights = model.all_weights()
         if not any(x.requires_grad for _, x in weights):
             return False
         if self._model.devices:
@@ -143,6 +152,43 @@ class Checker(backend.Checker):
         step.measures.add_loss(loss, was_handed=False)
         self._check_gradients(step, weights, again=True, measures=True)
         return True
+
+    def check_returned_gradients(self, given: Any, gradients: Any, loss: Any) -> bool:
+        """For a job with no optimizer that asks for gradients. Returns whether they are its own."""
+        step, model = self._watch.step, self._model
+        if self.has_optimizer:  # They count once they are in the weights' `grad`.
+            return False
+        named = [x for x in nested.leaves(given, "params", Tensor) if isinstance(x[1], Tensor)]
+        if model.is_bare and not all(model.weight_of(x) for _, x in named):
+            model.take_bare(list(named))
+        found = zip(named, nested.find(gradients, (Tensor, type(None))), strict=False)
+        pairs = [
+            (weight.gradient if (weight := model.weight_of(x)) else self._gradient_site(name), g)
+            for (name, x), g in found
+            if g is not None
+        ]
+        self.check_losses(step, loss)
+        sites, values = [site for site, _ in pairs], [g for _, g in pairs]
+        if step.check_many(values, sites, Phase.BACKWARD, measures=True):
+            for gradient in values:
+                step.tape.add_suspect(gradient)
+        return True
+
+    def _gradient_site(self, name: str) -> Site:
+        return self._watch.sites.get(name, Subject.GRADIENT)
+
+    def check_if_a_copy(self, target: Tensor, operands: list[Tensor], frame: FrameType) -> None:
+        """A write has left a bad value. That is damage if the target is an average of a weight."""
+        watch, step = self._watch, self._watch.step
+        if self._has_told_of_copy or step.bad or not tensors.kinds_in(target) & (NAN | POS_INF):
+            return
+        if weight := averages.weight_copied_to(self._model, target, operands, frame):
+            self._has_told_of_copy, own = True, TorchStep(reads_at_once=True)
+            site = watch.sites.get(f"copy of {weight.name}", Subject.WEIGHT)
+            if check := own.check(target, site, Phase.UPDATE):
+                is_after_end = not (step.count or step.updated_at or step.has_backward)
+                is_after_end &= bool(watch.numbers.count)
+                watch.report_copy(own, check, step.tape.pin(target), is_after_end)
 
     def check_gradients(self, step: TorchStep, update: Update) -> None:
         watch, model = self._watch, self._model
@@ -171,14 +217,23 @@ class Checker(backend.Checker):
         weights = update.weights
         is_risky = self._is_risky(step, weights, [update.optimizer])
         step.is_risky |= is_risky
+        rate = update.optimizer.param_groups[0].get("lr")
+        if isinstance(rate, (int, float)) or (isinstance(rate, Tensor) and rate.is_cpu):
+            step.learning_rates += [math.nan] * (update.slot + 1 - len(step.learning_rates))
+            step.learning_rates[update.slot] = float(rate)
         if step.tape is not None:
             # The job may clear its gradients before the step ends. Only a risky update keeps them.
-            gradients = {id(x): x.grad for _, x in weights if x.is_leaf} if is_risky else {}
-            step.updates_run[update.slot] = weakref.ref(update.optimizer), update.source, gradients
+            keeps = is_risky or not is_plain(update.optimizer)
+            gradients = {id(x): x.grad for _, x in weights if x.is_leaf} if keeps else {}
+            optimizer = weakref.ref(update.optimizer)
+            run = UpdateRun(optimizer, update.frames, update.has_closure, gradients)
+            step.updates_run[update.slot] = run
 
     def check_state(self, step: TorchStep) -> None:
         watch, model = self._watch, self._model
-        step.pause_tape()
+        if step.tape is not None:
+            recorded = step.tape.recorder
+            step.data_seconds, recorded.data_seconds = recorded.data_seconds, None
         step.updates = bool(step.updated_at) or not self.has_optimizer
         if not step.updated_at:
             weights = model.all_weights()
@@ -206,7 +261,8 @@ class Checker(backend.Checker):
             compiled.tell_of_blind_spots(model, step)
 
     def check_unfinished(self, step: TorchStep, crashed: bool) -> None:
-        step.pause_tape()
+        if step.tape is not None and (loss := step.tape.take_unused_loss()) is not None:
+            self.check_losses(step, loss)
         try:
             for one in self._model.devices * crashed:  # A replay needs a device that answers.
                 step.probe(torch.zeros((), device=one))
@@ -311,6 +367,10 @@ def _has_bad_gradient_or_loss(step: TorchStep) -> bool:
     return any(probe.stats.kinds for probe in step.loss_probes) or any(
         subject in (Subject.GRADIENT, Subject.LOSS) for subject in subjects
     )
+
+
+def _all_have_gradients(weights: Weights) -> bool:
+    return bool(weights) and all(x.is_leaf and x.grad is not None for _, x in weights)
 
 
 def _identity(tensor: Tensor) -> tuple[int, int | None]:

@@ -15,13 +15,23 @@ from summaryd._watch.evidence import Format
 from summaryd._writer import deferred
 
 
-def rng_states(devices: Iterable[torch.device], values: Iterable[Any] = ()) -> dict[str, bytes]:
-    """The states of the generators of the CPU, the devices, and those that hold the tensors."""
-    states = {"cpu": torch.get_rng_state()}
-    for one in {*devices, *[x.device for x in values if isinstance(x, Tensor) and x.is_cuda]}:
-        if one.type == "cuda" and not device.in_capture(one):
-            states[str(one)] = torch.cuda.get_rng_state(one)
+def generator_states(devices: Iterable[torch.device] = ()) -> dict[str, Tensor]:
+    """Those of the CPU, the devices, and the current GPU if one is in use."""
+    states = {"cpu": torch.default_generator.get_state()}
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        for one in {*devices, torch.device("cuda", torch.cuda.current_device())}:
+            if one.type == "cuda" and not device.in_capture(one):
+                states[str(one)] = torch.cuda.get_rng_state(one)
+    return states
+
+
+def as_bytes(states: dict[str, Tensor]) -> dict[str, bytes]:
+    """For states that are kept, so that the job finds no tensor of ours among its own."""
     return {name: internals.bytes_of(state) for name, state in states.items()}
+
+
+def rng_states(devices: Iterable[torch.device]) -> dict[str, bytes]:
+    return as_bytes(generator_states(devices))
 
 
 def _as_tensor(state: bytes) -> Tensor:

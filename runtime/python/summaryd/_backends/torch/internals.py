@@ -17,7 +17,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import apis, eager_transforms
 from torch.utils import _python_dispatch, _pytree
+from torch.utils.data import _utils, dataloader
 
 from summaryd._process import patches
 
@@ -37,7 +39,7 @@ _is_batched = torch._C._functorch.is_legacy_batchedtensor
 _function_mode_count = torch._C._len_torch_function_stack
 _pop_function_mode = torch._C._pop_torch_function_stack
 _push_function_mode = torch._C._push_on_torch_function_stack
-_function_modes: Any = torch.overrides._get_current_function_mode_stack
+_function_mode_at = torch._C._get_function_stack_at
 _dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 # It packs two values into a byte, and has no NaN. It came with 2.8.
 FLOAT4 = getattr(torch, "float4_e2m1fn_x2", None)
@@ -47,6 +49,63 @@ OUTSIDE_GRAPHS: dict[str, Any] = (
     if "tags" in inspect.signature(torch.library.custom_op).parameters
     else {}
 )
+
+# Each is a function's owner and its name. A tape takes the first kind as one entry. The second kind
+# has tensors of its own inside, or computes nothing.
+WHOLE_CALLS: tuple[tuple[Any, str], ...] = (
+    (eager_transforms, "grad_and_value_impl"),
+    (eager_transforms, "_jvp_with_argnums"),
+    (apis, "vmap_impl"),
+    (torch.jit.ScriptFunction, "__call__"),
+)
+UNRECORDED_CALLS = ((eager_transforms, "_vjp_with_argnums"), (torch.optim.Optimizer, "zero_grad"))
+NEXT_BATCH = dataloader._BaseDataLoaderIter, "__next__"
+WORKER_LOOP = _utils.worker, "_worker_loop"
+# `Function.apply` hands over to this class, even if the job bound that method long ago.
+FUNCTION_BASE = torch.autograd.function._SingleLevelFunction
+OP_CALL = torch._ops.OpOverload.__call__.__code__
+ENGINE = torch.autograd.graph._engine_run_backward.__code__
+
+
+def apply_of(kind: Any) -> Any:
+    return super(FUNCTION_BASE, kind).apply
+
+
+def gradients_of(function: Any, args: Any, output: Any) -> tuple[Any, Any, Any] | None:
+    """For a call of `torch.func.grad`: the weights, their gradients and the loss."""
+    if getattr(function, "__name__", "") != "grad_and_value_impl":
+        return None
+    _, numbers, has_more, given, _ = args
+    weights = given[numbers] if isinstance(numbers, int) else tuple(given[n] for n in numbers)
+    return weights, output[0], output[1][0] if has_more else output[1]
+
+
+def compiler_switch() -> tuple[Any, str]:
+    """The owner and the name of the function with which compiled code turns the compiler on."""
+    import_compiler()
+    return sys.modules["torch._dynamo.eval_frame"], "_maybe_set_eval_frame"
+
+
+def compiled_call_in(frame: FrameType) -> tuple[Any, Any, Any] | None:
+    """The uncompiled function, the args and the kwargs, if the frame is a compiled function's."""
+    variables = frame.f_locals
+    is_call = {"fn", "args", "kwargs"} <= variables.keys()
+    return (variables["fn"], variables["args"], variables["kwargs"]) if is_call else None
+
+
+def leaves_of(losses: list[Tensor]) -> list[Tensor]:
+    """The tensors that a backward pass from the losses reaches, in the order of a fixed walk."""
+    return [node.variable for node in nodes_of(losses) if hasattr(node, "variable")]
+
+
+def nodes_of(losses: list[Tensor]) -> list[Any]:
+    unvisited: list[Any] = [loss.grad_fn for loss in losses]
+    seen: dict[Any, None] = {}
+    while unvisited:
+        if (node := unvisited.pop()) is not None and node not in seen:
+            seen[node] = None
+            unvisited += [target for target, _ in node.next_functions]
+    return list(seen)
 
 
 def forbids_graph_breaks() -> bool:
@@ -429,8 +488,12 @@ def set_function_mode(mode: Any, on: bool) -> None:
 
     It goes below the user's own modes, because each of those pops the top one when it exits.
     """
-    if on and not _function_mode_count():
-        _push_function_mode(mode)
+    if not (count := _function_mode_count()):
+        if on:
+            _push_function_mode(mode)
+        return
+    if count == 1 and not on and _function_mode_at(0) is mode:
+        _pop_function_mode()
         return
     stack = [_pop_function_mode() for _ in range(_function_mode_count())]
     stack = [other for other in reversed(stack) if other is not mode]
@@ -438,7 +501,3 @@ def set_function_mode(mode: Any, on: bool) -> None:
         stack.insert(bool(stack) and "old_device" in vars(stack[0]), mode)
     for other in stack:
         _push_function_mode(other)
-
-
-def has_function_mode(mode: Any) -> bool:
-    return any(other is mode for other in _function_modes())

@@ -23,7 +23,6 @@ class Copier(copies.Copier):
         """`old_values` pairs tensors with the values that their stand-ins are to have."""
         super().__init__()
         self._old = {id(tensor): old for tensor, old in old_values}
-        self.leaves: list[Tensor] = []  # The stand-ins that need a gradient.
         self.cloned: dict[int, Tensor] = {}  # The job's tensors, by the storage of their clones.
 
     def is_essential(self, value: Any) -> bool:
@@ -52,10 +51,15 @@ class Copier(copies.Copier):
         if is_small and not needs_gradient:
             values = values.clone()
             self.cloned[tensors.storage_of(values)] = tensor
-        made = internals.like(tensor, values, needs_gradient)
-        if needs_gradient:
-            self.leaves.append(made)
-        return made
+        return internals.like(tensor, values, needs_gradient)
+
+
+def cleaned(tensor: Tensor, value: float = 0.01) -> Tensor:
+    """A copy with the same strides, and with that value in place of each one that is not finite."""
+    tensor = tensor.detach()
+    if not tensor.is_floating_point() or tensor.layout is not torch.strided:
+        return tensor.clone()
+    return tensor.nan_to_num(value, value, value)
 
 
 class Isolated(ops.OpTracer):

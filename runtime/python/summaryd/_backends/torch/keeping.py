@@ -10,46 +10,32 @@ import torch
 from torch import Tensor, nn
 
 from summaryd._backends.torch import evidence, tensors
-from summaryd._watch.keeping import FOR_TRAINING, Kept, Shelf
+from summaryd._watch.keeping import Kept, Shelf
 
 # A batch from a DataLoader's worker is in shared memory, and each such tensor holds a descriptor.
 _MAX_DESCRIPTORS = 8
 
 
-class Keeper:
-    """Keeps the arguments of one call, each once."""
+def keep(value: Any, shelf: Shelf) -> Kept:
+    """Takes a tensor or a NumPy array."""
+    if isinstance(value, nn.Parameter):
+        return Kept(weakref.ref(value))
+    if isinstance(value, np.ndarray):
+        whole = value.base if isinstance(value.base, np.ndarray) else value
+        if not shelf.has(id(whole)) and not shelf.fits(whole.nbytes):
+            whole = value = value.copy() if 2 * value.nbytes <= whole.nbytes else value
+        return shelf.keep(value, id(whole), whole.nbytes)
 
-    def __init__(self, other_shelf: Shelf, trains: bool) -> None:
-        self._shelf = FOR_TRAINING if trains else other_shelf
-        self._kept: dict[int, Kept] = {}
-
-    def keep(self, value: Any) -> Kept:
-        """Takes a tensor, a NumPy array or a module."""
-        kept = self._kept.get(id(value))
-        if kept is None:
-            kept = self._kept[id(value)] = self._keep(value)
-        return kept
-
-    def _keep(self, value: Any) -> Kept:
-        shelf = self._shelf
-        if isinstance(value, (nn.Parameter, nn.Module)):
-            return Kept(weakref.ref(value))
-        if isinstance(value, np.ndarray):
-            whole = value.base if isinstance(value.base, np.ndarray) else value
-            if not shelf.has(id(whole)) and not shelf.fits(whole.nbytes):
-                whole = value = value.copy() if 2 * value.nbytes <= whole.nbytes else value
-            return shelf.keep(value, id(whole), whole.nbytes)
-
-        if value.grad_fn is not None:
-            value = value.detach()
-        key, size, is_shared = _storage_of(value)
-        if shelf.has(key) or shelf.fits(size, is_shared, _MAX_DESCRIPTORS):
-            return shelf.keep(value, key, size, is_shared)
-        own_size = evidence.size_of(value)
-        if own_size <= shelf.limit and (is_shared or 2 * own_size <= size):
-            value = value.detach().clone()
-            key, size, is_shared = _storage_of(value)
+    if not value.is_leaf:
+        value = value.detach()
+    key, size, is_shared = _storage_of(value)
+    if shelf.has(key) or shelf.fits(size, is_shared, _MAX_DESCRIPTORS):
         return shelf.keep(value, key, size, is_shared)
+    own_size = evidence.size_of(value)
+    if own_size <= shelf.limit and (is_shared or 2 * own_size <= size):
+        value = value.detach().clone()
+        key, size, is_shared = _storage_of(value)
+    return shelf.keep(value, key, size, is_shared)
 
 
 def _storage_of(tensor: Tensor) -> tuple[int, int, bool]:

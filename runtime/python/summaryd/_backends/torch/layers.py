@@ -13,18 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from summaryd import _native
-from summaryd._backends.torch import calls, evidence, flows, internals, tensors
-from summaryd._backends.torch.keeping import Keeper
+from summaryd._backends.torch import calls, evidence, flows, internals, keeping, recorder, tensors
 from summaryd._backends.torch.model import Layer, Model
 from summaryd._backends.torch.step import TorchStep
-from summaryd._backends.torch.tape import Entry, Given, Tape, stand_ins_of
+from summaryd._backends.torch.tape import Entry, Given, stand_ins_of
 from summaryd._process.guard import guarded
 from summaryd._process.weak import WeakMap
 from summaryd._watch import nested
 from summaryd._watch.backend import EVIDENCE, LAYERS
 from summaryd._watch.checks import SMALL, Check, Phase, Site, Subject
 from summaryd._watch.evidence import Batch
-from summaryd._watch.keeping import Kept, Shelf
+from summaryd._watch.keeping import FOR_TRAINING, Kept, Shelf
 from summaryd._watch.watch import Watch
 
 _MAX_SEEN = 4096
@@ -37,22 +36,21 @@ class Inputs(NamedTuple):
 
     named: list[tuple[str, Any]]
     order: int
-    rng: dict[str, bytes]
+    rng: dict[str, Tensor]
 
 
 class Pass:
     """What the calls inside one outermost call share. It belongs to that call's thread."""
 
-    def __init__(self, evaluating: bool, recomputing: bool = False) -> None:
+    def __init__(self, step: TorchStep, evaluating: bool, recomputing: bool = False) -> None:
+        self.apart: TorchStep | None = step if step.is_apart else None  # It takes the checks.
         self.evaluating = evaluating
         self.recomputing = recomputing  # It is a checkpoint's second run, which shows nothing new.
         self.graph: flows.Graph | None = None
         self.bad_before = 0  # How many bad checks the step had.
-        self.tape: Tape | None = None  # The one that has taken the call.
+        self.recorded: recorder.Call | None = None
         self.inputs: Inputs | None = None
-        # With gradients, these are made when the call begins.
-        self.entry: Entry | None = None
-        self.batch: Batch | None = None
+        self.batch: Batch | None = None  # With gradients, it is made when the call begins.
 
 
 class Call:
@@ -75,6 +73,7 @@ class Layers:
         self._before_training = before_training
         self._trainer = threading.get_ident()  # The thread that last called with gradients.
         self._parallel: Pass | None = None  # Of a running call of nn.DataParallel.
+        self._clean: list[TorchStep] = []  # Steps apart that have seen nothing, to be used again.
 
     def module_ids(self) -> list[int]:
         layers = self._model.layers
@@ -94,7 +93,9 @@ class Layers:
         return layer
 
     @guarded(LAYERS)
-    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Call | None:
+    def enter(
+        self, module: nn.Module, args: Any, kwargs: Any, recorded: recorder.Call | None
+    ) -> Call | None:
         """Starts an outermost call of the model, or of one of its modules."""
         watch, model, layer = self._watch, self._model, self._layer_of(module)
         if layer is None or not watch.is_open:
@@ -103,9 +104,14 @@ class Layers:
         if internals.is_replica(module):  # nn.DataParallel runs it in a thread of its own.
             if self._parallel is None or not step.checks_layers:
                 return None
-            return Call(self, layer, module, None, Pass(self._parallel.evaluating))
+            return Call(
+                self,
+                layer,
+                module,
+                None,
+                Pass(self._parallel.apart or step, self._parallel.evaluating),
+            )
         if model.in_capture():
-            step.pause_tape()
             return None
 
         trains, thread = torch.is_grad_enabled(), threading.get_ident()
@@ -113,50 +119,56 @@ class Layers:
             self._trainer, calls.thread.trained[id(watch)] = thread, None
         is_trainer = thread == self._trainer
         whole = (None if model.is_container else model.root.module()) or module
-        shared = Pass(not trains and not (whole.training and is_trainer), internals.in_backward())
-        if not shared.recomputing:
+        evaluating = not (trains or (whole.training and is_trainer))
+        recomputing = internals.in_backward()
+        # Inference may have gradients on. A call inside a custom Function has none, yet trains.
+        is_inference = not (whole.training or watch.has_trained)
+        is_apart = evaluating or (recorded is not None and (is_inference or not trains))
+        own = self._step_apart() if is_apart and not recomputing else step
+        shared = Pass(own, evaluating, recomputing)
+        shared.recorded = recorded
+        if not recomputing:
             shared.bad_before = len(step.bad)
-            if len(step.seen) > _MAX_SEEN:
-                step.seen.clear()
+            if len(own.seen) > _MAX_SEEN:
+                own.seen.clear()
             if is_trainer and not step.forward_ends:
                 watch.follow_writer(steps_back=1)
-            if step.tape is not None and is_trainer and step.tape.enter(module):
-                shared.tape = step.tape
-            if not shared.evaluating:
+            if step.tape is not None and trains:
+                step.tape.note_call(module, recorded.entry if recorded else None)
+            if not evaluating:
                 self._before_training(step)
                 if step.updates_run and not step.is_troubled:
                     step.forget_gradients()
-            self._take_inputs(step, shared, layer, module, args, kwargs)
-        if step.checks_flows and step.checks_layers:
+            self._take_inputs(own, shared, layer, args, kwargs)
+        if step.checks_flows and step.checks_layers and trains:
             shared.graph = flows.Graph()
             shared.graph.turn_to(layer.flow)
         if isinstance(internals.uncompiled(module), nn.DataParallel):
             self._parallel = shared
         return Call(self, layer, module, None, shared)
 
+    def _step_apart(self) -> TorchStep:
+        try:
+            return self._clean.pop()
+        except IndexError:
+            return TorchStep(self._watch.options.ops, is_apart=True)
+
     def _take_inputs(
-        self, step: TorchStep, shared: Pass, layer: Layer, module: nn.Module, args: Any, kwargs: Any
+        self, step: TorchStep, shared: Pass, layer: Layer, args: Any, kwargs: Any
     ) -> None:
-        names = _argument_names(type(layer.module()), len(args))
-        named = nested.leaves(dict(zip(names, args, strict=True)) | kwargs, layer.path, Tensor)
-        rng = evidence.rng_states(self._model.devices, (x for _, x in named))
+        named = named_inputs(layer, args, kwargs)
         if layer is not self._model.root:
             named = [(name, x) for name, x in named if not _is_known(step, x)]
-        shared.inputs = Inputs(named, _native.next_order(), rng)
-        self._check_inputs(step, named, shared.evaluating)
+        devices = self._model.devices
+        rng = shared.recorded.rng if shared.recorded and not devices else None
+        shared.inputs = Inputs(
+            named, _native.next_order(), rng or evidence.generator_states(devices)
+        )
+        if shared.recorded is not None and devices:
+            shared.recorded.use_generators(shared.inputs.rng)
+        self._check_inputs(step, named)
         if torch.is_grad_enabled():
-            self._keep_call(step, shared, module, args, kwargs)
-
-    def _keep_call(
-        self, step: TorchStep, shared: Pass, module: nn.Module, args: Any, kwargs: Any
-    ) -> None:
-        if (inputs := shared.inputs) is not None:
-            keeper = Keeper(self._shelf, torch.is_grad_enabled())
-            shared.batch = self._keep_batch(step, inputs, shared.evaluating, keeper)
-            if shared.tape is not None:
-                shared.entry = shared.tape.add_call(
-                    module, args, kwargs, keeper, inputs.rng, step.is_troubled
-                )
+            shared.batch = self._keep_batch(step, shared.inputs, FOR_TRAINING)
 
     @guarded(LAYERS)
     def enter_inner(self, outer: Call, module: nn.Module) -> Call | None:
@@ -178,11 +190,11 @@ class Layers:
     def leave(self, call: Call, args: Any, kwargs: Any, output: Any) -> None:
         if not self._watch.is_open:
             return
-        step: TorchStep = self._watch.step
         layer, parent, shared = call.layer, call.parent, call.shared
+        step: TorchStep = self._watch.step
         step.inner_calls += layer is not self._model.root
         if not shared.recomputing:
-            self.check_output(step, call, args, kwargs, output)
+            self.check_output(shared.apart or step, call, args, kwargs, output)
         if shared.graph is not None:
             outputs = tensors.tensors_in(output)
             shared.graph.add_results(outputs)
@@ -192,57 +204,62 @@ class Layers:
                 is_final = layer is self._model.root and not shared.recomputing
                 flows.hook(self._watch, shared.graph, outputs if is_final else [])
         if parent is None and not internals.is_replica(call.module):
-            self._leave_outermost(step, call, args, kwargs, output)
+            self._leave_outermost(step, call, output)
 
-    def _leave_outermost(
-        self, step: TorchStep, call: Call, args: Any, kwargs: Any, output: Any
-    ) -> None:
+    def _leave_outermost(self, step: TorchStep, call: Call, output: Any) -> None:
         shared = call.shared
+        own = shared.apart or step
         if self._parallel is shared:
             self._parallel = None
         if self._model.devices:  # If the loss asserts on a NaN, the results must have left.
-            step.send()
-            step.receive()
+            own.send()
+            own.receive()
         if shared.recomputing:
             return
-        listens = not step.is_updating
         if not shared.evaluating:
             step.phase = Phase.LOSS
             step.forward_ends.append(_native.next_order())
             del step.forward_ends[:-_MAX_FORWARD_ENDS]
-        is_clean = output is not None and len(step.bad) == shared.bad_before
-        is_clean &= step.devices.is_idle()
-        if not (is_clean or torch.is_grad_enabled()):  # With no gradient, only such a call is kept.
-            self._keep_call(step, shared, call.module, args, kwargs)
-        if shared.tape is not None:
-            shared.tape.leave(shared.entry, args, output, is_clean, listens)
-        if is_clean and shared.batch and shared.entry and step.can_replay:
+        is_clean = len(own.bad) == shared.bad_before * (own is step) and own.devices.is_idle()
+        if not (is_clean and output is not None) and shared.batch is None and shared.inputs:
+            self._keep_batch(own, shared.inputs, self._shelf)  # With no gradient, only then.
+        entry = shared.recorded.entry if shared.recorded else None
+        if own is not step:
+            self._end_apart(own, is_clean, output)
+        elif entry is not None and step.tape is not None and not is_clean:
+            step.roots.append(entry)
+        elif entry is not None and shared.batch and step.can_replay:
             # The tape holds the batch for as long as it can reach a loss.
-            step.evidence.replace(shared.batch, _held_by(shared.entry, shared.batch))
+            step.evidence.replace(shared.batch, _held_by(entry, shared.batch))
+
+    def _end_apart(self, own: TorchStep, is_clean: bool, output: Any) -> None:
+        if is_clean:
+            own.evidence.batches.clear()
+            self._clean.append(own)
+            return
+        leads, outputs = self._watch.step.tape, tensors.tensors_in(output)
+        checks = ((x, seen[2]) for x in outputs if (seen := _is_known(own, x)) and seen[2])
+        tensor, check = next(checks, (None, None))
+        self._watch.end_evaluation(own, check, leads and check and leads.pin(tensor))
 
     def check_batch(self, step: TorchStep, batch: Any) -> None:
         """For data that does not pass through the model."""
         named = nested.leaves(batch, "batch", Tensor)
-        rng = evidence.rng_states(self._model.devices, (x for _, x in named))
-        inputs = Inputs(named, _native.next_order(), rng)
-        self._check_inputs(step, named, evaluating=False)
-        self._keep_batch(step, inputs, False, Keeper(self._shelf, trains=True))
+        inputs = Inputs(named, _native.next_order(), evidence.generator_states(self._model.devices))
+        self._check_inputs(step, named)
+        self._keep_batch(step, inputs, FOR_TRAINING)
 
-    def _check_inputs(
-        self, step: TorchStep, named: list[tuple[str, Any]], evaluating: bool
-    ) -> None:
+    def _check_inputs(self, step: TorchStep, named: list[tuple[str, Any]]) -> None:
         for name, value in named:
-            if isinstance(value, Tensor) and value.grad_fn is None:
+            if isinstance(value, Tensor) and value.is_leaf:
                 site = self._watch.sites.get(name, Subject.INPUT)
-                check = step.check(value, site, Phase.INPUT, evaluating)
+                check = step.check(value, site, Phase.INPUT)
                 _remember(step, value, check)
-                if check is not None and not evaluating:
+                if check is not None:
                     step.input_sites[tensors.storage_of(value)] = site
 
     @guarded(EVIDENCE)
-    def _keep_batch(
-        self, step: TorchStep, inputs: Inputs, evaluating: bool, keeper: Keeper
-    ) -> Batch | None:
+    def _keep_batch(self, step: TorchStep, inputs: Inputs, shelf: Shelf) -> Batch | None:
         if (cap := self._watch.options.evidence_bytes) <= 0 or not inputs.named:
             return None
         values: dict[str, Any] = {
@@ -250,18 +267,20 @@ class Layers:
         }
         size = sum(map(evidence.size_of, values.values()))
         # With no tape the step is judged later, when the job may have refilled an input buffer.
-        copies = step.tape is None and size <= cap
+        copies = self._watch.step.tape is None and size <= cap
         for name, x in values.items():
             if isinstance(x, Tensor):
-                values[name] = keeper.keep(x.detach().clone() if copies and not x.is_cpu else x)
-        batch = Batch(values, inputs.rng, inputs.order, evaluating, size)
+                values[name] = keeping.keep(
+                    x.detach().clone() if copies and not x.is_cpu else x, shelf
+                )
+        batch = Batch(values, evidence.as_bytes(inputs.rng), inputs.order, False, size)
         step.evidence.keep(batch, cap, step.cleanness)
         return batch
 
     def check_output(
         self, step: TorchStep, call: Call, args: Any, kwargs: Any, output: Any
     ) -> None:
-        layer, evaluating = call.layer, call.shared.evaluating
+        layer = call.layer
         if layer.may_be_idle and args and output is args[0]:  # It has made nothing.
             return
         buffers = internals.buffers_of(call.module)
@@ -270,12 +289,14 @@ class Layers:
         for name, buffer in buffers.items() if buffers else ():
             if buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.numel() <= SMALL:
                 site = self._watch.sites.get(layer.prefix + name, Subject.BUFFER)
-                step.check(buffer, site, Phase.FORWARD, evaluating)
+                # A call in training mode may spoil it, which is damage.
+                owner = self._watch.step if step.is_apart and not call.shared.evaluating else step
+                owner.check(buffer, site, Phase.FORWARD)
         given, outputs = None, tensors.tensors_in(output)
         for tensor in outputs:
             if _is_known(step, tensor):
                 continue
-            check = step.check(tensor, layer.output, Phase.FORWARD, evaluating)
+            check = step.check(tensor, layer.output, Phase.FORWARD)
             if check is not None:
                 # The inputs are read only now, so a healthy step in main memory never reads them.
                 if given is None:
@@ -283,6 +304,13 @@ class Layers:
                     given = _checks_of_inputs(step, call, (args, kwargs), outputs, inner)
                 check.given, check.call_order = given, call.order
             _remember(step, tensor, check)
+
+
+def named_inputs(
+    layer: Layer, args: Any, kwargs: Any, objects: bool = False
+) -> list[tuple[str, Any]]:
+    names = _argument_names(type(layer.module()), len(args))
+    return nested.leaves(dict(zip(names, args, strict=True)) | kwargs, layer.path, Tensor, objects)
 
 
 def check_again(step: TorchStep, tensor: Tensor, site: Site | None) -> None:
@@ -298,9 +326,7 @@ def _checks_of_inputs(
     for tensor in tensors.tensors_in(inputs):
         # An in-place module has overwritten its input, so the earlier check stands for it.
         seen = _is_known(step, tensor, any_version=any(tensor is output for output in outputs))
-        check = (
-            seen[2] if seen else step.check(tensor, inner, Phase.FORWARD, call.shared.evaluating)
-        )
+        check = seen[2] if seen else step.check(tensor, inner, Phase.FORWARD)
         if not seen:
             _remember(step, tensor, check)
             if check is not None:
@@ -325,9 +351,9 @@ def _remember(step: TorchStep, tensor: Tensor, check: Check | None) -> None:
 
 def _held_by(entry: Entry, batch: Batch) -> Batch:
     """The batch, with only a weak hold on the tensors that the tape's entry keeps."""
-    held = {id(x.kept) for x in stand_ins_of(entry) if isinstance(x, Given)}
+    held = {id(x.kept.get()) for x in stand_ins_of(entry) if isinstance(x, Given)}
     inputs = {
-        name: x.weakly() if type(x) is Kept and id(x) in held else x
+        name: x.weakly() if type(x) is Kept and id(x.get()) in held else x
         for name, x in batch.inputs.items()
     }
     return batch._replace(inputs=inputs)

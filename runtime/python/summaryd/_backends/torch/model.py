@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from summaryd._backends.torch import calls, device, internals, tensors
 from summaryd._process.weak import WeakMap
+from summaryd._watch import variables
 from summaryd._watch.checks import Site, Sites, Subject
 
 _MAY_BE_IDLE = (nn.Dropout, nn.Identity)
@@ -63,6 +64,8 @@ class Model:
         self.layers = {id(root): self.root}  # By the id of the module.
         self.weights: list[Weight] = []
         self._weights_by_id: dict[int, Weight] = {}
+        self._bare: list[Weight] = []  # Trained tensors that no module or optimizer holds.
+        self._stray_names: dict[tuple[int, int], str] = {}
         self._optimizers: WeakMap[None] = WeakMap()
         self.on_change: list[Callable[[], object]] = []  # Each is called after a survey.
         self.devices: list[torch.device] = []  # Those that hold weights, apart from the CPU.
@@ -87,20 +90,38 @@ class Model:
                 if tensor is not None and id(tensor) not in weights:
                     find = _parameter_finder(key)
                     weights[id(tensor)] = Weight(self._sites, layer.prefix + key, module, find)
+        for weight in self._bare:
+            if (bare := weight.look_up()) is not None:
+                weights.setdefault(id(bare), weight)
         # Some parameters only an optimizer has, such as a learned temperature.
         groups = [(one, n) for one in self.optimizers() for n in range(len(one.param_groups))]
         for number, (optimizer, own_number) in enumerate(groups):
-            for index, tensor in enumerate(optimizer.param_groups[own_number]["params"]):
-                if id(tensor) not in weights:
-                    name, find = (
-                        f"param_groups[{number}][{index}]",
-                        _stray_finder(own_number, index),
-                    )
-                    weights[id(tensor)] = Weight(self._sites, name, optimizer, find)
+            group = optimizer.param_groups[own_number]
+            strays = {i: x for i, x in enumerate(group["params"]) if id(x) not in weights}
+            if any((number, index) not in self._stray_names for index in strays):
+                self._stray_names = _names_in_group(group, number, strays) | self._stray_names
+            for index, tensor in strays.items():
+                name, find = self._stray_names[number, index], _stray_finder(own_number, index)
+                weights[id(tensor)] = Weight(self._sites, name, optimizer, find)
         self._weights_by_id, self.weights = weights, list(weights.values())
         self.find_devices()
         for tell in self.on_change:
             tell()
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether all of its weights are tensors that the job trains by hand."""
+        return all(weight in self._bare for weight in self.weights)
+
+    def take_bare(self, named: list[tuple[str | None, Tensor]]) -> None:
+        """Replaces the bare weights. A job may make new tensors for them at each step."""
+        old = [weight.name for weight in self._bare]
+        if len(old) != len(named):
+            found = variables.names_of(x for _, x in named)
+            old = [found.get(id(x)) or name or f"weight {i}" for i, (name, x) in enumerate(named)]
+        pairs = zip(old, named, strict=True)
+        self._bare = [Weight(self._sites, name, x, lambda same: same) for name, (_, x) in pairs]
+        self.survey()
 
     def find_devices(self) -> None:
         found = (weight.look_up() for weight in self.weights)
@@ -181,6 +202,19 @@ class Model:
 
 def parameters_in(optimizer: Any) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def _names_in_group(
+    group: dict[str, Any], number: int, strays: dict[int, Tensor]
+) -> dict[tuple[int, int], str]:
+    """By the group's own names, or else by the job's variables."""
+    found, own, names = variables.names_of(strays.values()), group.get("name"), {}
+    for index, tensor in strays.items():
+        by_group = isinstance(own, str) and own + f"[{index}]" * (len(group["params"]) > 1)
+        given = next(iter(group.get("param_names", ())[index:]), None) or by_group
+        name = given or found.get(id(tensor)) or f"param_groups[{number}][{index}]"
+        names[number, index] = name
+    return names
 
 
 def _parameter_finder(key: str) -> Callable[[Any], Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -46,6 +47,33 @@ _MAX_NODES = 400_000
 
 def source_of(frame: FrameType | None, stop: Any = None) -> tuple[str, int] | None:
     return frames.source_in(frames.lines_of(frame, stop), _NEVER_A_SOURCE)
+
+
+def locate(
+    frame: FrameType | None, stop: Any = None, outer: Sequence[frames.Frame] = ()
+) -> tuple[tuple[str, int] | None, tuple[frames.Frame, ...]]:
+    """An op's source and short stack. In a replay, `outer` stands for the frames past `stop`."""
+    inner = list(frames.frames_of(frame, stop))
+    source = None
+    for part in (inner, outer):
+        source = source or frames.source_in((one[:2] for one in part), _NEVER_A_SOURCE)
+    return source, frames.short_stack((*inner, *outer), _NEVER_A_SOURCE)
+
+
+def _is_called_by_the_engine() -> bool:
+    """In a backward pass: whether no Python code lies between the engine and the running op."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not internals.ENGINE:
+        code = frame.f_code
+        is_ours = code.co_filename.startswith(frames.OURS) and code.co_name != "wrapper"
+        if not (is_ours or code.co_name == "__torch_dispatch__" or code is internals.OP_CALL):
+            return False
+        frame = frame.f_back
+    return True
+
+
+def _source_in_backward() -> tuple[str, int] | None:
+    return source_of(sys._getframe(1), internals.ENGINE)
 
 
 class Op(NamedTuple):
@@ -186,21 +214,31 @@ class OpTracer(modes.DispatchMode):
     def _locate(self, op: str) -> tuple[Place, ForwardOp | None]:
         """An op of the backward pass is put down to the forward op that it differentiates."""
         place, node = self.here(op), self.running_node()
+        if node is None:
+            return place, None
+        function, is_derivative = internals.custom_function_of(node), _is_called_by_the_engine()
         # A checkpoint runs forward code within the backward pass, with gradients on.
-        if node is None or (torch.is_grad_enabled() and place.module is not None):
+        is_checkpoint = function is None or "Checkpoint" in function.__name__
+        if not is_derivative and is_checkpoint and torch.is_grad_enabled():
             return place, None
         index = bisect.bisect_right(self._nodes, internals.number_of(node), key=lambda x: x[0]) - 1
-        if index < 0 or "AccumulateGrad" in node.name():
+        is_known = index >= 0 and "AccumulateGrad" not in node.name()
+        forward = self._nodes[index][1] if is_known else None
+        module = forward and forward.place.module
+        if not is_derivative and _source_in_backward():  # A custom Function's code, or a hook's.
+            return place._replace(module=module, phase=Phase.BACKWARD, is_explicit=True), None
+        if forward is None:
             return place._replace(module=None, phase=Phase.BACKWARD), None
-        forward, function = self._nodes[index][1], internals.custom_function_of(node)
         name = forward.place.op if function is None else function.__name__
         return forward.place_of_derivative(op=name, order=place.order), forward
 
     def _note_node(self, place: Place, origin: Origin | None) -> None:
-        """Autograd has made the op's node just before this mode is called, if it made one."""
+        """Autograd has made the op's node just before this mode is called, if it made one.
+
+        A derivative that is to be differentiated again has the place of its forward op.
+        """
         number = internals.next_node_number() - 1
-        is_new = not self._nodes or number > self._nodes[-1][0]
-        if is_new and place.phase is not Phase.BACKWARD:
+        if not self._nodes or number > self._nodes[-1][0]:
             if len(self._nodes) == _MAX_NODES:  # No step has ended for long, if there are steps.
                 del self._nodes[: _MAX_NODES // 2]
             self._nodes.append((number, ForwardOp(place, origin)))

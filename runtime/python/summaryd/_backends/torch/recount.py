@@ -12,7 +12,6 @@ from summaryd._backends.torch import internals, tensors
 from summaryd._backends.torch.layers import Call, Layers, Pass, check_again
 from summaryd._backends.torch.model import Layer
 from summaryd._backends.torch.step import TorchStep
-from summaryd._backends.torch.tape import ORDERS_PER_ENTRY
 from summaryd._watch.checks import Site, Subject
 
 _OF_LAYERS = (Subject.OUTPUT, Subject.INNER)
@@ -54,7 +53,9 @@ class LayerRecount:
             check_again(
                 self._again, tensor, site if site and site.subject is Subject.INPUT else None
             )
-        self._call = Call(self._layers, layer, module, self._call, Pass(evaluating=False))
+        self._call = Call(
+            self._layers, layer, module, self._call, Pass(self._again, evaluating=False)
+        )
 
     def leave(self, args: Any, kwargs: Any, output: Any) -> None:
         if (call := self._call) is None:
@@ -68,7 +69,7 @@ class LayerRecount:
         self._placed = len(checks)
 
     def _as_first_run(self, order: int) -> int:
-        return self._entry_order + min(order - self._started, ORDERS_PER_ENTRY - 1)
+        return self._entry_order + min(order - self._started, _native.ORDERS_PER_ENTRY - 1)
 
     def replace_layer_checks(self) -> None:
         """For a replay that met the value again."""

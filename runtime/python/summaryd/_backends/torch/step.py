@@ -6,7 +6,7 @@ import collections
 import functools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +15,22 @@ from summaryd import _native
 from summaryd._backends.torch import device, histograms, internals, tensors
 from summaryd._backends.torch.device_checks import DeviceChecks, Member, Probe
 from summaryd._backends.torch.sizes import Sizes
+from summaryd._process.frames import Frame
 from summaryd._watch.checks import Check, Phase, Site
 from summaryd._watch.step import Step
 
 if TYPE_CHECKING:
+    from summaryd._backends.torch.leads import Leads
     from summaryd._backends.torch.model import Model
-    from summaryd._backends.torch.tape import Tape
+
+
+class UpdateRun(NamedTuple):
+    """What is kept of an optimizer's step, to run it again."""
+
+    optimizer: weakref.ref[Any]
+    frames: tuple[Frame, ...]
+    has_closure: bool
+    gradients: dict[int, Any]  # By the id of the weight. Only a risky update keeps them.
 
 
 class _Nothing:
@@ -40,17 +50,21 @@ class _Nothing:
 
 
 class TorchStep(Step):
-    def __init__(self, reads_at_once: bool = False) -> None:
-        """With `reads_at_once`, a tensor on a device is read at its check."""
+    def __init__(self, reads_at_once: bool = False, is_apart: bool = False) -> None:
+        """With `reads_at_once`, a tensor on a device is read at its check.
+
+        A step that `is_apart` has the checks of one call that is no part of training.
+        """
         super().__init__()
-        self._reads_at_once = reads_at_once
+        self._reads_at_once, self.is_apart = reads_at_once, is_apart
         self.devices = DeviceChecks(self)
         self.measures = Sizes(self)
         self.when_arrived: list[Callable[[], None]] = []
         self.loss_probes: list[Probe] = []  # On a device: of the losses that `backward` was given.
 
         # What the finders have chosen for this step.
-        self.tape: Tape | None = None
+        self.tape: Leads | None = None
+        self.roots: list[Any] = []  # The entries of the tape that stay, and so hold its batches.
         self.can_replay = False  # The last step could have been replayed.
         self.checks_layers = True
         self.checks_flows = False  # Of the gradients between modules.
@@ -68,8 +82,7 @@ class TorchStep(Step):
         self.input_sites: dict[int, Site] = {}  # For the flagged inputs, by their storage.
         self.buffer_versions: list[int | None] | None = None  # Until the first call is seen.
         self.old_buffers: dict[str, Tensor] | None = None  # The small ones, from before the step.
-        # By slot, the last update: its optimizer, its line, and any gradients that it has kept.
-        self.updates_run: dict[int, tuple[Any, tuple[str, int] | None, dict[int, Any]]] = {}
+        self.updates_run: dict[int, UpdateRun] = {}  # By slot, the last one.
         self.taken_gradients: list[tuple[Tensor, Tensor]] = []  # With their weights, during a skip.
 
     @property
@@ -80,15 +93,10 @@ class TorchStep(Step):
     def is_updating(self) -> bool:
         return self.phase is Phase.UPDATE
 
-    def pause_tape(self) -> None:
-        if self.tape is not None:
-            self.tape.pause()
-
     def let_go(self) -> None:
         super().let_go()
+        self.roots.clear()
         self.old_buffers, self.updates_run, self.taken_gradients = None, {}, []
-        if self.tape is not None:
-            self.tape.forget()
 
     def return_gradients(self) -> None:
         """As zeros. The job may read them after its update, or they may be views of its buffer."""
@@ -99,7 +107,7 @@ class TorchStep(Step):
 
     def forget_gradients(self) -> None:
         """The job has gone on to its next batch, so it may have freed those of its updates."""
-        self.updates_run = {slot: (*run[:2], {}) for slot, run in self.updates_run.items()}
+        self.updates_run = {slot: x._replace(gradients={}) for slot, x in self.updates_run.items()}
 
     def buffers_with_old_values(self, model: Model) -> list[tuple[Tensor, Tensor]]:
         old = self.old_buffers or {}
@@ -115,11 +123,9 @@ class TorchStep(Step):
     def _is_read_later(self, part: Tensor) -> bool:
         return not (part.is_cpu or self._reads_at_once)
 
-    def check(
-        self, tensor: Tensor, site: Site, phase: Phase, evaluating: bool = False
-    ) -> Check | None:
+    def check(self, tensor: Tensor, site: Site, phase: Phase) -> Check | None:
         """Returns None if the tensor is known to be finite."""
-        self.count += not evaluating  # One rank may evaluate while the others do not.
+        self.count += 1
         if tensors.READER.is_plain_and_finite(tensor, self.trace, site.number):
             return None
         check = None
@@ -128,10 +134,10 @@ class TorchStep(Step):
                 break
             if self._is_read_later(part):
                 if tensors.is_readable(part):
-                    check = check or self._describe(tensor, site, phase, evaluating)
+                    check = check or self._describe(tensor, site, phase)
                     self.devices.add(check, part, tensor)
             elif (stats := tensors.quick_stats(part)) and stats.kinds:
-                check = check or self._describe(tensor, site, phase, evaluating)
+                check = check or self._describe(tensor, site, phase)
                 self.add(check, stats)
             elif stats:
                 self.trace.note_finite(site.number, stats.magnitude)
@@ -208,9 +214,9 @@ class TorchStep(Step):
         else:
             self.expect(_Nothing(), lambda _: callback())
 
-    def _describe(self, tensor: Tensor, site: Site, phase: Phase, evaluating: bool) -> Check:
+    def _describe(self, tensor: Tensor, site: Site, phase: Phase) -> Check:
         check = Check(site, phase, tensors.dtype_of(tensor), tensors.shape_of(tensor), self.count)
-        check.order, check.evaluating = _native.next_order(), evaluating
+        check.order, check.evaluating = _native.next_order(), self.is_apart
         check.masked = type(tensor.grad_fn).__name__.startswith("MaskedFill")
         return check
 

@@ -17,6 +17,7 @@ from summaryd._backends.torch import evidence, internals, tensors
 from summaryd._backends.torch.model import Weights, parameters_in
 from summaryd._process import patches
 from summaryd._process.errors import NonFiniteError
+from summaryd._process.frames import Frame
 from summaryd._process.guard import Guard, guarded
 from summaryd._process.weak import WeakMap
 from summaryd._watch import keeping, nested
@@ -35,10 +36,10 @@ class Update:
     """One call of `optimizer.step`."""
 
     def __init__(
-        self, optimizer: Any, slot: int, weights: Weights, source: tuple[str, int] | None
+        self, optimizer: Any, slot: int, weights: Weights, frames: tuple[Frame, ...]
     ) -> None:
-        self.optimizer, self.slot, self.weights, self.source = optimizer, slot, weights, source
-        self.is_dropped = False
+        self.optimizer, self.slot, self.weights, self.frames = optimizer, slot, weights, frames
+        self.is_dropped = self.has_closure = False
         self.before: _Before | None = None  # Set if `step` can be left from inside its closure.
         self.has_moved_weights = False  # Before a run of its closure, as L-BFGS and SAM do.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -10,10 +11,10 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from summaryd import _native
-from summaryd._backends.torch import calls, compiled, internals, ops
+from summaryd._backends.torch import calls, compiled, internals, recorder
 from summaryd._backends.torch.model import Model
 from summaryd._backends.torch.stopping import Dropped, Stopper, Update, is_plain
-from summaryd._process import patches
+from summaryd._process import frames, patches
 from summaryd._process.errors import warn_once
 from summaryd._process.guard import guarded
 from summaryd._process.weak import WeakMap
@@ -42,6 +43,10 @@ class Updates:
         self._slot_of: WeakMap[int] = WeakMap()
         self._hooks = compiled.optimizer_hook(self._before), compiled.optimizer_hook(self._after)
         watch.undo.callback(self.remove_hooks)
+
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self._checker.has_optimizer)
 
     def add(self, optimizer: Any) -> None:
         """The hooks are the optimizer's own, so that ours follow those that it has already."""
@@ -81,7 +86,6 @@ class Updates:
 
     @guarded(_UPDATES)
     def on_scaler(self, scaler: Any, optimizer: Any, steps: bool) -> None:
-        self.watch.step.pause_tape()
         self._checker.use_scaler(scaler)
         if steps and self.turns is not None:
             self.turns.before_update(self.slot_of(optimizer), scaler)
@@ -98,6 +102,7 @@ class Updates:
             self._take_turn(update)
             self._prepare_to_stop(update, has_closure=False)
             return None
+        update.has_closure = True
         self._prepare_to_stop(update, has_closure=True)
         watched = self._watched_closure(update, closure)
         if len(args) > 1:
@@ -109,7 +114,6 @@ class Updates:
         watch = self.watch
         if not watch.is_open or _native.is_replaying():
             return None
-        watch.step.pause_tape()
         if self.model.in_capture():
             if watch.options.stops_updates:
                 warn_once("a watch cannot stop an update in a CUDA graph")
@@ -118,7 +122,9 @@ class Updates:
         if any(x is optimizer for x in outer):  # A subclass has called its base's step().
             return None
         weights = self.model.weights_of(optimizer)
-        update = Update(optimizer, self.slot_of(optimizer), weights, ops.source_of(frame))
+        update = Update(optimizer, self.slot_of(optimizer), weights, tuple(frames.frames_of(frame)))
+        if watch.step.tape is not None:
+            watch.step.tape.follow_this_thread()
         if self.turns is not None and self._takes_turns(outer):
             self.turns.before_update(update.slot)
         return update
@@ -169,19 +175,18 @@ class Updates:
             step = self.watch.step
             step.phase = Phase.INPUT
             update.note_closure(is_again)
+            recorder.thread.recorder.leave_update(running=math.inf)
             if is_again and step.tape is not None:  # L-BFGS has moved the weights since.
                 step.tape.forget()
+                step.tape.recorder.cut(step.tape)
 
     @internals.outside_compiler
     def _after_closure(self, update: Update, loss: Any) -> None:
+        recorder.thread.recorder.enter_update()
         if self.watch.is_open:
-            self.guard.run(_UPDATES, self._pause_tape)
             if isinstance(loss, Tensor):  # L-BFGS returns only the first of its losses.
                 self.watch.check_losses(loss)
             self._take_turn(update)
-
-    def _pause_tape(self) -> None:
-        self.watch.step.pause_tape()
 
     @guarded(STOPPING)
     def _prepare_to_stop(self, update: Update, has_closure: bool) -> None:

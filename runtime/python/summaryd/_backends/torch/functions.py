@@ -1,0 +1,95 @@
+"""Sorts PyTorch's functions by what a tape must do about a call of each."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+_MAX_KNOWN = 4096
+# These compute nothing that a loss could depend on, or return memory that may hold any bytes.
+_IGNORED = re.compile(
+    r"""
+    __(int|index|len|hash|repr|format|dir|reduce_ex|deepcopy|setstate|contains)__
+    | _?is_.* | .*empty.* | register_.* | retain_grad | record_stream | share_memory_ | resize_
+    | data_ptr | dim | ndimension | element_size | numel | nelement | size | stride | tolist
+    | storage.* | untyped_storage | get_device | equal | allclose | _set_.* | _record_function.*
+    """,
+    re.VERBOSE,
+)
+_IN_PLACE = re.compile(r".*[^_]_|__(i(add|sub|mul|truediv|div|pow|mod|floordiv)|setitem)__")
+# These read nothing of the places that they write.
+_OVERWRITING = re.compile(r"__setitem__|(_foreach_)?(copy|fill|zero|index_(put|copy|fill))_")
+_RANDOM = re.compile(
+    "rand|dropout|bernoulli|normal(?!ize)|nomial|gumbel|uniform|exponential|poisson|gamma|dirichlet"
+    "|attention|rrelu"
+)
+
+
+class Kind(enum.IntEnum):
+    """As in tape.cc."""
+
+    IGNORED = 0
+    PURE = 1
+    SPECIAL = 2
+    SPECIAL_ON_TAPE = 3
+    READS_GRADIENT = 4
+    QUESTION = 5
+    ALIAS = 6
+
+
+_PROPERTIES = dict.fromkeys(("T", "mT", "H", "mH", "real", "imag"), Kind.PURE) | {
+    "data": Kind.ALIAS,
+    "grad": Kind.READS_GRADIENT,
+}
+
+
+class Function(NamedTuple):
+    kind: Kind
+    is_in_place: bool = False
+    overwrites: bool = False
+    is_random: bool = False
+    is_backward: bool = False
+    is_grad: bool = False  # It is `torch.autograd.grad`.
+    gives_numpy: bool = False
+
+
+@functools.lru_cache(_MAX_KNOWN)
+def describe(function: Any) -> Function:
+    name, module = getattr(function, "__name__", ""), getattr(function, "__module__", "") or ""
+    if name in ("__get__", "__set__", "__delete__"):
+        attribute = getattr(function.__self__, "__name__", "")
+        if name == "__get__":
+            return Function(_PROPERTIES.get(attribute, Kind.IGNORED))
+        is_write = name == "__set__" and attribute == "data"
+        return Function(Kind.SPECIAL_ON_TAPE, True, True) if is_write else Function(Kind.IGNORED)
+    if function is torch.Tensor.detach:
+        return Function(Kind.ALIAS)
+    name = name.partition(".")[0]  # An op's overload follows its name.
+    if _IGNORED.fullmatch(name) or module.startswith("torch.distributed") or "c10d" in module:
+        return Function(Kind.IGNORED)
+    if module in ("torch._tensor", "torch.autograd") and name in ("backward", "grad"):
+        return Function(Kind.SPECIAL, is_backward=name == "backward", is_grad=name == "grad")
+    if name in ("item", "__bool__", "__float__"):
+        return Function(Kind.QUESTION)
+    if name in ("numpy", "__array__"):
+        return Function(Kind.SPECIAL_ON_TAPE, gives_numpy=True)
+    is_random = bool(_RANDOM.search(name))
+    if _IN_PLACE.fullmatch(name) and not is_random and name not in ("requires_grad_", "detach_"):
+        return Function(Kind.SPECIAL, True, bool(_OVERWRITING.fullmatch(name)))
+    if _IN_PLACE.fullmatch(name):  # It makes no bad value.
+        return Function(Kind.SPECIAL_ON_TAPE, True, True, is_random)
+    return Function(Kind.SPECIAL_ON_TAPE if is_random else Kind.PURE, is_random=is_random)
+
+
+class Kinds(dict[Any, int]):
+    """The kind of each function that has been called, which C++ looks up."""
+
+    def add(self, function: Any) -> int:
+        if len(self) == _MAX_KNOWN:
+            self.clear()
+        kind = self[function] = int(describe(function).kind)
+        return kind

@@ -1,0 +1,146 @@
+"""The patches that a recorder needs, for calls that its mode cannot follow or must not enter.
+
+A module's call is the most common of these, and is in calls.py.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from summaryd import _native
+from summaryd._backends.torch import calls, internals, recorder
+from summaryd._backends.torch.recorder import RECORDING, Call, thread
+from summaryd._process import patches
+from summaryd._watch import nested
+
+
+def _as_one_entry(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    call = None if internals.is_being_compiled() else thread.recorder.enter(original, args, kwargs)
+    if call is None:
+        return original(*args, **kwargs)
+    output, has_failed = None, True
+    try:
+        output, has_failed = original(*args, **kwargs), False
+        return output
+    finally:
+        _leave(call, output, has_failed)
+
+
+def _leave(call: Call, output: Any, has_failed: bool) -> None:
+    own = call.recorder
+    try:
+        own.note_output(call, output, has_failed)
+        if not has_failed and (found := internals.gradients_of(call.function, call.args, output)):
+            own.note_gradients(*found)
+    finally:
+        own.leave(call)
+
+
+def _unrecorded(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if internals.is_being_compiled():
+        return original(*args, **kwargs)
+    was_listening = (own := thread.recorder).pause()
+    try:
+        return original(*args, **kwargs)
+    finally:
+        own.resume(was_listening)
+
+
+def _apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _as_one_entry(internals.apply_of(kind), *args, **kwargs)
+
+
+def _backward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    if not internals.is_being_compiled():
+        _after_backward(args[0] if args else kwargs.get("tensors"))
+    return result
+
+
+def _after_backward(loss: Any) -> None:
+    if thread.recorder.running and not (_native.is_replaying() or internals.in_backward()):
+        thread.recorder.note_backward_inside(loss)
+
+
+def _turn_compiler(original: Any, callback: Any) -> Any:
+    """A compiled function calls this on its way in and out, whenever that function was made."""
+    frame, own = sys._getframe(2), thread.recorder
+    if own.running is not None and own.running.frame == id(frame):
+        variables = frame.f_locals
+        _leave(own.running, variables.get("result"), not variables.get("call_succeeded", True))
+    elif callback:
+        found = internals.compiled_call_in(frame) if own.tape.is_listening else None
+        if found and (call := own.enter(*found)):
+            call.frame = id(frame)
+        own.note_compiled()
+    return original(callback)
+
+
+def _next_batch(original: Any, /, *args: Any) -> Any:
+    started, own = time.perf_counter(), thread.recorder
+    try:
+        batch = original(*args)
+    finally:
+        own.data_seconds = (own.data_seconds or 0) + time.perf_counter() - started
+    own.guard.run(RECORDING, _note_batch, batch)
+    return batch
+
+
+def _note_batch(batch: Any) -> None:
+    for name, tensor in nested.leaves(batch, "batch", Tensor, objects=True):
+        if isinstance(tensor, Tensor):
+            thread.recorder.stand_ins.note_loaded(tensor, name)
+
+
+def _in_worker(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    thread.recorder.stop()
+    return original(*args, **kwargs)
+
+
+def _swap(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It refuses a tensor to which there is a weak reference."""
+    for one in recorder.every():
+        one.guard.run(RECORDING, one.forget)
+    return _unrecorded(original, *args, **kwargs)
+
+
+for _function in (_leave, _after_backward, _note_batch, _apply):
+    internals.never_compile(_function, or_its_callees=_function is not _apply)
+
+
+def _stop_all() -> None:
+    for one in recorder.every():
+        one.stop()
+
+
+def _make_patches() -> Iterator[contextlib.AbstractContextManager[Any]]:
+    thread.recorder.guard.off.clear()  # A new watch's writer may not have heard of a failure.
+    undo = contextlib.ExitStack()
+    undo.callback(_stop_all)
+    undo.callback(calls.record, False)
+    yield undo
+    calls.record(True)
+    for owner, name in internals.WHOLE_CALLS:
+        yield internals.wrap(owner, name, _as_one_entry)
+    for owner, name in internals.UNRECORDED_CALLS:
+        yield internals.wrap(owner, name, _unrecorded)
+    yield patches.Patch(internals.FUNCTION_BASE, "apply", classmethod(patches.unseen(_apply)))  # type: ignore[arg-type]
+    yield internals.wrap(torch.autograd, "backward", _backward)
+    yield internals.wrap(torch.utils, "swap_tensors", _swap)
+    yield internals.wrap(*internals.NEXT_BATCH, _next_batch)
+    yield internals.wrap(*internals.WORKER_LOOP, _in_worker)
+
+
+# Threads may record for as long as a `with` block of the first is open. The second lets them see
+# compiled functions, and imports the compiler.
+possible = patches.Shared(_make_patches)
+with_compiler = patches.Shared(
+    lambda: [internals.wrap(*internals.compiler_switch(), _turn_compiler)]
+)

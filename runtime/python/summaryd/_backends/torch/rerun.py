@@ -1,0 +1,395 @@
+"""Runs entries of a tape again, on copies, eagerly and with every op checked."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from summaryd._backends.torch import calls, evidence, functions, internals, ops, tensors
+from summaryd._backends.torch import tape as taping
+from summaryd._backends.torch.arrivals import Arrivals
+from summaryd._backends.torch.isolation import Isolated
+from summaryd._backends.torch.layers import named_inputs
+from summaryd._backends.torch.leads import Leads
+from summaryd._backends.torch.model import Layer, Model
+from summaryd._backends.torch.playback import Gone, Playback
+from summaryd._backends.torch.recount import LayerRecount
+from summaryd._backends.torch.step import TorchStep
+from summaryd._backends.torch.tape import Entry
+from summaryd._process import frames, guard
+from summaryd._watch import nested, variables
+from summaryd._watch.backend import NotSeen, Question
+from summaryd._watch.checks import Check, Phase, Site, Sites, Subject
+from summaryd._watch.origins import Origin, Place, likeliest
+
+# A crash is put down to a bad value only if one of the job's last few calls took or gave it.
+_CALLS_BEFORE_A_CRASH = 40
+
+
+class _Left(BaseException):
+    """Leaves a call that holds a whole step, at its update or at its first damage."""
+
+    def __init__(self, origin: Origin | None = None) -> None:
+        super().__init__()
+        self.origin = origin
+
+
+class _WholeStep(torch.overrides.TorchFunctionMode):
+    """For a call that may reach the job's weights by any route, and run a backward pass."""
+
+    def __init__(self, run: Rerun) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = self._run.with_stand_ins((args, kwargs or {}))
+        if not functions.describe(func).is_backward:
+            return func(*args, **kwargs)
+        if origin := self._run.differentiate(args, kwargs):
+            raise _Left(origin)
+        return None
+
+
+class Rerun(Isolated):
+    """One replay."""
+
+    def __init__(
+        self,
+        sites: Sites,
+        model: Model,
+        step: TorchStep,
+        leads: Leads,
+        recount: LayerRecount | None,
+    ) -> None:
+        self._playback = Playback(leads.recorder.tape, step.buffers_with_old_values(model))
+        super().__init__(self._site_of, self._playback.copier)
+        self._sites, self._model, self._step = sites, model, step
+        self._leads, self._recount = leads, recount
+        self._place = Place(None, Phase.LOSS)
+        self._outer: tuple[frames.Frame, ...] = ()  # The frames that called the running entry.
+        self._layers: dict[int, Layer] = {}  # By the id of the module's copy.
+        self._others: dict[int, str] = {}  # The same for the names of modules with no watch.
+        self._other_sites: dict[int, tuple[str, Subject]] = {}  # By the storage of their weights.
+        self._running: list[str] = []  # The names of the modules that are running, outermost first.
+        self._is_tracing = self._counts_gradients = False
+        self._arrivals = Arrivals()
+        self._latest: Origin | None = None
+        self._escaped: Origin | None = None  # Of a bad value that the job has handed to NumPy.
+        self.gap = ""  # Why a replay that stays finite proves nothing.
+
+    # What the mode asks.
+
+    def _site_of(self, tensor: Tensor) -> Site | None:
+        storage = tensors.storage_of(tensor)
+        site = self._model.site_of(tensor) or self._step.input_sites.get(storage)
+        other = self._other_sites.get(storage)
+        return site or (other and self._sites.get(*other))
+
+    def is_paused(self) -> bool:
+        return not self._is_tracing
+
+    def here(self, op: str) -> Place:
+        source, stack = ops.locate(sys._getframe(1), Rerun._traced.__code__, self._outer)
+        place = self._place._replace(op=op, source=source, stack=stack)
+        if self._running:
+            return place._replace(module=self._running[-1], phase=Phase.FORWARD)
+        if (
+            place.phase is not Phase.LOSS and stack
+        ):  # Code outside all modules goes by its function.
+            path, _, function = stack[-1]
+            return place._replace(module=os.path.basename(path) if "<" in function else function)
+        return place
+
+    def after(self, results: list[Tensor], origins: list[Origin], place: Place) -> None:
+        super().after(results, origins, place)
+        self._playback.note_made(results)
+        self._latest = likeliest(x for x in origins if not x.intended) or self._latest
+
+    # What the patches ask.
+
+    def call_module(self, original: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Takes every call of a module. The job's code may reach an original through a global."""
+        with self._tracing(False):
+            module = self.copier.copy_if_known(module)
+            if not self._running and self.running_node() is None:
+                self._note_inputs(module, args, kwargs)
+        layer = self._layers.get(id(module))
+        name = self._others.get(id(module)) if layer is None else layer.name
+        if name is None:
+            return original(module, *args, **kwargs)
+        recount, output = None if self.running_node() or not layer else self._recount, None
+        self._running.append(name)
+        if recount is not None and layer is not None:
+            with self._tracing(False):
+                order, site_of = self._place.order, self.origins.site_of
+                recount.enter(layer, module, (args, kwargs), order, site_of)
+        try:
+            return (output := original(module, *args, **kwargs))
+        finally:
+            self._running.pop()
+            if recount is not None:
+                with self._tracing(False):
+                    recount.leave(args, kwargs, output)
+
+    def before_update(self) -> None:
+        raise _Left
+
+    def with_stand_ins(self, values: Any) -> Any:
+        with self._tracing(False):
+            return nested.replace(self._stand_in_if_trained, values, Tensor)
+
+    def _stand_in_if_trained(self, tensor: Tensor) -> Any:
+        is_trained = (
+            tensor.requires_grad and tensor.is_leaf and not internals.is_transformed(tensor)
+        )
+        return self.copier.copy(tensor) if is_trained and not self._is_own(tensor) else tensor
+
+    def _is_own(self, leaf: Tensor) -> bool:
+        """Whether a gradient may be left in it."""
+        is_new = tensors.storage_of(leaf) in self._made
+        return is_new or self._playback.is_own(leaf)
+
+    # The entries.
+
+    def find_origin(
+        self, roots: list[Entry], others: list[Entry], question: Question
+    ) -> Origin | None:
+        """Returns the origin of the first loss, gradient or pinned tensor that is not finite.
+
+        A buffer that the checks blame counts too, and after a crash so does a value that the job's
+        last calls met. Returns None if all stays finite.
+        """
+        self._counts_gradients = question.counts(Subject.GRADIENT)
+        entries = taping.needed_by([*roots, *others])
+        with self._on_copies():
+            origin = self._search(entries, set(roots), question)
+            if origin is None or origin.place.op:
+                return origin
+            if reason := self._playback.unknown.get(origin.storage):
+                self.gap = reason
+                return None
+            if self._escaped is not None and self._arrivals.is_data(origin):
+                return self._escaped
+            is_number = origin.storage in self._made and not self._arrivals.is_data(origin)
+            self._arrivals.describe(origin, self._sites, is_number)
+            return origin
+
+    def _search(self, entries: list[Entry], roots: set[Entry], question: Question) -> Origin | None:
+        leads, cause, suspect = self._leads, question.cause, None
+        recorded = leads.recorder
+        buffer = cause if cause and cause.site.subject is Subject.BUFFER else None
+        is_cut = bool(recorded.stand_ins.gap) or not leads.has_backward
+        for entry, played in self._playback.play(entries):
+            is_current = entry.order >= leads.first_current or question.subject is not None
+            if isinstance(played, Gone):
+                self.gap = self.gap or (str(played) if entry in roots and is_current else "")
+                continue
+            function, args, kwargs = played
+            self._move_to(entry)
+            self._note_holders()
+            origin = None
+            if entry in recorded.escaped:
+                made = self._origin_of(args)
+                self._escaped = self._escaped or (made if _is_made_nan(made) else None)
+            elif function is None:
+                origin = self._origin_of(args) if is_current else None
+            elif entry.call is None and functions.describe(function).is_backward:
+                with _autocast(entry.autocast):
+                    origin = self.differentiate(args, kwargs) if is_current else None
+            elif is_current or not (entry.call and entry.call.has_backward):
+                output, origin = self._call(entry, function, args, kwargs)
+                origin = origin or (self._origin_in_buffer(buffer) if buffer else None)
+                is_recent = entry.position + _CALLS_BEFORE_A_CRASH >= recorded.tape.position
+                if question.crashed and is_recent and entry.order > recorded.cut_at:
+                    met = self._origin_of((args, kwargs, output))
+                    met = met or (self._latest if entry is recorded.failed else None)
+                    suspect = met if met and not met.intended else suspect
+                elif is_cut and is_current and entry.call and entry.grad_enabled and not suspect:
+                    # Where the loss cannot be followed, a NaN that the model gave is the best lead.
+                    made = self._origin_of(output) if id(function) in self._layers else None
+                    suspect = made if _is_made_nan(made) else None
+            if origin is not None:
+                return origin
+        return suspect
+
+    def _move_to(self, entry: Entry) -> None:
+        self._outer = tuple(frames.frame_at(*frame) for frame in entry.frames)
+        source, stack = ops.locate(None, None, self._outer)
+        batch, phase = self._leads.place_of(entry)
+        is_explicit = phase is Phase.BACKWARD
+        self._place = Place(None, phase, "", source, batch, entry.order, stack, is_explicit)
+
+    def _call(self, entry: Entry, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Returns the entry's output, and the origin of any damage that it has found inside."""
+        evidence.set_rng_states(entry.rng or {})
+        if is_module := isinstance(function, nn.Module):
+            self._name_other_modules(entry, function)
+        is_open = entry.call is not None and (entry.call.has_backward or not is_module)
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(torch.set_grad_enabled(entry.grad_enabled))
+                stack.enter_context(_autocast(entry.autocast))
+                if is_open and entry.grad_enabled:
+                    stack.enter_context(_WholeStep(self))
+                output = self._traced(_unwrapped(function), *args, **kwargs)
+        except _Left as left:
+            return None, left.origin
+        except torch.OutOfMemoryError:
+            raise NotSeen("there was not enough memory to replay the step") from None
+        except (Exception, NotSeen) as error:
+            if guard.is_from_signal_handler(error):
+                raise
+            is_ours = isinstance(error, NotSeen)
+            why = str(error) if is_ours else f"the replay raised {type(error).__name__}: {error}"
+            self._playback.fail(entry, why)
+            return None, None
+        self._playback.finish(entry, output)
+        if any(isinstance(x, taping.Given) and x.is_data for x in taping.stand_ins_of(entry)):
+            for tensor in tensors.tensors_in(output) if not tensors.tensors_in(args) else ():
+                if (origin := self._origin_of(tensor)) and not origin.place.op:
+                    self._arrivals.note_data(origin)  # It has turned an array into a tensor.
+        return output, None
+
+    def differentiate(self, args: Any, kwargs: Any) -> Origin | None:
+        """Takes the arguments of `backward`. Returns the origin of a bad loss or gradient."""
+        with self._tracing(False):
+            given = args[0] if args else kwargs["tensors"]
+            losses = [loss for loss in tensors.tensors_in(given) if loss.requires_grad]
+            if (origin := self._origin_of(given)) or not (losses and self._counts_gradients):
+                return origin
+            nodes = internals.nodes_of(losses)
+            leaves = [x for x in internals.leaves_of(losses) if self._is_own(x)]
+            # `inputs` keeps the gradients from the job's leaves. A reentrant checkpoint refuses it.
+            is_reentrant = any("Checkpoint" in node.name() for node in nodes)
+            if not (leaves or is_reentrant):
+                return None
+            seeds = kwargs.get("gradient", kwargs.get("grad_tensors"))
+            options = kwargs.get("retain_graph"), bool(kwargs.get("create_graph"))
+            inputs = None if is_reentrant else leaves
+            self._traced(torch.autograd.backward, losses, seeds, *options, inputs=inputs)
+            # The gradient of an input, or of a teacher, may be bad and do no harm.
+            weights = [self._playback.stand_in_of(x) for _, x in self._model.all_weights()]
+            reached = [x for x in weights if x is not None and x.grad is not None] or leaves
+            origin = likeliest(self._origin_of(leaf.grad) for leaf in reached)
+            for leaf in (*leaves, *reached):
+                leaf.grad = None
+            return origin
+
+    def _origin_of(self, values: Any) -> Origin | None:
+        current = map(self.current, tensors.tensors_in(values))
+        return likeliest(self.origins.of(x, self._place) for x in current)
+
+    def _origin_in_buffer(self, check: Check) -> Origin | None:
+        for layer, module in self._model.modules():
+            for key, values in internals.buffers_of(self.copier.copy(module)).items():
+                if layer.prefix + key == check.site.name and values is not None:
+                    origin = self._origin_of(values)
+                    storage = tensors.storage_of(self.current(values))
+                    # With no op, a later entry may yet be the one that has written the value.
+                    if origin is not None and origin.place.op and origin.storage == storage:
+                        origin.site = check.site
+                    return origin
+        return None
+
+    # Names.
+
+    def _name_other_modules(self, entry: Entry, copy: nn.Module) -> None:
+        """A teacher or a frozen encoder goes by its variable, or else by its class."""
+        if id(copy) in self._others or not isinstance(entry.function, taping.Given):
+            return
+        original: Any = entry.function.kept.get()
+        name = variables.names_of([original]).get(id(original), type(original).__name__)
+        inner = calls.named_modules(copy, name)
+        if any(id(module) in self._layers for _, module in inner):  # It only wraps the model.
+            return
+        self._others.update((id(module), path) for path, module in inner)
+        for path, module in calls.named_modules(original, name):
+            held = (internals.parameters_of(module), Subject.WEIGHT)
+            for own, subject in (held, (internals.buffers_of(module), Subject.BUFFER)):
+                for key, x in own.items():
+                    if x is not None:
+                        self._other_sites[tensors.storage_of(x)] = f"{path}.{key}", subject
+
+    def _note_holders(self) -> None:
+        for tensor, jobs_own, field, is_data in self._playback.taken:
+            if tensor.is_leaf and (origin := self._origin_of(tensor)) and not origin.place.op:
+                self._arrivals.note(origin, self.current(tensor), jobs_own, field)
+                if is_data:
+                    self._arrivals.note_data(origin)
+
+    def _note_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if (layer := self._layers.get(id(module))) is not None:
+            for name, value in named_inputs(layer, args, kwargs, objects=True):
+                is_input = isinstance(value, Tensor) and value.is_leaf
+                if is_input and (origin := self._origin_of(value)) and not origin.place.op:
+                    self._arrivals.note(origin, self.current(value), argument=name)
+
+    # The setting.
+
+    @contextlib.contextmanager
+    def _tracing(self, is_on: bool) -> Iterator[None]:
+        was_tracing, self._is_tracing = self._is_tracing, is_on
+        try:
+            yield
+        finally:
+            self._is_tracing = was_tracing
+
+    def _traced(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._tracing(True):
+            return function(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _on_copies(self) -> Iterator[None]:
+        copies = self.copier.copy([module for _, module in self._model.modules()])
+        layers = (layer for layer, _ in self._model.modules())
+        self._layers = dict(zip(map(id, copies), layers, strict=True))
+        with torch.inference_mode(False), self.running(self._model.devices):
+            try:
+                calls.thread.replay = self
+                yield
+            finally:
+                calls.thread.replay = None
+
+
+def _is_made_nan(origin: Origin | None) -> bool:
+    return origin is not None and bool(origin.place.op) and not origin.intended
+
+
+def _unwrapped(function: Any) -> Any:
+    """What runs a module's own code, eagerly and in this thread."""
+    if not isinstance(function, nn.Module):
+        return function
+    module = internals.uncompiled(function)
+    if isinstance(module, nn.DataParallel) and module.device_ids:
+        return functools.partial(_share_by_share, module)
+    is_wrapper = isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel))
+    return _unwrapped(module.module) if is_wrapper else module
+
+
+def _share_by_share(parallel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs each device's share of the batch on the first device."""
+    first, run = parallel.device_ids[0], _unwrapped(parallel.module)
+    shares = zip(*parallel.scatter(args, kwargs, [first] * len(parallel.device_ids)), strict=True)
+    outputs = [run(*own_args, **own_kwargs) for own_args, own_kwargs in shares]
+    return (
+        parallel.gather(outputs, parallel.output_device) if parallel.device_ids[1:] else outputs[0]
+    )
+
+
+@contextlib.contextmanager
+def _autocast(recorded: dict[str, torch.dtype] | None) -> Iterator[None]:
+    dtypes = recorded or {}
+    with contextlib.ExitStack() as stack:
+        for kind in ("cpu", "cuda"):
+            if kind in dtypes or torch.is_autocast_enabled(kind):
+                stack.enter_context(
+                    torch.autocast(kind, dtypes.get(kind), kind in dtypes, cache_enabled=False)
+                )
+        yield

@@ -1,0 +1,142 @@
+"""Chooses what stands for a tensor in an entry of the tape."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from summaryd import _native
+from summaryd._backends.torch import internals, keeping, tensors
+from summaryd._backends.torch.tape import (
+    Entry,
+    Given,
+    Hidden,
+    Layout,
+    Result,
+    Target,
+    View,
+    base_of,
+    version_of,
+)
+from summaryd._process.weak import WeakMap
+from summaryd._watch import defaults
+from summaryd._watch.checks import SMALL
+from summaryd._watch.keeping import FOR_TRAINING, Kept, Shelf
+
+UNRECORDED = "a part of the step ran in code that the watch cannot record, or on another thread"
+_MAX_WHOLES = 64
+_Known = Result | View | None
+
+
+class StandIns:
+    """For one thread's tape."""
+
+    def __init__(self, tape: _native.Tape) -> None:
+        self._tape = tape
+        self.shelf = Shelf(defaults.EVIDENCE_MB << 20)  # For the calls with no gradient.
+        self._fields: WeakMap[str] = WeakMap()  # The tensors that loaders have given.
+        self._wholes: collections.deque[weakref.ref[Entry]] = collections.deque(maxlen=_MAX_WHOLES)
+        self.begin()
+
+    def begin(self) -> None:
+        self.gap = ""  # Why the entries since then may not be all that has run.
+        self._first_node = internals.next_node_number()
+        # By storage, the last write that may have left a bad value. An alias may have made it.
+        self._writes: WeakMap[tuple[Result, Layout, torch.dtype]] = WeakMap()
+
+    def note_whole(self, entry: Entry) -> None:
+        self._wholes.append(weakref.ref(entry))
+
+    def note_loaded(self, tensor: Tensor, field: str) -> None:
+        self._fields[tensor] = field
+        if (result := self._tape.result_of(base_of(tensor))) is not None:
+            result.field = field
+
+    def note_write(self, entry: Entry, number: int, target: Tensor, grade: int) -> None:
+        """The entry's result of that number is the target's base."""
+        tape, base = self._tape, base_of(target)
+        tape.note(entry, number, base, grade)
+        if _is_strided(base) and base.is_leaf and (result := tape.result_of(base)):
+            self._writes[base.untyped_storage()] = result, Layout.of(base), base.dtype
+        if isinstance(base, nn.Parameter) or (base.is_leaf and base.requires_grad):
+            tape.forget(base)  # A weight is given to each step anew.
+
+    def known(self, tensor: Tensor) -> _Known:
+        """None if no entry has made the tensor or has written to it."""
+        tape, base = self._tape, base_of(tensor)
+        result = tape.result_of(tensor)
+        if result is not None and (base is tensor or result.version == version_of(tensor)):
+            return result
+        if base is not tensor and (whole := tape.result_of(base)) is not None:
+            return _view(whole, Layout.of(base), tensor)
+        if result is None and len(self._writes) and tensor.is_leaf and _is_strided(tensor):
+            write = self._writes.get(tensor.untyped_storage())
+            if write is not None and write[2] is tensor.dtype:
+                return _view(write[0], write[1], tensor)
+        return result
+
+    def of(self, value: Any, copies: bool = False) -> Any:
+        """Takes a tensor, a NumPy array or a module. With `copies`, a small tensor is copied."""
+        if isinstance(value, (nn.Parameter, nn.Module)):
+            if isinstance(value, nn.Module):
+                return Given(Kept(weakref.ref(value)))
+            return Given(Kept(weakref.ref(value)), version_of(value), value.requires_grad)
+        if isinstance(value, np.ndarray):
+            return Given(keeping.keep(value, self._shelf_now()), is_data=True)
+        is_weight = value.requires_grad and value.is_leaf
+        known = self._tape.result_of(value) if is_weight else self.known(value)
+        return known or (not value.is_leaf and self._hidden(value)) or self._given(value, copies)
+
+    def of_target(self, known: dict[int, _Known], old: Tensor | None, target: Tensor) -> Target:
+        """For a tensor that has just been written to. `known` is from before that."""
+        place: Any = known[id(target)]
+        if place is None:
+            base = base_of(target)
+            place = self._given(base)._replace(is_target=True, needs_gradient=False)
+            if base is not target:
+                place = _view(place, Layout.of(base), target)
+        return Target(place, None if old is None else self._given(old))
+
+    def _shelf_now(self) -> Shelf:
+        return FOR_TRAINING if torch.is_grad_enabled() else self.shelf
+
+    def _given(self, tensor: Tensor, copies: bool = False) -> Given:
+        needs_gradient, has_history = tensor.requires_grad, not tensor.is_leaf
+        field, held = self._fields.get(tensor), tensor
+        is_data = field is not None or (_is_strided(tensor) and _is_foreign_memory(tensor))
+        if copies and not needs_gradient and _is_strided(tensor) and tensor.numel() <= SMALL:
+            held = tensor.clone()  # It may be a row of a buffer that is still being filled.
+        kept = keeping.keep(held, self._shelf_now())
+        version = None if (alive := kept.get()) is None else version_of(alive)
+        return Given(
+            kept, version, needs_gradient, has_history, is_data, field, False, weakref.ref(tensor)
+        )
+
+    def _hidden(self, tensor: Tensor) -> Hidden | None:
+        node = internals.number_of(tensor.grad_fn)
+        for entry in filter(None, (reference() for reference in reversed(self._wholes))):
+            if entry.call.first_node <= node < entry.call.end_node:
+                shape = tensors.shape_of(tensor)
+                return Hidden(entry, node - entry.call.first_node, tensor.output_nr, shape)
+        if node >= self._first_node:
+            self.gap = UNRECORDED
+        return None
+
+
+def _view(base: Result | Given, base_layout: Layout, tensor: Tensor) -> View:
+    return View(base, base_layout, Layout.of(tensor), not tensor.is_leaf, weakref.ref(tensor))
+
+
+def _is_strided(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in tensors.PLAIN and not internals.is_transformed(tensor)
+    return is_plain and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _is_foreign_memory(tensor: Tensor) -> bool:
+    """PyTorch cannot resize memory that NumPy or a file has lent it."""
+    return tensor.is_cpu and not tensor.untyped_storage().resizable()
