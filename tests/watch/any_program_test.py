@@ -1,0 +1,464 @@
+"""Programs of many shapes, each with one fault, under `run --watch` and with a watch by hand."""
+
+import re
+import textwrap
+from typing import NamedTuple
+
+import pytest
+
+from support import forked
+
+HEAD = """
+import copy, sys, numpy as np, torch, torch.nn.functional as F
+from torch import nn
+def mlp(): return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+def sgd(weights): return torch.optim.SGD(weights, 0.01)
+def fit(optimizer, loss): optimizer.zero_grad(); loss.backward(); optimizer.step()
+def batch(step): return torch.rand(6, 4) * (step != 3) + 0.5 * (step != 3)
+"""
+
+
+class Case(NamedTuple):
+    """A line that begins with `#> ` is for the watch by hand."""
+
+    text: str
+    op: str | None
+    step: int = 3
+    severity: str = "critical"
+    first: dict | None = None  # More fields of the incident's `first`.
+    status: int = 0
+
+
+CASES = {
+    "advantages": Case(
+        """
+        policy, critic = mlp(), mlp(); optimizer = sgd([*policy.parameters(), *critic.parameters()])
+        #> watch = summaryd.watch(nn.ModuleDict({"policy": policy, "critic": critic}), optimizer)
+        states, rewards = torch.zeros(5, 6, 4), torch.zeros(5, 6)
+        for step in range(5):
+            with torch.no_grad():
+                for t in range(5):
+                    states[t] = torch.rand(6, 4)
+                    rewards[t] = policy(states[t]).flatten() * (step != 3)
+                gains = torch.zeros_like(rewards)
+                for t in reversed(range(4)):
+                    gains[t] = rewards[t] + 0.9 * gains[t + 1]
+            flat = gains.reshape(-1)
+            flat = (flat - flat.mean()) / flat.std()  # guilty
+            rows = torch.randperm(30)[:10]
+            x = states.reshape(30, 4)[rows]
+            fit(optimizer, (policy(x)[:, 0] * flat[rows]).mean() + critic(x).square().mean())
+            #> watch.step()
+        """,
+        "div",
+    ),
+    "rollout_buffer": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters()); scores = torch.zeros(5, 6)
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            for t in range(5):
+                with torch.no_grad():
+                    score = (model(batch(0)).abs() * (step != 3 or t != 2)).log()  # guilty
+                scores[t] = score[:, 0]
+                scores[t] *= 0.5
+            fit(optimizer, (model(batch(0)) * scores.sum(0)).mean())
+            #> watch.step()
+        """,
+        "log",
+    ),
+    "through_numpy": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters()); returns = np.zeros((6, 1), "f")
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            x = batch(step)
+            returns[:] = (x / x.sum(1, keepdim=True))[:, :1].numpy()  # guilty
+            fit(optimizer, F.mse_loss(model(batch(0)), torch.tensor(returns)))
+            #> watch.step()
+        """,
+        "div",
+    ),
+    "preprocessing_long_before": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        raw = torch.rand(30, 4); raw[20] = -1
+        features = raw.sqrt()  # guilty
+        del raw
+        for step in range(5):
+            fit(optimizer, model(features[step * 6 : step * 6 + 6]).mean())
+            #> watch.step()
+        """,
+        "sqrt",
+    ),
+    "in_place_in_a_data_set": Case(
+        """
+        class Data(torch.utils.data.Dataset):
+            def __len__(self): return 30
+            def __getitem__(self, i):
+                x = torch.rand(4) - float(i == 20)
+                return x.log_()  # guilty
+        model = mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for x in torch.utils.data.DataLoader(Data(), 6):
+            fit(optimizer, model(x).mean())
+            #> watch.step()
+        """,
+        "log",
+    ),
+    "teacher": Case(
+        """
+        class Teacher(nn.Linear):
+            def forward(self, x):
+                return super().forward(F.dropout(x) / x.sum())  # guilty
+        teacher, model = nn.Sequential(Teacher(4, 1)).eval(), mlp()
+        optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            with torch.inference_mode(): target = teacher(batch(step))
+            fit(optimizer, F.mse_loss(model(batch(step)), target.clone()))
+            #> watch.step()
+        """,
+        "div",
+        first={"name": "teacher.0"},
+    ),
+    "bare_tensors": Case(
+        """
+        means = torch.rand(6, 4, requires_grad=True); optimizer = sgd([means])
+        #> watch = summaryd.watch([means], optimizer)
+        for step in range(5):
+            far = (means * batch(step)).square().sum(1).sqrt()  # guilty
+            fit(optimizer, far.mean())
+            #> watch.step()
+        """,
+        "sqrt",
+    ),
+    "bare_tensors_by_hand": Case(
+        """
+        w, b = torch.rand(4, 1, requires_grad=True), torch.zeros(1, requires_grad=True)
+        #> watch = summaryd.watch([w, b])
+        for step in range(5):
+            for _ in range(2):
+                ((batch(step) @ w).log() + b).mean().backward()  # guilty
+            for p in (w, b):
+                p.data -= 0.001 * p.grad
+                p.grad = None
+            #> watch.step()
+        """,
+        "log",
+    ),
+    "new_tensors_at_each_step": Case(
+        """
+        params = [torch.rand(4, 1, requires_grad=True)]
+        #> watch = summaryd.watch(params)
+        for step in range(5):
+            loss = (batch(step) @ params[0]).abs().sqrt().mean()  # guilty
+            grads = torch.autograd.grad(loss, params)
+            with torch.no_grad(): params = [p - 0.01 * g for p, g in zip(params, grads)]
+            params = [p.requires_grad_() for p in params]
+            #> watch.step()
+        """,
+        "sqrt",
+    ),
+    "the_op_in_an_update_by_hand": Case(
+        """
+        model = nn.Linear(4, 1, bias=False)
+        #> watch = summaryd.watch(model)
+        for step in range(5):
+            model.zero_grad(); model(batch(step)).mean().backward()
+            with torch.no_grad():
+                model.weight -= 0.01 * model.weight.grad / model.weight.grad.norm()  # guilty
+            #> watch.step()
+        """,
+        "div",
+        first={"name": "weight", "phase": "update"},
+    ),
+    "torch_func": Case(
+        """
+        model = mlp(); params = {name: p.detach() for name, p in model.named_parameters()}
+        #> watch = summaryd.watch(params)
+        def loss_of(params, x):
+            y = torch.func.functional_call(model, params, (x,))
+            return (y * x.sum()).square().sum().sqrt()  # guilty
+        for step in range(5):
+            grads = torch.func.grad(loss_of)(params, batch(step))
+            params = {name: p - 0.01 * grads[name] for name, p in params.items()}
+            #> watch.step()
+        """,
+        "sqrt",
+    ),
+    "an_optimizer_of_no_library": Case(
+        """
+        class Descent:
+            def __init__(self, weights): self.weights = list(weights)
+            def zero_grad(self):
+                for p in self.weights: p.grad = None
+            def step(self):
+                for p in self.weights: p.data.add_(p.grad, alpha=-0.01)
+        model = mlp(); optimizer = Descent(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            fit(optimizer, (model(batch(0)) / batch(step).sum()).mean())  # guilty
+            #> watch.step()
+        """,
+        "div",
+    ),
+    "own_call": Case(
+        """
+        class Net(nn.Linear):
+            def __call__(self, x): return self.forward(x / x.sum())  # guilty
+        model = Net(4, 1); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(3, 5):
+            fit(optimizer, torch.distributions.Normal(model(batch(step)), 1).rsample().mean())
+        """,
+        "div",
+        step=0,
+        status=1,
+    ),
+    "function_forward": Case(
+        """
+        class Unit(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, y, x): return y / x.sum()  # guilty
+            @staticmethod
+            def backward(ctx, gradient): return gradient, None
+        unit, model = Unit.apply, mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            fit(optimizer, loss := unit(model(batch(0)), batch(step)).mean())
+            #> watch.step(loss)
+        """,
+        "div",
+    ),
+    "function_backward": Case(
+        """
+        class Scale(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, y, x): ctx.save_for_backward(x); return y * 2
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient / ctx.saved_tensors[0].sum(), None  # guilty
+        model = mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            fit(optimizer, Scale.apply(model(batch(0)), batch(step)).mean())
+            #> watch.step()
+        """,
+        "div",
+        first={"phase": "backward"},
+    ),
+    "forces_inside_the_model": Case(
+        """
+        class Energy(nn.Linear):
+            def forward(self, x):
+                lengths = (x.requires_grad_() * self.weight).norm(dim=1)  # guilty
+                return torch.autograd.grad(lengths.tanh().sum(), x, create_graph=True)[0]
+        model = Energy(4, 1, bias=False); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            fit(optimizer, (model(batch(step)) - 1).square().mean())
+            #> watch.step()
+        """,
+        "linalg_vector_norm",
+    ),
+    "compiled_as_a_whole": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters())
+        @torch.compile(backend="aot_eager")
+        def train(x):
+            optimizer.zero_grad()
+            loss = (model(x) * x.sum()).square().sum().sqrt()  # guilty
+            loss.backward()
+            optimizer.step()
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            train(batch(step))
+            #> watch.step()
+        """,
+        "sqrt",
+    ),
+    "compiled_loss": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters())
+        @torch.compile(backend="aot_eager")
+        def loss_of(x): return (model(x) / x.sum()).mean()  # guilty
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            fit(optimizer, loss_of(batch(step)))
+            #> watch.step()
+        """,
+        "div",
+    ),
+    "muon": Case(
+        """
+        class Muon(torch.optim.Optimizer):
+            def __init__(self, weights): super().__init__(weights, {"lr": 0.01})
+            @torch.no_grad()
+            def step(self):
+                for p in self.param_groups[0]["params"]:
+                    x = p.grad / p.grad.norm()  # guilty
+                    p.add_(1.5 * x - 0.5 * x @ x.T @ x, alpha=-0.01)
+        model = nn.Linear(4, 2, bias=False); optimizer = Muon(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            fit(optimizer, model(batch(step)).mean())
+            #> watch.step()
+        """,
+        "div",
+        first={"phase": "update"},
+    ),
+    "after_the_backward_pass": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            optimizer.zero_grad(); model(batch(0)).mean().backward()
+            for p in model.parameters(): p.grad.data.div_(batch(step).sum())  # guilty
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+            optimizer.step()
+            #> watch.step()
+        """,
+        "div",
+    ),
+    "an_average_of_the_weights": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters()); average = copy.deepcopy(model)
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            fit(optimizer, model(batch(0)).mean())
+            for mean, p in zip(average.parameters(), model.parameters()):
+                mean.data.add_(p.data).div_(step - 3)  # guilty
+            #> watch.step()
+        """,
+        "div",
+        first={"name": "copy of 0.weight"},
+    ),
+    "a_loss_that_a_module_keeps": Case(
+        """
+        class Router(nn.Linear):
+            def forward(self, x):
+                self.balance = (super().forward(x) * x.sum()).square().sum().sqrt()  # guilty
+                return super().forward(x)
+        model = Router(4, 1); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            fit(optimizer, model(batch(step)).mean() + model.balance)
+            #> watch.step()
+        """,
+        "sqrt",
+    ),
+    "exits_on_its_loss": Case(
+        """
+        def main():
+            model = mlp(); optimizer = sgd(model.parameters())
+            #> global watch; watch = summaryd.watch(model, optimizer)
+            for step in range(5):
+                loss = (model(batch(0)) / batch(step).sum()).mean()  # guilty
+                if not loss.isfinite(): sys.exit()
+                fit(optimizer, loss)
+                #> watch.step()
+        main()
+        """,
+        "div",
+    ),
+    "generation": Case(
+        """
+        class Net(nn.Linear):
+            def forward(self, x, mask):
+                return (super().forward(x / x.sum()) + mask).softmax(-1)  # guilty
+        model, mask = Net(4, 6), torch.full((6, 6), -torch.inf).triu(1)
+        #> watch = summaryd.watch(model)
+        with torch.no_grad():
+            for call in range(400): model(batch(3 if call == 350 else 0), mask)
+        """,
+        "div",
+        step=0,
+        severity="warning",
+    ),
+    "a_loaded_weight": Case(
+        """
+        model = nn.Sequential(nn.Embedding(9, 4), mlp()); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        saved = copy.deepcopy(model.state_dict()); saved["0.weight"].numpy()[3] = np.nan
+        model.load_state_dict(saved)
+        for step in range(3, 5):
+            fit(optimizer, model(torch.tensor([step])).mean())
+            #> watch.step()
+        """,
+        None,
+        step=0,
+        first={"name": "0.weight", "phase": "input"},
+    ),
+    "a_target_from_a_loader": Case(
+        """
+        labels = np.ones((30, 1), "f"); labels[20] = np.nan
+        rows = [{"x": torch.rand(4), "label": label} for label in labels]
+        model = mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for one in torch.utils.data.DataLoader(rows, 6, num_workers=1):
+            fit(optimizer, F.mse_loss(model(one["x"]), one["label"]))  # guilty
+            #> watch.step()
+        """,
+        None,
+        first={"name": "batch.label", "phase": "input", "sample": 2},
+    ),
+    "a_row_of_an_array": Case(
+        """
+        array = np.ones((30, 4), "f"); array[22, 1] = np.nan
+        table = torch.from_numpy(array)
+        model = mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            x = table[torch.arange(6) + 6 * step]  # guilty
+            fit(optimizer, model(x * 2).mean())
+            #> watch.step()
+        """,
+        None,
+        first={"name": "input", "phase": "input", "sample": 4},
+    ),
+    "a_number": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            fit(optimizer, model(batch(0)).mean() * (np.nan if step == 3 else 1))  # guilty
+            #> watch.step()
+        """,
+        None,
+        first={"phase": "input"},
+    ),
+}
+DATA = {"a_target_from_a_loader", "a_row_of_an_array"}
+
+
+def text_of(case, by_hand):
+    text = HEAD + textwrap.dedent(case.text)
+    return "import summaryd\n" + text.replace("#> ", "") if by_hand else text
+
+
+# The tests of one way share a process, and so are one test.
+@pytest.mark.parametrize("by_hand", [False, True], ids=["--watch", "by hand"])
+def test_each_program_gets_its_step_op_and_line(box, by_hand):
+    scripts = {name: text_of(case, by_hand) for name, case in CASES.items()}
+    outcomes = forked.run_each(box, scripts, *["--watch"] * (not by_hand))
+    found, expected = {}, {}
+    for name, case in CASES.items():
+        folder, status, _, stderr, incidents = outcomes[name]
+        first = {"op": case.op, **(case.first or {})}
+        for line in forked.guilty_lines(scripts[name]):
+            first["source"] = f"{folder}/{line}"
+        expected[name] = case.status, [(case.severity, case.step, first, name in DATA)], []
+        told = [
+            (
+                one["severity"],
+                one["step"],
+                {key: (one["first"] or {}).get(key) for key in first},
+                "data is bad" in box.cli("explain", one["id"], "--logdir", folder).stdout,
+            )
+            for one in incidents
+        ]
+        found[name] = status, told, re.findall("summaryd: warning.*", stderr)
+    wrong = [name for name in CASES if found[name] != expected[name]]
+    assert not wrong, "\n".join(f"{x}: {found[x]},\n  not {expected[x]}" for x in wrong)
