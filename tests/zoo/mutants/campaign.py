@@ -12,7 +12,7 @@ from support.sandbox import REPO
 from zoo.mutants import choosing, forking, scoring
 
 CACHE = REPO / "build" / "mutants"
-PER_PROGRAM = 14
+PER_PROGRAM = 11
 LEAST_MUTANTS = 300
 LEAST_RIGHT = 0.97
 

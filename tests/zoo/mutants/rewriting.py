@@ -75,7 +75,9 @@ def _wrap(statement, template):
     match statement:
         case ast.Assign() | ast.AnnAssign() | ast.AugAssign() | ast.Return():
             statement.value = wrapped(statement.value)
-        case ast.Expr(ast.Call(ast.Attribute(attr="backward"), [loss, *_]) as call):
+        case ast.Expr(ast.Call(ast.Attribute(attr="backward"), [loss, *_]) as call) if (
+            not isinstance(loss, ast.Starred)
+        ):
             call.args[0] = wrapped(loss)
         case ast.Expr(ast.Call(ast.Attribute(loss, "backward") as method)):
             method.value = wrapped(loss)

@@ -97,6 +97,8 @@ def survey(files):
 
 def _is_finite(values):
     for value in filter(fault.is_float, values):
+        if torch.nn.parameter.is_lazy(value):
+            continue
         while torch._C._functorch.is_functorch_wrapped_tensor(value):
             value = torch._C._functorch.get_unwrapped(value)
         with torch._C._DisableFuncTorch():
