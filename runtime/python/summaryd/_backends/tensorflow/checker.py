@@ -83,7 +83,10 @@ class TensorChecker(Checker):
         x, site = graphs.dense(x), self.watch.sites.get(name, subject)
         if tf.executing_eagerly():
             step = self.step
-            check: Check = step.check_array(site, phase, _on_host(x), **more)
+            array = x.numpy() if subject is Subject.LOSS else _on_host(x)
+            check: Check = step.check_array(site, phase, array, **more)
+            if subject is Subject.LOSS and array.size and check not in step.bad:
+                step.note_loss(name, float(np.mean(array, dtype=np.float64)))
             if check in step.bad and (recorder := step.recorder) is not None:
                 recorder.mark(site, x)
             return check

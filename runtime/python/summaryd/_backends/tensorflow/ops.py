@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -30,6 +31,8 @@ _ELEMENTWISE = frozenset(
     """.split()  # noqa: SIM905
 )
 _MAX_KNOWN = 200_000
+# Every op pays for its stack, so only this many frames are read.
+_INNER_FRAMES, _OUTER_FRAMES = 4, 8
 
 
 class Op(NamedTuple):
@@ -55,6 +58,7 @@ class Recording:
         self._never = frames.folders_of(
             *(sys.modules[x] for x in ("tensorflow", "keras") if x in sys.modules)
         )
+        self._never_in_stack = frames.folders_of(tf)
         self._thread: int | None = None
 
     def __enter__(self) -> None:
@@ -86,11 +90,17 @@ class Recording:
             return
         frame: Any = sys._getframe(3)
         differentiated, never, gradient_code = None, self._never, internals.gradient_code()
-        while frame.f_back is not None and frame.f_code.co_filename.startswith(never):
+        inner: list[frames.Frame] = []  # Those of Keras that are nearest to the op.
+        while frame.f_back is not None and (path := frame.f_code.co_filename).startswith(never):
             if frame.f_code is gradient_code:
                 differentiated = internals.differentiated_in(frame)
+            elif len(inner) < _INNER_FRAMES and not path.startswith(self._never_in_stack):
+                inner.append((path, frame.f_lineno, frame.f_code.co_name))
             frame = frame.f_back
-        place = Place(None, Phase.LOSS, op, frames.source_in(frames.lines_of(frame), never))
+        source = frames.source_in(frames.lines_of(frame), never)
+        outer = itertools.islice(frames.frames_of(frame), _OUTER_FRAMES)
+        stack = frames.short_stack([*inner, *outer], self._never_in_stack)
+        place = Place(None, Phase.LOSS, op, source, stack=stack)
         receive(Op(place, inputs, outputs, differentiated))
 
 

@@ -65,7 +65,7 @@ class Recorder:
         if layer is not None and self.phase is Phase.INPUT:
             self.phase = Phase.LOSS
         phase = self.phase if layer is None else Phase.FORWARD
-        op = ops.Op(Place(layer, phase, op.place.op, op.place.source), op.inputs, op.outputs, op.of)
+        op = op._replace(place=op.place._replace(module=layer, phase=phase))
         if not self._at_once:
             self._hold(op)
             return

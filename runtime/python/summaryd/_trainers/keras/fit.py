@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -74,7 +73,7 @@ class Fit:
         self._thread = threading.get_ident()
         self._is_in_function = False
         self._train_function: Any = None
-        watch = Watch([model], dataclasses.replace(options, log_every=0), self._open)
+        watch = Watch([model], options, self._open)
         watch.ends_with([model])
         self.watch, self.guard = watch, watch.guard
 
@@ -133,6 +132,7 @@ class Fit:
     def end_step(self) -> None:
         """May raise `NonFiniteError`."""
         watch = self.watch
+        self.trained.note_learning_rates(watch.step)
         self._has_damaged_weights = not watch.options.stops_damage and watch.is_damaged(watch.step)
         watch.end()
 

@@ -55,3 +55,12 @@ def body_of(method: Any) -> CellType | None:
                 found = cell if cell.cell_contents is inner else found
         method = inner
     return found
+
+
+def learning_rate_of(optimizer: Any, step: int) -> Any:
+    """None if it cannot be read, as while `fit` on JAX holds the variables' values apart."""
+    rate = getattr(inner_of(optimizer), "_learning_rate", None)
+    if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+        return rate(step // (getattr(optimizer, "gradient_accumulation_steps", None) or 1))
+    value = getattr(rate, "_value", None)
+    return None if value is None or getattr(value, "is_deleted", bool)() else rate

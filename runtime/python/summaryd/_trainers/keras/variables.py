@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import re
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,9 @@ from summaryd._watch.watch import Watch
 
 # Of the optimizers that train the same weights, the watch follows this many of the newest.
 _MAX_RIVALS = 4
+_RATES = "the learning rate is no longer logged"
+_FIRST_RATES = 32
+_SHARE_FOR_RATES = 0.005  # Of the job's time.
 
 
 class Entry(NamedTuple):
@@ -64,7 +68,7 @@ class Trained:
     """Holds the watch's models and optimizers weakly."""
 
     def __init__(self, watch: Watch, optimizers: Sequence[Any]) -> None:
-        self._watch = watch
+        self._watch, self._rates_due = watch, 0.0
         # Each is called when a model or an optimizer dies, and drops what it has of the variables.
         self.on_death: list[Callable[[], object]] = []
         self._models = [weakref.ref(model, self._note_death) for model in watch.models]
@@ -155,6 +159,18 @@ class Trained:
             *(Entry(site(x.name, Subject.STATE), Phase.UPDATE, x) for x in slots if is_float(x)),
             *(Entry(site(n, Subject.WEIGHT), Phase.UPDATE, x) for n, x in weights if x.trainable),
         ]
+
+    def note_learning_rates(self, step: Any) -> None:
+        """A schedule takes long to evaluate, so after the first steps it is read less often."""
+        watch, now = self._watch, time.monotonic()
+        if watch.numbers.count < _FIRST_RATES or now >= self._rates_due:
+            step.learning_rates = watch.guard.run(_RATES, self._learning_rates) or []
+            self._rates_due = now + (time.monotonic() - now) / _SHARE_FOR_RATES
+
+    def _learning_rates(self) -> list[float]:
+        number = self._watch.numbers.next
+        rates = (internals.learning_rate_of(one, number) for one in self.optimizers)
+        return [float(numpy_of(rate)) for rate in rates if rate is not None]
 
     def check_at_start(self, step: Any) -> None:
         for site, phase, variable in self.state(frozen=True):

@@ -59,7 +59,8 @@ class Layers(calls.Listener, Finder):
         for name, x in named:
             is_array = hasattr(x, "__array__") and not tf.is_tensor(x)
             is_numpy_float = is_array and getattr(getattr(x, "dtype", None), "kind", "") == "f"
-            self._check(name, Subject.INPUT, tf.convert_to_tensor(x) if is_numpy_float else x)
+            x = tf.convert_to_tensor(x) if is_numpy_float else x
+            self._check(name, Subject.INPUT, x, is_data=True)
 
     @guarded(EVERYTHING)
     def before(self, call: calls.Call) -> None:

@@ -178,11 +178,13 @@ class _Checker(backend.Checker):
                 "optimizer's state. A tf.function that was traced before the watch has no checks, "
                 "and skips no update"
             )
+        self.trained.note_learning_rates(step)
         self.taps.read()
         for _ in self.read():
             pass
         if step.calls.count and not step.evidence.batches:
-            step.keep_batch(nested.leaves(step.calls.last_arguments(), "batch", object))
+            arguments = nested.leaves(step.calls.last_arguments(), "batch", object)
+            step.keep_batch(arguments, is_data=False)
         if step.calls.count or step.recorder is None:
             step.again = self._call_again
 
