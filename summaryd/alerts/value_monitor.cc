@@ -37,6 +37,15 @@ std::optional<Complaint> CheckBound(const Rule& rule, double low, double high) {
   return std::nullopt;
 }
 
+// A rule that was written for the script's scalars must not meet a watch's memory or step time.
+bool IsMeantFor(const Rule& rule, const std::string& tag) {
+  const bool is_basic_curve =
+      tag.starts_with("watch/") && !tag.ends_with("_norm") && tag != "watch/skipped";
+  return !is_basic_curve || std::ranges::any_of(rule.tensors, [](const std::string& glob) {
+    return glob.starts_with("watch/");
+  });
+}
+
 Breach Recovery(Reason reason, const std::string& tag) {
   Breach breach = {.reason = reason, .recovered = true, .verdict = {}, .tensor = {}};
   breach.tensor.set_name(tag);
@@ -63,7 +72,10 @@ ValueMonitor::Checks& ValueMonitor::ChecksOf(const std::string& tag) {
   if (!is_new) return place->second;
   for (const Reason reason : kReasons) {
     Check check;
-    check.rule = FindRule(rules_, reason, run_, tag);
+    const auto rule = std::ranges::find_if(rules_, [&](const Rule& one) {
+      return IsMeantFor(one, tag) && FindRule({&one, 1}, reason, run_, tag) != nullptr;
+    });
+    check.rule = rule == rules_.end() ? nullptr : &*rule;
     if (check.rule != nullptr && check.rule->severity == Incident::SEVERITY_UNSPECIFIED) {
       check.rule = nullptr;
     }

@@ -222,7 +222,8 @@ CLI::App& DeclareRun(CLI::App& app, const std::shared_ptr<RunFlags>& flags, Comm
   run.add_option("--layers-every", flags->layers_every, "The steps between checks of the layers")
       ->check(CLI::Range(1, INT_MAX).description(""))
       ->needs(watch);
-  run.add_option("--log-every", flags->log_every, "The steps between histograms, or 0; default 100")
+  run.add_option("--log-every", flags->log_every,
+                 "The steps between histograms, or 0 for no histograms and no curves; default 100")
       ->check(CLI::Range(0, INT_MAX).description(""))
       ->needs(watch);
   run.add_option("--evidence-mb", flags->evidence_mb, "The cap on a saved batch; default 64")

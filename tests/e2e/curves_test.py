@@ -1,5 +1,6 @@
 """The basic curves of a watch, and what a run records of its origin."""
 
+import signal
 import socket
 import subprocess
 import sys
@@ -7,8 +8,10 @@ from math import nan
 
 import pytest
 
+import summaryd
 from support import events
 from support.reporting import Watched
+from support.sandbox import SUMMARYD
 
 ALL = {"loss", "learning_rate", "step_seconds", "data_wait_share", "peak_memory_mb"}
 
@@ -89,3 +92,20 @@ def test_a_run_records_its_command_its_commit_and_its_host(box, layout):
     text = value.tensor.string_val[0].decode()
     assert "train.py --lr 0.1 --api-key *** '--password=***' --token ***\n" in text
     assert git("-C", "job", "rev-parse", "HEAD") in text and socket.gethostname() in text
+
+
+def test_a_bound_applies_to_a_curve_only_if_it_names_it(box, writer, monkeypatch):
+    rules = [
+        {"name": "aimed", "on": "bound", "tensors": "watch/loss", "max": 15},
+        {"name": "wide", "on": "bound", "tensors": "*", "max": 15},
+    ]
+    monkeypatch.setenv("SUMMARYD_CONFIG", str(box.configure(rules=rules)))
+    train(Watched(summaryd.SummaryWriter(box.path / "ruled"), log_every=100), range(20))
+    assert [(one["rule"], one["tensors"]) for one in box.alerts()] == [("aimed", ["watch/loss"])]
+
+
+def test_run_says_while_the_command_computes_that_it_has_nothing_to_watch(box):
+    job = box.start("while True: pass", launcher=[SUMMARYD, "run", "--watch", "--"])
+    job.wait_for_stderr("--watch found nothing to watch so far")
+    job.signal(signal.SIGINT)
+    assert job.finish(expect=None).stderr.count("nothing to watch") == 1
