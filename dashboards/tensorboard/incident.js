@@ -3,6 +3,7 @@
 import {capital, count, fill, h, icon, messageOf, plural, short, stateOf} from './dom.js';
 
 const REPLAYS = {reproduced: 'Reproduced', not_reproduced: 'Not reproduced', unavailable: 'Unavailable'};
+const ANSWERS = {made_here: 'Made here', came_in_here: 'Came in here', not_seen: 'Not seen; it first showed here'};
 
 // A tag keeps its own case.
 const titleOf = (tensor) => (tensor.subject == null ? tensor.what : capital(tensor.what));
@@ -45,8 +46,11 @@ function facts(incident) {
   const pairs = [
     ['Step', `${count(incident.step)}${first.phase && first.phase !== 'summary' ? `, ${first.phase} phase` : ''}`],
     ['Values', first.name && [contents(first), shape]],
-    ['Op', code(first.op) || (first.subject != null && first.phase !== 'input' && !incident.replay && h('span.note', 'Watch with ', code('ops=True'), ' to learn it'))],
+    ['Sample', first.sample != null && `${count(first.sample)} of the batch`],
+    ['Answer', incident.answer && [ANSWERS[incident.answer], first.evaluating && ', in an evaluation or inference call']],
+    ['Op', code(first.op) || (!incident.replay && incident.replay_note && h('span.note', capital(incident.replay_note)))],
     ['Source', code(first.source ?? incident.exit?.source)],
+    ['Stack', first.stack?.map((frame) => h('div', code(frame)))],
     ['Facts', first.facts],
     ['Replay', incident.replay && [REPLAYS[incident.replay], incident.replay_note && `: ${incident.replay_note}`]],
     ['Skipped', incident.skipped > 0 && plural(incident.skipped, 'update')],

@@ -350,7 +350,7 @@ void Watcher::DescribeCause(Check& cause, Harm harm, const Trace& trace, const S
     watched.phase = Phase::kInput;
     watched.fault = Fault::kBadFromStart;
     watched.facts = cause.at_start ? "it was not finite before the first step"
-                                   : "it was not finite before the step began";
+                                   : "it was not finite when it was loaded or initialized";
   }
   if (outcome.cause.empty()) outcome.cause = Summarize(sites_[cause.site].name, cause, step.number);
 }
