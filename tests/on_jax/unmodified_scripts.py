@@ -80,6 +80,12 @@ def update_outside():
     return loop(lambda w, x: [update(w, slope_of(w, x))])
 
 
+def made_by_an_earlier_function():
+    prepare, halve = jax.jit(lambda x: {"x": unit(x)}), jax.jit(lambda batch: batch["x"] / 2)
+    step = jax.jit(lambda w, x: w - 0.1 * jax.grad(lambda w: jnp.square(x @ w).mean())(w))
+    return loop(lambda w, x: [step(w, halve(prepare(x)))])
+
+
 def grad_of_jit():
     slope_of = jax.grad(jax.jit(lambda w, x: loss_of(w, x)))
     return loop(lambda w, x: [w - 0.1 * slope_of(w, x)])

@@ -18,6 +18,7 @@ from summaryd._process.errors import warn_once
 from summaryd._run import settings
 from summaryd._watch.options import Options
 from summaryd._writer import port
+from summaryd._writer.writer import SummaryWriter
 
 _OPTIONS = ("on_nonfinite", "evidence_mb", "replay", "log_every")
 # What these jit is no step of the script's, or is heard in another way.
@@ -99,15 +100,16 @@ def _script() -> Any:
     """A process that only imports JAX should not pay for this import."""
     with importing_for("jax"):
         from summaryd._backends.jax.script import Script
-    return Script(_options_for, settings.note_found)
+    options = Options(**{k: v for k, v in settings.OPTIONS.items() if k in _OPTIONS})
+    return Script(options, _writer_for, settings.note_found, _guard)
 
 
-def _options_for(name: str) -> Options:
+def _writer_for(name: str) -> SummaryWriter:
     for option in settings.OPTIONS.keys() - _OPTIONS:
         warn_once(f"--{option.replace('_', '-')} has no effect on a jitted function of JAX")
     writer = settings.writer()
     settings.announce(f"the JAX function {name}", str(writer.log_dir))
-    return Options(writer=writer, **{k: v for k, v in settings.OPTIONS.items() if k in _OPTIONS})
+    return writer
 
 
 class _Jitted:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from summaryd._backends.jax import copies, internals, modules, sums, trees
+from summaryd._backends.jax.tape import Tape
 from summaryd._watch.checks import Check
 from summaryd._watch.step import Step
 
@@ -41,6 +42,7 @@ class Function:
         cap: float,
         sums_of: Callable[[Any], Any] | None = None,
         donated: dict[int, set[int]] | None = None,
+        tape: Tape | None = None,
     ) -> None:
         """It keeps what the function donates, if that is no more than `cap` bytes.
 
@@ -48,6 +50,7 @@ class Function:
         function that `run --watch` found has none, so the very program that the job compiled runs.
         """
         self.original, self.cap, self.is_found = original, cap, sums_of is None
+        self.tape = tape
         self.is_jitted, self.jit_options = is_jitted(original), internals.jit_options(original)
         try:
             parameters = list(inspect.signature(original).parameters.values())

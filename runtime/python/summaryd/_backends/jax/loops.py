@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
-from summaryd._backends.jax import internals, sums
+from summaryd._backends.jax import equations, internals, sums
 from summaryd._watch.array_origins import ArrayOrigins
 from summaryd._watch.backend import NotSeen
 from summaryd._watch.checks import NAN
@@ -46,11 +45,19 @@ class Loops:
         return any(array is x for x in self._hit_first.get(origin, ()))
 
     def run_scan(
-        self, eqn: Any, args: list[Any], take_apart: TakeApart, updated: Sequence[int]
+        self,
+        eqn: Any,
+        args: list[Any],
+        take_apart: TakeApart,
+        shows_first: bool,
+        updated: Sequence[int],
     ) -> list[Any]:
-        """`updated` has the indexes of the results that are weights or the optimizer's state."""
+        """`updated` has the indexes of the results that are weights or the optimizer's state.
+
+        With `shows_first`, the first iteration is taken apart even if it is finite.
+        """
         params, (fixed, carried) = eqn.params, internals.scan_counts(eqn)
-        run = _Run(self, params["jaxpr"], take_apart, carried)
+        run = _Run(self, params["jaxpr"], take_apart, shows_first, carried)
         carry, stacked = args[fixed : fixed + carried], args[fixed + carried :]
         are_bad = [self._origins.bad_stats(x) is not None for x in stacked]
         weights = [i for i in updated if i < carried]
@@ -70,12 +77,14 @@ class Loops:
             self._origins.pass_on(carry[-1:], list({id(x): x for x in parts}.values()))
         return carry
 
-    def run_while(self, eqn: Any, args: list[Any], take_apart: TakeApart) -> Sequence[Any]:
+    def run_while(
+        self, eqn: Any, args: list[Any], take_apart: TakeApart, shows_first: bool
+    ) -> Sequence[Any]:
         params, (tested, fixed) = eqn.params, internals.while_counts(eqn)
         carry, test = args[fixed:], params["cond_jaxpr"]
         if test.out_avals[0].shape:
             raise NotSeen("the step has a while_loop under vmap")
-        run = _Run(self, params["body_jaxpr"], take_apart, len(carry))
+        run = _Run(self, params["body_jaxpr"], take_apart, shows_first, len(carry))
         for index in itertools.count():
             if not self._run_compiled(test, [*args[:tested], *carry])[0]:
                 break
@@ -86,20 +95,21 @@ class Loops:
     def _run_compiled(self, body: Any, args: list[Any]) -> list[Any]:
         self._deadline.check()
         if body not in self._compiled:
-            silent = internals.rewritten(body, internals.without_output) if body.effects else body
-            self._compiled[body] = jax.jit(core.jaxpr_as_fun(silent))
+            self._compiled[body] = equations.compile_body(body)
         return list(self._compiled[body](*args))
 
 
 class _Run:
     """One run of a loop."""
 
-    def __init__(self, loops: Loops, body: Any, take_apart: TakeApart, carried: int) -> None:
+    def __init__(
+        self, loops: Loops, body: Any, take_apart: TakeApart, shows_first: bool, carried: int
+    ) -> None:
         self._loops, self._origins = loops, loops._origins
         self._body, self._take_apart, self._carried = body, take_apart, carried
         self._results: list[Any] = []  # Of the previous iteration.
         self._kinds: list[int] = []  # Of the bad values in each of them.
-        self._is_steady = False
+        self._is_steady, self._must_show = False, shows_first and body not in loops._compiled
         self._hit_first: dict[Origin, list[int]] = {}
 
     def is_stuck_with_nan_in(self, indexes: Sequence[int]) -> bool:
@@ -110,12 +120,11 @@ class _Run:
         return [stats.kinds if stats else 0 for stats in map(self._origins.bad_stats, arrays)]
 
     def iterate(self, args: list[Any], index: int) -> list[Any]:
-        # The first is taken apart in any case, to learn the ops of each line.
-        is_first = self._body not in self._loops._compiled
         results = self._loops._run_compiled(self._body, args)
         kinds = self._kinds_in(results)
         self._is_steady = kinds == self._kinds
-        if is_first or (any(kinds) and not self._is_steady):
+        if self._must_show or (any(kinds) and not self._is_steady):
+            self._must_show = False
             known = {origin for x in args for origin in self._origins.made_by_an_op(x)}
             results = self._take_apart(self._body, args, index)
             self._note_hits(results[: self._carried], known)

@@ -11,11 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from summaryd._backends.jax import inputs, internals, modules, rules, shards, stages, sums
-from summaryd._backends.jax.calls import Call
+from summaryd._backends.jax import (
+    equations,
+    inputs,
+    internals,
+    modules,
+    rules,
+    shards,
+    stages,
+    sums,
+)
+from summaryd._backends.jax.calls import Call, Function
 from summaryd._backends.jax.internals import Frame
 from summaryd._backends.jax.loops import Iteration, Loops
 from summaryd._backends.jax.stages import Stage
+from summaryd._backends.jax.tape import Tape
 from summaryd._process import frames
 from summaryd._watch.array_origins import ArrayOrigins
 from summaryd._watch.backend import Finder, NotSeen, Question
@@ -54,20 +64,59 @@ class Replayer(Finder):
             for i in indexes
         ]
         suspects = {i: plan.sites[i] for i in call.bad_outputs}
-        # The job's Python code runs again only if its modules must be heard to be named.
-        function = (
-            call.function.uncompiled()
-            if modules.may_have_unnamed_modules()
-            else call.function.original
-        )
-        with modules.hearing_calls(modules.in_scope), quietly():
-            arrays = [call.old[i] for i in indexes]
-            origin = find_origin(call.as_pure(function, indexes), arrays, sites, question, suspects)
-        if origin and not origin.place.op:
-            # What is no argument is a number in the step's code, or an array in its closure.
-            origin.site = origin.site or self._sites.get("constant", Subject.INPUT)
-            origin.is_data, origin.sample = inputs.describe(call, origin.site.name)
+        origin = _replay(call, sites, question, suspects)
+        if origin and question.damaged:  # A bad metric is then not told as "made here".
+            for check, stats in call.bad.items():
+                check.given_kinds = stats.kinds if check.site.subject is Subject.OUTPUT else 0
+        if origin is None or origin.place.op:
+            return origin
+        if origin.site in sites and (tape := call.function.tape):
+            given = call.given[indexes[sites.index(origin.site)]]
+            if earlier := self._find_before(tape, given, origin.site, question):
+                return earlier
+        # What is no argument is a number in the step's code, or an array in its closure.
+        origin.site = origin.site or self._sites.get("constant", Subject.INPUT)
+        origin.is_data, origin.sample = inputs.describe(call, origin.site.name)
         return origin
+
+    def _find_before(self, tape: Tape, array: Any, site: Site, question: Question) -> Origin | None:
+        """Follows an argument of the step, which has `site`, into the calls that made it."""
+        is_state = site.subject is not Subject.INPUT
+        while (earlier := tape.maker_of(array)) is not None:
+            call = Call(Function(earlier.function, 0), earlier.args, earlier.kwargs)
+            if any(map(sums.is_deleted, call.old)):
+                return None
+            names, indexes = call.input_names(), call.array_indexes()
+            sites = [self._sites.get(names[i], Subject.INPUT) for i in indexes]
+            asked = question._replace(groups=[(site.subject,)])
+            origin = _replay(call, sites, asked, {earlier.output: site}, is_whole_step=False)
+            if origin is not None and origin.place.op:
+                if site.subject in (Subject.WEIGHT, Subject.STATE):
+                    origin.place = origin.place._replace(module=None, phase=Phase.UPDATE)
+                origin.site = site if is_state else None
+                return origin
+            if origin is None or origin.site not in sites:
+                return None
+            array = call.old[indexes[sites.index(origin.site)]]
+            if isinstance(array, np.ndarray) and not is_state:
+                origin.is_data, origin.sample = inputs.is_data(array, origin.site.name), None
+                return origin
+        return None
+
+
+def _replay(
+    call: Call,
+    sites: Sequence[Site],
+    question: Question,
+    suspects: Mapping[int, Site],
+    is_whole_step: bool = True,
+) -> Origin | None:
+    # The job's Python code runs again only if its modules must be heard to be named.
+    function, indexes = call.function, call.array_indexes()
+    run = function.uncompiled() if modules.may_have_unnamed_modules() else function.original
+    with modules.hearing_calls(modules.in_scope), quietly():
+        step, arrays = call.as_pure(run, indexes), [call.old[i] for i in indexes]
+        return find_origin(step, arrays, sites, question, suspects, False, is_whole_step)
 
 
 def find_origin(
@@ -77,6 +126,7 @@ def find_origin(
     question: Question,
     suspects: Mapping[int, Site],
     own_scopes_only: bool = False,
+    is_whole_step: bool = True,
 ) -> Origin | None:
     """`sites` names the arrays. `suspects` has the outputs that may be blamed, by their index."""
     if not all(getattr(x, "is_fully_addressable", True) for x in arrays):
@@ -86,7 +136,8 @@ def find_origin(
         raise NotSeen("the step uses a jax.Ref, whose old value is gone")
 
     def search(jaxpr: Any, own_rules: rules.Rules) -> tuple[Origin | None, bool]:
-        replay = _Replay(internals.has_backward(jaxpr), own_scopes_only, own_rules)
+        is_all_loss = is_whole_step and not internals.has_backward(jaxpr)
+        replay = _Replay(is_all_loss, own_scopes_only, own_rules)
         return replay.search(jaxpr, arrays, sites, question, suspects)
 
     own_rules = rules.Rules()
@@ -99,11 +150,12 @@ def find_origin(
 
 
 class _Replay:
-    def __init__(self, has_backward: bool, own_scopes_only: bool, own_rules: rules.Rules) -> None:
+    def __init__(self, is_all_loss: bool, own_scopes_only: bool, own_rules: rules.Rules) -> None:
+        """`is_all_loss`: the step takes no gradient, so nothing tells its phases apart."""
         self.origins = ArrayOrigins()
-        self._has_backward, self._own_scopes_only = has_backward, own_scopes_only
+        self._is_all_loss, self._own_scopes_only = is_all_loss, own_scopes_only
         self._rules, self._deadline = own_rules, Deadline()
-        self._loops = Loops(self.origins, self._deadline)
+        self._loops, self._equations = Loops(self.origins, self._deadline), equations.Equations()
         libraries = ("jax", "flax", "equinox", "optax", "keras")
         self._never_a_source = frames.folders_of(
             *(sys.modules[x] for x in libraries if x in sys.modules)
@@ -200,6 +252,11 @@ class _Replay:
     def _evaluate(self, jaxpr: Any, eqn: Any, args: list[Any], context: _Context) -> Sequence[Any]:
         name, params = eqn.primitive.name, eqn.params
         if name in internals.CALLS:
+            if not (_is_differentiated(eqn, context) or eqn.effects):
+                results = self._equations.run(jaxpr, eqn, args)
+                if not any(map(self.origins.bad_stats, results)):
+                    self.origins.pass_on(results, ())
+                    return results
             return self.run(params[internals.CALLS[name]], args, context)
         if name == "cond":
             branch = params["branches"][min(max(int(args[0]), 0), len(params["branches"]) - 1)]
@@ -210,13 +267,7 @@ class _Replay:
             return []
         if name == "xla_pmap":
             raise NotSeen("this release of JAX has a pmap that cannot be taken apart")
-        variables = {
-            x: arg for x, arg in zip(eqn.invars, args, strict=True) if isinstance(x, core.Var)
-        }
-        alone = jaxpr.replace(constvars=list(variables), invars=[], eqns=[eqn], outvars=eqn.outvars)
-        if eqn.effects:
-            alone = internals.rewritten(alone, internals.without_output)
-        results: list[Any] = jax.core.eval_jaxpr(alone, list(variables.values()))
+        results = self._equations.run(jaxpr, eqn, args)
         if name == "shard_map":
             self._follow_shards(eqn, args, results, context)
         else:
@@ -242,18 +293,19 @@ class _Replay:
             iteration = Iteration(eqn.primitive.name, index, context.source)
             return self.run(body, args, inner._replace(iterations=(*inner.iterations, iteration)))
 
+        # The derivative of a loop is another loop, which must find the ops of this one known.
+        shows_first = internals.has_transform(context.stack, "jvp")
         if not is_scan:
-            return self._loops.run_while(eqn, args, take_apart)
-        is_plain = not internals.has_transform(context.stack, "jvp")
-        results = stages.of_results(eqn, context.stages) if is_plain else ()
+            return self._loops.run_while(eqn, args, take_apart, shows_first)
+        results = () if shows_first else stages.of_results(eqn, context.stages)
         updated = [i for i, stage in enumerate(results) if stage is Stage.UPDATED]
-        return self._loops.run_scan(eqn, args, take_apart, updated)
+        return self._loops.run_scan(eqn, args, take_apart, shows_first, updated)
 
     def _place_of(self, eqn: Any, context: _Context) -> Place:
         """As if the op were no derivative."""
         module = internals.module_in(context.stack, self._own_scopes_only)
         stage = max(stages.of_results(eqn, context.stages), default=Stage.GIVEN)
-        if internals.has_transform(context.stack, "jvp") or not self._has_backward:
+        if internals.has_transform(context.stack, "jvp") or self._is_all_loss:
             phase = Phase.FORWARD if module else Phase.LOSS
         elif stage.is_of_update:
             module, phase = None, Phase.UPDATE  # A scope here is the optimizer's.
@@ -306,6 +358,11 @@ class _Replay:
             self._unplaced.difference_update(found)
         else:
             self._unplaced.update(origin for origin in found if origin.place is reader)
+
+
+def _is_differentiated(eqn: Any, context: _Context) -> bool:
+    """Its ops must be seen even if they are finite, since a derivative is put down to one."""
+    return internals.has_transform(context.stack, "jvp") or internals.holds_backward(eqn)
 
 
 def _stack_at(context: _Context) -> tuple[frames.Frame, ...]:

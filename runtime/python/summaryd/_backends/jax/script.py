@@ -14,10 +14,13 @@ import jax
 
 from summaryd import _native
 from summaryd._backends.jax import backend, calls, internals
-from summaryd._process import guard, weak
+from summaryd._backends.jax.tape import Tape
+from summaryd._process import guard, patches, weak
 from summaryd._watch.options import Options
 from summaryd._watch.watch import watch_of
+from summaryd._writer.writer import SummaryWriter
 
+_TAPING = "a bad value is no longer followed into the functions that ran before the step"
 _MAX_PROBES = 16  # An argument such as a name may be new at every call.
 _SWITCHES = (bool, str, enum.Enum)
 
@@ -32,14 +35,21 @@ class _Known:
 
 
 class Script:
-    def __init__(self, options_for: Callable[[str], Options], note_own: Callable[[], None]) -> None:
-        """`options_for` takes a function's name. `note_own` hears of a watch of the script's."""
-        self._options_for, self._note_own = options_for, note_own
+    def __init__(
+        self,
+        options: Options,
+        writer_for: Callable[[str], SummaryWriter],
+        note_own: Callable[[], None],
+        own_guard: guard.Guard,
+    ) -> None:
+        """`writer_for` takes a function's name. `note_own` hears of a watch of the script's."""
+        self._options, self._writer_for, self._note_own = options, writer_for, note_own
+        self._guard, self._tape = own_guard, Tape(options.evidence_bytes * options.replay)
         self._known: weak.WeakMap[dict[int, _Known]] = weak.WeakMap()
         self._lock = threading.RLock()
 
     def runner_for(self, jitted: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
-        """Returns None if this call is no step. Else see `Runner.run` for the other arguments."""
+        """Returns what makes the call, as `Runner.run` does, or None if it is left alone."""
         if not internals.is_outside_traces() or _native.is_replaying():
             return None
         if backend.thread.is_in_step:
@@ -49,16 +59,27 @@ class Script:
         if owner not in self._known:
             self._known[owner] = {}
         known = self._known[owner].get(key) or self._known[owner].setdefault(key, _Known())
-        if not _is_step(known, jitted, args, kwargs) or watch_of(jitted):
+        if not _is_step(known, jitted, args, kwargs):
+            record = self._guard.run(_TAPING, self._tape.recorder, jitted, args, kwargs)
+            return record and functools.partial(self._run_and_record, record)
+        if watch_of(jitted):
             return None
         with self._lock:
             if known.runner is None or not known.runner.watch.is_open:
                 named = getattr(jitted, "_summaryd_body", jitted)
                 name = getattr(named, "__name__", type(named).__name__)
-                known.runner = backend.Runner([], self._options_for(name))
+                known.runner = backend.Runner(
+                    [], dataclasses.replace(self._options, writer=self._writer_for(name))
+                )
                 known.runner.watch.ends_with([owner])
-        function = calls.Function(jitted, known.runner.cap, donated=known.donated)
+        function = calls.Function(jitted, known.runner.cap, None, known.donated, self._tape)
         return functools.partial(known.runner.run, function)
+
+    @patches.unseen
+    def _run_and_record(self, record: Any, run: Any, args: Any, kwargs: Any) -> Any:
+        result = run(*args, **kwargs)
+        self._guard.run(_TAPING, record, result)
+        return result
 
 
 def _identity_of(jitted: Any) -> tuple[Any, int]:
