@@ -1,6 +1,7 @@
 """The name, the phase and the line of a cause, in loops, rollouts and custom derivatives."""
 
 import linecache
+import re
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ def place_of(first):
     """The line is given by the comment at its end."""
     path, _, line = first["source"].rpartition(":")
     mark = linecache.getline(path, int(line)).rpartition("# ")[2].strip()
-    return first["name"], first["phase"], first["op"], mark
+    return first["name"], first["phase"], first.get("op"), mark
 
 
 def descend(params, x, rate=0.01):
@@ -89,6 +90,32 @@ def unrolled_run():
 )
 def test_a_rollout_is_no_update(box, writer, run):
     assert place_of(first_after(box, writer, run)) == ("simulate", "forward", "acos", "simulator")
+
+
+def test_the_stack_names_the_iteration_of_each_loop(box, writer):
+    def epoch(params, rows):
+        return jax.lax.scan(lambda params, x: descend(params, jnp.log(x)), params, rows)
+
+    rows = np.ones((4, 5, 3), np.float32)
+    rows[2, 3] = -1
+    first = first_after(box, writer, lambda rows: jax.lax.scan(epoch, start(), rows), rows)
+    assert re.findall(r"in (\S+), iteration (\d) of its scan", " ".join(first["stack"])) == [
+        ("<lambda>", "2"),
+        ("epoch", "3"),
+    ]
+
+
+@pytest.mark.parametrize("convert", [np.array, jnp.array])
+def test_only_an_array_of_numpy_is_surely_data(box, writer, convert):
+    x = np.ones((8, 3), np.float32)
+    x[5, 1] = np.nan
+
+    def step(params, batch):
+        return descend(params, batch["x"] * 2)  # reader
+
+    first = first_after(box, writer, step, start(), {"x": convert(x)})
+    assert place_of(first) == ("batch/x", "input", None, "reader")
+    assert (first.get("is_data", False), first["sample"]) == (convert is np.array, 5)
 
 
 def test_an_update_in_a_long_loop_goes_by_the_weight_that_it_wrote(box, writer):

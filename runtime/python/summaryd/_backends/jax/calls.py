@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import traceback
@@ -33,6 +34,23 @@ def is_jitted(function: Any) -> bool:
     return hasattr(function, "lower")
 
 
+@dataclasses.dataclass
+class Traits:
+    """What has been learned of a function. It holds nothing of the job's."""
+
+    names: list[str] | None = None  # Of its positional parameters.
+    # What it donates: indexes in `Call.old`, by the form of the call.
+    donated: dict[int, set[int]] = dataclasses.field(default_factory=dict)
+
+
+def _names_of(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+
+
 class Function:
     """Holds the job's function. The watch itself must not, or the job could never drop it."""
 
@@ -41,7 +59,7 @@ class Function:
         original: Callable[..., Any],
         cap: float,
         sums_of: Callable[[Any], Any] | None = None,
-        donated: dict[int, set[int]] | None = None,
+        traits: Traits | None = None,
         tape: Tape | None = None,
     ) -> None:
         """It keeps what the function donates, if that is no more than `cap` bytes.
@@ -52,13 +70,10 @@ class Function:
         self.original, self.cap, self.is_found = original, cap, sums_of is None
         self.tape = tape
         self.is_jitted, self.jit_options = is_jitted(original), internals.jit_options(original)
-        try:
-            parameters = list(inspect.signature(original).parameters.values())
-        except (TypeError, ValueError):
-            parameters = []
-        self._names = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
-        # Indexes in `Call.old`, by the form of the call.
-        self.donated = {} if donated is None else donated
+        traits = traits or Traits()
+        if traits.names is None:
+            traits.names = _names_of(original)
+        self._names, self.donated = traits.names, traits.donated
 
         # The function with its sums, by whether it donates what the job's function does.
         self.with_sums: dict[bool, Any] = {}

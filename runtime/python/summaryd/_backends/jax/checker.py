@@ -32,6 +32,7 @@ class Checker(backend.Checker):
         call.bad_outputs = [plan.floats[i] for i in bad]
         self._planner.note_outputs(call)
         call.sizes = [(math.nan if plan.loss is None else float(call.sums[plan.loss]), math.nan)]
+        call.learning_rates = [float(call.sums[n]) for n in plan.rates]
 
         arrays = ((plan.input_names[i], call.old[i]) for i in plan.batch)
         batch = {name: x for name, x in arrays if not sums.is_deleted(x)}

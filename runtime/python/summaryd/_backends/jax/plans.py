@@ -49,6 +49,12 @@ class Plan:
         self.state |= self.weights
         self.batch = sorted(set(call.array_indexes()) - {*layout.old.values(), *self.weights})
         self.has_one_batch = layout.has_one_batch
+        # Optax keeps the rate in its state under `inject_hyperparams`.
+        self.rates = [
+            n
+            for n, i in enumerate(self.floats)
+            if not call.new[i].ndim and roles[i][0].endswith(("/learning_rate", "/lr"))
+        ]
         losses = (n for n, i in enumerate(self.floats) if roles[i][1] is Subject.LOSS)
         self.loss = next((n for n in losses if not call.new[self.floats[n]].ndim), None)
 

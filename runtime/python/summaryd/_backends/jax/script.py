@@ -30,7 +30,7 @@ class _Known:
     """What is known of one function. It holds nothing of the job's."""
 
     takes_gradient: dict[int, bool] = dataclasses.field(default_factory=dict)  # By `_form_of`.
-    donated: dict[int, set[int]] = dataclasses.field(default_factory=dict)
+    traits: calls.Traits = dataclasses.field(default_factory=calls.Traits)
     runner: backend.Runner | None = None
 
 
@@ -72,7 +72,7 @@ class Script:
                     [], dataclasses.replace(self._options, writer=self._writer_for(name))
                 )
                 known.runner.watch.ends_with([owner])
-        function = calls.Function(jitted, known.runner.cap, None, known.donated, self._tape)
+        function = calls.Function(jitted, known.runner.cap, None, known.traits, self._tape)
         return functools.partial(known.runner.run, function)
 
     @patches.unseen
