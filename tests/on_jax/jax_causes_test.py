@@ -209,9 +209,12 @@ def test_of_two_ops_on_a_line_the_one_with_the_bad_slope(box, writer):
     assert first_after(box, writer, lambda w: w - slope_of(w), ONES)["op"] == "sqrt"
 
 
-def test_weights_that_are_updated_outside_the_step_are_no_input(box, writer):
-    watched = summaryd.jax.watch(jax.jit(jax.grad(lambda params: (params["w"] ** 2).sum())))
+@pytest.mark.parametrize("step", [descend, jax.grad(lambda params, x: descend(params, x)[1])])
+def test_a_weight_that_went_bad_between_steps_is_not_told_as_loaded(box, writer, step):
+    watched = summaryd.jax.watch(jax.jit(step))
     for value in (1, np.nan):
-        watched({"w": jnp.full(2, value, jnp.float32)})
+        watched(start() | {"w": jnp.full(2, value, jnp.float32)}, ONES)
     (incident,) = incidents(box, writer)
-    assert 'weight "params/w"' in incident["message"] and "op" not in incident["first"]
+    assert 'weight "params/w"' in incident["message"] and "loaded" not in incident["message"]
+    assert (incident["step"], incident["answer"]) == (1, "not_seen")
+    assert "between steps" in box.cli("explain", incident["id"]).stdout

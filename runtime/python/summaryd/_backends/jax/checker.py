@@ -44,7 +44,7 @@ class Checker(backend.Checker):
             for check in sums.add_bad(call, entries, call.first_order):
                 check.is_data, check.sample = inputs.describe(call, check.site.name)
             weights = (i for i in plan.weights if i not in call.bad_at_start)
-            entries = [(plan.weights[i], Phase.UPDATE, call.old[i]) for i in weights]
+            entries = [(plan.weights[i], Phase.INPUT, call.old[i]) for i in weights]
             sums.add_bad(call, (x for x in entries if not sums.is_deleted(x[2])), call.first_order)
 
     def count_histograms(self, call: Call) -> None:

@@ -52,7 +52,7 @@ ELEMENTWISE = STEEP | frozenset(
 )
 _JITTED = type(jax.jit(lambda: None))
 _MACHINERY = re.compile(
-    r"-packages/(jax/(?!_src/(nn|numpy|scipy)/)|equinox/_|flax/(core/|linen/module|nnx/transforms))"
+    r"/(jax/_src/(?!(nn|numpy|scipy)/)|equinox/_|flax/(core/|linen/module|nnx/transforms))"
 )
 _traces = itertools.count()
 _OF_JAX = ("checkpoint", "rematted_computation", "while", "body", "cond")

@@ -70,10 +70,19 @@ class Replayer(Finder):
                 check.given_kinds = stats.kinds if check.site.subject is Subject.OUTPUT else 0
         if origin is None or origin.place.op:
             return origin
-        if origin.site in sites and (tape := call.function.tape):
-            given = call.given[indexes[sites.index(origin.site)]]
-            if earlier := self._find_before(tape, given, origin.site, question):
-                return earlier
+        if origin.site is not None and origin.site in sites:
+            index, tape = indexes[sites.index(origin.site)], call.function.tape
+            if tape and (made := self._find_before(tape, call.given[index], origin.site, question)):
+                return made
+            if index in plan.state and index not in call.bad_at_start:
+                if index not in plan.weights:  # The checker has added those.
+                    sums.add_exact(
+                        call, origin.site, Phase.INPUT, call.old[index], call.first_order
+                    )
+                raise NotSeen(
+                    f'"{origin.site.name}" was already not finite when the step took it. Look at '
+                    "the code that changes or loads it between steps"
+                )
         # What is no argument is a number in the step's code, or an array in its closure.
         origin.site = origin.site or self._sites.get("constant", Subject.INPUT)
         origin.is_data, origin.sample = inputs.describe(call, origin.site.name)
@@ -312,7 +321,8 @@ class _Replay:
         elif Stage.LOSS in context.stages and not module:
             phase = Phase.LOSS
         else:  # Such as preprocessing, a rollout or an evaluation. It goes by its function's name.
-            own = (x.function for x in context.frames if not frames.is_library(x.path))
+            sources = (x for x in context.frames if not x.path.startswith(self._never_a_source))
+            own = (x.function for x in sources if not frames.is_library(x.path))
             module = module or next((name for name in own if name.isidentifier()), "step")
             phase = Phase.FORWARD
         return Place(module, phase, eqn.primitive.name, context.source and context.source[:2])
