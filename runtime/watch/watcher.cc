@@ -205,6 +205,14 @@ void Watcher::NoteApart(uint32_t site, Harm harm, bool evaluating) {
            .period = std::max(period, kLeastPeriod)};
 }
 
+void Watcher::NoteWhere(const Check& check, Harm harm) {
+  if (check.evaluating && harm != Harm::kDamage) {
+    NoteApart(check.site, harm, /*evaluating=*/true);
+  } else {
+    sites_[check.site].apart[At(harm)].reset();
+  }
+}
+
 void Watcher::NoteCleanApart(const Trace& trace, const Reported& reported, const Step& step,
                              Outcome& outcome) {
   const bool is_evaluation = std::ranges::all_of(trace.checks, &Check::evaluating);
@@ -313,11 +321,7 @@ void Watcher::ReportChecks(const Trace& trace, const Diagnosis& diagnosis, const
     if (lasting_cause_ && lasting_cause_->site == check.site)
       check.watched = lasting_cause_->watched;
     Report(check, harm, step, outcome);
-    if (check.evaluating && harm != Harm::kDamage) {
-      NoteApart(check.site, harm, /*evaluating=*/true);
-    } else {
-      site.apart[At(harm)].reset();
-    }
+    NoteWhere(check, harm);
   }
   state_is_bad_ = state_is_bad;
 }

@@ -118,6 +118,8 @@ class Watcher {
   // Returns the cause that is known of an evaluation's bad values, if its incident is still open.
   const Check* KnownEvaluationCause(const Trace& trace) const;
   void NoteApart(uint32_t site, Harm harm, bool evaluating);
+  // For a bad check of a training step, which may hold evaluation calls too.
+  void NoteWhere(const Check& check, Harm harm);
   void NoteCleanApart(const Trace& trace, const Reported& reported, const Step& step,
                       Outcome& outcome);
   bool MayRecover(const Site& site, Harm harm) const;
