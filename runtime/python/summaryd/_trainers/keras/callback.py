@@ -81,6 +81,8 @@ class WatchCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._fit is not None and self._is_fitting and self._fit.is_cut_out:
             self._open(trains=True)
+        if batch == 0 and self._fit is not None and self._fit.guard.is_on(EVERYTHING):
+            self._fit.trained.read_learning_rates()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if (fit := self._fit) is None:

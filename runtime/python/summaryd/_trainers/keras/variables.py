@@ -69,6 +69,7 @@ class Trained:
 
     def __init__(self, watch: Watch, optimizers: Sequence[Any]) -> None:
         self._watch, self._rates_due = watch, 0.0
+        self._rates: list[float] = []
         # Each is called when a model or an optimizer dies, and drops what it has of the variables.
         self.on_death: list[Callable[[], object]] = []
         self._models = [weakref.ref(model, self._note_death) for model in watch.models]
@@ -164,8 +165,13 @@ class Trained:
         """A schedule takes long to evaluate, so after the first steps it is read less often."""
         watch, now = self._watch, time.monotonic()
         if watch.numbers.count < _FIRST_RATES or now >= self._rates_due:
-            step.learning_rates = watch.guard.run(_RATES, self._learning_rates) or []
+            step.learning_rates = self.read_learning_rates()
             self._rates_due = now + (time.monotonic() - now) / _SHARE_FOR_RATES
+
+    def read_learning_rates(self) -> list[float]:
+        """On JAX they can be read only as an epoch begins, and they then hold for the epoch."""
+        self._rates = self._watch.guard.run(_RATES, self._learning_rates) or self._rates
+        return self._rates
 
     def _learning_rates(self) -> list[float]:
         number = self._watch.numbers.next
