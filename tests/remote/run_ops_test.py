@@ -242,7 +242,7 @@ PLACES = {
 }
 
 
-@pytest.mark.parametrize("flags", [["--ops"]], ids=" ".join)
+@pytest.mark.parametrize("flags", [["--ops"], ["--watch", "--ops"]], ids=" ".join)
 def test_one_cause_is_one_incident_with_its_step_and_its_layer(box, flags):
     scripts = {name: MODEL + code for name, (code, *_) in PLACES.items()}
     for name, outcome in run_each(box, scripts, *flags).items():

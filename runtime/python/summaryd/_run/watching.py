@@ -12,15 +12,18 @@ from summaryd._run import settings
 
 def torch(module: Any) -> None:
     with importing_for("torch"):
+        if settings.OPTIONS.get("ops"):
+            from summaryd._run import torch_ops
+
+            torch_ops.install()
         if settings.WATCHES:
-            from summaryd._run.torch_watch import install
-        else:
-            from summaryd._run.torch_ops import install
-    install()
+            from summaryd._run import torch_watch
+
+            torch_watch.install()
 
 
 def tensorflow(module: Any) -> None:
-    if not settings.WATCHES:
+    if settings.OPTIONS.get("ops"):
         with importing_for("tensorflow"):
             from summaryd._run import tf_ops
         tf_ops.install()
