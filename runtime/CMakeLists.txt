@@ -35,7 +35,8 @@ if(SUMMARYD_PYTHON)
   nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN summaryd
                       python/add_scalar.cc python/arguments.cc python/endings.cc python/media.cc
                       python/module.cc python/nested.cc python/notices.cc python/relay.cc
-                      python/tape.cc python/torch_tensors.cc python/watching.cc)
+                      python/tape.cc python/torch_tensors.cc python/torch_weights.cc
+                      python/watching.cc)
   target_link_libraries(_native PRIVATE runtime_watch runtime_writer)
   target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/python/exports.map)
 endif()

@@ -42,6 +42,24 @@ std::optional<Stats> TorchReader::StatsOf(nb::handle tensor, bool with_squares) 
   return with_squares ? ComputeStats(*view) : CheckFinite(*view);
 }
 
+bool TorchReader::PassesOutput(nb::handle output, Trace& trace, uint32_t site) {
+  if (PyTuple_CheckExact(output.ptr())) {
+    return std::ranges::all_of(nb::borrow<nb::tuple>(output), [&](nb::handle item) {
+      return item.is_none() || (IsPlain(item) && PassesOutput(item, trace, site));
+    });
+  }
+  if (!IsPlain(output)) return false;
+  // A parameter must get no weak reference, and a tensor from inference mode has no version.
+  if (!output.type().is(plain_types_.front()) || output.attr(is_inference_)().is(Py_True))
+    return Note(output, trace, site, /*with_squares=*/false);
+  const auto version = nb::cast<int64_t>(output.attr(version_));
+  if (last_passed_ && last_passed_().is(output) && version == last_version_) return true;
+  if (!Note(output, trace, site, /*with_squares=*/false)) return false;
+  last_passed_ = nb::weakref(output);
+  last_version_ = version;
+  return true;
+}
+
 bool TorchReader::Note(nb::handle tensor, Trace& trace, uint32_t site, bool with_squares) const {
   const std::optional<Stats> stats = PlainStatsOf(tensor, with_squares);
   if (!stats || stats->counts.nonfinite() > 0) return false;
@@ -85,8 +103,10 @@ void DefineTorchTensors(nb::module_& module) {
   nb::class_<TorchReader>(module, "TorchReader")
       .def(nb::init<std::vector<nb::object>, std::vector<nb::object>>())
       .def("is_plain_and_finite", &TorchReader::IsPlainAndFinite)
+      .def("passes_output", &TorchReader::PassesOutput, nb::arg().none(), nb::arg(), nb::arg())
       .def("check_many", &TorchReader::CheckMany)
       .def("stats_of", &TorchReader::StatsOf, nb::arg("tensor"), nb::arg("with_squares") = false);
+  DefineTorchWeights(module);
 }
 
 }  // namespace summaryd::python

@@ -32,6 +32,10 @@ class TorchReader {
     return Note(tensor, trace, site, /*with_squares=*/false);
   }
 
+  // Whether a module's output is a plain and finite tensor, or a tuple of those and of None. If so,
+  // notes its magnitude. It does not read again the tensor that it has last passed.
+  bool PassesOutput(nb::handle output, Trace& trace, uint32_t site);
+
   // Takes a strided tensor in main memory, of any class. Returns None if it cannot be read.
   std::optional<Stats> StatsOf(nb::handle tensor, bool with_squares) const;
 
@@ -41,6 +45,10 @@ class TorchReader {
 
   std::vector<nb::object> plain_types_;
   std::vector<nb::object> dtypes_;
+  nb::object last_passed_;  // A weak reference.
+  int64_t last_version_ = 0;
+  nb::object version_ = Interned("_version");
+  nb::object is_inference_ = Interned("is_inference");
   nb::object is_cpu_ = Interned("is_cpu");
   nb::object is_nested_ = Interned("is_nested");
   nb::object dtype_ = Interned("dtype");
@@ -49,5 +57,8 @@ class TorchReader {
   nb::object is_contiguous_ = Interned("is_contiguous");
   nb::object numel_ = Interned("numel");
 };
+
+// Defines the walks over weights and gradients.
+void DefineTorchWeights(nb::module_& module);
 
 }  // namespace summaryd::python

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
@@ -15,13 +16,16 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from summaryd._backends.torch import internals, recorder
+from summaryd import _native
+from summaryd._backends.torch import internals, recorder, tensors
 from summaryd._process import patches
 from summaryd._process.guard import guarded
 from summaryd._watch import watch
 from summaryd._writer import port
 
 _ROUTING = "the calls of modules are no longer seen, so no layer is checked and no step is replayed"
+
+DEEP = 50  # Modules inside one another.
 
 
 class Call(Protocol):
@@ -116,7 +120,23 @@ def _patch_calls() -> patches.Patch:
             return original(module, *args, **kwargs)
         if thread.replay is not None:
             return thread.replay.call_module(original, module, args, kwargs)
-        outer, recorded, output, has_failed = thread.call, None, None, True
+        outer = thread.call
+        # Most calls are of a plain layer inside another, and cost no more than its check in C++.
+        layer = outer and outer.quick.get(id(module))
+        if layer and layer.module() is module and not internals.buffers_of(module):
+            order, inside = _native.next_order(), outer.inside
+            try:
+                inside.append(layer)
+                if len(inside) == DEEP:
+                    make_room_for_our_frames()
+                output = original(module, *args, **kwargs)
+            finally:
+                inside.pop()
+            outer.shared.quick_calls += 1
+            if not tensors.READER.passes_output(output, outer.trace, layer.output.number):
+                outer.listener.leave_quick(outer, module, order, (args, kwargs), output)
+            return output
+        recorded, output, has_failed = None, None, True
         call = outer and outer.listener.enter_inner(outer, module)
         try:
             if call is None:
@@ -136,6 +156,17 @@ def _patch_calls() -> patches.Patch:
     internals.never_compile(wrapper)
     patch = patches.Patch(nn.Module, "__call__", wrapper)
     return patch
+
+
+def make_room_for_our_frames() -> None:
+    """The patch makes each module's call half as deep again, which a recursive model would feel."""
+    global _raised_limit
+    if sys.getrecursionlimit() != _raised_limit:
+        _raised_limit = sys.getrecursionlimit() * 3 // 2 + 100
+        sys.setrecursionlimit(_raised_limit)
+
+
+_raised_limit = 0
 
 
 def _leave_recorded(recorded: recorder.Call, call: Any, output: Any, has_failed: bool) -> None:

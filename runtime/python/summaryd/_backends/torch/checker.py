@@ -297,12 +297,7 @@ class Checker(backend.Checker):
         self, step: TorchStep, weights: Weights, again: bool, measures: bool = False
     ) -> None:
         """Checks the gradients that have changed since their last check, or with `again` all."""
-        gradients, sites = [], []
-        for weight, tensor in reversed(weights):
-            gradient = tensor.grad if tensor.is_leaf else None
-            if gradient is not None and (step.note_gradient(weight.gradient, gradient) or again):
-                gradients.append(gradient)
-                sites.append(weight.gradient)
+        gradients, sites = step.gradients.take(weights, again)
         for _, check in step.check_many(gradients, sites, Phase.BACKWARD, measures):
             check.exchanged = ranks.is_distributed()
 

@@ -93,7 +93,7 @@ def _accumulated(watch: Watch, site: Site, weight: Tensor) -> None:
     if (gradient := weight.grad) is not None:
         if step.phase is Phase.LOSS:
             step.phase = Phase.BACKWARD
-        step.note_gradient(site, gradient)
+        step.gradients.note(site.number, gradient)
         # With no tape, nothing else measures the gradient before it is clipped.
         step.check_many([gradient], [site], Phase.BACKWARD, measures=step.tape is None)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -28,7 +27,6 @@ from summaryd._watch.watch import Watch
 
 _MAX_SEEN = 4096
 _MAX_FORWARD_ENDS = 1000
-_DEEP = 50  # Modules inside one another.
 
 
 class Inputs(NamedTuple):
@@ -50,19 +48,31 @@ class Pass:
         self.bad_before = 0  # How many bad checks the step had.
         self.recorded: recorder.Call | None = None
         self.inputs: Inputs | None = None
+        self.unread: tuple[Layer, Any, Any] | None = None  # Inputs to take if anything goes bad.
         self.batch: Batch | None = None  # With gradients, it is made when the call begins.
+        self.trace = step.trace
+        # By id, the layers whose calls need no Call. A replay makes up for what that leaves out.
+        self.quick: dict[int, Layer] = {}
+        self.quick_calls = 0  # That the step has not counted yet.
 
 
 class Call:
-    __slots__ = ("depth", "layer", "listener", "module", "order", "parent", "shared")
+    """calls.py reads `quick` and `trace`, and keeps `inside` and `shared.quick_calls`."""
+
+    __slots__ = (
+        *("depth", "inside", "layer", "listener", "module", "order", "parent"),
+        *("quick", "shared", "trace"),
+    )
 
     def __init__(
         self, listener: Layers, layer: Layer, module: nn.Module, parent: Call | None, shared: Pass
     ) -> None:
         self.listener, self.layer, self.module = listener, layer, module
         self.parent, self.shared = parent, shared
+        self.quick, self.trace = shared.quick, shared.trace
+        self.inside: list[Layer] = []  # The quick layers that are running, outermost first.
         self.order = _native.next_order()
-        self.depth: int = parent.depth + 1 if parent else 0
+        self.depth: int = parent.depth + len(parent.inside) + 1 if parent else 0
 
 
 class Layers:
@@ -139,11 +149,17 @@ class Layers:
                 self._before_training(step)
                 if step.updates_run and not step.is_troubled:
                     step.forget_gradients()
-            self._take_inputs(own, shared, layer, args, kwargs)
+            has_replay = step.can_replay if own is step else step.tape is not None
+            if has_replay and step.checks_layers and recorded is not None and not model.devices:
+                shared.quick = model.layers
+            if shared.quick and not trains:
+                shared.unread = layer, args, kwargs
+            else:
+                self._take_inputs(own, shared, layer, args, kwargs)
         if step.checks_flows and step.checks_layers and trains:
             shared.graph = flows.Graph()
             shared.graph.turn_to(layer.flow)
-        if isinstance(internals.uncompiled(module), nn.DataParallel):
+        if model.devices and isinstance(internals.uncompiled(module), nn.DataParallel):
             self._parallel = shared
         return Call(self, layer, module, None, shared)
 
@@ -175,8 +191,8 @@ class Layers:
         layer = self._layer_of(module)
         if layer is None:
             return None
-        if outer.depth == _DEEP:
-            _make_room_for_our_frames()
+        if outer.depth + len(outer.inside) >= calls.DEEP:
+            calls.make_room_for_our_frames()
         if not (self._watch.is_open and self._watch.step.checks_layers):
             return outer
         shared = outer.shared
@@ -192,9 +208,21 @@ class Layers:
             return
         layer, parent, shared = call.layer, call.parent, call.shared
         step: TorchStep = self._watch.step
-        step.inner_calls += layer is not self._model.root
-        if not shared.recomputing:
-            self.check_output(shared.apart or step, call, args, kwargs, output)
+        own, quick_calls, shared.quick_calls = shared.apart or step, shared.quick_calls, 0
+        step.inner_calls += quick_calls + (layer is not self._model.root)
+        own.count += quick_calls
+        has_passed = (
+            shared.quick
+            and not internals.buffers_of(call.module)
+            and tensors.READER.passes_output(output, call.trace, layer.output.number)
+        )
+        if not (has_passed or shared.recomputing):
+            if shared.unread is not None:
+                unread, shared.unread = shared.unread, None
+                self._take_inputs(own, shared, *unread)
+            self.check_output(own, call, args, kwargs, output)
+        elif has_passed and parent is None and own is step and type(output) is Tensor:
+            _remember(step, output, None)  # It is no input if the job hands it to another part.
         if shared.graph is not None:
             outputs = tensors.tensors_in(output)
             shared.graph.add_results(outputs)
@@ -205,6 +233,14 @@ class Layers:
                 flows.hook(self._watch, shared.graph, outputs if is_final else [])
         if parent is None and not internals.is_replica(call.module):
             self._leave_outermost(step, call, output)
+
+    def leave_quick(
+        self, outer: Call, module: nn.Module, order: int, inputs: Any, output: Any
+    ) -> None:
+        """For a quick layer whose output needs a closer look."""
+        call = Call(self, outer.quick[id(module)], module, outer, outer.shared)
+        call.order = order
+        self.leave(call, *inputs, output)
 
     def _leave_outermost(self, step: TorchStep, call: Call, output: Any) -> None:
         shared = call.shared
@@ -300,7 +336,8 @@ class Layers:
             if check is not None:
                 # The inputs are read only now, so a healthy step in main memory never reads them.
                 if given is None:
-                    inner = (call.parent.layer if call.parent else self._model.root).inner
+                    callers = call.parent and [call.parent.layer, *call.parent.inside]
+                    inner = (callers[-1] if callers else self._model.root).inner
                     given = _checks_of_inputs(step, call, (args, kwargs), outputs, inner)
                 check.given, check.call_order = given, call.order
             _remember(step, tensor, check)
@@ -325,7 +362,10 @@ def _checks_of_inputs(
     given = []
     for tensor in tensors.tensors_in(inputs):
         # An in-place module has overwritten its input, so the earlier check stands for it.
-        seen = _is_known(step, tensor, any_version=any(tensor is output for output in outputs))
+        is_overwritten = any(tensor is output for output in outputs)
+        seen = _is_known(step, tensor, any_version=is_overwritten)
+        if is_overwritten and not seen and call.quick:  # A quick check leaves no note if it passes.
+            continue
         check = seen[2] if seen else step.check(tensor, inner, Phase.FORWARD)
         if not seen:
             _remember(step, tensor, check)
@@ -359,15 +399,6 @@ def _held_by(entry: Entry, batch: Batch) -> Batch:
     return batch._replace(inputs=inputs)
 
 
-def _make_room_for_our_frames() -> None:
-    """The patch makes each module's call half as deep again, which a recursive model would feel."""
-    global _raised_limit
-    if sys.getrecursionlimit() != _raised_limit:
-        _raised_limit = sys.getrecursionlimit() * 3 // 2 + 100
-        sys.setrecursionlimit(_raised_limit)
-
-
-_raised_limit = 0
 # By class. A class may hold its one instance, so it is held weakly too.
 _names: WeakMap[list[str]] = WeakMap()
 

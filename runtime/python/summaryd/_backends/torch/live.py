@@ -7,7 +7,6 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from summaryd import _native
@@ -15,14 +14,12 @@ from summaryd._backends.torch import internals, modes, ops, tensors
 from summaryd._backends.torch.layers import Layers
 from summaryd._backends.torch.model import Model
 from summaryd._backends.torch.step import TorchStep
-from summaryd._process import frames
 from summaryd._watch.backend import FINDING, Finder, Question
 from summaryd._watch.checks import STATE, Check, Phase, Site, Subject
 from summaryd._watch.origins import Origin, Place
 from summaryd._watch.watch import Watch
 
 _MAX_FLAGGED = 1_000_000
-_NEVER_SHOWN = frames.folders_of(torch)
 # Under `summaryd run --ops`, this knows what other threads and earlier steps have made.
 origin_in_job: Callable[[Tensor], Origin | None] | None = None
 
@@ -34,8 +31,8 @@ def is_collective(op: Any) -> bool:
 def place_at(
     frame: FrameType, module: str | None, phase: Phase, op: str, batch: int | None = None
 ) -> Place:
-    stack = frames.short_stack(frames.frames_of(frame), _NEVER_SHOWN)
-    return Place(module, phase, op, ops.source_of(frame), batch, _native.next_order(), stack)
+    source, stack = ops.locate(frame)
+    return Place(module, phase, op, source, batch, _native.next_order(), stack)
 
 
 class LiveFinder(ops.GuardedTracer, Finder):

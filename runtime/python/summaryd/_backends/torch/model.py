@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from summaryd import _native
 from summaryd._backends.torch import calls, device, internals, tensors
 from summaryd._process.weak import WeakMap
 from summaryd._watch import variables
@@ -34,14 +35,19 @@ class Weight:
     A weak reference to a parameter would also make `torch.utils.swap_tensors` fail.
     """
 
-    def __init__(self, sites: Sites, name: str, owner: Any, find: Callable[[Any], Any]) -> None:
-        self.name, self._owner, self._find = name, weakref.ref(owner), find
+    def __init__(
+        self, sites: Sites, name: str, owner: Any, place: str | Callable[[Any], Any]
+    ) -> None:
+        """`place` is the key of a module's parameter, or finds the tensor in any other owner."""
+        self.name, self.owner = name, weakref.ref(owner)  # C++ reads `owner` and `key` by name.
+        self.key = place if isinstance(place, str) else None
+        self._find = _parameter_finder(place) if isinstance(place, str) else place
         self.site = sites.get(name, Subject.WEIGHT)
         self.gradient = sites.get(name, Subject.GRADIENT)
 
     def look_up(self) -> Tensor | None:
         """The tensor may be lazy, or have no memory. A check allows for both."""
-        owner = self._owner()
+        owner = self.owner()
         try:
             return None if owner is None else self._find(owner)
         except (LookupError, RuntimeError):
@@ -88,8 +94,7 @@ class Model:
         for layer, module in self.modules():
             for key, tensor in internals.parameters_of(module).items():
                 if tensor is not None and id(tensor) not in weights:
-                    find = _parameter_finder(key)
-                    weights[id(tensor)] = Weight(self._sites, layer.prefix + key, module, find)
+                    weights[id(tensor)] = Weight(self._sites, layer.prefix + key, module, key)
         for weight in self._bare:
             if (bare := weight.look_up()) is not None:
                 weights.setdefault(id(bare), weight)
@@ -161,15 +166,14 @@ class Model:
     def weights_of(self, optimizer: Any) -> Weights:
         """For one of `optimizers()`."""
         own = parameters_in(optimizer)
-        found = list(map(self.weight_of, own))
-        if all(found):
-            return list(zip(found, own, strict=True))  # type: ignore[arg-type]
+        found = {id(pair[1]): pair for pair in self.all_weights()}
+        if all(pairs := [found.get(id(x)) for x in own]):
+            return pairs  # type: ignore[return-value]
         self.survey()
-        found = list(map(self.weight_of, own))
-        return [(weight, x) for weight, x in zip(found, own, strict=True) if weight is not None]
+        return [(weight, x) for x in own if (weight := self.weight_of(x)) is not None]
 
     def all_weights(self) -> Weights:
-        return [(weight, x) for weight in self.weights if (x := weight.look_up()) is not None]
+        return _native.look_up_weights(self.weights)
 
     def trainable(self) -> Iterator[tuple[str, Tensor]]:
         for weight in self.weights:

@@ -231,7 +231,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         tape.position += 1
         if has_failed:
             self.failed = self.entry_for(call)
-        elif self.is_on:
+        elif self.is_on and (type(output) is not Tensor or tape.grade_of(self, output)):
             self._note_results(functools.partial(self.entry_for, call), output)
         if call.entry is not None:
             call.entry.call.end_node = internals.next_node_number()

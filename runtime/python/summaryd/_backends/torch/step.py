@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from summaryd import _native
-from summaryd._backends.torch import device, histograms, internals, tensors
+from summaryd._backends.torch import device, histograms, tensors
 from summaryd._backends.torch.device_checks import DeviceChecks, Member, Probe
 from summaryd._backends.torch.sizes import Sizes
 from summaryd._process.frames import Frame
@@ -78,7 +78,7 @@ class TorchStep(Step):
         self.is_partial = False  # Its forward pass ran before it began.
         # By id: a tensor that was checked, its version then, and its check if it may be bad.
         self.seen: dict[int, tuple[weakref.ref[Tensor], int | None, Check | None]] = {}
-        self._gradients: dict[int, tuple[weakref.ref[Tensor], int | None]] = {}  # By site.
+        self.gradients = _native.SeenGradients()
         self.input_sites: dict[int, Site] = {}  # For the flagged inputs, by their storage.
         self.buffer_versions: list[int | None] | None = None  # Until the first call is seen.
         self.old_buffers: dict[str, Tensor] | None = None  # The small ones, from before the step.
@@ -112,13 +112,6 @@ class TorchStep(Step):
     def buffers_with_old_values(self, model: Model) -> list[tuple[Tensor, Tensor]]:
         old = self.old_buffers or {}
         return [(x, old[n]) for n, x in model.buffers() if n in old and old[n].shape == x.shape]
-
-    def note_gradient(self, site: Site, gradient: Tensor) -> bool:
-        """Returns whether it has changed since it was last noted."""
-        seen, version = self._gradients.get(site.number), internals.version_of(gradient)
-        if is_new := seen is None or seen[0]() is not gradient or seen[1] != version:
-            self._gradients[site.number] = weakref.ref(gradient), version
-        return is_new
 
     def _is_read_later(self, part: Tensor) -> bool:
         return not (part.is_cpu or self._reads_at_once)
