@@ -20,6 +20,7 @@ constexpr uint64_t kOrdersPerEntry = 1U << 16U;  // For the checks that a replay
 constexpr size_t kMaxEntries = 20'000;
 constexpr size_t kMaxFrames = 64;
 constexpr Py_ssize_t kMaxItems = 256;  // A longer sequence takes the bounded walk of nested.cc.
+constexpr int64_t kLargeElements = 1 << 20;
 constexpr int kMaxNesting = 3;
 
 // As in functions.py.
@@ -234,6 +235,10 @@ class Tape {
     if (!Is(tensor, torch_.is_leaf)) return Grade::kHasGradient;
     if (!reads_views && !tensor.attr(torch_.base).is_none()) return Grade::kFinite;
     if (!is_here) return Grade::kUnread;
+    // Memory that a file has lent may be far larger than what the job will ever read of it.
+    const bool is_large = nb::cast<int64_t>(tensor.attr(torch_.numel)()) > kLargeElements;
+    if (is_large && !reads_views && UnlessExiting(mode.attr("is_lent"), tensor).is(Py_True))
+      return Grade::kFinite;
     const std::optional<Stats> stats = reader.PlainStatsOf(tensor, /*with_squares=*/false);
     if (!stats) return ask();
     return stats->counts.nonfinite() > 0 ? Grade::kBad : Grade::kFinite;

@@ -6,19 +6,16 @@ a gradient, and then goes on to compute something that has one.
 
 from __future__ import annotations
 
-from summaryd import _native
 from summaryd._backends.torch import recorder
 from summaryd._backends.torch.updates import Updates
+from summaryd._process.errors import warn_once
 from summaryd._process.guard import EVERYTHING, guarded
-from summaryd._watch.backend import STOPPING
-
-_CANNOT_STOP = "the script updates its weights with no torch.optim optimizer"
 
 
 class HandTurns:
     def __init__(self, updates: Updates) -> None:
         self._updates, self.watch, self.guard = updates, updates.watch, updates.guard
-        self._has_gradients = self._has_warned = False
+        self._has_gradients = False
 
     @property
     def is_active(self) -> bool:
@@ -44,11 +41,10 @@ class HandTurns:
 
     @guarded(EVERYTHING)
     def _is_over(self) -> bool:
-        tape, options = recorder.thread.recorder.tape, self.watch.options
-        if not (self.is_active and self._has_gradients and tape.has_read_gradient):
-            return False
-        self._has_gradients = False
-        if options.stops_updates and not self._has_warned:
-            self._has_warned, writer = True, self.watch.port.writer
-            _native.report_unchecked(writer, STOPPING, _CANNOT_STOP, self.watch.next_step)
-        return True
+        has_read = recorder.thread.recorder.tape.has_read_gradient
+        is_over = self.is_active and self._has_gradients and has_read
+        if is_over:
+            self._has_gradients = False
+            if self.watch.options.stops_updates:
+                warn_once("a watch cannot stop an update that no torch.optim optimizer makes")
+        return is_over

@@ -43,6 +43,7 @@ class Evaluations:
         self._waiting: collections.deque[Apart] = collections.deque()
         self._held: dict[Site, tuple[Step, int]] = {}
         self._held_since = 0.0
+        self.may_recover = False  # It has had a bad call, so it must hear of the clean ones too.
         # By output, its kinds and whether its inputs were clean: the op that a replay has blamed.
         self._blamed: dict[tuple[Site, int, bool], list[tuple[Check, _native.Stats]]] = {}
 
@@ -60,7 +61,8 @@ class Evaluations:
             if step.bad and (cause := self._verdict_on(step).cause) is not None:
                 self._held_since = self._held_since if self._held else time.monotonic()
                 self._held.setdefault(cause.site, (step, number))
-            elif step.bad:
+                self.may_recover = True
+            elif step.bad or not self._held:
                 self._report(step, number)
         if self._held and (not may_hold or time.monotonic() > self._held_since + _HELD_SECONDS):
             self.release()

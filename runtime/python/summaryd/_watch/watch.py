@@ -90,7 +90,7 @@ class Watch:
         # The step of what the job has last logged, and the same until the numbers have followed it.
         self._logged: int | None = None
         self._unfollowed: int | None = None
-        self._evaluations = Evaluations(self.verdict_on, self._examine_apart, self._report_apart)
+        self.evaluations = Evaluations(self.verdict_on, self._examine_apart, self._report_apart)
         self._use(Backend())
         for model in self.models:
             _by_model[model] = weakref.ref(self)
@@ -248,8 +248,8 @@ class Watch:
         step.send()
 
         self.has_bad_state = is_told = self.is_damaged(step)
-        self._evaluations.catch_up(may_hold=True, may_replay=False)
-        self._evaluations.release(is_told)
+        self.evaluations.catch_up(may_hold=True, may_replay=False)
+        self.evaluations.release(is_told)
         number, ended = self.numbers.end(), time.time()
         step.last_order = step.last_order or _native.next_order()
         self.begin()
@@ -281,11 +281,11 @@ class Watch:
         number = self.numbers.next if self._logged is None else self._logged
         step.send()
         with self._lock:
-            self._evaluations.add(Apart(step, number, output, subject))
+            self.evaluations.add(Apart(step, number, output, subject))
             self._catch_up()
 
     def _catch_up(self) -> None:
-        self._evaluations.catch_up(self.has_trained, may_replay=not self.has_bad_state)
+        self.evaluations.catch_up(self.has_trained, may_replay=not self.has_bad_state)
 
     def report_copy(self, step: Step, cause: Check, subject: Any, is_after_end: bool) -> None:
         """For a bad copy of a weight. The job may have written it after its step had ended."""
@@ -307,9 +307,9 @@ class Watch:
         self._reporter.judge_apart(step, number)
 
     def _release_evaluations(self, seconds: float) -> bool:
-        self._evaluations.wait(seconds)
-        self._evaluations.catch_up(may_hold=True, may_replay=not self.has_bad_state)
-        return self._evaluations.release()
+        self.evaluations.wait(seconds)
+        self.evaluations.catch_up(may_hold=True, may_replay=not self.has_bad_state)
+        return self.evaluations.release()
 
     # Helpers for the methods above.
 
@@ -414,10 +414,10 @@ class Watch:
         try:
             step, checker = self.step, self.backend.checker
             if checker.cannot_explain(step, loss):
-                return self._evaluations.release(number=logged_step)
+                return self.evaluations.release(number=logged_step)
             with checker.as_it_stands(step, loss) as can_judge:
                 if not (can_judge and self._wait(step) and self.is_damaged(step)):
-                    return (can_judge and self._evaluations.release(number=logged_step)) or None
+                    return (can_judge and self.evaluations.release(number=logged_step)) or None
                 self._examine(step)
                 number = logged_step if self.numbers.is_set else self.numbers.next
                 return self._reporter.judge_early(step, number, self.is_scaled) or None
@@ -489,9 +489,9 @@ class Watch:
             self._examine(step, crashed=crashed)
         else:
             self._examiner.give_up(step, self.verdict_on(step), crashed)
-        self._evaluations.wait(deferred.PATIENCE_SECONDS * (not step.lost))
+        self.evaluations.wait(deferred.PATIENCE_SECONDS * (not step.lost))
         self._catch_up()
-        self._evaluations.release(is_told=self.is_damaged(step))
+        self.evaluations.release(is_told=self.is_damaged(step))
 
     def _report_last(self, step: Step) -> None:
         try:

@@ -180,6 +180,8 @@ def _leave_recorded(recorded: recorder.Call, call: Any, output: Any, has_failed:
             call = listener and listener[-1].enter(module, args, kwargs, recorded)
         if call:
             call.listener.leave(call, args, kwargs, output)
+        elif recorded.entry is not None and own.followers and not recorded.entry.grad_enabled:
+            own.followers[-1].after_bad_call(module, (args, kwargs), output)
     finally:
         own.leave(recorded)
 

@@ -14,7 +14,8 @@ _MAX_KNOWN = 4096
 _IGNORED = re.compile(
     r"""
     __(int|index|len|hash|repr|format|dir|reduce_ex|deepcopy|setstate|contains)__
-    | _?is_.* | .*empty.* | register_.* | retain_grad | record_stream | share_memory_ | resize_
+    | _?is_.* | .*empty.* | register_.* | retain_grad | record_stream | share_memory_
+    | resize_ | set_
     | data_ptr | dim | ndimension | element_size | numel | nelement | size | stride | tolist
     | storage.* | untyped_storage | get_device | equal | allclose | _set_.* | _record_function.*
     """,
@@ -23,6 +24,7 @@ _IGNORED = re.compile(
 _IN_PLACE = re.compile(r".*[^_]_|__(i(add|sub|mul|truediv|div|pow|mod|floordiv)|setitem)__")
 # These read nothing of the places that they write.
 _OVERWRITING = re.compile(r"__setitem__|(_foreach_)?(copy|fill|zero|index_(put|copy|fill))_")
+_KEEPS_VALUES = re.compile("(requires_grad|detach|(un)?squeeze|t|transpose|as_strided)_")
 _RANDOM = re.compile(
     "rand|dropout|bernoulli|normal(?!ize)|nomial|gumbel|uniform|exponential|poisson|gamma|dirichlet"
     "|attention|rrelu"
@@ -55,6 +57,7 @@ class Function(NamedTuple):
     is_backward: bool = False
     is_grad: bool = False  # It is `torch.autograd.grad`.
     gives_numpy: bool = False
+    is_collective: bool = False
 
 
 @functools.lru_cache(_MAX_KNOWN)
@@ -69,7 +72,9 @@ def describe(function: Any) -> Function:
     if function is torch.Tensor.detach:
         return Function(Kind.ALIAS)
     name = name.partition(".")[0]  # An op's overload follows its name.
-    if _IGNORED.fullmatch(name) or module.startswith("torch.distributed") or "c10d" in module:
+    if module.startswith("torch.distributed") or "c10d" in module:
+        return Function(Kind.SPECIAL, is_collective=True)
+    if _IGNORED.fullmatch(name):
         return Function(Kind.IGNORED)
     if module in ("torch._tensor", "torch.autograd") and name in ("backward", "grad"):
         return Function(Kind.SPECIAL, is_backward=name == "backward", is_grad=name == "grad")
@@ -78,7 +83,7 @@ def describe(function: Any) -> Function:
     if name in ("numpy", "__array__"):
         return Function(Kind.SPECIAL_ON_TAPE, gives_numpy=True)
     is_random = bool(_RANDOM.search(name))
-    if _IN_PLACE.fullmatch(name) and not is_random and name not in ("requires_grad_", "detach_"):
+    if _IN_PLACE.fullmatch(name) and not is_random and not _KEEPS_VALUES.fullmatch(name):
         return Function(Kind.SPECIAL, True, bool(_OVERWRITING.fullmatch(name)))
     if _IN_PLACE.fullmatch(name):  # It makes no bad value.
         return Function(Kind.SPECIAL_ON_TAPE, True, True, is_random)

@@ -271,6 +271,8 @@ class Layers:
     def _end_apart(self, own: TorchStep, is_clean: bool, output: Any) -> None:
         if is_clean:
             own.evidence.batches.clear()
+            if self._watch.evaluations.may_recover:
+                self._watch.end_evaluation(own, None, None)
             self._clean.append(own)
             return
         leads, outputs = self._watch.step.tape, tensors.tensors_in(output)

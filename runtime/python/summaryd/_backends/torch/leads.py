@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from summaryd import _native
-from summaryd._backends.torch import recorder, tensors
+from summaryd._backends.torch import internals, recorder, tensors
+from summaryd._backends.torch.step import TorchStep
 from summaryd._backends.torch.tape import Entry
 from summaryd._process.guard import guarded
 from summaryd._watch.backend import FINDING
-from summaryd._watch.checks import Phase
+from summaryd._watch.checks import NAN, POS_INF, Phase, Subject
 from summaryd._watch.origins import Origin
 
 if TYPE_CHECKING:
     from summaryd._backends.torch.checker import Checker
-    from summaryd._backends.torch.step import TorchStep
     from summaryd._watch.watch import Watch
 
 
@@ -136,6 +136,20 @@ class Leads:
     def after_bad_write(self, target: Tensor, operands: list[Tensor]) -> None:
         if self._watch.is_open:
             self._checker.check_if_a_copy(target, operands, sys._getframe(1))
+
+    @guarded(FINDING)
+    def after_bad_call(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        """Such as the evaluation of an average of the model. A device is not waited for."""
+        on_host = (x for x in tensors.tensors_in(output) if x.is_cpu)
+        bad = next((x for x in on_host if tensors.kinds_in(x) & (NAN | POS_INF)), None)
+        if (
+            bad is not None
+            and internals.parameter_ids(module)
+            and not tensors.kinds_in(inputs) & NAN
+        ):
+            own = TorchStep(reads_at_once=True, is_apart=True)
+            site = self._watch.sites.get(type(module).__name__, Subject.OUTPUT)
+            self._watch.end_evaluation(own, own.check(bad, site, Phase.FORWARD), self.pin(bad))
 
     def pin(self, tensor: Tensor) -> Entry | None:
         """Returns an entry that only looks at the tensor, if the tape knows how that was made."""

@@ -50,7 +50,7 @@ class Playback:
     def __init__(self, tape: _native.Tape, old_values: Iterable[tuple[Tensor, Tensor]]) -> None:
         self._tape, self.copier = tape, _Copier(self, old_values)
         self._results: dict[Entry, list[Tensor]] = {}
-        self._failures: dict[Entry, str] = {}
+        self.failures: dict[Entry, str] = {}
         self._given: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}  # Each with its stand-in.
         self._own: dict[int, Tensor] = {}  # By id, the leaves that are no tensors of the job's.
         self._targets: list[Tensor] = []  # The bases that the running entry writes to.
@@ -93,7 +93,7 @@ class Playback:
                     copy.data = made.data
 
     def fail(self, entry: Entry, why: str) -> None:
-        self._failures[entry] = why
+        self.failures[entry] = why
 
     def note_made(self, results: list[Tensor]) -> None:
         """Takes the results of each op. Autograd has made that op's node just before."""
@@ -123,7 +123,7 @@ class Playback:
             for tensor in made[one.output : one.output + 1] + made:
                 if tensor.grad_fn is not None and tensors.shape_of(tensor) == one.shape:
                     return tensor
-            raise Gone(self._failures.get(one.entry, _UNRECORDED))
+            raise Gone(self.failures.get(one.entry, _UNRECORDED))
         if isinstance(one, View):
             return self._view(one, self._value_of(one.base))
         value = self._result(one) if isinstance(one, Result) else self._of_given(one)
@@ -141,7 +141,7 @@ class Playback:
                 self._own[id(made)] = made
             return made
         # The job's own tensor will do, unless the bad value turns out to be in it.
-        why, tensor = self._failures.get(result.entry, _NOT_AS_BEFORE), result.tensor()
+        why, tensor = self.failures.get(result.entry, _NOT_AS_BEFORE), result.tensor()
         if tensor is None or not tensor.is_leaf or result.version != taping.version_of(tensor):
             raise Gone(why)
         copy: Tensor = self.copier.copy(tensor)

@@ -54,6 +54,9 @@ class Follower(Protocol):
         """For gradients that a function has returned, as `torch.autograd.grad` does."""
 
     def after_bad_write(self, target: Tensor, operands: list[Tensor]) -> None: ...
+    def after_bad_call(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        """For a call with no gradient of a module that no watch has."""
+
     def look_ahead(self, loss: Entry) -> None:
         """The job has asked about a tensor while it has a bad loss with no backward pass."""
 
@@ -106,7 +109,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self.running: Call | None = None
         self.cut_at = 0  # The order of the last cut.
         self.data_seconds: float | None = None  # Spent in loaders since a watch last took it.
-        # Since the last cut: the last call that raised, and the bad values that NumPy was given.
+        # Since the last cut: the last call that raised, and what NumPy or other ranks were given.
         self.failed: Entry | None = None
         self.escaped: collections.deque[Entry] = collections.deque(maxlen=_MAX_ESCAPED)
         # The last number with a gradient that may be bad, if no backward pass has followed.
@@ -292,6 +295,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
             return Grade.UNREAD
         return Grade.BAD if any(map(tensors.bad_stats, parts)) else Grade.FINITE
 
+    is_lent = staticmethod(tensors.is_lent)
+
     def autocast(self) -> dict[str, torch.dtype]:
         kinds = (kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
         return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
@@ -337,10 +342,13 @@ class Recorder(torch.overrides.TorchFunctionMode):
         if about.kind is functions.Kind.QUESTION:
             self._note_question(args[0])
             return None
-        if about.gives_numpy:
-            result = tape.result_of(taping.base_of(args[0]))
-            if result is not None and result.grade == Grade.BAD:
-                self.escaped.append(tape.add(self, None, args[:1], None))
+        if about.gives_numpy or about.is_collective:
+            for tensor in tensors.tensors_in((args, kwargs)):
+                known = self.stand_ins.known(tensor)
+                if known is not None and (about.is_collective or tensors.bad_stats(tensor)):
+                    self.escaped.append(tape.add(self, None, (known,), None))
+                if about.is_collective:
+                    self.stand_ins.note_exchanged(tensor)
             return None
         rng = evidence.generator_states() if about.is_random else None
         call = function, args, kwargs

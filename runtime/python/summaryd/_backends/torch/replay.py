@@ -63,6 +63,8 @@ class ReplayFinder(Finder):
         try:
             origin = self._replay(step, question)
         except NotSeen as reason:
+            if reason.replay is Replay.RECEIVED:
+                raise
             raise NotSeen(f"{reason}. ops=True checks each op as it runs") from None
         finally:
             own.resume(was_listening)

@@ -26,7 +26,7 @@ from summaryd._backends.torch.tape import Entry
 from summaryd._process import frames, guard
 from summaryd._watch import nested, variables
 from summaryd._watch.backend import NotSeen, Question
-from summaryd._watch.checks import Check, Phase, Site, Sites, Subject
+from summaryd._watch.checks import Check, Phase, Replay, Site, Sites, Subject
 from summaryd._watch.origins import Origin, Place, likeliest
 
 # A crash is put down to a bad value only if one of the job's last few calls took or gave it.
@@ -81,7 +81,7 @@ class Rerun(Isolated):
         self._is_tracing = self._counts_gradients = False
         self._arrivals = Arrivals()
         self._latest: Origin | None = None
-        self._escaped: Origin | None = None  # Of a bad value that the job has handed to NumPy.
+        self._escaped: Origin | None = None  # Of a bad value that NumPy or another rank was given.
         self.gap = ""  # Why a replay that stays finite proves nothing.
 
     # What the mode asks.
@@ -175,11 +175,18 @@ class Rerun(Isolated):
             if reason := self._playback.unknown.get(origin.storage):
                 self.gap = reason
                 return None
-            if self._escaped is not None and self._arrivals.is_data(origin):
+            is_received = self._jobs_storage(origin) in self._leads.recorder.stand_ins.exchanged
+            if self._escaped is not None and (is_received or self._arrivals.is_data(origin)):
                 return self._escaped
+            if is_received:
+                raise NotSeen("this rank only received the value from another", Replay.RECEIVED)
             is_number = origin.storage in self._made and not self._arrivals.is_data(origin)
             self._arrivals.describe(origin, self._sites, is_number)
             return origin
+
+    def _jobs_storage(self, origin: Origin) -> int:
+        jobs_own = self.copier.cloned.get(origin.storage)
+        return origin.storage if jobs_own is None else tensors.storage_of(jobs_own)
 
     def _search(self, entries: list[Entry], roots: set[Entry], question: Question) -> Origin | None:
         leads, cause, suspect = self._leads, question.cause, None
@@ -205,6 +212,8 @@ class Rerun(Isolated):
                     origin = self.differentiate(args, kwargs) if is_current else None
             elif is_current or not (entry.call and entry.call.has_backward):
                 output, origin = self._call(entry, function, args, kwargs)
+                if entry in roots:
+                    self.gap = self.gap or self._playback.failures.get(entry, "")
                 origin = origin or (self._origin_in_buffer(buffer) if buffer else None)
                 is_recent = entry.position + _CALLS_BEFORE_A_CRASH >= recorded.tape.position
                 if question.crashed and is_recent and entry.order > recorded.cut_at:

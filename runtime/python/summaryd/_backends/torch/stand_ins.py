@@ -46,8 +46,13 @@ class StandIns:
     def begin(self) -> None:
         self.gap = ""  # Why the entries since then may not be all that has run.
         self._first_node = internals.next_node_number()
+        self.exchanged: set[int] = set()  # The storages that collectives have had.
         # By storage, the last write that may have left a bad value. An alias may have made it.
         self._writes: WeakMap[tuple[Result, Layout, torch.dtype]] = WeakMap()
+
+    def note_exchanged(self, tensor: Tensor) -> None:
+        if tensors.is_strided(tensor):
+            self.exchanged.add(tensors.storage_of(tensor))
 
     def note_whole(self, entry: Entry) -> None:
         self._wholes.append(weakref.ref(entry))
@@ -61,7 +66,7 @@ class StandIns:
         """The entry's result of that number is the target's base."""
         tape, base = self._tape, base_of(target)
         tape.note(entry, number, base, grade)
-        if _is_strided(base) and base.is_leaf and (result := tape.result_of(base)):
+        if tensors.is_strided(base) and base.is_leaf and (result := tape.result_of(base)):
             self._writes[base.untyped_storage()] = result, Layout.of(base), base.dtype
         if isinstance(base, nn.Parameter) or (base.is_leaf and base.requires_grad):
             tape.forget(base)  # A weight is given to each step anew.
@@ -74,7 +79,7 @@ class StandIns:
             return result
         if base is not tensor and (whole := tape.result_of(base)) is not None:
             return _view(whole, Layout.of(base), tensor)
-        if result is None and len(self._writes) and tensor.is_leaf and _is_strided(tensor):
+        if result is None and len(self._writes) and tensor.is_leaf and tensors.is_strided(tensor):
             write = self._writes.get(tensor.untyped_storage())
             if write is not None and write[2] is tensor.dtype:
                 return _view(write[0], write[1], tensor)
@@ -108,8 +113,8 @@ class StandIns:
     def _given(self, tensor: Tensor, copies: bool = False) -> Given:
         needs_gradient, has_history = tensor.requires_grad, not tensor.is_leaf
         field, held = self._fields.get(tensor), tensor
-        is_data = field is not None or (_is_strided(tensor) and _is_foreign_memory(tensor))
-        if copies and not needs_gradient and _is_strided(tensor) and tensor.numel() <= SMALL:
+        is_data = field is not None or tensors.is_lent(tensor)
+        if copies and not needs_gradient and tensors.is_strided(tensor) and tensor.numel() <= SMALL:
             held = tensor.clone()  # It may be a row of a buffer that is still being filled.
         kept = keeping.keep(held, self._shelf_now())
         version = None if (alive := kept.get()) is None else version_of(alive)
@@ -130,13 +135,3 @@ class StandIns:
 
 def _view(base: Result | Given, base_layout: Layout, tensor: Tensor) -> View:
     return View(base, base_layout, Layout.of(tensor), not tensor.is_leaf, weakref.ref(tensor))
-
-
-def _is_strided(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in tensors.PLAIN and not internals.is_transformed(tensor)
-    return is_plain and tensor.layout is torch.strided and not tensor.is_nested
-
-
-def _is_foreign_memory(tensor: Tensor) -> bool:
-    """PyTorch cannot resize memory that NumPy or a file has lent it."""
-    return tensor.is_cpu and not tensor.untyped_storage().resizable()

@@ -135,3 +135,14 @@ def has_memory(tensor: Tensor) -> bool:
         return tensor.layout is not torch.strided or tensor.untyped_storage().nbytes() > 0
     except (RuntimeError, ValueError):
         return not torch.nn.parameter.is_lazy(tensor)
+
+
+def is_strided(tensor: Tensor) -> bool:
+    """Whether it is a plain tensor with a storage and strides of its own."""
+    is_plain = type(tensor) in PLAIN and not internals.is_transformed(tensor)
+    return is_plain and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def is_lent(tensor: Tensor) -> bool:
+    """PyTorch cannot resize memory that NumPy or a file has lent it."""
+    return is_strided(tensor) and tensor.is_cpu and not tensor.untyped_storage().resizable()
