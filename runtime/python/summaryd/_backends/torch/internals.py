@@ -12,7 +12,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from types import CellType, FrameType
+from types import CellType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -50,10 +50,11 @@ OUTSIDE_GRAPHS: dict[str, Any] = (
     else {}
 )
 
+_GRAD = "grad_and_value_impl"
 # Each is a function's owner and its name. A tape takes the first kind as one entry. The second kind
 # has tensors of its own inside, or computes nothing.
 WHOLE_CALLS: tuple[tuple[Any, str], ...] = (
-    (eager_transforms, "grad_and_value_impl"),
+    (eager_transforms, _GRAD),
     (eager_transforms, "_jvp_with_argnums"),
     (apis, "vmap_impl"),
     (torch.jit.ScriptFunction, "__call__"),
@@ -71,13 +72,24 @@ def apply_of(kind: Any) -> Any:
     return super(FUNCTION_BASE, kind).apply
 
 
-def gradients_of(function: Any, args: Any, output: Any) -> tuple[Any, Any, Any] | None:
-    """For a call of `torch.func.grad`: the weights, their gradients and the loss."""
-    if getattr(function, "__name__", "") != "grad_and_value_impl":
+def is_transform(function: Any) -> bool:
+    return type(function) is FunctionType and function.__name__ in (_GRAD, "vmap_impl")
+
+
+def weights_given_to(function: Any, args: Any) -> tuple[Any] | None:
+    """What a call of `torch.func.grad` differentiates by. None for any other call."""
+    if getattr(function, "__name__", "") != _GRAD:
         return None
-    _, numbers, has_more, given, _ = args
+    _, numbers, _, given, _ = args
     weights = given[numbers] if isinstance(numbers, int) else tuple(given[n] for n in numbers)
-    return weights, output[0], output[1][0] if has_more else output[1]
+    return None if _pytree.tree_any_only(Tensor, is_transformed, weights) else (weights,)
+
+
+def gradients_in(transform: Any, args: Any, output: Any) -> tuple[Any, Any]:
+    """The gradients in a transform's output, and the loss if that is known."""
+    if transform.__name__ != _GRAD:
+        return output, None
+    return output[0], output[1][0] if args[2] else output[1]
 
 
 def compiler_switch() -> tuple[Any, str]:

@@ -80,7 +80,17 @@ class Scout:
 class Call:
     """A whole call that is running, or has just returned."""
 
-    __slots__ = ("args", "entry", "frame", "function", "is_compiled", "kwargs", "recorder", "rng")
+    __slots__ = (
+        "args",
+        "entry",
+        "frame",
+        "function",
+        "is_compiled",
+        "kwargs",
+        "recorder",
+        "rng",
+        "weights",
+    )
 
     def __init__(self, recorder: Recorder, function: Any, args: Any, kwargs: Any) -> None:
         self.recorder, self.function, self.args, self.kwargs = recorder, function, args, kwargs
@@ -88,6 +98,7 @@ class Call:
         self.entry: Entry | None = None
         self.frame = 0  # The id of a frame that lasts as long as the call.
         self.is_compiled = False
+        self.weights: tuple[Any] | None = None  # Those whose gradients it returns.
 
     def use_generators(self, states: dict[str, Tensor]) -> None:
         """For a model whose devices may not be the current one."""

@@ -22,7 +22,7 @@ from summaryd._watch import nested
 
 
 def _as_one_entry(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    call = None if internals.is_being_compiled() else thread.recorder.enter(original, args, kwargs)
+    call = None if internals.is_being_compiled() else _enter(original, args, kwargs)
     if call is None:
         return original(*args, **kwargs)
     output, has_failed = None, True
@@ -33,12 +33,24 @@ def _as_one_entry(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         _leave(call, output, has_failed)
 
 
+def _enter(function: Any, args: Any, kwargs: Any) -> Call | None:
+    own = thread.recorder
+    if (call := own.enter(function, args, kwargs)) is not None:
+        call.frame = id(sys._getframe(1))
+    # Gradients that are taken under `vmap` are that call's output.
+    if (outer := own.running) and internals.is_transform(outer.function):
+        outer.weights = outer.weights or internals.weights_given_to(function, args)
+    return call
+
+
 def _leave(call: Call, output: Any, has_failed: bool) -> None:
     own = call.recorder
     try:
         own.note_output(call, output, has_failed)
-        if not has_failed and (found := internals.gradients_of(call.function, call.args, output)):
-            own.note_gradients(*found)
+        if call.weights and not has_failed:
+            own.note_gradients(
+                call.weights[0], *internals.gradients_in(call.function, call.args, output)
+            )
     finally:
         own.leave(call)
 
@@ -111,7 +123,7 @@ def _swap(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _unrecorded(original, *args, **kwargs)
 
 
-for _function in (_leave, _after_backward, _note_batch, _apply):
+for _function in (_enter, _leave, _after_backward, _note_batch, _apply):
     internals.never_compile(_function, or_its_callees=_function is not _apply)
 
 
