@@ -232,7 +232,7 @@ class Tape {
     if (!Is(dtype, torch_.is_float) && !Is(dtype, torch_.is_complex)) return Grade::kFinite;
     const bool is_here = Is(tensor, torch_.is_cpu);
     if (!is_here && Is(tensor, torch_.is_meta)) return Grade::kFinite;
-    if (!Is(tensor, torch_.is_leaf)) return Grade::kHasGradient;
+    if (HasHistory(tensor)) return Grade::kHasGradient;
     if (!reads_views && !tensor.attr(torch_.base).is_none()) return Grade::kFinite;
     if (!is_here) return Grade::kUnread;
     // Memory that a file has lent may be far larger than what the job will ever read of it.
@@ -296,7 +296,17 @@ class Tape {
     if (table_->slots.contains(tensor.ptr())) return true;
     return nb::cast<const TorchReader&>(torch_.reader).IsPlain(tensor) &&
            (table_->slots.contains(nb::object(tensor.attr(torch_.base)).ptr()) ||
-            !Is(tensor, torch_.is_leaf));
+            HasHistory(tensor));
+  }
+
+  // Autograd refuses to say this of a view from no_grad whose base has since been written.
+  bool HasHistory(nb::handle tensor) const {
+    try {
+      return !Is(tensor, torch_.is_leaf);
+    } catch (const nb::python_error& error) {
+      if (error.matches(PyExc_RuntimeError)) return false;
+      throw;
+    }
   }
 
   bool IsTensor(nb::handle value) const {

@@ -352,8 +352,8 @@ void DefineWatching(nb::module_& module) {
                                       .took_mask = took_mask,
                                       .ends_in_count = ends_in_count}));
           },
-          "op"_a, "backward"_a, "dtype"_a, "made"_a, "operands"_a, "took_mask"_a,
-          "ends_in_count"_a);
+          "op"_a, "backward"_a, "dtype"_a, "made"_a, "operands"_a, "took_mask"_a, "ends_in_count"_a)
+      .def_rw("text", &Facts::text);
   nb::class_<Watcher>(module, "Watcher")
       .def(nb::init<>())
       .def("add_site",
@@ -379,6 +379,8 @@ void DefineWatching(nb::module_& module) {
              watcher.SetUser(std::move(framework), by_flags);
              watcher.curves().set_log_every(log_every);
            })
+      .def("set_suffix", [](Watcher& watcher,
+                            std::string suffix) { watcher.curves().set_suffix(std::move(suffix)); })
       .def("note_device_peak",
            [](Watcher& watcher, double bytes) { watcher.curves().NoteDevicePeak(bytes); })
       .def("judge_early", JudgeEarly, "writer"_a, "step"_a, "number"_a, "scaled"_a,

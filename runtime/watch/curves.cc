@@ -116,7 +116,7 @@ void Curves::EndInterval() {
 
 void Curves::AddPoint(Kind kind, std::string name, double value) {
   points_.push_back({.kind = kind,
-                     .tag = "watch/" + std::move(name),
+                     .tag = "watch/" + std::move(name) + suffix_,
                      .step = last_step_,
                      .unix_seconds = last_unix_seconds_,
                      .value = value});

@@ -27,6 +27,8 @@ class Curves {
   // The first steps each get a point, and later ones fewer, down to one in `log_every`. With 0,
   // none does.
   void set_log_every(uint64_t log_every) { log_every_ = log_every; }
+  // Ends each tag, to tell the models of one run apart.
+  void set_suffix(std::string suffix) { suffix_ = std::move(suffix); }
   void NoteDevicePeak(double bytes) { device_peak_bytes_ = bytes; }
 
   void Add(const EndedStep& step);
@@ -59,6 +61,7 @@ class Curves {
   void AddPoints(Kind kind, const std::string& name, std::span<const Mean> by_optimizer);
 
   uint64_t log_every_ = 0;
+  std::string suffix_;
   uint64_t steps_ = 0;
   int64_t last_step_ = 0;
   double first_unix_seconds_ = 0;

@@ -112,8 +112,7 @@ bool Watcher::HasNewCause(const Trace& trace, const Diagnosis& diagnosis) const 
   if (diagnosis.harm != Harm::kDamage)
     return diagnosis.skipped && scaler_skips_.is_one_short_of_a_stall();
   const Check& cause = trace.checks[*diagnosis.cause];
-  return !state_is_bad_ && !cause.at_start &&
-         sites_[cause.site].health[At(Harm::kDamage)].occurrences == 0;
+  return !state_is_bad_ && sites_[cause.site].health[At(Harm::kDamage)].occurrences == 0;
 }
 
 Watcher::Outcome Watcher::Judge(const Trace& trace, const Step& step, SaveEvidence save_evidence) {

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import queue
+import re
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
@@ -114,6 +115,7 @@ def report(outcomes, seed, least):
             print(f"\n{one}\n  ./dev zoo --seed {seed} --mutant {one.name}")
             for incident in one.run.incidents:
                 text = f"{incident['severity']}: {incident['message']}"
+                text += "".join(re.findall(r"\n +No op is named.*", incident["explained"]))
                 print(textwrap.indent(text, "  "))
     _print_score(outcomes)
     verdicts = collections.Counter(one.watch for one in outcomes)

@@ -100,7 +100,7 @@ def _script() -> Any:
     """A process that only imports JAX should not pay for this import."""
     with importing_for("jax"):
         from summaryd._backends.jax.script import Script
-    options = Options(**{k: v for k, v in settings.OPTIONS.items() if k in _OPTIONS})
+    options = Options(by_flags=True, **{k: v for k, v in settings.OPTIONS.items() if k in _OPTIONS})
     return Script(options, _writer_for, settings.note_found, _guard)
 
 

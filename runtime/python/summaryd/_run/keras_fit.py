@@ -15,7 +15,7 @@ from summaryd._trainers.keras.callback import WatchCallback, require_floors
 from summaryd._watch.options import Options
 from summaryd._writer import port
 
-_OPTIONS = ("ops", "on_nonfinite", "evidence_mb", "replay")
+_OPTIONS = ("ops", "on_nonfinite", "evidence_mb", "replay", "log_every")
 _LOST = "Keras's fit is no longer watched"
 _guard = port.guard_for()
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -49,7 +49,9 @@ def _add_callback(
         return None
     for name in settings.OPTIONS.keys() - _OPTIONS:
         warn_once(f"--{name.replace('_', '-')} is for PyTorch, and has no effect on Keras's fit")
-    callback = _Callback(Options(**{k: v for k, v in settings.OPTIONS.items() if k in _OPTIONS}))
+    callback = _Callback(
+        Options(by_flags=True, **{k: v for k, v in settings.OPTIONS.items() if k in _OPTIONS})
+    )
     if is_list:
         callback.set_model(model)
         others.append(callback)

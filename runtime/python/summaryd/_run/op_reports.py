@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -107,7 +108,9 @@ class Reports:
     def _tell(self, origin: Origin, when: When) -> None:
         now = self.now()
         writer = settings.writer(now.folder or when.folder, now.rank or when.rank)
-        with contextlib.closing(Watch([], Options(writer=writer), lambda _: Backend())) as watch:
+        options = Options(writer=writer, by_flags=True, log_every=0)
+        backend = Backend(framework="torch" if "torch" in sys.modules else "tensorflow")
+        with contextlib.closing(Watch([], options, lambda _: backend)) as watch:
             watch.numbers.next, watch.step.is_examined = when.step, True
             examine.blame(watch.step, watch.sites, named(origin), None)
 

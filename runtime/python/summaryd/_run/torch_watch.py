@@ -123,7 +123,7 @@ def _rank() -> int | None:
 
 
 def _options() -> Options:
-    return Options(writer=_writer(), **settings.OPTIONS)
+    return Options(writer=_writer(), by_flags=True, **settings.OPTIONS)
 
 
 def _announce(what: str, options: Options) -> None:

@@ -168,3 +168,4 @@ class Backend:
     snapshot: Snapshot = dataclasses.field(default_factory=Snapshot)
     peers: Peers = dataclasses.field(default_factory=Peers)
     evidence_format: evidence.Format = evidence.NPZ
+    framework: str = ""  # Advice is given in its words.

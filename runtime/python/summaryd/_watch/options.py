@@ -27,6 +27,7 @@ class Options:
     log_every: int = defaults.LOG_EVERY
     evidence_mb: float = defaults.EVIDENCE_MB
     group: Any = None
+    by_flags: bool = False  # `summaryd run` has placed the watch, so advice names its flags.
 
     def __post_init__(self) -> None:
         if self.on_nonfinite not in (modes := get_args(Mode)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import os
@@ -9,8 +10,10 @@ import os
 from summaryd import _native
 from summaryd._process import device_memory
 from summaryd._process.guard import Guard, guarded
+from summaryd._process.weak import WeakMap
 from summaryd._watch import evidence
-from summaryd._watch.backend import EVIDENCE, HISTOGRAMS
+from summaryd._watch.backend import EVIDENCE, HISTOGRAMS, Backend
+from summaryd._watch.options import Options
 from summaryd._watch.step import Step
 from summaryd._writer.port import Port
 
@@ -18,30 +21,53 @@ _DEVICE_MEMORY = "the device's peak memory is no longer logged"
 _SECONDS_BETWEEN_MEMORY_READS = 1
 
 
+@dataclasses.dataclass
+class _Lane:
+    """The tags of one model in a run. TensorBoard drops points if a tag's steps start again."""
+
+    suffix: str
+    last_step: float = math.inf  # That is for as long as its watch is open.
+
+
+_lanes: WeakMap[list[_Lane]] = WeakMap()  # By writer.
+
+
 class Reporter:
     def __init__(
-        self,
-        port: Port,
-        watcher: _native.Watcher,
-        guard: Guard,
-        form: evidence.Format,
-        cap: int,
-        *,
-        framework: str = "",
-        by_flags: bool = False,
-        log_every: int = 0,
+        self, port: Port, watcher: _native.Watcher, guard: Guard, backend: Backend, options: Options
     ) -> None:
-        """`form` and `cap` are those of the evidence. `by_flags` is for `summaryd run`'s watch."""
         self._port, self._watcher, self.guard = port, watcher, guard
-        self._form, self._cap = form, cap
-        watcher.set_up(framework, by_flags, min(log_every, 2**63))
-        self._memory_due = 0.0 if log_every else math.inf
-        if log_every:
+        self._form, self._cap = backend.evidence_format, options.evidence_bytes
+        watcher.set_up(backend.framework, options.by_flags, min(options.log_every, 2**63))
+        self._memory_due = 0.0 if options.log_every else math.inf
+        self._lane: _Lane | None = None
+        if options.log_every:
             _native.record_run_info(port.writer)
+
+    def _suffix_at(self, number: int) -> str:
+        """A watch takes over the tags of one that has ended at an earlier step, as in a resume."""
+        if self._lane is None:
+            lanes = _lanes.setdefault(self._port.writer, [])
+            self._lane = next((lane for lane in lanes if lane.last_step < number), None)
+            if self._lane is None:
+                lanes.append(_Lane(f"#{len(lanes) + 1}" if lanes else ""))
+            self._lane = self._lane or lanes[-1]
+            self._lane.last_step = math.inf
+            self._watcher.set_suffix(self._lane.suffix)
+        return self._lane.suffix
+
+    def log_skips(self, count: int, number: int) -> None:
+        self._port.add_scalars([(f"watch/skipped{self._suffix_at(number)}", count)], number)
+
+    def finish(self, last_step: int) -> None:
+        if self._lane is not None:
+            self._lane.last_step = last_step
+        self._watcher.finish(self._port.writer, last_step)
 
     def judge(self, step: Step, number: int, ended: float) -> str:
         """Returns the cause of the step's damage in words, if it did any."""
         if ended >= self._memory_due:
+            self._suffix_at(number)
             self._memory_due = ended + _SECONDS_BETWEEN_MEMORY_READS
             self._note_device_peak()
         self._watcher.arrange(step, step.trace)
@@ -103,13 +129,14 @@ class Reporter:
 
     @guarded(HISTOGRAMS)
     def _log_histograms(self, step: Step, number: int) -> None:
+        suffix = self._suffix_at(number)
         for kind, histograms in step.histograms.items():
             norms = {}
             for name, counted in histograms.items():
-                self._port.add_histogram(f"watch.{kind}s/{name}", counted, number)
+                self._port.add_histogram(f"watch.{kind}s/{name}{suffix}", counted, number)
                 stats = counted[0]
                 norm = math.inf if stats.kinds else math.sqrt(stats.sum_squares)
-                norms[f"watch.{kind}_norms/{name}"] = math.nan if stats.nan else norm
+                norms[f"watch.{kind}_norms/{name}{suffix}"] = math.nan if stats.nan else norm
             if norms:
-                total = (f"watch/{kind}_norm", math.hypot(*norms.values()))
+                total = (f"watch/{kind}_norm{suffix}", math.hypot(*norms.values()))
                 self._port.add_scalars([total, *norms.items()], number)

@@ -116,8 +116,7 @@ class Watch:
     def _use(self, backend: Backend) -> None:
         self.backend = backend
         self._examiner = Examiner(backend, self.sites, self.guard)
-        form, cap = backend.evidence_format, self.options.evidence_bytes
-        self._reporter = Reporter(self.port, self.watcher, self.guard, form, cap)
+        self._reporter = Reporter(self.port, self.watcher, self.guard, backend, self.options)
         # Whether a step's results are needed before its update.
         self.waits = self.options.stops_updates or backend.finders[0].needs_old_weights
 
@@ -256,7 +255,7 @@ class Watch:
         self.stepped_at = _native.next_order()
         may_skip = options.on_nonfinite == "skip" or options.skip_spikes
         if any(step.dropped) or (may_skip and is_due_to_log):
-            self.port.add_scalars([("watch/skipped", self.skipped)], number)
+            self._reporter.log_skips(self.skipped, number)
         if options.stops_damage and step.receive():
             return self._reporter.judge(step, number, ended)
         self.port.defer((), step, lambda _: self._judge_on_arrival(step, number, ended))
@@ -504,7 +503,7 @@ class Watch:
     def _judge_last(self, step: Step) -> None:
         if step.bad:
             self._reporter.judge(step, self.numbers.next, time.time())
-        self.watcher.finish(self.port.writer, self.numbers.next - 1)
+        self._reporter.finish(self.numbers.next - 1)
 
     def _remove_hooks(self) -> None:
         self.guard.attempt(EVERYTHING, self.undo.close)

@@ -25,7 +25,7 @@ from summaryd._writer import arrays
 
 def make_backend(watch: Watch) -> Backend:
     finder = Replayer(watch.sites) if watch.options.replay else Finder()
-    return Backend(checker.Checker(watch), [finder], Snapshot())
+    return Backend(checker.Checker(watch), [finder], Snapshot(), framework="jax")
 
 
 class _Thread(threading.local):

@@ -199,6 +199,8 @@ class _Replay:
         if origin is None or (birth := self._births.get(origin.serial)) is None:
             return origin, False
         origin.place = origin.place._replace(stack=_stack_at(birth))
+        if origin.facts is not None:
+            origin.facts.text += "".join(f", in {x}" for x in reversed(birth.iterations))
         if not origin.place.op:
             return origin, False
         subjects = {site.subject for site in suspects.values()}

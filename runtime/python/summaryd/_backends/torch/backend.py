@@ -65,7 +65,7 @@ def open_watch(
 
         checker.check_at_start(watch.step)
         made.append(updates)
-        return Backend(checker, finders, snapshot, peers, evidence.FORMAT)
+        return Backend(checker, finders, snapshot, peers, evidence.FORMAT, "torch")
 
     watch = Watch([root], options, make_backend)
     return watch, made[0] if made else None

@@ -206,6 +206,14 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def has_history(tensor: Tensor) -> bool:
+    """Autograd refuses to say this of a view from `no_grad` whose base has since been written."""
+    try:
+        return not tensor.is_leaf
+    except RuntimeError:
+        return False
+
+
 def base_of(view: Tensor) -> Tensor | None:
     return view._base
 

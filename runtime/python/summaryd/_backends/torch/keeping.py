@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from summaryd._backends.torch import evidence, tensors
+from summaryd._backends.torch import evidence, internals, tensors
 from summaryd._watch.keeping import Kept, Shelf
 
 # A batch from a DataLoader's worker is in shared memory, and each such tensor holds a descriptor.
@@ -26,7 +26,7 @@ def keep(value: Any, shelf: Shelf) -> Kept:
             whole = value = value.copy() if 2 * value.nbytes <= whole.nbytes else value
         return shelf.keep(value, id(whole), whole.nbytes)
 
-    if not value.is_leaf:
+    if internals.has_history(value):
         value = value.detach()
     key, size, is_shared = _storage_of(value)
     if shelf.has(key) or shelf.fits(size, is_shared, _MAX_DESCRIPTORS):

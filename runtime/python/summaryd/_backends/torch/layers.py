@@ -289,7 +289,7 @@ class Layers:
 
     def _check_inputs(self, step: TorchStep, named: list[tuple[str, Any]]) -> None:
         for name, value in named:
-            if isinstance(value, Tensor) and value.is_leaf:
+            if isinstance(value, Tensor) and not internals.has_history(value):
                 site = self._watch.sites.get(name, Subject.INPUT)
                 check = step.check(value, site, Phase.INPUT)
                 _remember(step, value, check)

@@ -43,6 +43,7 @@ _ELEMENTWISE = frozenset(["_to_copy", "copy", "fill", "masked_fill", "addcdiv", 
 # The arguments that are operands if they are numbers. Other numbers are settings, such as eps.
 _NUMBERS = frozenset(["self", "other", "exponent", "scalar", "s", "fill_value"])
 _MAX_NODES = 400_000
+_MAX_OPS_OF_NODE = 8
 
 
 def source_of(frame: FrameType | None, stop: Any = None) -> tuple[str, int] | None:
@@ -129,8 +130,8 @@ class OpTracer(modes.DispatchMode):
     def __init__(self, site_of: Callable[[Tensor], Site | None]) -> None:
         super().__init__()
         self.origins = TorchOrigins(site_of)
-        # For each autograd node: its number, and its forward op.
-        self._nodes: list[tuple[int, ForwardOp]] = []
+        # For each autograd node: its number, and the ops that may be its forward op.
+        self._nodes: list[tuple[int, list[ForwardOp]]] = []
         self._outer_node = internals.running_node()  # A hook may update during the backward pass.
 
     def running_node(self) -> Any:
@@ -221,9 +222,7 @@ class OpTracer(modes.DispatchMode):
         is_checkpoint = function is None or "Checkpoint" in function.__name__
         if not is_derivative and is_checkpoint and torch.is_grad_enabled():
             return place, None
-        index = bisect.bisect_right(self._nodes, internals.number_of(node), key=lambda x: x[0]) - 1
-        is_known = index >= 0 and "AccumulateGrad" not in node.name()
-        forward = self._nodes[index][1] if is_known else None
+        forward = None if "AccumulateGrad" in node.name() else self._forward_op_of(node)
         module = forward and forward.place.module
         if not is_derivative and _source_in_backward():  # A custom Function's code, or a hook's.
             return place._replace(module=module, phase=Phase.BACKWARD, is_explicit=True), None
@@ -231,6 +230,14 @@ class OpTracer(modes.DispatchMode):
             return place._replace(module=None, phase=Phase.BACKWARD), None
         name = forward.place.op if function is None else function.__name__
         return forward.place_of_derivative(op=name, order=place.order), forward
+
+    def _forward_op_of(self, node: Any) -> ForwardOp | None:
+        """It is the first op that ran after the node was made. Under `vmap`, a few come before it."""
+        index = bisect.bisect_right(self._nodes, internals.number_of(node), key=lambda x: x[0]) - 1
+        ops = self._nodes[index][1] if index >= 0 else []
+        name = node.name().partition("Backward")[0].lower()
+        named = (one for one in ops if one.place.op.replace("_", "") == name)
+        return next(named, None) or next(iter(ops), None)
 
     def _note_node(self, place: Place, origin: Origin | None) -> None:
         """Autograd has made the op's node just before this mode is called, if it made one.
@@ -241,7 +248,10 @@ class OpTracer(modes.DispatchMode):
         if not self._nodes or number > self._nodes[-1][0]:
             if len(self._nodes) == _MAX_NODES:  # No step has ended for long, if there are steps.
                 del self._nodes[: _MAX_NODES // 2]
-            self._nodes.append((number, ForwardOp(place, origin)))
+            self._nodes.append((number, []))
+        ops = self._nodes[-1][1]
+        if len(ops) < _MAX_OPS_OF_NODE and (not ops or ops[0].place.stack == place.stack):
+            ops.append(ForwardOp(place, origin))
 
 
 def _clone(tensor: Tensor) -> Tensor:

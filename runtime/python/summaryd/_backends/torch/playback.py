@@ -105,7 +105,7 @@ class Playback:
         self._own[id(copy)] = copy
         if (result := self._tape.result_of(tensor)) is not None:
             self._waiting[id(result)] = copy
-        if result is not None or not tensor.is_leaf:
+        if result is not None or internals.has_history(tensor):
             self.unknown[tensors.storage_of(copy)] = _UNRECORDED
 
     def is_own(self, leaf: Tensor) -> bool:
@@ -137,12 +137,16 @@ class Playback:
         results = self._results.get(result.entry, ())
         if result.number < len(results):
             made = results[result.number]
-            if made.is_leaf:
+            if not internals.has_history(made):
                 self._own[id(made)] = made
             return made
         # The job's own tensor will do, unless the bad value turns out to be in it.
         why, tensor = self.failures.get(result.entry, _NOT_AS_BEFORE), result.tensor()
-        if tensor is None or not tensor.is_leaf or result.version != taping.version_of(tensor):
+        if (
+            tensor is None
+            or internals.has_history(tensor)
+            or result.version != taping.version_of(tensor)
+        ):
             raise Gone(why)
         copy: Tensor = self.copier.copy(tensor)
         self.unknown[tensors.storage_of(copy)] = why

@@ -300,7 +300,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def grade(self, tensor: Tensor) -> int:
         """For a tensor that C++ cannot read."""
         parts = [part for part in tensors.float_parts(tensor) if tensors.is_readable(part)]
-        if parts and not tensor.is_leaf:
+        if parts and internals.has_history(tensor):
             return Grade.HAS_GRADIENT
         if not all(part.is_cpu for part in parts):
             return Grade.UNREAD
@@ -469,7 +469,7 @@ def _may_be_bad_loss(tensor: Tensor) -> bool:
 
 def _was_given(entry: Entry, tensor: Tensor) -> bool:
     givens = (x for x in taping.stand_ins_of(entry) if isinstance(x, taping.Given))
-    return tensor.is_leaf and any(x.kept.get() is tensor for x in givens)
+    return not internals.has_history(tensor) and any(x.kept.get() is tensor for x in givens)
 
 
 def _is_light(module: nn.Module) -> bool:

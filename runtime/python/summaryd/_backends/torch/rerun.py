@@ -23,7 +23,7 @@ from summaryd._backends.torch.playback import Gone, Playback
 from summaryd._backends.torch.recount import LayerRecount
 from summaryd._backends.torch.step import TorchStep
 from summaryd._backends.torch.tape import Entry
-from summaryd._process import frames, guard
+from summaryd._process import frames, guard, patches
 from summaryd._watch import nested, variables
 from summaryd._watch.backend import NotSeen, Question
 from summaryd._watch.checks import Check, Phase, Replay, Site, Sites, Subject
@@ -147,7 +147,9 @@ class Rerun(Isolated):
 
     def _stand_in_if_trained(self, tensor: Tensor) -> Any:
         is_trained = (
-            tensor.requires_grad and tensor.is_leaf and not internals.is_transformed(tensor)
+            tensor.requires_grad
+            and not internals.has_history(tensor)
+            and not internals.is_transformed(tensor)
         )
         return self.copier.copy(tensor) if is_trained and not self._is_own(tensor) else tensor
 
@@ -233,7 +235,8 @@ class Rerun(Isolated):
         source, stack = ops.locate(None, None, self._outer)
         batch, phase = self._leads.place_of(entry)
         is_explicit = phase is Phase.BACKWARD
-        self._place = Place(None, phase, "", source, batch, entry.order, stack, is_explicit)
+        phase = phase if entry.layer is None else Phase.FORWARD
+        self._place = Place(entry.layer, phase, "", source, batch, entry.order, stack, is_explicit)
 
     def _call(self, entry: Entry, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Returns the entry's output, and the origin of any damage that it has found inside."""
@@ -328,7 +331,11 @@ class Rerun(Isolated):
 
     def _note_holders(self) -> None:
         for tensor, jobs_own, field, is_data in self._playback.taken:
-            if tensor.is_leaf and (origin := self._origin_of(tensor)) and not origin.place.op:
+            if (
+                not internals.has_history(tensor)
+                and (origin := self._origin_of(tensor))
+                and not origin.place.op
+            ):
                 self._arrivals.note(origin, self.current(tensor), jobs_own, field)
                 if is_data:
                     self._arrivals.note_data(origin)
@@ -336,7 +343,7 @@ class Rerun(Isolated):
     def _note_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if (layer := self._layers.get(id(module))) is not None:
             for name, value in named_inputs(layer, args, kwargs, objects=True):
-                is_input = isinstance(value, Tensor) and value.is_leaf
+                is_input = isinstance(value, Tensor) and not internals.has_history(value)
                 if is_input and (origin := self._origin_of(value)) and not origin.place.op:
                     self._arrivals.note(origin, self.current(value), argument=name)
 
@@ -362,9 +369,24 @@ class Rerun(Isolated):
         with torch.inference_mode(False), self.running(self._model.devices):
             try:
                 calls.thread.replay = self
-                yield
+                with patches.wrap(Tensor, "register_hook", _register_lenient_hook):
+                    yield
             finally:
                 calls.thread.replay = None
+
+
+def _register_lenient_hook(register: Any, tensor: Tensor, hook: Any) -> Any:
+    """A library's hook may refuse a backward pass that the library did not start."""
+
+    def lenient(gradient: Tensor) -> Any:
+        try:
+            return hook(gradient)
+        except Exception as error:
+            if guard.is_from_signal_handler(error):
+                raise
+            return None
+
+    return register(tensor, lenient if calls.thread.replay is not None else hook)
 
 
 def _is_made_nan(origin: Origin | None) -> bool:

@@ -79,7 +79,12 @@ class StandIns:
             return result
         if base is not tensor and (whole := tape.result_of(base)) is not None:
             return _view(whole, Layout.of(base), tensor)
-        if result is None and len(self._writes) and tensor.is_leaf and tensors.is_strided(tensor):
+        if (
+            result is None
+            and len(self._writes)
+            and not internals.has_history(tensor)
+            and tensors.is_strided(tensor)
+        ):
             write = self._writes.get(tensor.untyped_storage())
             if write is not None and write[2] is tensor.dtype:
                 return _view(write[0], write[1], tensor)
@@ -93,9 +98,13 @@ class StandIns:
             return Given(Kept(weakref.ref(value)), version_of(value), value.requires_grad)
         if isinstance(value, np.ndarray):
             return Given(keeping.keep(value, self._shelf_now()), is_data=True)
-        is_weight = value.requires_grad and value.is_leaf
+        is_weight = value.requires_grad and not internals.has_history(value)
         known = self._tape.result_of(value) if is_weight else self.known(value)
-        return known or (not value.is_leaf and self._hidden(value)) or self._given(value, copies)
+        return (
+            known
+            or (internals.has_history(value) and self._hidden(value))
+            or self._given(value, copies)
+        )
 
     def of_target(self, known: dict[int, _Known], old: Tensor | None, target: Tensor) -> Target:
         """For a tensor that has just been written to. `known` is from before that."""
@@ -111,7 +120,7 @@ class StandIns:
         return FOR_TRAINING if torch.is_grad_enabled() else self.shelf
 
     def _given(self, tensor: Tensor, copies: bool = False) -> Given:
-        needs_gradient, has_history = tensor.requires_grad, not tensor.is_leaf
+        needs_gradient, has_history = tensor.requires_grad, internals.has_history(tensor)
         field, held = self._fields.get(tensor), tensor
         is_data = field is not None or tensors.is_lent(tensor)
         if copies and not needs_gradient and tensors.is_strided(tensor) and tensor.numel() <= SMALL:
@@ -134,4 +143,6 @@ class StandIns:
 
 
 def _view(base: Result | Given, base_layout: Layout, tensor: Tensor) -> View:
-    return View(base, base_layout, Layout.of(tensor), not tensor.is_leaf, weakref.ref(tensor))
+    return View(
+        base, base_layout, Layout.of(tensor), internals.has_history(tensor), weakref.ref(tensor)
+    )

@@ -178,6 +178,7 @@ class Updates:
             recorder.thread.recorder.leave_update(running=math.inf)
             if is_again and step.tape is not None:  # L-BFGS has moved the weights since.
                 step.tape.forget()
+                step.tape.begin(step)
                 step.tape.recorder.cut(step.tape)
 
     @internals.outside_compiler

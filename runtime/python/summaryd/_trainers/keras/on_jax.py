@@ -84,7 +84,12 @@ class JaxFit(Fit):
             self._replace("train", self._train)
         self._replace("test", self._test)
         moving_on = {indexes[key] for key in self.trained.moving_on() if key in indexes}
-        return Backend(_Checker(), [Replay() if options.replay else Finder()], _Snapshot(moving_on))
+        return Backend(
+            _Checker(),
+            [Replay() if options.replay else Finder()],
+            _Snapshot(moving_on),
+            framework="keras",
+        )
 
     def _replace(self, kind: str, step: Callable[[Any, Any], Any]) -> None:
         """Has Keras loop over an execution's steps in Python."""

@@ -95,10 +95,13 @@ class _Tracer(isolation.Isolated):
 
     def here(self, op: str) -> Place:
         source = frames.source_in(frames.lines_of(sys._getframe(1)), _NEVER_A_SOURCE)
+        stack = frames.short_stack(frames.frames_of(sys._getframe(1)), frames.folders_of(torch))
         if internals.in_backward():
             self._outside = Phase.UPDATE
         layer = self.layers.running_layer()
-        return Place(layer, self._outside if layer is None else Phase.FORWARD, op, source)
+        return Place(
+            layer, self._outside if layer is None else Phase.FORWARD, op, source, stack=stack
+        )
 
 
 @contextlib.contextmanager
@@ -123,7 +126,12 @@ class TorchFit(Fit):
         if self.trains:
             self._replace("train", self._train)
         self._replace("test", self._test)
-        return Backend(_Checker(), [Replay() if options.replay else Finder()], self._snapshot)
+        return Backend(
+            _Checker(),
+            [Replay() if options.replay else Finder()],
+            self._snapshot,
+            framework="keras",
+        )
 
     def _replace(self, kind: str, step: Callable[[Any, Any], Any]) -> None:
         function = getattr(self.model, f"{kind}_function")

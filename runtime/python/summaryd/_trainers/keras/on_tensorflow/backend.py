@@ -103,7 +103,9 @@ class Checker(TensorChecker):
         finders: list[Finder] = [self.layers]
         if self.watch.options.ops or self.watch.options.replay:
             finders.insert(0, Ops(self))
-        return Backend(self, finders, self.snapshot)
+        return Backend(
+            self, finders, self.snapshot, framework="keras" if self.in_fit else "tensorflow"
+        )
 
     def new_step(self) -> Step:
         return Step()
