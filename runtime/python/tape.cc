@@ -57,6 +57,7 @@ struct Entry {
 
   nb::object function, arguments, autocast;
   nb::object rng = nb::none(), call = nb::none();
+  nb::object layer = nb::none();  // The name of the module inside which it was recorded.
   std::vector<std::pair<nb::object, nb::object>> frames;  // Each is a code and an offset in it.
   uint64_t order = 0;
   uint64_t position = 0;  // How many calls the tape had seen.
@@ -160,6 +161,7 @@ class Tape {
     entry->autocast = torch_.is_autocast_enabled().is(Py_True)
                           ? UnlessExiting(mode.attr("autocast"))
                           : nb::none();
+    if (enters_modules) entry->layer = UnlessExiting(mode.attr("running_layer"));
     entry->order = LoggingOrder::Next(kOrdersPerEntry);
     entry->position = position;
     nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
@@ -263,6 +265,7 @@ class Tape {
   bool is_listening = false;
   bool is_in_function = false;
   bool has_read_gradient = false;
+  bool enters_modules = false;
   bool tells_of_gradients = false;  // The mode's `before_gradient` hears of each such entry.
   bool tells_of_questions = false;  // The mode's `before` takes each of them.
   uint64_t position = 0;
@@ -362,6 +365,7 @@ class Tape {
         entry = Add(mode, function, args, kwargs, grade == Grade::kBad);
       }
       Note(entry, own_number, tensor, grade);
+      if (grade == Grade::kBad) UnlessExiting(mode.attr("note_bad"), tensor);
       if (grade == Grade::kHasGradient && MayBeBadLoss(tensor))
         UnlessExiting(mode.attr("note_loss"), tensor);
       return true;
@@ -440,6 +444,7 @@ void DefineTape(nb::module_& module) {
       .def_ro("autocast", &Entry::autocast)
       .def_rw("rng", &Entry::rng, nb::arg().none())
       .def_rw("call", &Entry::call, nb::arg().none())
+      .def_ro("layer", &Entry::layer)
       .def_ro("frames", &Entry::frames)
       .def_ro("order", &Entry::order)
       .def_ro("position", &Entry::position)
@@ -469,6 +474,7 @@ void DefineTape(nb::module_& module) {
       .def("results", &Tape::Results)
       .def_rw("is_listening", &Tape::is_listening)
       .def_ro("is_in_function", &Tape::is_in_function)
+      .def_rw("enters_modules", &Tape::enters_modules)
       .def_rw("has_read_gradient", &Tape::has_read_gradient)
       .def_rw("tells_of_gradients", &Tape::tells_of_gradients)
       .def_rw("tells_of_questions", &Tape::tells_of_questions)

@@ -227,6 +227,7 @@ class Entry:
     autocast: Any
     rng: Any
     call: Any  # Set for a whole call.
+    layer: str | None
     frames: list[tuple[Any, int]]
     order: int
     position: int
@@ -246,6 +247,7 @@ class Tape:
     is_listening: bool
     is_in_function: bool
     has_read_gradient: bool
+    enters_modules: bool
     tells_of_gradients: bool
     tells_of_questions: bool
     position: int

@@ -65,6 +65,7 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+recorder.Recorder.running_layer = staticmethod(lambda: thread.call and thread.call.layer.name)
 
 
 class _Router:

@@ -232,7 +232,7 @@ class OpTracer(modes.DispatchMode):
         return forward.place_of_derivative(op=name, order=place.order), forward
 
     def _forward_op_of(self, node: Any) -> ForwardOp | None:
-        """It is the first op that ran after the node was made. Under `vmap`, a few come before it."""
+        """It is the first op after the node was made. Under `vmap`, a few others come first."""
         index = bisect.bisect_right(self._nodes, internals.number_of(node), key=lambda x: x[0]) - 1
         ops = self._nodes[index][1] if index >= 0 else []
         name = node.name().partition("Backward")[0].lower()

@@ -14,6 +14,7 @@ import sys
 import threading
 import types
 import weakref
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -110,6 +111,7 @@ class Call:
 class Recorder(torch.overrides.TorchFunctionMode):
     __torch_function__: Any = modes.method_of(_native.record)
     scout: Scout | None = None
+    running_layer: Callable[[], str | None]  # calls.py supplies it.
 
     def __init__(self) -> None:
         super().__init__()
@@ -209,6 +211,12 @@ class Recorder(torch.overrides.TorchFunctionMode):
         tape = self.tape
         if not tape.is_listening or tape.is_in_function or _native.is_replaying():
             return None
+        if (
+            tape.enters_modules
+            and function in self.stand_ins.open_modules
+            and torch.is_grad_enabled()
+        ):
+            return None
         if tape.tells_of_gradients and torch.is_grad_enabled():
             self.before_gradient((function, *args))
         call = self.running = Call(self, function, args, kwargs)
@@ -264,7 +272,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 # An entry that returns what it was given would otherwise keep itself alive.
                 if not _was_given(entry, tensor):
                     tape.note(entry, number, tensor, grade)
-                    if grade == Grade.HAS_GRADIENT and _may_be_bad_loss(tensor):
+                    if grade == Grade.BAD:
+                        self.note_bad(tensor)
+                    elif grade == Grade.HAS_GRADIENT and _may_be_bad_loss(tensor):
                         self.note_loss(tensor)
 
     @guarded(RECORDING)
@@ -318,6 +328,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def before_gradient(self, args: Any) -> None:
         if self.scout is not None:
             self.scout.before_gradient(args)
+
+    def note_bad(self, tensor: Tensor) -> None:
+        self.stand_ins.note_memory(tensor)
 
     def note_loss(self, loss: Tensor) -> None:
         self.last_loss = self.tape.add(self, None, (loss,), None), loss.detach()

@@ -100,9 +100,8 @@ class Rerun(Isolated):
         place = self._place._replace(op=op, source=source, stack=stack)
         if self._running:
             return place._replace(module=self._running[-1], phase=Phase.FORWARD)
-        if (
-            place.phase is not Phase.LOSS and stack
-        ):  # Code outside all modules goes by its function.
+        # Code outside all modules goes by its function.
+        if place.phase is not Phase.LOSS and stack and not place.module:
             path, _, function = stack[-1]
             return place._replace(module=os.path.basename(path) if "<" in function else function)
         return place

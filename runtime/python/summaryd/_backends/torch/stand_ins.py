@@ -30,6 +30,7 @@ from summaryd._watch.keeping import FOR_TRAINING, Kept, Shelf
 
 UNRECORDED = "a part of the step ran in code that the watch cannot record, or on another thread"
 _MAX_WHOLES = 64
+_MAX_OPEN_NODES = 300
 _Known = Result | View | None
 
 
@@ -40,6 +41,7 @@ class StandIns:
         self._tape = tape
         self.shelf = Shelf(defaults.EVIDENCE_MB << 20)  # For the calls with no gradient.
         self._fields: WeakMap[str] = WeakMap()  # The tensors that loaders have given.
+        self.open_modules: WeakMap[None] = WeakMap()  # A call of these is no single entry.
         self._wholes: collections.deque[weakref.ref[Entry]] = collections.deque(maxlen=_MAX_WHOLES)
         self.begin()
 
@@ -47,7 +49,7 @@ class StandIns:
         self.gap = ""  # Why the entries since then may not be all that has run.
         self._first_node = internals.next_node_number()
         self.exchanged: set[int] = set()  # The storages that collectives have had.
-        # By storage, the last write that may have left a bad value. An alias may have made it.
+        # By storage, the last entry that may have left a bad value there.
         self._writes: WeakMap[tuple[Result, Layout, torch.dtype]] = WeakMap()
 
     def note_exchanged(self, tensor: Tensor) -> None:
@@ -66,10 +68,15 @@ class StandIns:
         """The entry's result of that number is the target's base."""
         tape, base = self._tape, base_of(target)
         tape.note(entry, number, base, grade)
-        if tensors.is_strided(base) and base.is_leaf and (result := tape.result_of(base)):
-            self._writes[base.untyped_storage()] = result, Layout.of(base), base.dtype
+        self.note_memory(base)
         if isinstance(base, nn.Parameter) or (base.is_leaf and base.requires_grad):
             tape.forget(base)  # A weight is given to each step anew.
+
+    def note_memory(self, tensor: Tensor) -> None:
+        """For a result with no gradient. The job may wrap its memory in another tensor."""
+        result = self._tape.result_of(tensor)
+        if result and tensors.is_strided(tensor) and not internals.has_history(tensor):
+            self._writes[tensor.untyped_storage()] = result, Layout.of(tensor), tensor.dtype
 
     def known(self, tensor: Tensor) -> _Known:
         """None if no entry has made the tensor or has written to it."""
@@ -131,10 +138,22 @@ class StandIns:
             kept, version, needs_gradient, has_history, is_data, field, False, weakref.ref(tensor)
         )
 
+    def _open_from_now_on(self, entry: Entry) -> None:
+        """A module that hands out tensors on the side may depend on its surroundings too.
+
+        A call of it would then differ in a replay. So its ops are recorded, if they are few.
+        """
+        call, function = entry.call, entry.function
+        module = function.kept.get() if isinstance(function, Given) else function
+        is_small = call.end_node - call.first_node <= _MAX_OPEN_NODES
+        if isinstance(module, nn.Module) and is_small and not call.is_compiled:
+            self.open_modules[module], self._tape.enters_modules = None, True
+
     def _hidden(self, tensor: Tensor) -> Hidden | None:
         node = internals.number_of(tensor.grad_fn)
         for entry in filter(None, (reference() for reference in reversed(self._wholes))):
             if entry.call.first_node <= node < entry.call.end_node:
+                self._open_from_now_on(entry)
                 shape = tensors.shape_of(tensor)
                 return Hidden(entry, node - entry.call.first_node, tensor.output_nr, shape)
         if node >= self._first_node:

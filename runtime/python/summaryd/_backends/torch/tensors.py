@@ -138,9 +138,16 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def is_strided(tensor: Tensor) -> bool:
-    """Whether it is a plain tensor with a storage and strides of its own."""
-    is_plain = type(tensor) in PLAIN and not internals.is_transformed(tensor)
-    return is_plain and tensor.layout is torch.strided and not tensor.is_nested
+    """Whether it has a storage and strides of its own."""
+    is_own = type(tensor) in PLAIN or not (
+        internals.is_wrapper(tensor) or torch.nn.parameter.is_lazy(tensor)
+    )
+    return (
+        is_own
+        and not internals.is_transformed(tensor)
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+    )
 
 
 def is_lent(tensor: Tensor) -> bool:
