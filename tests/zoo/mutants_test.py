@@ -70,7 +70,7 @@ def test_the_goal_for_100_mutants(misses, least, passes, capsys):
 
 
 def test_the_watch_names_the_first_mutants_of_a_few_programs(tmp_path):
-    names = ["two_ranks"]
+    names = ["two_ranks", "ppo", "custom_functions", "bare_tensors"]
     bench = campaign.Bench(seed=0, cache=tmp_path)
     try:
         outcomes = [

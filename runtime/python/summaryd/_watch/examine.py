@@ -187,8 +187,8 @@ def blame(step: Step, sites: Sites, origin: Origin, cause: Check | None) -> None
     position = cause.position if cause else 0
     check = Check(site or sites.get(name, subject), phase, origin.dtype, origin.shape, position)
     check.blamed, check.fatal = True, cause is None
-    # An op that has no order of its own goes before any tap that saw its value.
-    check.order = place.order or step.first_order
+    # An op with no order, or from an earlier step, goes before any tap that saw its value.
+    check.order = max(place.order, step.first_order)
     if cause is not None:
         check.order = min(check.order, step.order_of(cause))
     check.op, check.facts, check.batch = place.op, origin.facts, place.batch

@@ -249,7 +249,7 @@ class Rerun(Isolated):
                 stack.enter_context(_autocast(entry.autocast))
                 if is_open and entry.grad_enabled:
                     stack.enter_context(_WholeStep(self))
-                output = self._traced(_unwrapped(function), *args, **kwargs)
+                output = self._traced(_as_recorded(function), *args, **kwargs)
         except _Left as left:
             return None, left.origin
         except torch.OutOfMemoryError:
@@ -390,6 +390,13 @@ def _register_lenient_hook(register: Any, tensor: Tensor, hook: Any) -> Any:
 
 def _is_made_nan(origin: Origin | None) -> bool:
     return origin is not None and bool(origin.place.op) and not origin.intended
+
+
+def _as_recorded(function: Any) -> Any:
+    """A module's entry begins inside any `__call__` that its class has of its own."""
+    inner = _unwrapped(function)
+    is_module = inner is function and isinstance(function, nn.Module)
+    return functools.partial(nn.Module.__call__, function) if is_module else inner
 
 
 def _unwrapped(function: Any) -> Any:

@@ -147,7 +147,8 @@ class StandIns:
         module = function.kept.get() if isinstance(function, Given) else function
         is_small = call.end_node - call.first_node <= _MAX_OPEN_NODES
         if isinstance(module, nn.Module) and is_small and not call.is_compiled:
-            self.open_modules[module], self._tape.enters_modules = None, True
+            self.open_modules.update((one, None) for one in module.modules())
+            self._tape.enters_modules = True
 
     def _hidden(self, tensor: Tensor) -> Hidden | None:
         node = internals.number_of(tensor.grad_fn)
