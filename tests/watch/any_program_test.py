@@ -174,6 +174,49 @@ CASES = {
         "div",
         first={"name": "weight", "phase": "update"},
     ),
+    "the_op_in_a_last_update_by_hand": Case(
+        """
+        def main():
+            w = torch.rand(4, 1, requires_grad=True)
+            #> global watch; watch = summaryd.watch([w])
+            for step in range(4):
+                #> step and watch.step()
+                w.grad = None; (batch(step) @ w).mean().backward()
+                w.data.addcdiv_(w.grad, w.grad.abs(), value=-0.01)  # guilty
+        main()
+        """,
+        "addcdiv",
+        first={"name": "w"},
+    ),
+    "the_op_in_a_functional_update": Case(
+        """
+        params = {"w": torch.rand(4, 1)}
+        #> watch = summaryd.watch(params)
+        each = torch.func.vmap(torch.func.grad(lambda p, x: (x @ p["w"]).sum()), (None, 0))
+        for step in range(5):
+            g = each(params, batch(step))["w"].mean(0)
+            params["w"] = params["w"] - 0.01 * g / g.norm()  # guilty
+            #> watch.step()
+        """,
+        "div",
+    ),
+    "values_that_pass_by_the_arguments": Case(
+        """
+        TRACE = {}
+        class Guide(nn.Linear):
+            def forward(self, x): TRACE["z"] = super().forward(x)
+        class Prior(nn.Module):
+            def forward(self):
+                TRACE["score"] = TRACE.pop("z").square().sum().sqrt()  # guilty
+        guide, prior = Guide(4, 1, bias=False), Prior(); optimizer = sgd(guide.parameters())
+        #> watch = summaryd.watch(guide, optimizer)
+        for step in range(5):
+            guide(batch(step)); prior()
+            fit(optimizer, TRACE.pop("score") * 2)
+            #> watch.step()
+        """,
+        "sqrt",
+    ),
     "torch_func": Case(
         """
         model = mlp(); params = {name: p.detach() for name, p in model.named_parameters()}

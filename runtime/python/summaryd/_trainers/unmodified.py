@@ -50,6 +50,10 @@ class _Placed:
     def has_optimizer(self) -> bool:
         return bool(self.loop.updates and self.loop.updates.has_optimizer)
 
+    @property
+    def is_frozen(self) -> bool:
+        return not (self.loop.updates and any(self.loop.updates.model.trainable()))
+
     def alive(self) -> list[nn.Module]:
         return [model for reference in self.models if (model := reference()) is not None]
 
@@ -325,6 +329,8 @@ class Script:
         """The watches that a loss may belong to. Compiled code and bare tensors show no call."""
         found = list(filter(None, map(self._placed.get, adopter.in_training())))
         latest = self._thread.latest
+        if latest is not None:  # Something else may be trained through a frozen model.
+            found = [one for one in found if one is latest or not one.is_frozen]
         return [*found, latest] if latest and not (found and latest.models) else found
 
     @guarded(_LOSSES)

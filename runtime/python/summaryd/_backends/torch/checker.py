@@ -177,10 +177,17 @@ class Checker(backend.Checker):
     def _gradient_site(self, name: str) -> Site:
         return self._watch.sites.get(name, Subject.GRADIENT)
 
-    def check_if_a_copy(self, target: Tensor, operands: list[Tensor], frame: FrameType) -> None:
-        """A write has left a bad value. That is damage if the target is an average of a weight."""
+    def check_bad_write(self, target: Tensor, operands: list[Tensor], frame: FrameType) -> None:
+        """It is damage in a weight that is updated by hand, or in an average of a weight."""
         watch, step = self._watch, self._watch.step
-        if self._has_told_of_copy or step.bad or not tensors.kinds_in(target) & (NAN | POS_INF):
+        if step.is_troubled or not tensors.kinds_in(target) & (NAN | POS_INF):
+            return
+        if (site := self._model.site_of(target)) is not None:
+            if site.subject is Subject.WEIGHT and step.has_backward and not self.has_optimizer:
+                step.check(target, site, Phase.UPDATE)  # This may be the job's last step.
+                watch.examine_now()
+            return
+        if self._has_told_of_copy or watch.is_damaged(step) or watch.verdict_on(step).skipped:
             return
         if weight := averages.weight_copied_to(self._model, target, operands, frame):
             self._has_told_of_copy, own = True, TorchStep(reads_at_once=True)
@@ -235,6 +242,8 @@ class Checker(backend.Checker):
             recorded = step.tape.recorder
             step.data_seconds, recorded.data_seconds = recorded.data_seconds, None
         step.updates = bool(step.updated_at) or not self.has_optimizer
+        if step.tape is not None and not self.has_optimizer:
+            model.replace_dropped(step.tape.bad_results())
         if not step.updated_at:
             weights = model.all_weights()
             self._check_gradients(step, weights, again=model.has_graphs)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from summaryd import _native
 from summaryd._backends.torch import internals, recorder, tensors
 from summaryd._backends.torch.step import TorchStep
-from summaryd._backends.torch.tape import Entry
+from summaryd._backends.torch.tape import Entry, Grade
 from summaryd._process.guard import guarded
 from summaryd._watch.backend import FINDING
 from summaryd._watch.checks import NAN, POS_INF, Phase, Subject
@@ -135,7 +135,7 @@ class Leads:
     @guarded(FINDING)
     def after_bad_write(self, target: Tensor, operands: list[Tensor]) -> None:
         if self._watch.is_open:
-            self._checker.check_if_a_copy(target, operands, sys._getframe(1))
+            self._checker.check_bad_write(target, operands, sys._getframe(1))
 
     @guarded(FINDING)
     def after_bad_call(self, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -162,6 +162,12 @@ class Leads:
         """For a loss or a gradient that may be bad."""
         if (entry := self.pin(tensor)) is not None:
             self.roots.append(entry)
+
+    def bad_results(self) -> list[Tensor]:
+        """Those since the last backward pass that the job still has."""
+        late = (x for x in self.recorder.tape.results() if x.entry.order > self._backward_at > 0)
+        alive = (x.tensor() for x in late if x.grade == Grade.BAD)
+        return [x for x in alive if x is not None]
 
     def is_in_own_code(self) -> bool:
         """Whether this is the recorded thread, and between two of its calls."""

@@ -71,6 +71,7 @@ class Model:
         self.weights: list[Weight] = []
         self._weights_by_id: dict[int, Weight] = {}
         self._bare: list[Weight] = []  # Trained tensors that no module or optimizer holds.
+        self._bare_shapes: list[torch.Size] = []
         self._stray_names: dict[tuple[int, int], str] = {}
         self._optimizers: WeakMap[None] = WeakMap()
         self.on_change: list[Callable[[], object]] = []  # Each is called after a survey.
@@ -126,7 +127,17 @@ class Model:
             old = [found.get(id(x)) or name or f"weight {i}" for i, (name, x) in enumerate(named)]
         pairs = zip(old, named, strict=True)
         self._bare = [Weight(self._sites, name, x, lambda same: same) for name, (_, x) in pairs]
+        self._bare_shapes = [x.shape for _, x in named]
         self.survey()
+
+    def replace_dropped(self, made: list[Tensor]) -> None:
+        """An update may make new tensors. One of `made` succeeds a dropped weight of its shape."""
+        for tensor in made:
+            for index, weight in enumerate(self._bare):
+                if weight.look_up() is None and self._bare_shapes[index] == tensor.shape:
+                    self._bare[index] = Weight(self._sites, weight.name, tensor, lambda same: same)
+                    self.survey()
+                    break
 
     def find_devices(self) -> None:
         found = (weight.look_up() for weight in self.weights)

@@ -223,7 +223,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         call.frame = id(sys._getframe(2))
         self.pause()
         if torch.is_grad_enabled():  # Otherwise only a call that goes wrong is recorded.
-            self.stand_ins.note_whole(self.entry_for(call))
+            self.stand_ins.note_whole(self.entry_for(call), function)
         return call
 
     def entry_for(self, call: Call) -> Entry:

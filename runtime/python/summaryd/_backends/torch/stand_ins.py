@@ -20,6 +20,7 @@ from summaryd._backends.torch.tape import (
     Result,
     Target,
     View,
+    Whole,
     base_of,
     version_of,
 )
@@ -42,7 +43,10 @@ class StandIns:
         self.shelf = Shelf(defaults.EVIDENCE_MB << 20)  # For the calls with no gradient.
         self._fields: WeakMap[str] = WeakMap()  # The tensors that loaders have given.
         self.open_modules: WeakMap[None] = WeakMap()  # A call of these is no single entry.
-        self._wholes: collections.deque[weakref.ref[Entry]] = collections.deque(maxlen=_MAX_WHOLES)
+        # The last whole calls with gradients. The references are to the entry and to its module.
+        self._wholes: collections.deque[tuple[Whole, Any, Any]] = collections.deque(
+            maxlen=_MAX_WHOLES
+        )
         self.begin()
 
     def begin(self) -> None:
@@ -56,8 +60,9 @@ class StandIns:
         if tensors.is_strided(tensor):
             self.exchanged.add(tensors.storage_of(tensor))
 
-    def note_whole(self, entry: Entry) -> None:
-        self._wholes.append(weakref.ref(entry))
+    def note_whole(self, entry: Entry, function: Any) -> None:
+        module = weakref.ref(function) if isinstance(function, nn.Module) else None
+        self._wholes.append((entry.call, weakref.ref(entry), module))
 
     def note_loaded(self, tensor: Tensor, field: str) -> None:
         self._fields[tensor] = field
@@ -138,25 +143,24 @@ class StandIns:
             kept, version, needs_gradient, has_history, is_data, field, False, weakref.ref(tensor)
         )
 
-    def _open_from_now_on(self, entry: Entry) -> None:
+    def _open_from_now_on(self, call: Whole, module: nn.Module | None) -> None:
         """A module that hands out tensors on the side may depend on its surroundings too.
 
         A call of it would then differ in a replay. So its ops are recorded, if they are few.
         """
-        call, function = entry.call, entry.function
-        module = function.kept.get() if isinstance(function, Given) else function
         is_small = call.end_node - call.first_node <= _MAX_OPEN_NODES
-        if isinstance(module, nn.Module) and is_small and not call.is_compiled:
+        if module is not None and is_small and not call.is_compiled:
             self.open_modules.update((one, None) for one in module.modules())
             self._tape.enters_modules = True
 
     def _hidden(self, tensor: Tensor) -> Hidden | None:
         node = internals.number_of(tensor.grad_fn)
-        for entry in filter(None, (reference() for reference in reversed(self._wholes))):
-            if entry.call.first_node <= node < entry.call.end_node:
-                self._open_from_now_on(entry)
-                shape = tensors.shape_of(tensor)
-                return Hidden(entry, node - entry.call.first_node, tensor.output_nr, shape)
+        for call, entry, module in reversed(self._wholes):
+            if call.first_node <= node < call.end_node:
+                self._open_from_now_on(call, module and module())
+                if entry() is not None:
+                    shape = tensors.shape_of(tensor)
+                    return Hidden(entry(), node - call.first_node, tensor.output_nr, shape)
         if node >= self._first_node:
             self.gap = UNRECORDED
         return None
