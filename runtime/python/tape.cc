@@ -266,6 +266,7 @@ class Tape {
   bool is_in_function = false;
   bool has_read_gradient = false;
   bool enters_modules = false;
+  bool has_loss = false;            // The mode holds one that may be bad.
   bool tells_of_gradients = false;  // The mode's `before_gradient` hears of each such entry.
   bool tells_of_questions = false;  // The mode's `before` takes each of them.
   uint64_t position = 0;
@@ -366,8 +367,7 @@ class Tape {
       }
       Note(entry, own_number, tensor, grade);
       if (grade == Grade::kBad) UnlessExiting(mode.attr("note_bad"), tensor);
-      if (grade == Grade::kHasGradient && MayBeBadLoss(tensor))
-        UnlessExiting(mode.attr("note_loss"), tensor);
+      if (grade == Grade::kHasGradient) NoteIfLoss(mode, tensor);
       return true;
     };
     if (!is_many) {
@@ -379,12 +379,13 @@ class Tape {
     }
   }
 
-  bool MayBeBadLoss(nb::handle tensor) const {
+  void NoteIfLoss(nb::handle mode, nb::handle tensor) const {
     const auto& reader = nb::cast<const TorchReader&>(torch_.reader);
-    if (!reader.IsPlain(tensor) || nb::cast<int64_t>(tensor.attr(torch_.numel)()) != 1)
-      return false;
+    if (!reader.IsPlain(tensor) || nb::cast<int64_t>(tensor.attr(torch_.numel)()) != 1) return;
     const std::optional<Stats> stats = reader.PlainStatsOf(tensor, /*with_squares=*/false);
-    return !stats || stats->counts.nonfinite() > 0;
+    const bool may_be_bad = !stats || stats->counts.nonfinite() > 0;
+    if (may_be_bad || has_loss)
+      UnlessExiting(mode.attr("note_loss"), may_be_bad ? tensor : nb::handle(Py_None));
   }
 
   bool HasTensor(nb::handle args) const {
@@ -475,6 +476,7 @@ void DefineTape(nb::module_& module) {
       .def_rw("is_listening", &Tape::is_listening)
       .def_ro("is_in_function", &Tape::is_in_function)
       .def_rw("enters_modules", &Tape::enters_modules)
+      .def_rw("has_loss", &Tape::has_loss)
       .def_rw("has_read_gradient", &Tape::has_read_gradient)
       .def_rw("tells_of_gradients", &Tape::tells_of_gradients)
       .def_rw("tells_of_questions", &Tape::tells_of_questions)

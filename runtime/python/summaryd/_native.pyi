@@ -248,6 +248,7 @@ class Tape:
     is_in_function: bool
     has_read_gradient: bool
     enters_modules: bool
+    has_loss: bool
     tells_of_gradients: bool
     tells_of_questions: bool
     position: int

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from summaryd import _native
 from summaryd._backends.floors import importing_for
-from summaryd._backends.torch import internals, recorder, recording, tensors
+from summaryd._backends.torch import device, internals, recorder, recording, tensors
 from summaryd._process import patches
 from summaryd._process.guard import guarded
 from summaryd._run import settings
@@ -71,9 +71,14 @@ class _Births(recorder.Scout):
             return
         settings.note_found()
         self._calls += 1
-        is_bad = tensors.kinds_in(output) & (NAN | POS_INF)
-        is_on_device = not all(x.is_cpu for x in tensors.tensors_in(output))
-        if (is_bad or (is_on_device and self._calls > _PREVIEWS)) and internals.parameter_ids(
+        outputs = tensors.tensors_in(output)
+        devices = {x.device for x in outputs if not (x.is_cpu or x.is_meta)}
+        if devices and (
+            any(map(device.in_capture, devices)) or not internals.parameter_ids(module)
+        ):
+            return
+        is_due = devices and self._calls > _PREVIEWS
+        if (is_due or tensors.kinds_in(outputs) & (NAN | POS_INF)) and internals.parameter_ids(
             module
         ):
             self._script.watch_inference(module)

@@ -6,7 +6,11 @@ a gradient, and then goes on to compute something that has one.
 
 from __future__ import annotations
 
+import torch
+from torch import Tensor
+
 from summaryd._backends.torch import recorder
+from summaryd._backends.torch.stopping import sample_of
 from summaryd._backends.torch.updates import Updates
 from summaryd._process.errors import warn_once
 from summaryd._process.guard import EVERYTHING, guarded
@@ -16,11 +20,12 @@ class HandTurns:
     def __init__(self, updates: Updates) -> None:
         self._updates, self.watch, self.guard = updates, updates.watch, updates.guard
         self._has_gradients = False
+        self._sample: list[Tensor] = []  # Of the weights, while an optimizer may yet step.
 
     @property
     def is_active(self) -> bool:
         """An optimizer may yet turn up, since some are made only after the first backward pass."""
-        return self.watch.is_open and not self._updates.has_optimizer
+        return self.watch.is_open and not self._updates.has_stepped
 
     def has_gradients(self) -> bool:
         """Whether the last backward pass may have been for this watch's weights."""
@@ -32,6 +37,11 @@ class HandTurns:
 
     def after_gradients(self) -> None:
         self._has_gradients = recorder.thread.recorder.tape.tells_of_gradients = True
+        if self._updates.has_optimizer and not self._sample:
+            self._sample = self._take_sample()
+
+    def _take_sample(self) -> list[Tensor]:
+        return sample_of([x for _, x in self._updates.model.trainable()])
 
     def before_gradient(self) -> None:
         if self._is_over():
@@ -43,7 +53,12 @@ class HandTurns:
     def _is_over(self) -> bool:
         has_read = recorder.thread.recorder.tape.has_read_gradient
         is_over = self.is_active and self._has_gradients and has_read
+        if is_over and self._updates.has_optimizer:
+            is_over = not all(map(torch.equal, self._sample, self._take_sample()))
+        if is_over or not self.is_active:
+            self._sample = []
         if is_over:
+            self._updates.pass_over_optimizers()
             self._has_gradients = False
             if self.watch.options.stops_updates:
                 warn_once("a watch cannot stop an update that no torch.optim optimizer makes")

@@ -121,6 +121,10 @@ class Script:
         thread, self.trains = self._thread, True
         placed = next(iter(self._in_training()), None)
         is_driven = placed is not None and placed.loop.watch.is_open and placed.has_optimizer
+        if is_driven and placed and (updates := placed.loop.updates) and not updates.has_stepped:
+            if not (thread.by_hand and thread.by_hand.watch is updates.watch):
+                thread.by_hand = HandTurns(updates)
+            thread.by_hand.after_gradients()
         if is_driven and not self._new:
             return
         if not (weights is None and thread.by_hand and thread.by_hand.has_gradients()):
@@ -130,7 +134,7 @@ class Script:
                 if used := [one for one, own in self._new.items() if not ids.isdisjoint(own)]:
                     self._place(used, [], is_late=True)
                     self.note_losses(loss, again=True)
-                elif not (is_driven or self._new) and self._watch_by_hand(reached, weights is None):
+                elif not is_driven and self._watch_by_hand(reached, weights is None):
                     self.note_losses(loss if weights is None else None, again=True)
         if thread.by_hand is not None and thread.by_hand.is_active:
             thread.by_hand.after_gradients()

@@ -17,6 +17,7 @@ from summaryd._watch.step import Step
 
 _MAX_WAITING = 64  # Of the calls that wait for a device, this many can still be replayed.
 _HELD_SECONDS = 10
+_MAX_REPLAYS = 20  # After this many, an output keeps the cause that it last had.
 
 
 @dataclasses.dataclass
@@ -42,7 +43,7 @@ class Evaluations:
         self._verdict_on, self._replay, self._report = verdict_on, replay, report
         self._waiting: collections.deque[Apart] = collections.deque()
         self._held: dict[Site, tuple[Step, int]] = {}
-        self._held_since = 0.0
+        self._held_since, self._replays_left = 0.0, _MAX_REPLAYS
         self.may_recover = False  # It has had a bad call, so it must hear of the clean ones too.
         # By output, its kinds and whether its inputs were clean: the op that a replay has blamed.
         self._blamed: dict[tuple[Site, int, bool], list[tuple[Check, _native.Stats]]] = {}
@@ -63,6 +64,8 @@ class Evaluations:
                 self._held.setdefault(cause.site, (step, number))
                 self.may_recover = True
             elif step.bad or not self._held:
+                if self._replays_left > 0 and not any(stats.nan for stats in step.bad.values()):
+                    self._blamed.clear()  # The next bad call may have another cause.
                 self._report(step, number)
         if self._held and (not may_hold or time.monotonic() > self._held_since + _HELD_SECONDS):
             self.release()
@@ -71,6 +74,7 @@ class Evaluations:
         if kinds := step.bad[output].kinds & (NAN | POS_INF):
             key = output.site, kinds, not any(given in step.bad for given in output.given)
             if key not in self._blamed:
+                self._replays_left -= 1
                 self._replay(step, output, subject)
                 self._blamed[key] = [item for item in step.bad.items() if item[0].blamed]
             else:

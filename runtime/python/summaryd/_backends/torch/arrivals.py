@@ -50,6 +50,12 @@ class Arrivals:
     def is_data(self, origin: Origin) -> bool:
         return origin.storage in self._data
 
+    def is_loaded(self, origin: Origin) -> bool:
+        return any(holder.field for holder in self._holders.get(origin.storage, ()))
+
+    def so_far(self) -> set[int]:
+        return {*self._holders, *self._data}
+
     def describe(self, origin: Origin, sites: Sites, is_number: bool) -> None:
         """Of the holders that have a name, the last is nearest to what the user calls the batch."""
         if origin.site is not None and origin.site.subject is not Subject.INPUT:

@@ -177,7 +177,9 @@ class Checker(backend.Checker):
     def _gradient_site(self, name: str) -> Site:
         return self._watch.sites.get(name, Subject.GRADIENT)
 
-    def check_bad_write(self, target: Tensor, operands: list[Tensor], frame: FrameType) -> None:
+    def check_bad_write(
+        self, target: Tensor, operands: list[Tensor], source: int | None, frame: FrameType | None
+    ) -> None:
         """It is damage in a weight that is updated by hand, or in an average of a weight."""
         watch, step = self._watch, self._watch.step
         if step.is_troubled or not tensors.kinds_in(target) & (NAN | POS_INF):
@@ -189,7 +191,7 @@ class Checker(backend.Checker):
             return
         if self._has_told_of_copy or watch.is_damaged(step) or watch.verdict_on(step).skipped:
             return
-        if weight := averages.weight_copied_to(self._model, target, operands, frame):
+        if weight := averages.weight_copied_to(self._model, target, operands, source, frame):
             self._has_told_of_copy, own = True, TorchStep(reads_at_once=True)
             site = watch.sites.get(f"copy of {weight.name}", Subject.WEIGHT)
             if check := own.check(target, site, Phase.UPDATE):

@@ -24,6 +24,10 @@ _IGNORED = re.compile(
 _IN_PLACE = re.compile(r".*[^_]_|__(i(add|sub|mul|truediv|div|pow|mod|floordiv)|setitem)__")
 # These read nothing of the places that they write.
 _OVERWRITING = re.compile(r"__setitem__|(_foreach_)?(copy|fill|zero|index_(put|copy|fill))_")
+# These may write to a small part of their target.
+_PARTIAL = re.compile("__setitem__|(index|scatter|masked)_.*|put_")
+_HAS_DOMAIN = re.compile("(log|r?sqrt|pow|exp|a(cos|sin|tan)|reciprocal|__ipow).*")
+_AVERAGES = re.compile("(_foreach_|__i)?(add|sub|mul|lerp|copy)_*|__set__")
 _KEEPS_VALUES = re.compile("(requires_grad|detach|(un)?squeeze|t|transpose|as_strided)_")
 _RANDOM = re.compile(
     "rand|dropout|bernoulli|normal(?!ize)|nomial|gumbel|uniform|exponential|poisson|gamma|dirichlet"
@@ -54,6 +58,8 @@ class Function(NamedTuple):
     is_in_place: bool = False
     overwrites: bool = False
     is_random: bool = False
+    is_partial: bool = False
+    has_domain: bool = False  # It can fail on its target's own values.
     is_backward: bool = False
     is_grad: bool = False  # It is `torch.autograd.grad`.
     gives_numpy: bool = False
@@ -84,10 +90,17 @@ def describe(function: Any) -> Function:
         return Function(Kind.SPECIAL_ON_TAPE, gives_numpy=True)
     is_random = bool(_RANDOM.search(name))
     if _IN_PLACE.fullmatch(name) and not is_random and not _KEEPS_VALUES.fullmatch(name):
-        return Function(Kind.SPECIAL, True, bool(_OVERWRITING.fullmatch(name)))
+        overwrites, is_partial, has_domain = (
+            bool(kind.fullmatch(name)) for kind in (_OVERWRITING, _PARTIAL, _HAS_DOMAIN)
+        )
+        return Function(Kind.SPECIAL, True, overwrites, False, is_partial, has_domain)
     if _IN_PLACE.fullmatch(name):  # It makes no bad value.
         return Function(Kind.SPECIAL_ON_TAPE, True, True, is_random)
     return Function(Kind.SPECIAL_ON_TAPE if is_random else Kind.PURE, is_random=is_random)
+
+
+def may_average(function: Any) -> bool:
+    return bool(_AVERAGES.fullmatch(getattr(function, "__name__", "")))
 
 
 class Kinds(dict[Any, int]):

@@ -81,7 +81,10 @@ def weights_given_to(function: Any, args: Any) -> tuple[Any] | None:
     if getattr(function, "__name__", "") != _GRAD:
         return None
     _, numbers, _, given, _ = args
-    weights = given[numbers] if isinstance(numbers, int) else tuple(given[n] for n in numbers)
+    try:
+        weights = given[numbers] if isinstance(numbers, int) else tuple(given[n] for n in numbers)
+    except (IndexError, TypeError):  # PyTorch is about to refuse the call.
+        return None
     return None if _pytree.tree_any_only(Tensor, is_transformed, weights) else (weights,)
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from summaryd import _native
-from summaryd._backends.torch import internals, recorder, tensors
+from summaryd._backends.torch import functions, internals, recorder, tensors
 from summaryd._backends.torch.step import TorchStep
 from summaryd._backends.torch.tape import Entry, Grade
 from summaryd._process.guard import guarded
@@ -36,6 +36,8 @@ class Leads:
         self.recorder = recorder.thread.recorder
         self._sees_calls = False  # The last step called the model as a module.
         self._calls: list[int] = []
+        # The model's mode at its last call, and at its last call that had a backward pass.
+        self._is_in_training_mode = self._trains_in_training_mode = True
         self._looks_left = _MAX_LOOKS_AHEAD
         self.begin(watch.step)
         self.recorder.start()
@@ -55,11 +57,11 @@ class Leads:
     def close(self) -> None:
         own = self.recorder
         own.followers = [other for other in own.followers if other is not self]
-        own.cut(None)
 
     def forget(self) -> None:
         """Any thread may call it, at any time."""
         self.roots.clear()
+        self._watch.step.gradients = _native.SeenGradients()
 
     def follow_this_thread(self) -> None:
         own, self.recorder = self.recorder, recorder.thread.recorder
@@ -75,6 +77,7 @@ class Leads:
     def note_call(self, module: nn.Module, entry: Entry | None) -> None:
         """For an outermost call of the model with gradients."""
         self.follow_this_thread()
+        self._is_in_training_mode = module.training
         self._drop_old_roots()
         order = _native.next_order() if entry is None else entry.order
         # The parts of a model may be called one by one, so only the first begins a micro-batch.
@@ -128,14 +131,17 @@ class Leads:
             self._end_backward()
 
     def _end_backward(self) -> None:
+        self._trains_in_training_mode = self._is_in_training_mode
         self.has_backward, self._backward_at = True, _native.next_order()
         if not self._checker.has_optimizer:  # Whatever comes next may write to the weights.
             self._watch.examine_now()
 
     @guarded(FINDING)
-    def after_bad_write(self, target: Tensor, operands: list[Tensor]) -> None:
-        if self._watch.is_open:
-            self._checker.check_bad_write(target, operands, sys._getframe(1))
+    def after_bad_write(self, function: Any, target: Tensor, operands: list[Tensor]) -> None:
+        if self._watch.is_open and tensors.is_strided(target):
+            source = self.recorder.stand_ins.sources.get(target.untyped_storage())
+            frame = sys._getframe(1) if functions.may_average(function) else None
+            self._checker.check_bad_write(target, operands, source, frame)
 
     @guarded(FINDING)
     def after_bad_call(self, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -198,6 +204,8 @@ class Leads:
         """The loss of a job that has ended before its backward pass, if that may be bad."""
         last, self.recorder.last_loss = self.recorder.last_loss, None
         if last is None or not self._is_own() or last[0].order < max(self._calls[-1:], default=0):
+            return None
+        if self._trains_in_training_mode and not self._is_in_training_mode:  # It is a metric.
             return None
         self.roots.append(last[0])
         return last[1]

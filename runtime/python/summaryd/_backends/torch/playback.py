@@ -84,6 +84,10 @@ class Playback:
 
     def finish(self, entry: Entry, output: Any) -> None:
         results = self._results[entry] = self._targets or taping.results_in(output)
+        if entry.call and entry.call.was_finite and tensors.kinds_in(output):
+            del self._results[entry]  # It has changed its own state, as a counter does.
+            self.fail(entry, _NOT_AS_BEFORE)
+            return
         # A module that holds one of these in an attribute was copied before it existed.
         for result in self._tape.results() if self._waiting else ():
             copy = self._waiting.get(id(result))
@@ -120,6 +124,8 @@ class Playback:
             return self._target(one)
         if isinstance(one, Hidden):
             made = self._hidden[one.entry, one.node]
+            if one.entry.call.is_compiled:  # Its nodes differ, so only its results can be told.
+                made = self._results.get(one.entry, [])
             for tensor in made[one.output : one.output + 1] + made:
                 if tensor.grad_fn is not None and tensors.shape_of(tensor) == one.shape:
                     return tensor
@@ -142,11 +148,7 @@ class Playback:
             return made
         # The job's own tensor will do, unless the bad value turns out to be in it.
         why, tensor = self.failures.get(result.entry, _NOT_AS_BEFORE), result.tensor()
-        if (
-            tensor is None
-            or internals.has_history(tensor)
-            or result.version != taping.version_of(tensor)
-        ):
+        if tensor is None or result.version != taping.version_of(tensor):
             raise Gone(why)
         copy: Tensor = self.copier.copy(tensor)
         self.unknown[tensors.storage_of(copy)] = why
@@ -174,6 +176,8 @@ class Playback:
         made = self._view(place, base) if isinstance(place, View) else base
         if target.old is not None and (old := target.old.kept.get()) is not None:
             made.data.copy_(old)
+        elif target.is_lost:  # Run on its own results, the op could fail where it had not.
+            made.data.fill_(0.5)
         return made
 
     def _of_given(self, given: Given) -> Any:
@@ -184,7 +188,7 @@ class Playback:
             return self.copier.copy(value)
         if given.is_target:
             return isolation.cleaned(value)
-        if given.version != taping.version_of(value) and value.numel() > 1:
+        if given.version != taping.version_of(value):
             raise Gone(_CHANGED)
         key = id(value), given.needs_gradient
         if key not in self._given:

@@ -25,10 +25,10 @@ from summaryd._backends.torch import evidence, functions, internals, modes, tens
 from summaryd._backends.torch import tape as taping
 from summaryd._backends.torch.stand_ins import StandIns
 from summaryd._backends.torch.tape import Entry, Grade, Whole
+from summaryd._backends.torch.writes import Write
 from summaryd._process import guard
 from summaryd._process.guard import guarded
 from summaryd._watch import nested, variables
-from summaryd._watch.checks import SMALL
 from summaryd._writer import port
 
 RECORDING = "the job's calls are no longer recorded, so no step is replayed"
@@ -54,7 +54,7 @@ class Follower(Protocol):
     def after_gradients(self, weights: Any, gradients: Any, loss: Any) -> None:
         """For gradients that a function has returned, as `torch.autograd.grad` does."""
 
-    def after_bad_write(self, target: Tensor, operands: list[Tensor]) -> None: ...
+    def after_bad_write(self, function: Any, target: Tensor, operands: list[Tensor]) -> None: ...
     def after_bad_call(self, module: nn.Module, inputs: Any, output: Any) -> None:
         """For a call with no gradient of a module that no watch has."""
 
@@ -125,6 +125,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
         # Since the last cut: the last call that raised, and what NumPy or other ranks were given.
         self.failed: Entry | None = None
         self.escaped: collections.deque[Entry] = collections.deque(maxlen=_MAX_ESCAPED)
+        self._harmless: set[Any] = set()  # The places at which earlier steps have done that too.
+        self.unclaimed: collections.deque[Entry | None] = collections.deque(maxlen=_MAX_ESCAPED)
         # The last number with a gradient that may be bad, if no backward pass has followed.
         self.last_loss: tuple[Entry, Tensor] | None = None
         _recorders.add(self)
@@ -191,7 +193,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
         last, self.cut_at = self.cut_at, _native.next_order()
         self.tape.cut(last if is_shared else self.cut_at, spares_bad=True)
         self.failed = self.last_loss = None
+        self._harmless.update(tuple(entry.frames[:3]) for entry in self.escaped)
         self.escaped.clear()
+        self.unclaimed.clear()
         self.stand_ins.begin()
 
     def forget(self, gap: str = "") -> None:
@@ -251,12 +255,13 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def note_output(self, call: Call, output: Any, has_failed: bool) -> None:
         tape = self.tape
         tape.position += 1
-        if has_failed:
-            self.failed = self.entry_for(call)
+        if has_failed:  # The closure of any other function may hold the model.
+            self.failed = self.entry_for(call) if isinstance(call.function, nn.Module) else None
         elif self.is_on and (type(output) is not Tensor or tape.grade_of(self, output)):
             self._note_results(functools.partial(self.entry_for, call), output)
         if call.entry is not None:
             call.entry.call.end_node = internals.next_node_number()
+            call.entry.call.was_finite = not has_failed and tensors.are_finite_on_host(output)
             if call.args and isinstance(call.function, nn.Module):
                 # The job may drop the output, and use what its hooks have kept.
                 is_foreign = type(call.args[0]) is Tensor and not _is_light(call.function)
@@ -276,6 +281,12 @@ class Recorder(torch.overrides.TorchFunctionMode):
                         self.note_bad(tensor)
                     elif grade == Grade.HAS_GRADIENT and _may_be_bad_loss(tensor):
                         self.note_loss(tensor)
+
+    @guarded(RECORDING)
+    def note_transform(self, function: Any, args: Any) -> None:
+        """Gradients that are taken under `vmap` are that call's output."""
+        if (outer := self.running) and internals.is_transform(outer.function):
+            outer.weights = outer.weights or internals.weights_given_to(function, args)
 
     @guarded(RECORDING)
     def note_backward_inside(self, loss: Any) -> None:
@@ -332,18 +343,20 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def note_bad(self, tensor: Tensor) -> None:
         self.stand_ins.note_memory(tensor)
 
-    def note_loss(self, loss: Tensor) -> None:
-        self.last_loss = self.tape.add(self, None, (loss,), None), loss.detach()
-        self.tape.tells_of_questions = True
+    def note_loss(self, loss: Tensor | None) -> None:
+        """Takes a number with a gradient that may be bad, or None for a later one that is not."""
+        self.tape.has_loss = self.tape.tells_of_questions = loss is not None
+        self.last_loss = None
+        if loss is not None:
+            self.last_loss = self.tape.add(self, None, (loss,), None), loss.detach()
 
     def _note_question(self, asked: Tensor) -> None:
         """The job may be about to give up on a bad loss, and to drop its model before the exit."""
-        if self.last_loss is not None and asked.device == self.last_loss[1].device:
-            self.tape.tells_of_questions = False
-            if tensors.bad_stats(self.last_loss[1]):
-                for follower in self.followers:
-                    follower.look_ahead(self.last_loss[0])
-        self.tape.tells_of_questions &= self.last_loss is not None
+        last = self.last_loss
+        self.tape.tells_of_questions = last is not None and asked.device != last[1].device
+        if last is not None and not self.tape.tells_of_questions and tensors.bad_stats(last[1]):
+            for follower in self.followers:
+                follower.look_ahead(last[0])
 
     @guarded(RECORDING)
     def note_failure(self, function: Any, args: Any, kwargs: Any) -> None:
@@ -370,7 +383,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
             for tensor in tensors.tensors_in((args, kwargs)):
                 known = self.stand_ins.known(tensor)
                 if known is not None and (about.is_collective or tensors.bad_stats(tensor)):
-                    self.escaped.append(tape.add(self, None, (known,), None))
+                    entry = tape.add(self, None, (known,), None)
+                    if about.is_collective or tuple(entry.frames[:3]) not in self._harmless:
+                        self.escaped.append(entry)
                 if about.is_collective:
                     self.stand_ins.note_exchanged(tensor)
             return None
@@ -382,13 +397,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 follower.before_backward(entry)
             finish = functools.partial(self._finish_backward, entry, call)
         elif about.is_in_place or kwargs.get("inplace") or kwargs.get("out") is not None:
-            overwrites = about.overwrites or kwargs.get("out") is not None
-            targets = taping.targets_in(args, kwargs)
-            if not any(x.is_floating_point() or x.is_complex() for x in targets):
+            if not (write := Write(tape, self.stand_ins, call)).is_of_floats:
                 return None
-            old = None if overwrites else self._copy_before_write(targets, args)
-            known = {id(x): self.stand_ins.known(x) for x in targets}
-            finish = functools.partial(self._finish_write, call, rng, known, old, overwrites)
+            finish = functools.partial(self._finish_write, write, call, rng)
         else:
             finish = functools.partial(self._finish_function, call, rng, about.is_grad)
 
@@ -421,57 +432,22 @@ class Recorder(torch.overrides.TorchFunctionMode):
         entry.rng = rng and evidence.as_bytes(rng)
         return entry
 
-    def _copy_before_write(self, targets: list[Tensor], args: Any) -> Tensor | None:
-        """A replay needs the old values, as for `total += x`. Those of a result it computes."""
-        target = targets[0]
-        if len(targets) > 1 or type(target) is not Tensor or self.tape.takes(target):
-            return None
-        takes_result = self.tape.takes(args[1:])
-        is_cheap = target.is_cpu and target.numel() <= SMALL and not target.requires_grad
-        needs_gradient = takes_result and torch.is_grad_enabled() and not target.requires_grad
-        return target.clone() if is_cheap or needs_gradient else None
-
     @guarded(RECORDING)
-    def _finish_write(
-        self, call: Any, rng: Any, known: dict[int, Any], old: Any, overwrites: bool, result: Any
-    ) -> None:
-        """`known` has what stood for each target before the write, or None."""
+    def _finish_write(self, write: Write, call: Any, rng: Any, result: Any) -> None:
         function, args, kwargs = call
-        tape, targets = self.tape, taping.targets_in(args, kwargs)
-        grade_of = functools.partial(tape.grade_of, self)
-        takes_result = any(known.values()) or tape.takes((args, kwargs))
-        # A buffer that is filled row by row is not read each time.
-        if overwrites and not takes_result and "out" not in kwargs:
-            sources = [x for _, x in nested.leaves((args[1:], kwargs), "", object)]
-            if not any(_may_be_bad(x, grade_of) for x in sources):
-                return
-        grades = list(map(grade_of, targets))
-        if Grade.BAD not in grades and not (takes_result and any(grades)):
-            for target in targets:
-                if taping.base_of(target) is target:
-                    tape.forget(target)
+        grades = write.grades(functools.partial(self.tape.grade_of, self))
+        if len(args) > 1 and len(write.targets) == 1 and functions.may_average(function):
+            self.stand_ins.note_source(write.targets[0], args[1])
+        if grades is None:
             return
-        refer = functools.partial(self.stand_ins.of_target, known, old)
-        if kwargs.get("out") is None and args:
-            args = (nested.replace(refer, args[0], Tensor), *args[1:])
-        else:
-            key = "out" if kwargs.get("out") is not None else next(iter(kwargs))
-            kwargs = kwargs | {key: nested.replace(refer, kwargs[key], Tensor)}
-        entry = tape.add(self, function, args, kwargs, copies=Grade.BAD in grades)
+        entry = self.tape.add(self, function, *write.arguments(), copies=Grade.BAD in grades)
         entry.rng = rng and evidence.as_bytes(rng)
-        for number, (target, grade) in enumerate(zip(targets, grades, strict=True)):
-            if grade or known[id(target)]:
-                self.stand_ins.note_write(entry, number, target, grade or Grade.BAD)
+        write.note(entry, grades)
+        for target, grade in zip(write.targets, grades, strict=True):
             if grade == Grade.HAS_GRADIENT and _may_be_bad_loss(target):
                 self.note_loss(target)
             for follower in self.followers if grade == Grade.BAD else ():
-                follower.after_bad_write(target, tensors.tensors_in(call[1:]))
-
-
-def _may_be_bad(value: Any, grade_of: Any) -> bool:
-    if isinstance(value, Tensor):
-        return bool(grade_of(value) == Grade.BAD)
-    return isinstance(value, float) and value - value != 0
+                follower.after_bad_write(function, target, tensors.tensors_in((args, kwargs)))
 
 
 def _may_be_bad_loss(tensor: Tensor) -> bool:

@@ -37,9 +37,7 @@ def _enter(function: Any, args: Any, kwargs: Any) -> Call | None:
     own = thread.recorder
     if (call := own.enter(function, args, kwargs)) is not None:
         call.frame = id(sys._getframe(1))
-    # Gradients that are taken under `vmap` are that call's output.
-    if (outer := own.running) and internals.is_transform(outer.function):
-        outer.weights = outer.weights or internals.weights_given_to(function, args)
+    own.note_transform(function, args)
     return call
 
 
@@ -84,15 +82,24 @@ def _after_backward(loss: Any) -> None:
 def _turn_compiler(original: Any, callback: Any) -> Any:
     """A compiled function calls this on its way in and out, whenever that function was made."""
     frame, own = sys._getframe(2), thread.recorder
-    if own.running is not None and own.running.frame == id(frame):
-        variables = frame.f_locals
-        _leave(own.running, variables.get("result"), not variables.get("call_succeeded", True))
-    elif callback:
-        found = internals.compiled_call_in(frame) if own.tape.is_listening else None
-        if found and (call := own.enter(*found)):
-            call.frame = id(frame)
-        own.note_compiled()
-    return original(callback)
+    try:
+        if own.running is not None and own.running.frame == id(frame):
+            _leave_compiled(own.running, frame.f_locals)
+        elif callback:
+            found = internals.compiled_call_in(frame) if own.tape.is_listening else None
+            if found and (call := own.enter(*found)):
+                call.frame = id(frame)
+            own.note_compiled()
+    finally:
+        previous = original(callback)
+    return previous
+
+
+def _leave_compiled(call: Call, variables: Any) -> None:
+    """An older PyTorch keeps the result in no variable. The entry then waits for it to turn up."""
+    if "call_succeeded" not in variables:
+        call.recorder.unclaimed.append(call.entry)
+    _leave(call, variables.get("result"), not variables.get("call_succeeded", True))
 
 
 def _next_batch(original: Any, /, *args: Any) -> Any:

@@ -82,6 +82,7 @@ class Rerun(Isolated):
         self._arrivals = Arrivals()
         self._latest: Origin | None = None
         self._escaped: Origin | None = None  # Of a bad value that NumPy or another rank was given.
+        self._came_earlier: set[int] = set()  # The values that had come in by then.
         self.gap = ""  # Why a replay that stays finite proves nothing.
 
     # What the mode asks.
@@ -177,13 +178,18 @@ class Rerun(Isolated):
                 self.gap = reason
                 return None
             is_received = self._jobs_storage(origin) in self._leads.recorder.stand_ins.exchanged
-            if self._escaped is not None and (is_received or self._arrivals.is_data(origin)):
+            if self._escaped is not None and (is_received or self._is_back_from_numpy(origin)):
                 return self._escaped
             if is_received:
                 raise NotSeen("this rank only received the value from another", Replay.RECEIVED)
             is_number = origin.storage in self._made and not self._arrivals.is_data(origin)
             self._arrivals.describe(origin, self._sites, is_number)
             return origin
+
+    def _is_back_from_numpy(self, origin: Origin) -> bool:
+        arrivals = self._arrivals
+        is_later = origin.storage not in self._came_earlier
+        return is_later and arrivals.is_data(origin) and not arrivals.is_loaded(origin)
 
     def _jobs_storage(self, origin: Origin) -> int:
         jobs_own = self.copier.cloned.get(origin.storage)
@@ -205,7 +211,8 @@ class Rerun(Isolated):
             origin = None
             if entry in recorded.escaped:
                 made = self._origin_of(args)
-                self._escaped = self._escaped or (made if _is_made_nan(made) else None)
+                if self._escaped is None and _is_made_nan(made):
+                    self._escaped, self._came_earlier = made, self._arrivals.so_far()
             elif function is None:
                 origin = self._origin_of(args) if is_current else None
             elif entry.call is None and functions.describe(function).is_backward:
@@ -262,6 +269,8 @@ class Rerun(Isolated):
             self._playback.fail(entry, why)
             return None, None
         self._playback.finish(entry, output)
+        if entry in self._playback.failures:
+            return None, None
         if any(isinstance(x, taping.Given) and x.is_data for x in taping.stand_ins_of(entry)):
             for tensor in tensors.tensors_in(output) if not tensors.tensors_in(args) else ():
                 if (origin := self._origin_of(tensor)) and not origin.place.op:

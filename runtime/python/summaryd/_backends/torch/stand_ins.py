@@ -42,6 +42,7 @@ class StandIns:
         self._tape = tape
         self.shelf = Shelf(defaults.EVIDENCE_MB << 20)  # For the calls with no gradient.
         self._fields: WeakMap[str] = WeakMap()  # The tensors that loaders have given.
+        self.sources: WeakMap[int] = WeakMap()  # By storage, the first that was added to it.
         self.open_modules: WeakMap[None] = WeakMap()  # A call of these is no single entry.
         # The last whole calls with gradients. The references are to the entry and to its module.
         self._wholes: collections.deque[tuple[Whole, Any, Any]] = collections.deque(
@@ -112,13 +113,17 @@ class StandIns:
             return Given(keeping.keep(value, self._shelf_now()), is_data=True)
         is_weight = value.requires_grad and not internals.has_history(value)
         known = self._tape.result_of(value) if is_weight else self.known(value)
+        if known and not value.requires_grad and tensors.are_finite_on_host(value):
+            known = None  # It is a good part of a bad tensor, or has been written over.
         return (
             known
             or (internals.has_history(value) and self._hidden(value))
             or self._given(value, copies)
         )
 
-    def of_target(self, known: dict[int, _Known], old: Tensor | None, target: Tensor) -> Target:
+    def of_target(
+        self, known: dict[int, _Known], old: Tensor | None, is_lost: bool, target: Tensor
+    ) -> Target:
         """For a tensor that has just been written to. `known` is from before that."""
         place: Any = known[id(target)]
         if place is None:
@@ -126,7 +131,21 @@ class StandIns:
             place = self._given(base)._replace(is_target=True, needs_gradient=False)
             if base is not target:
                 place = _view(place, Layout.of(base), target)
-        return Target(place, None if old is None else self._given(old))
+        return Target(
+            place, None if old is None else self._given(old), is_lost and not known[id(target)]
+        )
+
+    def is_data(self, tensor: Tensor) -> bool:
+        return tensor in self._fields or tensors.is_lent(tensor)
+
+    def note_source(self, target: Tensor, source: Any) -> None:
+        """For a write that may be a step of an average."""
+        if (
+            isinstance(source, Tensor)
+            and tensors.is_strided(target)
+            and source.shape == target.shape
+        ):
+            self.sources.setdefault(target.untyped_storage(), tensors.storage_of(source))
 
     def _shelf_now(self) -> Shelf:
         return FOR_TRAINING if torch.is_grad_enabled() else self.shelf
@@ -134,9 +153,11 @@ class StandIns:
     def _given(self, tensor: Tensor, copies: bool = False) -> Given:
         needs_gradient, has_history = tensor.requires_grad, internals.has_history(tensor)
         field, held = self._fields.get(tensor), tensor
-        is_data = field is not None or tensors.is_lent(tensor)
-        if copies and not needs_gradient and tensors.is_strided(tensor) and tensor.numel() <= SMALL:
-            held = tensor.clone()  # It may be a row of a buffer that is still being filled.
+        is_data = self.is_data(tensor)
+        # It may be a row of a buffer that is still being filled, or a number that is counted up.
+        is_copied = tensor.numel() <= (SMALL if copies else tensor.is_cpu)
+        if is_copied and not needs_gradient and tensors.is_strided(tensor):
+            held = tensor.clone()
         kept = keeping.keep(held, self._shelf_now())
         version = None if (alive := kept.get()) is None else version_of(alive)
         return Given(

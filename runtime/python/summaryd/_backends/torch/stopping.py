@@ -68,7 +68,7 @@ class _Before:
         self._optimizer, self.is_deep = optimizer, deep
         self._groups = [(group, dict(group)) for group in optimizer.param_groups]
         self._weights = [(x, x.detach().clone()) for x in parameters_in(optimizer) * deep]
-        self._sample = _sample_of(optimizer)
+        self._sample = sample_of(parameters_in(optimizer))
         self._states = {
             key: {name: _copy_of(x, deep) for name, x in state.items()}
             if isinstance(state, dict)
@@ -77,7 +77,7 @@ class _Before:
         }
 
     def have_weights_moved(self) -> bool:
-        return not all(map(torch.equal, self._sample, _sample_of(self._optimizer)))
+        return not all(map(torch.equal, self._sample, sample_of(parameters_in(self._optimizer))))
 
     def put_back(self) -> None:
         for weight, old in self._weights:
@@ -93,9 +93,9 @@ def _copy_of(value: Any, deep: bool) -> Any:
     return copy.copy(value) if type(value) is list else value
 
 
-def _sample_of(optimizer: Any) -> list[Tensor]:
+def sample_of(weights: list[Tensor]) -> list[Tensor]:
     """A few values of a few weights. A write through `.data` would not show in their versions."""
-    trained = [x for x in parameters_in(optimizer) if x.requires_grad and tensors.has_memory(x)]
+    trained = [x for x in weights if x.requires_grad and tensors.has_memory(x)]
     some = trained[:: len(trained) // _SAMPLES + 1]
     return [internals.local_part(x.detach()).flatten()[:_SAMPLES].clone() for x in some]
 

@@ -14,7 +14,6 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from summaryd import _native
@@ -44,6 +43,7 @@ class Whole:
     first_node: int  # The autograd nodes that it made have the numbers from this one on.
     end_node: float = float("inf")
     is_compiled: bool = False
+    was_finite: bool = False  # Its output is known to have been.
     has_backward: bool = False  # A backward pass ran inside it.
 
 
@@ -94,6 +94,7 @@ class Target(NamedTuple):
 
     place: Result | Given | View
     old: Given | None  # A copy from before the write.
+    is_lost: bool  # The write has read values of which there is no copy.
 
 
 STAND_INS = (Result, Given, View, Hidden, Target)
@@ -119,10 +120,9 @@ def version_of(tensor: Tensor) -> int:
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this one is a plain view of, or else the tensor itself."""
     base = internals.base_of(tensor)
-    is_plain = base is not None and type(tensor) is Tensor and type(base) in tensors.PLAIN
-    if base is None or not is_plain or tensor.layout is not torch.strided or base.is_nested:
+    if base is None or not (tensors.is_strided(tensor) and tensors.is_strided(base)):
         return tensor
-    return base if base.dtype is tensor.dtype and not tensor.is_nested else tensor
+    return base if base.dtype is tensor.dtype else tensor
 
 
 def stand_ins_of(entry: Entry) -> list[Result | Given | Hidden]:

@@ -16,6 +16,7 @@ from summaryd._watch import nested
 _TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 PLAIN = (Tensor, torch.nn.Parameter)
 READER = _native.TorchReader(PLAIN, _TYPES)
+_SCRATCH = _native.Trace()
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -153,3 +154,10 @@ def is_strided(tensor: Tensor) -> bool:
 def is_lent(tensor: Tensor) -> bool:
     """PyTorch cannot resize memory that NumPy or a file has lent it."""
     return is_strided(tensor) and tensor.is_cpu and not tensor.untyped_storage().resizable()
+
+
+def are_finite_on_host(output: Any) -> bool:
+    """False for a tensor on a device, since that is not waited for."""
+    if READER.passes_output(output, _SCRATCH, 0):
+        return True
+    return all(x.is_cpu and bad_stats(x) is None for x in tensors_in(output))

@@ -37,6 +37,7 @@ class Updates:
     def __init__(self, watch: Watch, model: Model, checker: Any) -> None:
         self.watch, self.guard, self.model, self._checker = watch, watch.guard, model, checker
         self.turns: Turns | None = None
+        self.has_stepped = False  # An optimizer or its scaler has.
         self._stopper = Stopper(watch.guard)
         self._handles: WeakMap[list[Any]] = WeakMap()
         self._slots: dict[frozenset[int], int] = {}  # By the sites of an optimizer's weights.
@@ -47,6 +48,10 @@ class Updates:
     @property
     def has_optimizer(self) -> bool:
         return bool(self._checker.has_optimizer)
+
+    def pass_over_optimizers(self) -> None:
+        """For a job that has an optimizer, and updates by hand all the same."""
+        self._checker.has_optimizer = False
 
     def add(self, optimizer: Any) -> None:
         """The hooks are the optimizer's own, so that ours follow those that it has already."""
@@ -86,6 +91,7 @@ class Updates:
 
     @guarded(_UPDATES)
     def on_scaler(self, scaler: Any, optimizer: Any, steps: bool) -> None:
+        self.has_stepped = True
         self._checker.use_scaler(scaler)
         if steps and self.turns is not None:
             self.turns.before_update(self.slot_of(optimizer), scaler)
@@ -121,7 +127,7 @@ class Updates:
         outer = internals.stepping_optimizers(frame)[1:]
         if any(x is optimizer for x in outer):  # A subclass has called its base's step().
             return None
-        weights = self.model.weights_of(optimizer)
+        weights, self.has_stepped = self.model.weights_of(optimizer), True
         update = Update(optimizer, self.slot_of(optimizer), weights, tuple(frames.frames_of(frame)))
         if watch.step.tape is not None:
             watch.step.tape.follow_this_thread()
