@@ -470,7 +470,7 @@ void DefineTape(nb::module_& module) {
       .def("result_of", &Tape::ResultOf, nb::arg().none())
       .def("takes", [](const Tape& tape, nb::handle value) { return tape.Takes(value); })
       .def("tie", &Tape::Tie)
-      .def("forget", &Tape::Forget)
+      .def("forget", &Tape::Forget, nb::arg().none())
       .def("cut", &Tape::Cut, "order"_a, "spares_bad"_a)
       .def("results", &Tape::Results)
       .def_rw("is_listening", &Tape::is_listening)

@@ -17,7 +17,7 @@ from summaryd._process.frames import Frame
 from summaryd._watch.checks import NAN, NEG_INF, POS_INF, Phase, Site
 
 _KINDS = (NAN, POS_INF, NEG_INF)
-_SCALING = ("mul", "div", "pow")  # An infinite number in one of these is no mask.
+_ARITHMETIC = ("add", "sub", "mul", "div", "pow")  # An infinite number in one of these is no mask.
 _serials = itertools.count()
 
 
@@ -152,7 +152,7 @@ class Origins:
                         unexplained = self.where_finite(operand, unexplained)
             elif not math.isfinite(operand):  # A constant, as in masked_fill(mask, -inf).
                 constant = self._origin_in(result, stats, place)
-                constant.intended = not (math.isnan(operand) or place.op in _SCALING)
+                constant.intended = not (math.isnan(operand) or place.op in _ARITHMETIC)
                 if not constant.intended:  # No op made it. It came in as a number.
                     constant.place = place._replace(op="")
                 unexplained = None
@@ -202,7 +202,8 @@ class Origins:
         if origin is None:
             stats = self.stats_of(operand)
             origin = self._origin_in(original, stats, place._replace(op=""))
-            origin.site, origin.intended = self.site_of(original), _looks_like_mask(stats)
+            origin.site = self.site_of(original)
+            origin.intended = _looks_like_mask(stats) and (stats.finite > 0 or stats.size == 1)
         return origin
 
     def _origin_in(self, array: Any, stats: _native.Stats, place: Place) -> Origin:

@@ -286,8 +286,8 @@ class Watch:
     def _catch_up(self) -> None:
         self.evaluations.catch_up(self.has_trained, may_replay=not self.has_bad_state)
 
-    def report_copy(self, step: Step, cause: Check, subject: Any, is_after_end: bool) -> None:
-        """For a bad copy of a weight. The job may have written it after its step had ended."""
+    def report_write(self, step: Step, cause: Check, subject: Any, is_after_end: bool) -> None:
+        """For a write that has spoiled a weight or its copy, perhaps after the end of a step."""
         with self._lock:
             if not (self.has_bad_state or self.is_damaged(self.step)):
                 self._examine_apart(step, cause, subject)

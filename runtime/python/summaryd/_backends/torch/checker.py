@@ -41,7 +41,7 @@ class Checker(backend.Checker):
         self._has_seen_whole_step = False
         # By site: the id and the version of each frozen weight, when it was last found finite.
         self._settled: dict[int, tuple[int, int | None]] = {}
-        self._has_told_of_copy = False
+        self._has_told_of_write = False
         self._bad_before: dict[Check, Any] = {}  # Of the last step, whose results may arrive late.
 
     @property
@@ -180,24 +180,30 @@ class Checker(backend.Checker):
     def check_bad_write(
         self, target: Tensor, operands: list[Tensor], source: int | None, frame: FrameType | None
     ) -> None:
-        """It is damage in a weight that is updated by hand, or in an average of a weight."""
+        """It is damage if it is to a weight, or to an average of a weight."""
         watch, step = self._watch, self._watch.step
         if step.is_troubled or not tensors.kinds_in(target) & (NAN | POS_INF):
             return
-        if (site := self._model.site_of(target)) is not None:
-            if site.subject is Subject.WEIGHT and step.has_backward and not self.has_optimizer:
-                step.check(target, site, Phase.UPDATE)  # This may be the job's last step.
-                watch.examine_now()
+        step.gradients = _native.SeenGradients()  # It may have gone through `.data` to a gradient.
+        site = self._model.site_of(target)
+        if site is not None and site.subject is not Subject.WEIGHT:
             return
-        if self._has_told_of_copy or watch.is_damaged(step) or watch.verdict_on(step).skipped:
+        if site is not None and step.has_backward and not self.has_optimizer:
+            step.check(target, site, Phase.UPDATE)  # This may be the job's last step.
+            watch.examine_now()
             return
-        if weight := averages.weight_copied_to(self._model, target, operands, source, frame):
-            self._has_told_of_copy, own = True, TorchStep(reads_at_once=True)
+        if self._has_told_of_write or watch.is_damaged(step) or watch.verdict_on(step).skipped:
+            return
+        if site is None and (
+            weight := averages.weight_copied_to(self._model, target, operands, source, frame)
+        ):
             site = watch.sites.get(f"copy of {weight.name}", Subject.WEIGHT)
-            if check := own.check(target, site, Phase.UPDATE):
-                is_after_end = not (step.count or step.updated_at or step.has_backward)
-                is_after_end &= bool(watch.numbers.count)
-                watch.report_copy(own, check, step.tape.pin(target), is_after_end)
+        own = TorchStep(reads_at_once=True)
+        if site is not None and step.tape and (check := own.check(target, site, Phase.UPDATE)):
+            self._has_told_of_write = True
+            is_after_end = not (step.count or step.updated_at or step.has_backward)
+            is_after_end &= bool(watch.numbers.count)
+            watch.report_write(own, check, step.tape.pin(target), is_after_end)
 
     def check_gradients(self, step: TorchStep, update: Update) -> None:
         watch, model = self._watch, self._model

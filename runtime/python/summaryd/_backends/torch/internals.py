@@ -57,6 +57,7 @@ WHOLE_CALLS: tuple[tuple[Any, str], ...] = (
     (eager_transforms, _GRAD),
     (eager_transforms, "_jvp_with_argnums"),
     (apis, "vmap_impl"),
+    (nn.utils.stateless, "_functional_call"),
     (torch.jit.ScriptFunction, "__call__"),
 )
 UNRECORDED_CALLS = ((eager_transforms, "_vjp_with_argnums"), (torch.optim.Optimizer, "zero_grad"))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from summaryd import _native
 from summaryd._backends.torch import functions, internals, recorder, tensors
+from summaryd._backends.torch import tape as taping
 from summaryd._backends.torch.step import TorchStep
 from summaryd._backends.torch.tape import Entry, Grade
 from summaryd._process.guard import guarded
@@ -36,8 +37,6 @@ class Leads:
         self.recorder = recorder.thread.recorder
         self._sees_calls = False  # The last step called the model as a module.
         self._calls: list[int] = []
-        # The model's mode at its last call, and at its last call that had a backward pass.
-        self._is_in_training_mode = self._trains_in_training_mode = True
         self._looks_left = _MAX_LOOKS_AHEAD
         self.begin(watch.step)
         self.recorder.start()
@@ -77,7 +76,6 @@ class Leads:
     def note_call(self, module: nn.Module, entry: Entry | None) -> None:
         """For an outermost call of the model with gradients."""
         self.follow_this_thread()
-        self._is_in_training_mode = module.training
         self._drop_old_roots()
         order = _native.next_order() if entry is None else entry.order
         # The parts of a model may be called one by one, so only the first begins a micro-batch.
@@ -131,7 +129,6 @@ class Leads:
             self._end_backward()
 
     def _end_backward(self) -> None:
-        self._trains_in_training_mode = self._is_in_training_mode
         self.has_backward, self._backward_at = True, _native.next_order()
         if not self._checker.has_optimizer:  # Whatever comes next may write to the weights.
             self._watch.examine_now()
@@ -195,17 +192,22 @@ class Leads:
 
     @guarded(FINDING)
     def look_ahead(self, loss: Entry) -> None:
-        if self._is_own() and self._looks_left:
+        if self._looks_left and self._is_loss(loss):
             self._looks_left -= 1
             origin = self._watch.origin_of(loss)
             self.foreseen = None if origin is None else (loss, origin)
 
+    def _is_loss(self, pin: Entry) -> bool:
+        """A metric may have a gradient too. A loss comes from where earlier losses came from."""
+        places, makers = self.recorder.loss_places, taping.parents_of(pin)
+        is_usual = any(taping.place_of(x) in places for x in makers)
+        is_current = self._is_own() and pin.order > max(self._calls[-1:], default=0)
+        return is_current and (is_usual if places else self._checker.has_optimizer)
+
     def take_unused_loss(self) -> Tensor | None:
         """The loss of a job that has ended before its backward pass, if that may be bad."""
         last, self.recorder.last_loss = self.recorder.last_loss, None
-        if last is None or not self._is_own() or last[0].order < max(self._calls[-1:], default=0):
-            return None
-        if self._trains_in_training_mode and not self._is_in_training_mode:  # It is a metric.
+        if last is None or not self._is_loss(last[0]):
             return None
         self.roots.append(last[0])
         return last[1]

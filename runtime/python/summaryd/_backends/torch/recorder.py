@@ -125,8 +125,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
         # Since the last cut: the last call that raised, and what NumPy or other ranks were given.
         self.failed: Entry | None = None
         self.escaped: collections.deque[Entry] = collections.deque(maxlen=_MAX_ESCAPED)
-        self._harmless: set[Any] = set()  # The places at which earlier steps have done that too.
+        self._harmless: set[int] = set()  # The places at which earlier steps have done that too.
         self.unclaimed: collections.deque[Entry | None] = collections.deque(maxlen=_MAX_ESCAPED)
+        self.loss_places: set[int] = set()  # Of the entries that backward passes have begun from.
         # The last number with a gradient that may be bad, if no backward pass has followed.
         self.last_loss: tuple[Entry, Tensor] | None = None
         _recorders.add(self)
@@ -192,11 +193,24 @@ class Recorder(torch.overrides.TorchFunctionMode):
         is_shared = any(x.awaits_backward() for x in self.followers if x is not follower)
         last, self.cut_at = self.cut_at, _native.next_order()
         self.tape.cut(last if is_shared else self.cut_at, spares_bad=True)
+        self._thin_out_bad(last)
         self.failed = self.last_loss = None
-        self._harmless.update(tuple(entry.frames[:3]) for entry in self.escaped)
+        self._harmless.update(taping.place_of(entry) for entry in self.escaped)
         self.escaped.clear()
         self.unclaimed.clear()
         self.stand_ins.begin()
+
+    def _thin_out_bad(self, last_cut: int) -> None:
+        """A harmless bad value may be made or passed on at every step, and hold that step's batch.
+
+        So each line keeps only its oldest, and no chain of entries reaches over two steps.
+        """
+        bad = [result for result in self.tape.results() if result.grade == Grade.BAD]
+        old = {taping.place_of(one.entry) for one in bad if one.entry.order < last_cut}
+        for result in (one for one in bad if one.entry.order > last_cut):
+            is_repeat = taping.place_of(result.entry) in old
+            if is_repeat or taping.needed_by([result.entry])[0].order < last_cut:
+                self.tape.forget(result.tensor())
 
     def forget(self, gap: str = "") -> None:
         self.cut(None)
@@ -214,6 +228,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
             self.leave_update()
         tape = self.tape
         if not tape.is_listening or tape.is_in_function or _native.is_replaying():
+            return None
+        if internals.is_jit_tracing():
             return None
         if (
             tape.enters_modules
@@ -384,7 +400,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 known = self.stand_ins.known(tensor)
                 if known is not None and (about.is_collective or tensors.bad_stats(tensor)):
                     entry = tape.add(self, None, (known,), None)
-                    if about.is_collective or tuple(entry.frames[:3]) not in self._harmless:
+                    if about.is_collective or taping.place_of(entry) not in self._harmless:
                         self.escaped.append(entry)
                 if about.is_collective:
                     self.stand_ins.note_exchanged(tensor)
@@ -393,6 +409,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
         call = function, args, kwargs
         if about.is_backward:  # A hook may update, and so end the step, before it returns.
             entry, self.last_loss = tape.add(self, *call), None
+            if taping.place_of(entry) not in self.loss_places:
+                self.loss_places.update(map(taping.place_of, taping.needed_by([entry])))
             for follower in self.followers:
                 follower.before_backward(entry)
             finish = functools.partial(self._finish_backward, entry, call)

@@ -95,12 +95,23 @@ class ReplayFinder(Finder):
         recount = LayerRecount(self._layers, step) if model.devices else None
         run = Rerun(self._watch.sites, model, step, leads, recount)
         origin = run.find_origin(roots, others, question)
+        if origin is not None and not origin.place.op:
+            origin = self._earlier_write(step, run.jobs_storage(origin), question) or origin
         gap = run.gap or recorded.stand_ins.gap
         if origin is None and (gap or step.updated_at or not leads.has_backward):
             raise NotSeen(gap or _NOT_RECORDED)
         if origin is not None and recount is not None:
             recount.replace_layer_checks()
         return origin
+
+    def _earlier_write(self, step: TorchStep, storage: int, question: Question) -> Origin | None:
+        """A tensor that needs a gradient is given to the tape, even if the step has written it."""
+        own = self._leads.recorder
+        if (write := own.stand_ins.last_write_to(storage)) is None:
+            return None
+        pin = own.tape.add(own, None, (write,), None)
+        origin = self._follow(step, [pin], question._replace(subject=pin, crashed=False))
+        return origin if origin is not None and origin.place.op else None
 
     def _pins_of_gradients(self, question: Question) -> Iterator[Entry]:
         """The job may have computed a gradient itself, or changed one after the backward pass."""

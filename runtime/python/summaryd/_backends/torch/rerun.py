@@ -52,7 +52,7 @@ class _WholeStep(torch.overrides.TorchFunctionMode):
         args, kwargs = self._run.with_stand_ins((args, kwargs or {}))
         if not functions.describe(func).is_backward:
             return func(*args, **kwargs)
-        if origin := self._run.differentiate(args, kwargs):
+        if origin := self._run.differentiate(args, kwargs, is_inner=True):
             raise _Left(origin)
         return None
 
@@ -177,7 +177,10 @@ class Rerun(Isolated):
             if reason := self._playback.unknown.get(origin.storage):
                 self.gap = reason
                 return None
-            is_received = self._jobs_storage(origin) in self._leads.recorder.stand_ins.exchanged
+            held = (x.grad for _, x in self._model.all_weights() if x.is_leaf)
+            if self.jobs_storage(origin) in (tensors.storage_of(x) for x in held if x is not None):
+                return None  # A gradient does not come in. The replay has not met its origin.
+            is_received = self.jobs_storage(origin) in self._leads.recorder.stand_ins.exchanged
             if self._escaped is not None and (is_received or self._is_back_from_numpy(origin)):
                 return self._escaped
             if is_received:
@@ -191,7 +194,7 @@ class Rerun(Isolated):
         is_later = origin.storage not in self._came_earlier
         return is_later and arrivals.is_data(origin) and not arrivals.is_loaded(origin)
 
-    def _jobs_storage(self, origin: Origin) -> int:
+    def jobs_storage(self, origin: Origin) -> int:
         jobs_own = self.copier.cloned.get(origin.storage)
         return origin.storage if jobs_own is None else tensors.storage_of(jobs_own)
 
@@ -277,12 +280,13 @@ class Rerun(Isolated):
                     self._arrivals.note_data(origin)  # It has turned an array into a tensor.
         return output, None
 
-    def differentiate(self, args: Any, kwargs: Any) -> Origin | None:
+    def differentiate(self, args: Any, kwargs: Any, is_inner: bool = False) -> Origin | None:
         """Takes the arguments of `backward`. Returns the origin of a bad loss or gradient."""
         with self._tracing(False):
             given = args[0] if args else kwargs["tensors"]
             losses = [loss for loss in tensors.tensors_in(given) if loss.requires_grad]
-            if (origin := self._origin_of(given)) or not (losses and self._counts_gradients):
+            is_needed = self._counts_gradients or is_inner  # The job's code may read its results.
+            if (origin := self._origin_of(given)) or not (losses and is_needed):
                 return origin
             nodes = internals.nodes_of(losses)
             leaves = [x for x in internals.leaves_of(losses) if self._is_own(x)]
@@ -296,11 +300,9 @@ class Rerun(Isolated):
             self._traced(torch.autograd.backward, losses, seeds, *options, inputs=inputs)
             # The gradient of an input, or of a teacher, may be bad and do no harm.
             weights = [self._playback.stand_in_of(x) for _, x in self._model.all_weights()]
-            reached = [x for x in weights if x is not None and x.grad is not None] or leaves
-            origin = likeliest(self._origin_of(leaf.grad) for leaf in reached)
-            for leaf in (*leaves, *reached):
-                leaf.grad = None
-            return origin
+            reached = [x for x in weights if x is not None and x.grad is not None]
+            counted = (reached or leaves) if self._counts_gradients else []
+            return likeliest(self._origin_of(leaf.grad) for leaf in counted)
 
     def _origin_of(self, values: Any) -> Origin | None:
         current = map(self.current, tensors.tensors_in(values))

@@ -84,6 +84,9 @@ class StandIns:
         if result and tensors.is_strided(tensor) and not internals.has_history(tensor):
             self._writes[tensor.untyped_storage()] = result, Layout.of(tensor), tensor.dtype
 
+    def last_write_to(self, storage: int) -> Result | None:
+        return next((self._writes[x][0] for x in self._writes if x.data_ptr() == storage), None)
+
     def known(self, tensor: Tensor) -> _Known:
         """None if no entry has made the tensor or has written to it."""
         tape, base = self._tape, base_of(tensor)
@@ -158,7 +161,7 @@ class StandIns:
         is_copied = tensor.numel() <= (SMALL if copies else tensor.is_cpu)
         if is_copied and not needs_gradient and tensors.is_strided(tensor):
             held = tensor.clone()
-        kept = keeping.keep(held, self._shelf_now())
+        kept = keeping.keep(held, self.shelf if copies else self._shelf_now())
         version = None if (alive := kept.get()) is None else version_of(alive)
         return Given(
             kept, version, needs_gradient, has_history, is_data, field, False, weakref.ref(tensor)

@@ -96,6 +96,7 @@ class TorchStep(Step):
     def let_go(self) -> None:
         super().let_go()
         self.roots.clear()
+        self.gradients = _native.SeenGradients()
         self.old_buffers, self.updates_run, self.taken_gradients = None, {}, []
 
     def return_gradients(self) -> None:

@@ -137,6 +137,11 @@ def parents_of(entry: Entry) -> list[Entry]:
     return [one.entry for one in stand_ins_of(entry) if not isinstance(one, Given)]
 
 
+def place_of(entry: Entry) -> int:
+    """The same number for all calls from one place in the program."""
+    return hash(tuple((id(code), offset) for code, offset in entry.frames))
+
+
 def needed_by(roots: Iterable[Entry]) -> list[Entry]:
     """With the roots themselves, in the order of their calls."""
     unvisited = list(roots)

@@ -1,4 +1,4 @@
-"""Records a function that writes in place. Its entry is made afterwards, if a replay may need it."""
+"""Records a function that writes in place. It gets an entry if a replay may need one."""
 
 from __future__ import annotations
 
