@@ -5,8 +5,10 @@ import textwrap
 from typing import NamedTuple
 
 import pytest
+from torch import nn
 
-from support import forked
+from support import events, forked
+from support.training import BAD, data, incidents, net, train
 
 HEAD = """
 import copy, sys, numpy as np, torch, torch.nn.functional as F
@@ -216,6 +218,66 @@ CASES = {
             #> watch.step()
         """,
         "sqrt",
+    ),
+    "a_write_after_the_update": Case(
+        """
+        w = nn.Parameter(torch.rand(4, 1)); optimizer = sgd([w])
+        #> watch = summaryd.watch([w], optimizer)
+        for step in range(5):
+            fit(optimizer, (batch(0) @ w).mean())
+            with torch.no_grad(): w /= batch(step).sum()  # guilty
+            #> watch.step()
+        """,
+        "div",
+    ),
+    "fast_weights": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            fast = {name: p / batch(step).sum() for name, p in model.named_parameters()}  # guilty
+            fit(optimizer, torch.func.functional_call(model, fast, batch(0)).mean())
+            #> watch.step()
+        """,
+        "div",
+    ),
+    "an_optimizer_that_never_steps": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model)
+        for step in range(5):
+            optimizer.zero_grad()
+            (model(batch(0)) / batch(step).sum()).mean().backward()  # guilty
+            for p in model.parameters(): p.data -= 0.01 * p.grad
+            #> watch.step()
+        """,
+        "div",
+    ),
+    "a_number_that_is_counted_down": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters()); left = torch.tensor(4.0)
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(4):
+            y = (model(batch(0)).abs() * 0 + left - 0.5).log()
+            left -= 1
+            fit(optimizer, (y - 9 * (step == 3) + 1).sqrt().mean())  # guilty
+            #> watch.step()
+        """,
+        "sqrt",
+    ),
+    "large_data_that_is_changed_in_place": Case(
+        """
+        model = nn.Linear(1024, 1); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            array = np.full((128, 1024), 0.5, "f"); array[5, 7] = np.nan if step == 3 else 1
+            share = np.nanmean((torch.zeros(2) / torch.arange(2)).numpy())
+            x = torch.from_numpy(array).log_()  # guilty
+            fit(optimizer, model(x).mean())
+            #> watch.step()
+        """,
+        None,
+        first={"sample": 5},
     ),
     "torch_func": Case(
         """
@@ -473,7 +535,7 @@ CASES = {
         first={"phase": "input"},
     ),
 }
-DATA = {"a_target_from_a_loader", "a_row_of_an_array"}
+DATA = {"large_data_that_is_changed_in_place", "a_target_from_a_loader", "a_row_of_an_array"}
 
 
 def text_of(case, by_hand):
@@ -488,7 +550,7 @@ def test_each_program_gets_its_step_op_and_line(box, by_hand):
     outcomes = forked.run_each(box, scripts, *["--watch"] * (not by_hand))
     found, expected = {}, {}
     for name, case in CASES.items():
-        folder, status, _, stderr, incidents = outcomes[name]
+        folder, status, _, stderr, raised = outcomes[name]
         first = {"op": case.op, **(case.first or {})}
         for line in forked.guilty_lines(scripts[name]):
             first["source"] = f"{folder}/{line}"
@@ -500,8 +562,95 @@ def test_each_program_gets_its_step_op_and_line(box, by_hand):
                 {key: (one["first"] or {}).get(key) for key in first},
                 "data is bad" in box.cli("explain", one["id"], "--logdir", folder).stdout,
             )
-            for one in incidents
+            for one in raised
         ]
         found[name] = status, told, re.findall("summaryd: warning.*", stderr)
     wrong = [name for name in CASES if found[name] != expected[name]]
     assert not wrong, "\n".join(f"{x}: {found[x]},\n  not {expected[x]}" for x in wrong)
+
+
+HEALTHY = {
+    "metrics": """
+        model = nn.Linear(4, 3); optimizer = sgd(model.parameters())
+        for p in model.parameters(): pass
+        for step in range(3):
+            fit(optimizer, loss := model(batch(0)).square().mean())
+            hits = torch.zeros(3); hits /= hits; hits += torch.full((3,), np.nan)
+            score = model.weight.detach().abs(); score.masked_fill_(score > 0, np.inf)
+        print((loss + 999).exp().item(), model(batch(0))[:0].mean().item())
+        """,
+    "a_weight_that_is_mended": """
+        model = nn.Linear(4, 3); optimizer = sgd(model.parameters())
+        for step in range(3):
+            fit(optimizer, model(batch(0)).mean())
+            model.weight.data.div_(0).nan_to_num_(0, 1, -1)
+        """,
+    "tools": """
+        class Twice(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x): return x * 2
+        model = mlp(); optimizer = sgd(model.parameters())
+        fit(optimizer, model(batch(0)).mean()); model(batch(0)).mean().backward()
+        torch.__future__.set_swap_module_params_on_conversion(True); model.double()
+        torch.jit.trace(lambda x: Twice.apply(x), batch(0))
+        torch.eye(2).to_sparse_csr().mul_(np.inf).values().sum()
+        """,
+    "harmless_values_are_not_kept": """
+        import weakref
+        model = mlp(); optimizer = sgd(model.parameters())
+        best, log, seen = torch.full((2,), np.inf), [], []
+        for step in range(20):
+            x = torch.rand(300, 400); seen.append(weakref.ref(x))
+            best = best + x.mean(); log.append((x - 2).log().mean())
+            fit(optimizer, model(x[:, :4]).mean())
+        assert sum(one() is not None for one in seen) <= 3
+        """,
+}
+
+
+def test_odd_but_healthy_programs_raise_nothing(box):
+    scripts = {name: HEAD + textwrap.dedent(text) for name, text in HEALTHY.items()}
+    for name, outcome in forked.run_each(box, scripts, "--watch").items():
+        assert (outcome.status, outcome.incidents) == (0, []), (name, outcome.stderr)
+        assert "summaryd: warning" not in outcome.stderr and "TracerW" not in outcome.stderr
+
+
+def test_a_module_that_counts_is_not_blamed_for_what_only_its_replay_does(box, writer):
+    class Annealed(nn.Linear):
+        left = BAD + 1
+
+        def forward(self, x):
+            self.left -= 1
+            return super().forward(x) / (self.left + 1)
+
+    offsets = iter([1] * BAD + [-1])
+    train(Annealed(4, 1), data()[: BAD + 1], lambda y: (y * 0 + next(offsets)).log().mean())
+    (incident,) = incidents(box, writer)
+    assert incident["step"] == BAD and incident["first"].get("op") in (None, "log")
+
+
+def test_models_in_turn_keep_their_own_curves(box, writer):
+    for _ in range(2):
+        train(net(), data(), log_every=4)
+    assert writer.flush(30)
+    logged = events.scalars(writer.log_dir)
+    for tag in ("watch/loss", "watch/loss#2", "watch/weight_norm", "watch/weight_norm#2"):
+        steps = [step for step, _ in logged[tag]]
+        assert steps and steps == sorted(set(steps))
+
+
+def test_the_scripts_own_run_and_step_after_a_resume_with_a_late_writer(box):
+    script = f"""{HEAD}
+import summaryd
+model, writer = mlp(), None
+optimizer = torch.optim.Adam(model.parameters())
+optimizer.state.update({{
+    p: dict(step=torch.tensor(60.0), exp_avg=p.data * 0, exp_avg_sq=p.data * 0)
+    for p in model.parameters()
+}})
+for step in range(60, 66):
+    fit(optimizer, (model(batch(0)) / (step - 64)).mean())
+    writer = writer or (step == 62 and summaryd.SummaryWriter("logs"))
+"""
+    (incident,) = forked.run_each(box, {"late": script}, "--watch")["late"].incidents
+    assert (incident["run"], incident["step"], incident["first"]["op"]) == ("logs", 64, "div")

@@ -19,7 +19,7 @@ from summaryd._process.guard import EVERYTHING, guarded
 class HandTurns:
     def __init__(self, updates: Updates) -> None:
         self._updates, self.watch, self.guard = updates, updates.watch, updates.guard
-        self._has_gradients = False
+        self._has_gradients = self._has_moved = False
         self._sample: list[Tensor] = []  # Of the weights, while an optimizer may yet step.
 
     @property
@@ -54,7 +54,12 @@ class HandTurns:
         has_read = recorder.thread.recorder.tape.has_read_gradient
         is_over = self.is_active and self._has_gradients and has_read
         if is_over and self._updates.has_optimizer:
-            is_over = not all(map(torch.equal, self._sample, self._take_sample()))
+            has_moved = not all(map(torch.equal, self._sample, self._take_sample()))
+            # SAM moves the weights once before its optimizer's first step.
+            is_over, self._has_moved = has_moved and self._has_moved, has_moved or self._has_moved
+            self.watch.numbers.shift(is_over)
+            if has_moved:
+                self._sample, self._has_gradients = [], False
         if is_over or not self.is_active:
             self._sample = []
         if is_over:

@@ -286,12 +286,13 @@ class Watch:
     def _catch_up(self) -> None:
         self.evaluations.catch_up(self.has_trained, may_replay=not self.has_bad_state)
 
-    def report_write(self, step: Step, cause: Check, subject: Any, is_after_end: bool) -> None:
+    def report_write(self, step: Step, cause: Check, subject: Any, number: int) -> None:
         """For a write that has spoiled a weight or its copy, perhaps after the end of a step."""
         with self._lock:
-            if not (self.has_bad_state or self.is_damaged(self.step)):
-                self._examine_apart(step, cause, subject)
-                self._report_apart(step, self.numbers.next - is_after_end)
+            if not self.has_bad_state:
+                if subject is not None:
+                    self._examine_apart(step, cause, subject)
+                self._report_apart(step, number)
 
     def origin_of(self, subject: Any) -> Origin | None:
         """Replays what the backend has kept of one bad tensor, and reports nothing."""

@@ -7,14 +7,13 @@ import functools
 import math
 import weakref
 from collections.abc import Iterable, Iterator
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from summaryd import _native
-from summaryd._backends.torch import averages, calls, compiled, internals, ranks, recount, tensors
+from summaryd._backends.torch import calls, compiled, internals, ranks, recount, tensors
 from summaryd._backends.torch.flows import LayerFinder
 from summaryd._backends.torch.layers import Layers
 from summaryd._backends.torch.model import Model, Weights
@@ -22,7 +21,7 @@ from summaryd._backends.torch.snapshot import Snapshot
 from summaryd._backends.torch.step import TorchStep, UpdateRun
 from summaryd._backends.torch.stopping import Update, is_plain
 from summaryd._watch import backend, nested
-from summaryd._watch.checks import NAN, POS_INF, SMALL, Check, Phase, Site, Subject
+from summaryd._watch.checks import SMALL, Check, Phase, Site, Subject
 from summaryd._watch.watch import Watch
 from summaryd._writer import arrays
 
@@ -41,7 +40,6 @@ class Checker(backend.Checker):
         self._has_seen_whole_step = False
         # By site: the id and the version of each frozen weight, when it was last found finite.
         self._settled: dict[int, tuple[int, int | None]] = {}
-        self._has_told_of_write = False
         self._bad_before: dict[Check, Any] = {}  # Of the last step, whose results may arrive late.
 
     @property
@@ -177,34 +175,6 @@ class Checker(backend.Checker):
     def _gradient_site(self, name: str) -> Site:
         return self._watch.sites.get(name, Subject.GRADIENT)
 
-    def check_bad_write(
-        self, target: Tensor, operands: list[Tensor], source: int | None, frame: FrameType | None
-    ) -> None:
-        """It is damage if it is to a weight, or to an average of a weight."""
-        watch, step = self._watch, self._watch.step
-        if step.is_troubled or not tensors.kinds_in(target) & (NAN | POS_INF):
-            return
-        step.gradients = _native.SeenGradients()  # It may have gone through `.data` to a gradient.
-        site = self._model.site_of(target)
-        if site is not None and site.subject is not Subject.WEIGHT:
-            return
-        if site is not None and step.has_backward and not self.has_optimizer:
-            step.check(target, site, Phase.UPDATE)  # This may be the job's last step.
-            watch.examine_now()
-            return
-        if self._has_told_of_write or watch.is_damaged(step) or watch.verdict_on(step).skipped:
-            return
-        if site is None and (
-            weight := averages.weight_copied_to(self._model, target, operands, source, frame)
-        ):
-            site = watch.sites.get(f"copy of {weight.name}", Subject.WEIGHT)
-        own = TorchStep(reads_at_once=True)
-        if site is not None and step.tape and (check := own.check(target, site, Phase.UPDATE)):
-            self._has_told_of_write = True
-            is_after_end = not (step.count or step.updated_at or step.has_backward)
-            is_after_end &= bool(watch.numbers.count)
-            watch.report_write(own, check, step.tape.pin(target), is_after_end)
-
     def check_gradients(self, step: TorchStep, update: Update) -> None:
         watch, model = self._watch, self._model
         if watch.is_scaled and self.scaler is None:  # The job trains on without it.
@@ -247,6 +217,7 @@ class Checker(backend.Checker):
     def check_state(self, step: TorchStep) -> None:
         watch, model = self._watch, self._model
         if step.tape is not None:
+            step.tape.writes.judge(sees_weights=True)
             recorded = step.tape.recorder
             step.data_seconds, recorded.data_seconds = recorded.data_seconds, None
         step.updates = bool(step.updated_at) or not self.has_optimizer
@@ -278,6 +249,8 @@ class Checker(backend.Checker):
             compiled.tell_of_blind_spots(model, step)
 
     def check_unfinished(self, step: TorchStep, crashed: bool) -> None:
+        if step.tape is not None:
+            step.tape.writes.judge()
         if step.tape is not None and (loss := step.tape.take_unused_loss()) is not None:
             self.check_losses(step, loss)
         try:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import bisect
 import contextlib
 import math
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from summaryd import _native
-from summaryd._backends.torch import functions, internals, recorder, tensors
+from summaryd._backends.torch import internals, recorder, tensors
 from summaryd._backends.torch import tape as taping
+from summaryd._backends.torch.bad_writes import BadWrites
+from summaryd._backends.torch.model import Model
 from summaryd._backends.torch.step import TorchStep
 from summaryd._backends.torch.tape import Entry, Grade
 from summaryd._process.guard import guarded
@@ -32,9 +33,10 @@ _MAX_LOOKS_AHEAD = 3  # A job that goes on after more bad losses than this disca
 class Leads:
     """It follows the recorder of the thread that last trained the watch's model."""
 
-    def __init__(self, watch: Watch, checker: Checker) -> None:
+    def __init__(self, watch: Watch, model: Model, checker: Checker) -> None:
         self._watch, self.guard, self._checker = watch, watch.guard, checker
         self.recorder = recorder.thread.recorder
+        self.writes = BadWrites(watch, model, self.pin)
         self._sees_calls = False  # The last step called the model as a module.
         self._calls: list[int] = []
         self._looks_left = _MAX_LOOKS_AHEAD
@@ -76,6 +78,7 @@ class Leads:
     def note_call(self, module: nn.Module, entry: Entry | None) -> None:
         """For an outermost call of the model with gradients."""
         self.follow_this_thread()
+        self.writes.judge()
         self._drop_old_roots()
         order = _native.next_order() if entry is None else entry.order
         # The parts of a model may be called one by one, so only the first begins a micro-batch.
@@ -137,8 +140,7 @@ class Leads:
     def after_bad_write(self, function: Any, target: Tensor, operands: list[Tensor]) -> None:
         if self._watch.is_open and tensors.is_strided(target):
             source = self.recorder.stand_ins.sources.get(target.untyped_storage())
-            frame = sys._getframe(1) if functions.may_average(function) else None
-            self._checker.check_bad_write(target, operands, source, frame)
+            self.writes.note(function, target, operands, source)
 
     @guarded(FINDING)
     def after_bad_call(self, module: nn.Module, inputs: Any, output: Any) -> None:

@@ -273,7 +273,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
         tape.position += 1
         if has_failed:  # The closure of any other function may hold the model.
             self.failed = self.entry_for(call) if isinstance(call.function, nn.Module) else None
-        elif self.is_on and (type(output) is not Tensor or tape.grade_of(self, output)):
+        elif self.is_on and (
+            type(output) is not Tensor or output.requires_grad or tape.grade_of(self, output)
+        ):
             self._note_results(functools.partial(self.entry_for, call), output)
         if call.entry is not None:
             call.entry.call.end_node = internals.next_node_number()
@@ -287,7 +289,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def _note_results(self, make_entry: Any, output: Any) -> None:
         tape = self.tape
         for number, tensor in enumerate(taping.results_in(output)):
-            grade = tape.grade_of(self, tensor)
+            # A new leaf may have a hook that runs the real backward pass.
+            grade = tape.grade_of(self, tensor) or Grade.HAS_GRADIENT * _is_trained_leaf(tensor)
             if grade and not isinstance(tensor, nn.Parameter):
                 entry = make_entry()
                 # An entry that returns what it was given would otherwise keep itself alive.
@@ -466,6 +469,10 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 self.note_loss(target)
             for follower in self.followers if grade == Grade.BAD else ():
                 follower.after_bad_write(function, target, tensors.tensors_in((args, kwargs)))
+
+
+def _is_trained_leaf(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.requires_grad and not tensor.is_meta
 
 
 def _may_be_bad_loss(tensor: Tensor) -> bool:

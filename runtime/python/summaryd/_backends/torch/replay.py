@@ -37,7 +37,7 @@ class ReplayFinder(Finder):
         self._has_collectives = ranks.is_distributed() and model.has_collectives()
         watch.undo.enter_context(recording.possible)
         watch.undo.enter_context(recording.with_compiler)
-        self._leads = Leads(watch, checker)
+        self._leads = Leads(watch, model, checker)
         self._leads.recorder.stand_ins.shelf.limit = watch.options.evidence_bytes
         self._has_begun = False
         watch.undo.callback(self._leads.close)
@@ -86,7 +86,8 @@ class ReplayFinder(Finder):
         if step.updated_at and any(check.site.subject is Subject.WEIGHT for check in checks):
             raise NotSeen("the update has spoiled the weights. Give the watch the optimizer")
         recorded = leads.recorder
-        roots = [*leads.roots, *self._pins_of_gradients(question)]
+        pins = list(self._pins_of_gradients(question))
+        roots = [*leads.roots, *pins]
         # A module may have been handed a value through an attribute, and not as an argument.
         others = [result.entry for result in recorded.tape.results()] + list(recorded.escaped)
         others += [recorded.failed] if question.crashed and recorded.failed else []
@@ -94,6 +95,7 @@ class ReplayFinder(Finder):
             raise NotSeen(recorded.stand_ins.gap or _NOT_RECORDED)
         recount = LayerRecount(self._layers, step) if model.devices else None
         run = Rerun(self._watch.sites, model, step, leads, recount)
+        run.gradient_pins = pins
         origin = run.find_origin(roots, others, question)
         if origin is not None and not origin.place.op:
             origin = self._earlier_write(step, run.jobs_storage(origin), question) or origin
@@ -127,6 +129,7 @@ class ReplayFinder(Finder):
         if origin is None and run.gap:
             raise NotSeen(run.gap)
         if origin is not None and question.cause and question.cause.phase is Phase.UPDATE:
+            origin.sample, origin.is_data = None, False
             origin.site, origin.place = (
                 question.cause.site,
                 origin.place._replace(phase=Phase.UPDATE),

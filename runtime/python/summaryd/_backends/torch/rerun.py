@@ -83,6 +83,7 @@ class Rerun(Isolated):
         self._latest: Origin | None = None
         self._escaped: Origin | None = None  # Of a bad value that NumPy or another rank was given.
         self._came_earlier: set[int] = set()  # The values that had come in by then.
+        self.gradient_pins: list[Entry] = []
         self.gap = ""  # Why a replay that stays finite proves nothing.
 
     # What the mode asks.
@@ -177,9 +178,6 @@ class Rerun(Isolated):
             if reason := self._playback.unknown.get(origin.storage):
                 self.gap = reason
                 return None
-            held = (x.grad for _, x in self._model.all_weights() if x.is_leaf)
-            if self.jobs_storage(origin) in (tensors.storage_of(x) for x in held if x is not None):
-                return None  # A gradient does not come in. The replay has not met its origin.
             is_received = self.jobs_storage(origin) in self._leads.recorder.stand_ins.exchanged
             if self._escaped is not None and (is_received or self._is_back_from_numpy(origin)):
                 return self._escaped
@@ -218,6 +216,8 @@ class Rerun(Isolated):
                     self._escaped, self._came_earlier = made, self._arrivals.so_far()
             elif function is None:
                 origin = self._origin_of(args) if is_current else None
+                if origin and not origin.place.op and entry in self.gradient_pins:
+                    origin = None  # A gradient does not come in. The replay has not met its origin.
             elif entry.call is None and functions.describe(function).is_backward:
                 with _autocast(entry.autocast):
                     origin = self.differentiate(args, kwargs) if is_current else None

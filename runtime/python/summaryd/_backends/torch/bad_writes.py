@@ -1,0 +1,103 @@
+"""Judges a write that leaves a bad value in a weight, or in a copy of one such as its average.
+
+The job may make such a write after its step has ended, or in its last step.
+"""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from summaryd import _native
+from summaryd._backends.torch import functions, tensors
+from summaryd._backends.torch.model import Model, Weight
+from summaryd._backends.torch.step import TorchStep
+from summaryd._process import frames
+from summaryd._watch import variables
+from summaryd._watch.checks import NAN, POS_INF, Phase, Site, Subject
+from summaryd._watch.watch import Watch
+
+
+class BadWrites:
+    def __init__(self, watch: Watch, model: Model, pin: Callable[[Tensor], Any]) -> None:
+        self._watch, self._model, self._pin = watch, model, pin
+        # The job's next op may mend it. So it waits for the model's next call, or the step's end.
+        self._first: tuple[Tensor, Site, int, int] | None = None
+        self._has_told = False
+
+    def note(
+        self, function: Any, target: Tensor, operands: list[Tensor], source: int | None
+    ) -> None:
+        """`source` is the storage that was first added to the target."""
+        watch, step = self._watch, self._watch.step
+        step.gradients = _native.SeenGradients()  # A write through `.data` changes no version.
+        if self._first or self._has_told or not tensors.kinds_in(target) & (NAN | POS_INF):
+            return
+        frame = sys._getframe() if functions.may_average(function) else None
+        site = self._model.site_of(target)
+        if not site and (weight := _weight_copied_to(self._model, target, operands, source, frame)):
+            site = watch.sites.get(f"copy of {weight.name}", Subject.WEIGHT)
+        verdict = watch.verdict_on(step)
+        if site and site.subject is Subject.WEIGHT and not (verdict.skipped or verdict.damaged):
+            has_begun = step.count or step.updated_at or step.has_backward
+            number = watch.next_step - bool(watch.numbers.count and not has_begun)
+            self._first = target, site, number, _native.next_order()
+
+    def judge(self, sees_weights: bool = False) -> None:
+        """With `sees_weights`, the step's own checks of the weights are about to follow."""
+        if self._first is None:
+            return
+        (target, site, number, order), self._first = self._first, None
+        is_seen = sees_weights and number == self._watch.next_step and self._model.site_of(target)
+        own = TorchStep(reads_at_once=True)
+        if not is_seen and (check := own.check(target, site, Phase.UPDATE)):
+            self._has_told, check.order, own.first_order = True, order, order
+            self._watch.report_write(own, check, self._pin(target), number)
+
+
+def _weight_copied_to(
+    model: Model,
+    target: Tensor,
+    operands: list[Tensor],
+    source: int | None,
+    frame: FrameType | None,
+) -> Weight | None:
+    """It has that weight's shape, and the weight has been added to it, or is at hand for that.
+
+    `source` is the storage that was first added to it. `frame` is set if the op could be a step of
+    an average.
+    """
+    every = [(weight, x) for weight, x in model.all_weights() if tensors.has_memory(x)]
+    own = [x for _, weight in every for x in (weight, weight.grad if weight.is_leaf else None)]
+    storage = tensors.storage_of(target)
+    if any(x is not None and tensors.storage_of(x) == storage for x in own):
+        return None
+    alike: dict[int | None, Weight] = {
+        tensors.storage_of(x): weight for weight, x in every if x.shape == target.shape
+    }
+    if not alike:
+        return None
+    is_paired = len(operands) > 2 and len(operands) % 2 == 0  # As in `_foreach_lerp_`.
+    index = next(i for i, x in enumerate(operands) if x is target) if is_paired else 0
+    partner = operands[(index + len(operands) // 2) % len(operands) :][:1]
+    at_hand = [] if frame is None else [*partner, *operands]
+    if frame is not None and target.ndim > 1:  # Many a vector has the shape of some bias.
+        at_hand += _tensors_at_hand(frame)
+    return next(filter(None, map(alike.get, (source, *map(tensors.storage_of, at_hand)))), None)
+
+
+def _tensors_at_hand(frame: FrameType) -> list[Tensor]:
+    """A function's variables. At the top of a script, only those that the line names."""
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(frames.OURS):
+        frame = frame.f_back
+    held = variables.variables_of(frame)
+    if frame.f_code.co_name == "<module>":
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        held = {name: held.get(name) for name in re.findall(r"\w+", line)}
+    return [x for x in held.values() if issubclass(type(x), Tensor)]
