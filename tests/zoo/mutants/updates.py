@@ -2,10 +2,13 @@
 
 import functools
 import sys
+import traceback
 
 import _marks
 import torch
 from torch.optim import optimizer as torch_optimizer
+
+_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
 class Listener:
@@ -31,7 +34,8 @@ def listen(listener):
     def hook_for(tell):
         @torch.compiler.disable
         def hook(optimizer, args, kwargs):
-            tell(optimizer, [x for group in optimizer.param_groups for x in group["params"]])
+            if not _is_inside_another_step():
+                tell(optimizer, [x for group in optimizer.param_groups for x in group["params"]])
 
         return hook
 
@@ -54,6 +58,11 @@ def listen(listener):
         wrap(fastai.Optimizer, "step", lambda one: [x for xs in one.param_lists for x in xs])
     if keras := sys.modules.get("keras.src.optimizers.base_optimizer"):
         wrap(keras.BaseOptimizer, "apply", lambda one: [x.value for x in one._trainable_variables])
+
+
+def _is_inside_another_step():
+    """An optimizer such as Lookahead wraps another, and the two make one update."""
+    return sum(frame.f_code is _STEP for frame, _ in traceback.walk_stack(sys._getframe())) > 1
 
 
 def _is_replaying():
