@@ -633,9 +633,8 @@ def test_models_in_turn_keep_their_own_curves(box, writer):
     for _ in range(2):
         train(net(), data(), log_every=4)
     assert writer.flush(30)
-    logged = events.scalars(writer.log_dir)
     for tag in ("watch/loss", "watch/loss#2", "watch/weight_norm", "watch/weight_norm#2"):
-        steps = [step for step, _ in logged[tag]]
+        steps = events.steps(writer.log_dir, tag)
         assert steps and steps == sorted(set(steps))
 
 

@@ -46,8 +46,9 @@ class BadWrites:
         verdict = watch.verdict_on(step)
         if site and site.subject is Subject.WEIGHT and not (verdict.skipped or verdict.damaged):
             has_begun = step.count or step.updated_at or step.has_backward
-            number = watch.next_step - bool(watch.numbers.count and not has_begun)
-            self._first = target, site, number, _native.next_order()
+            is_late = bool(watch.numbers.count) and not has_begun  # It is of the step before.
+            order = step.first_order - 1 if is_late else _native.next_order()
+            self._first = target, site, watch.next_step - is_late, order
 
     def judge(self, sees_weights: bool = False) -> None:
         """With `sees_weights`, the step's own checks of the weights are about to follow."""

@@ -187,7 +187,9 @@ class Playback:
         if not isinstance(value, Tensor):
             return self.copier.copy(value)
         if given.is_target:
-            return isolation.cleaned(value)
+            made = isolation.cleaned(value)
+            self.copier.cloned[tensors.storage_of(made)] = value
+            return made
         if given.version != taping.version_of(value):
             raise Gone(_CHANGED)
         key = id(value), given.needs_gradient
