@@ -92,7 +92,7 @@ def test_a_rollout_is_no_update(box, writer, run):
     assert place_of(first_after(box, writer, run)) == ("simulate", "forward", "acos", "simulator")
 
 
-def test_the_stack_names_the_iteration_of_each_loop(box, writer):
+def test_the_message_and_the_stack_name_the_iteration_of_each_loop(box, writer):
     def epoch(params, rows):
         return jax.lax.scan(lambda params, x: descend(params, jnp.log(x)), params, rows)
 
@@ -103,6 +103,11 @@ def test_the_stack_names_the_iteration_of_each_loop(box, writer):
         ("<lambda>", "2"),
         ("epoch", "3"),
     ]
+    line = epoch.__code__.co_firstlineno
+    assert incidents(box, writer)[0]["message"].endswith(
+        f"the least -1, in iteration 3 of the scan at jax_causes_test.py:{line + 1}, "
+        f"in iteration 2 of the scan at jax_causes_test.py:{line + 5}"
+    )
 
 
 @pytest.mark.parametrize("convert", [np.array, jnp.array])

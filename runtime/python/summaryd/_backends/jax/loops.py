@@ -7,6 +7,7 @@ previous one's is taken apart.
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -31,7 +32,18 @@ class Iteration(NamedTuple):
     source: internals.Frame | None  # Of the loop.
 
     def __str__(self) -> str:
-        return f"iteration {self.number} of its {'scan' if self.kind == 'scan' else 'while_loop'}"
+        return f"iteration {self.number} of its {self._loop}"
+
+    def in_full(self) -> str:
+        """For a text that does not show the loop's frame."""
+        if self.source is None:
+            return f"iteration {self.number} of a {self._loop}"
+        where = f"{os.path.basename(self.source.path)}:{self.source.line}"
+        return f"iteration {self.number} of the {self._loop} at {where}"
+
+    @property
+    def _loop(self) -> str:
+        return "scan" if self.kind == "scan" else "while_loop"
 
 
 class Loops:

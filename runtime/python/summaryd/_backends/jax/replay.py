@@ -200,7 +200,7 @@ class _Replay:
             return origin, False
         origin.place = origin.place._replace(stack=_stack_at(birth))
         if origin.facts is not None:
-            origin.facts.text += "".join(f", in {x}" for x in reversed(birth.iterations))
+            origin.facts.text += "".join(f", in {x.in_full()}" for x in reversed(birth.iterations))
         if not origin.place.op:
             return origin, False
         subjects = {site.subject for site in suspects.values()}
