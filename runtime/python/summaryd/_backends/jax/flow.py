@@ -22,7 +22,7 @@ def _words(text: str) -> frozenset[str]:
 
 
 # Each result has the values of the operand at its index, perhaps in another type or place.
-_COPIES = _words(
+COPIES = _words(
     """
     broadcast_in_dim convert_element_type copy device_put expand_dims name optimization_barrier
     pbroadcast pvary reduce_precision reshape reshard sharding_constraint squeeze stop_gradient
@@ -37,7 +37,7 @@ _CHOICES = _words(
     """
 )
 _SUMS = _words("add add_any scatter-add sub")
-_ACROSS_DEVICES = _words("all_gather all_gather_invariant psum psum_invariant reduce_scatter")
+ACROSS_DEVICES = _words("all_gather all_gather_invariant psum psum_invariant reduce_scatter")
 _ARITHMETIC: dict[str, Any] = {x: getattr(operator, x) for x in ("add", "mul", "neg", "sub")}
 _RANDOM = ("random_", "threefry")
 
@@ -136,7 +136,7 @@ class Flows:
         if is_backward:
             self.read_by_backward |= result.reads
             result = dataclasses.replace(result, made_in=Pass.BACKWARD)
-        elif name in _COPIES:
+        elif name in COPIES:
             return [
                 dataclasses.replace(x, shares={}) if _size(new) > _size(old) and x.shares else x
                 for new, old, x in zip(eqn.outvars, eqn.invars, operands, strict=False)
@@ -228,7 +228,7 @@ def _shares_after(eqn: Any, operands: list[Flow]) -> dict[int, Share] | None:
     """None if the op does not work element by element."""
     name = eqn.primitive.name
     is_elementwise = name in internals.ELEMENTWISE
-    if not (is_elementwise or name in _CHOICES or name in _SUMS or name in _ACROSS_DEVICES):
+    if not (is_elementwise or name in _CHOICES or name in _SUMS or name in ACROSS_DEVICES):
         return None
     size = _size(eqn.outvars[0])
     # An operand that is broadcast is not held element by element.
@@ -247,7 +247,7 @@ def _shares_after(eqn: Any, operands: list[Flow]) -> dict[int, Share] | None:
         return _merged(parts, operator.add, is_mixed)
     if name in _CHOICES:
         return _chosen(parts, is_mixed)
-    if name in _ACROSS_DEVICES:
+    if name in ACROSS_DEVICES:
         parts = [{i: x._replace(is_vague=True) for i, x in part.items()} for part in parts]
     elif name == "mul":
         parts = [_times(parts[0], operands[1], size), _times(parts[1], operands[0], size)]

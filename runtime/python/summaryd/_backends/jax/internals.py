@@ -106,6 +106,13 @@ def frames_of(eqn: Any) -> list[Frame]:
     return [_frame(code, traceback.code_addr2line(code, at), at) for code, at in calls]
 
 
+def calls_of(eqn: Any) -> tuple[tuple[int, int], ...]:
+    """Stands for its frames outside JAX, which an op and its derivative share."""
+    traceback = eqn.source_info.traceback
+    calls = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    return tuple((id(code), at) for code, at in calls if "/jax/_src/" not in code.co_filename)
+
+
 def is_worth_showing(frame: Frame) -> bool:
     """Not a frame of the machinery that traces a function or runs a module."""
     return not _MACHINERY.search(frame.path)

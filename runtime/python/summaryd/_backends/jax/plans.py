@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from summaryd import _native
-from summaryd._backends.jax import calls, carries, internals, modules, pairs, stages, sums
+from summaryd._backends.jax import calls, carries, internals, losses, modules, pairs, stages, sums
 from summaryd._backends.jax.flow import Flows, Pass
 from summaryd._backends.jax.stages import Stage
 from summaryd._process import guard
@@ -55,8 +55,8 @@ class Plan:
             for n, i in enumerate(self.floats)
             if not call.new[i].ndim and roles[i][0].endswith(("/learning_rate", "/lr"))
         ]
-        losses = (n for n, i in enumerate(self.floats) if roles[i][1] is Subject.LOSS)
-        self.loss = next((n for n in losses if not call.new[self.floats[n]].ndim), None)
+        found = (n for n, i in enumerate(self.floats) if roles[i][1] is Subject.LOSS)
+        self.loss = next((n for n in found if not call.new[self.floats[n]].ndim), None)
 
 
 class Planner:
@@ -168,6 +168,7 @@ class _Layout:
         self.loose: list[int] = []
         self._passes: Sequence[Pass] = ()  # For each output, once the flow is known.
         self._stages: Sequence[Stage] = ()  # The same.
+        self._differentiated: list[int] | None = None  # Of the outputs. None if that is unknown.
         self.weights: list[int] = []  # The arguments of which the step returns only the gradients.
         self.has_one_batch = False  # The first axis of an input counts samples.
         self.is_provisional, self.untraceable = True, ""
@@ -179,6 +180,7 @@ class _Layout:
             return
         flows, self._stages = Flows(*traced), stages.of_outputs(traced[0])
         self.has_one_batch = internals.has_one_backward(traced[0])
+        self._differentiated = losses.among_outputs(traced[0])
         pairing = pairs.Pairing(self._inputs, self._outputs, flows, self.variables)
         unpaired = dict(pairing.unpaired())
         if mode != "alert":
@@ -206,8 +208,8 @@ class _Layout:
         self.restored |= added
         # A loss that the next call takes is put back, and is still the loss.
         floats = (o for o, leaf in enumerate(self._call.new) if sums.is_float(leaf))
-        losses = self._losses_among([o for o in floats if o not in self.old])
-        self.old |= {o: i for o, i in added.items() if o not in losses}
+        found = self._losses_among([o for o in floats if o not in self.old])
+        self.old |= {o: i for o, i in added.items() if o not in found}
 
     def _trace(self) -> tuple[Any, list[int]] | None:
         """Returns the jaxpr and its arguments' indexes, or None if it needs concrete values."""
@@ -288,10 +290,10 @@ class _Layout:
 
     def roles_of(self, floats: Sequence[int]) -> dict[int, tuple[str, Subject, Phase]]:
         """The name, subject and phase of each of those outputs."""
-        losses = self._losses_among([i for i in floats if i not in self.old])
+        found = self._losses_among([i for i in floats if i not in self.old])
         return {
-            i: (losses[i], Subject.LOSS, Phase.LOSS)
-            if i in losses
+            i: (found[i], Subject.LOSS, Phase.LOSS)
+            if i in found
             else self._role_of_state(i)
             if i in self.old
             else (self._name_of(i), *self._role_of_other(i))
@@ -301,8 +303,15 @@ class _Layout:
     def _losses_among(self, outputs: Sequence[int]) -> dict[int, str]:
         names, shapes = self._output_names, self._outputs.shapes
         named = [i for i in outputs if "loss" in names[i].lower() and "scale" not in names[i]]
+        sure = [i for i in self._differentiated or () if i in outputs]
+        # A script that placed no watch has not agreed to have its metrics judged by their names.
+        is_strict = self._call.function.is_found and self._differentiated is not None
+        if is_strict and sure:
+            named = [i for i in named if i in sure or names[i].rpartition("/")[2] == "loss"]
         if named:
             return {i: names[i].lstrip("0123456789/") for i in named}
+        if sure or is_strict:
+            return dict.fromkeys(sure[:1], "loss")
         # Under pmap or vmap, a scalar has the leading axis that all of the state has.
         leading = {shapes[i][:1] for i in self.old}
         scalars = [i for i in outputs if not shapes[i]] or [
