@@ -20,7 +20,7 @@ from summaryd._backends.torch.model import Model, Weight
 from summaryd._backends.torch.step import TorchStep
 from summaryd._process import frames
 from summaryd._watch import variables
-from summaryd._watch.checks import NAN, POS_INF, Phase, Site, Subject
+from summaryd._watch.checks import NEG_INF, Phase, Site, Subject
 from summaryd._watch.watch import Watch
 
 
@@ -37,7 +37,9 @@ class BadWrites:
         """`source` is the storage that was first added to the target."""
         watch, step = self._watch, self._watch.step
         step.gradients = _native.SeenGradients()  # A write through `.data` changes no version.
-        if self._first or self._has_told or not tensors.kinds_in(target) & (NAN | POS_INF):
+        about = functions.describe(function)
+        masks = NEG_INF * (about.is_partial or about.overwrites)
+        if self._first or self._has_told or not tensors.kinds_in(target) & ~masks:
             return
         frame = sys._getframe() if functions.may_average(function) else None
         site = self._model.site_of(target)

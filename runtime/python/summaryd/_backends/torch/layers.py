@@ -240,7 +240,7 @@ class Layers:
         """For a quick layer whose output needs a closer look."""
         call = Call(self, outer.quick[id(module)], module, outer, outer.shared)
         call.order = order
-        self.leave(call, *inputs, output)
+        self.leave(call, inputs[0], inputs[1], output)
 
     def _leave_outermost(self, step: TorchStep, call: Call, output: Any) -> None:
         shared = call.shared
