@@ -29,7 +29,6 @@ class Batch(NamedTuple):
     inputs: dict[str, Any]  # A value may be a `Kept`.
     rng: dict[str, Any]
     order: int = 0
-    evaluating: bool = False
     size: int = 0
 
     @property
@@ -81,16 +80,16 @@ class Evidence:
         batches.append(batch)
         size = sum(b.size for b in batches)
         is_over = size > cap or len(batches) > _MAX_BATCHES
-        if len(batches) == 1 or not (is_over or batches[-2].evaluating):
+        if len(batches) == 1 or not is_over:
             return
         is_clean = cleanness()
         rows = [(b, is_clean(b.order, later.order)) for b, later in itertools.pairwise(batches)]
         dropped: set[Any] = set()
         # The most dispensable first: clean ones, then unjudged ones, then the latest bad ones.
         for b, verdict in sorted(rows, key=_dispensable):
-            limit = cap if verdict is not None or b.evaluating else max(cap, _MAX_UNJUDGED_BYTES)
+            limit = cap if verdict is not None else max(cap, _MAX_UNJUDGED_BYTES)
             too_many = len(batches) - len(dropped) > _MAX_BATCHES
-            if (verdict and b.evaluating) or too_many or size > limit:
+            if too_many or size > limit:
                 dropped.add(b.order)
                 size -= b.size
             elif verdict is None:
@@ -99,13 +98,6 @@ class Evidence:
 
     def replace(self, batch: Batch, new: Batch) -> None:
         self.batches = [new if old is batch else old for old in self.batches]
-
-    def drop_clean_evaluations(self, is_clean: IsClean) -> None:
-        self.batches[:-1] = [
-            b
-            for b, later in itertools.pairwise(self.batches)
-            if not (b.evaluating and is_clean(b.order, later.order))
-        ]
 
     def save(self, folder: str, step: int, cause_order: int, cap: int, form: Format) -> str:
         """Returns the file's path, or an empty string. The batch of the cause goes first."""
@@ -151,8 +143,6 @@ class Evidence:
         return path
 
 
-def _dispensable(row: tuple[Batch, bool | None]) -> tuple[int, bool, int]:
+def _dispensable(row: tuple[Batch, bool | None]) -> tuple[int, int]:
     batch, is_clean = row
-    if is_clean is False:
-        return 2, False, -batch.order
-    return int(is_clean is None), not batch.evaluating, batch.order
+    return (2, -batch.order) if is_clean is False else (int(is_clean is None), batch.order)

@@ -121,7 +121,6 @@ class Reporter:
     def _save_evidence(self, step: Step, number: int, is_scaled: bool) -> str:
         cause = self._watcher.verdict_on(step, scaled=is_scaled).cause
         order = 0 if cause is None else step.order_of(cause)
-        step.evidence.drop_clean_evaluations(step.cleanness())
         if cause is not None and cause.op_inputs:
             inputs = {f"op_input_{i}": x for i, x in enumerate(cause.op_inputs)}
             step.evidence.batches.append(evidence.Batch(inputs, {}, order))

@@ -311,7 +311,7 @@ class Layers:
                 values[name] = keeping.keep(
                     x.detach().clone() if copies and not x.is_cpu else x, shelf
                 )
-        batch = Batch(values, evidence.as_bytes(inputs.rng), inputs.order, False, size)
+        batch = Batch(values, evidence.as_bytes(inputs.rng), inputs.order, size)
         step.evidence.keep(batch, cap, step.cleanness)
         return batch
 

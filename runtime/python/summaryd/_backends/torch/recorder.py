@@ -482,8 +482,10 @@ def _may_be_bad_loss(tensor: Tensor) -> bool:
 
 
 def _was_given(entry: Entry, tensor: Tensor) -> bool:
+    if internals.has_history(tensor):
+        return False
     givens = (x for x in taping.stand_ins_of(entry) if isinstance(x, taping.Given))
-    return not internals.has_history(tensor) and any(x.kept.get() is tensor for x in givens)
+    return any(x.kept.get() is tensor for x in givens)
 
 
 def _is_light(module: nn.Module) -> bool:
