@@ -24,6 +24,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.mutation_guard import GenerationTracker
+from torch._dynamo.testing import CompileCounter
 from torch._subclasses import FakeTensorMode
 from torch.amp.grad_scaler import GradScaler
 from torch.utils.flop_counter import FlopCounterMode
@@ -353,6 +354,21 @@ def test_the_jobs_choice_of_device_ends_where_it_should(box, writer):
         assert torch.empty(1).is_cpu
         optimizer.zero_grad(), squared(output).backward(), optimizer.step(), watch.step()
     assert op_found(box, writer) == (BAD, "sqrt", "reproduced")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_a_transformer_keeps_its_fast_path_its_script_and_its_one_graph(writer):
+    torch._dynamo.reset(), torch._dynamo.utils.counters.clear()
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 4, 8)
+    padding = torch.arange(4) >= torch.tensor([[4], [2]])
+    with torch.no_grad():
+        alone = model.forward(x, src_key_padding_mask=padding)
+        with summaryd.watch(model):
+            assert torch.equal(model.forward(x, src_key_padding_mask=padding), alone)
+            assert torch.equal(torch.jit.script(layer.eval())(x), layer(x))
+            torch.compile(model.train(), backend=(counter := CompileCounter()), fullgraph=True)(x)
+    assert counter.frame_count == 1
 
 
 def test_transforms_and_fake_tensors_fail_no_check(box, writer):

@@ -374,6 +374,11 @@ def compiled_call_of(module: nn.Module) -> Any:
     return getattr(module, "_compiled_call_impl", None)
 
 
+def has_compiled() -> bool:
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return utilities is not None and bool(utilities.counters["stats"]["unique_graphs"])
+
+
 def import_compiler() -> None:
     import torch._dynamo  # noqa: F401
 

@@ -229,6 +229,7 @@ class OpTracer(modes.DispatchMode):
         if forward is None:
             return place._replace(module=None, phase=Phase.BACKWARD), None
         name = forward.place.op if function is None else function.__name__
+        name = op if "DifferentiableGraph" in node.name() else name  # TorchScript has fused ops.
         return forward.place_of_derivative(op=name, order=place.order), forward
 
     def _forward_op_of(self, node: Any) -> ForwardOp | None:

@@ -6,13 +6,15 @@ A module's call is the most common of these, and is in calls.py.
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import time
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from summaryd import _native
 from summaryd._backends.torch import calls, internals, recorder
@@ -65,6 +67,29 @@ def _unrecorded(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _as_one_entry(internals.apply_of(kind), *args, **kwargs)
+
+
+@functools.cache
+def _keep_fast_path(kind: type[nn.Module]) -> None:
+    """It takes its fast path only with no mode on, and the job may call its `forward` directly.
+
+    The patch stays, since any change of `forward` makes the compiler begin again.
+    """
+    original, is_being_compiled = kind.forward, internals.is_being_compiled
+    own, as_one_entry = thread, _as_one_entry
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if is_being_compiled() or not own.recorder.tape.is_listening:
+            return original(*args, **kwargs)
+        return as_one_entry(original, *args, **kwargs)
+
+    # The compiler goes by a function's file, and torch.jit looks names up in its globals.
+    like = original.__code__
+    code = forward.__code__.replace(
+        co_filename=like.co_filename, co_firstlineno=like.co_firstlineno
+    )
+    made = patches.unseen(FunctionType(code, original.__globals__, closure=forward.__closure__))
+    patches.Patch(kind, "forward", functools.wraps(original)(made))
 
 
 def _backward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -148,6 +173,9 @@ def _make_patches() -> Iterator[contextlib.AbstractContextManager[Any]]:
     calls.record(True)
     for owner, name in internals.WHOLE_CALLS:
         yield internals.wrap(owner, name, _as_one_entry)
+    for kind in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention):
+        if not internals.has_compiled():
+            _keep_fast_path(kind)
     for owner, name in internals.UNRECORDED_CALLS:
         yield internals.wrap(owner, name, _unrecorded)
     yield patches.Patch(internals.FUNCTION_BASE, "apply", classmethod(patches.unseen(_apply)))  # type: ignore[arg-type]
