@@ -4,8 +4,9 @@ import numpy as np
 
 from summaryd import _native
 from summaryd._process.guard import Guard
-from summaryd._watch import evidence
+from summaryd._watch.backend import Backend
 from summaryd._watch.checks import Phase, Sites, Subject
+from summaryd._watch.options import Options
 from summaryd._watch.reports import Reporter
 from summaryd._watch.step import Step
 from summaryd._writer.port import Port
@@ -23,7 +24,9 @@ class Watched:
         self.writer, self.watcher = writer, _native.Watcher()
         self.sites, self.number, self.seconds = Sites(self.watcher), 0, 1e9
         guard = Guard(lambda part, why: None)
-        self.reporter = Reporter(Port(writer), self.watcher, guard, evidence.NPZ, 0, **options)
+        backend = Backend(framework=options.pop("framework", ""))
+        options = Options(**{"log_every": 0, "evidence_mb": 0, **options})
+        self.reporter = Reporter(Port(writer), self.watcher, guard, backend, options)
         self.step = Step()
         _native.open_watch(writer)
 
