@@ -38,8 +38,9 @@ def test_a_whole_step_is_captured(box, writer, gpu, mode):
         if gpu.is_real:
             gpu.graph.replay()
         else:  # A replay runs no Python, and changes no tensor's version.
-            loss.data.copy_(x.sum() * 0)
-            model.fc.weight.grad.data.mul_(x.sum() * 0)
+            with torch._C.DisableTorchFunction():
+                loss.data.copy_(x.sum() * 0)
+                model.fc.weight.grad.data.mul_(x.sum() * 0)
         watch.step(loss)
     assert cause(box, writer) == ("critical", BAD, "loss", "loss")
     assert "fc.weight" in {x["name"] for x in incidents(box, writer)[0]["followed"]}

@@ -107,7 +107,7 @@ def test_one_host_with_no_server(box, network, wrap):
         place = (
             ("summary", "loss")
             if mode == "unwatched"
-            else ("loss", "loss")
+            else ("input", "a number")
             if fault == "late"
             else (fault, "root")
         )

@@ -189,13 +189,13 @@ def test_a_compiled_step_a_watch_of_the_scripts_own_and_parameters_of_no_module(
     for compiled in (outcomes[False], outcomes[True]):
         assert "recompile_limit" not in compiled.stderr
         (incident,) = box.alerts(compiled.folder, "--tensor", "loss")
-        assert place_of(incident)[:2] == (BAD, "loss")
+        assert place_of(incident)[:2] == (BAD, "1") and incident["first"]["op"]
 
     own = outcomes["own watch"]
     assert the_incident(own)["step"] == BAD
     assert "watching" not in own.stderr and "summaryd: warning" not in own.stderr
 
-    assert place_of(the_incident(outcomes["no module"]))[:2] == (BAD, "param_groups[0][0]")
+    assert place_of(the_incident(outcomes["no module"]))[:3] == (BAD, "train.py", "sqrt")
     assert "watching 1 parameter of no module" in outcomes["no module"].stderr
 
 

@@ -66,14 +66,17 @@ def test_its_histograms_are_those_of_main_memory(writer, device, dtype, odd):
 
 
 def test_gradients_are_logged_unscaled_under_a_fused_optimizer(writer, device):
-    norms = []
     for where in ("cpu", device.device):
         model = net().to(where)
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
         train(model, data()[:1].to(where), optimizer=optimizer, scaler=torch.amp.GradScaler("cpu"))
         assert writer.flush(30)
-        norms.append(events.scalars(writer.log_dir, "watch/gradient_norm")[-1][1])
-    host, gpu = (x.histo for _, x in events.values(writer.log_dir, "watch.gradients/fc.weight"))
+
+    def of_both(tag):
+        return [events.values(writer.log_dir, tag + suffix)[0][1] for suffix in ("", "#2")]
+
+    host, gpu = (x.histo for x in of_both("watch.gradients/fc.weight"))
+    norms = [x.simple_value for x in of_both("watch/gradient_norm")]
     assert norms[1] == pytest.approx(norms[0]) and gpu.bucket == host.bucket
 
 

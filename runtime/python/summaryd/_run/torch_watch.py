@@ -69,6 +69,8 @@ class _Births(recorder.Scout):
         """A script that may yet train, or open its writer, gets no watch for a preview."""
         if ("_script" in vars(self) and self._script.trains) or not internals.is_made(module):
             return
+        if settings.OPTIONS.get("ops"):  # That finds whatever goes bad in inference.
+            return
         settings.note_found()
         self._calls += 1
         outputs = tensors.tensors_in(output)

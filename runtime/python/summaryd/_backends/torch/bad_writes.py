@@ -48,7 +48,8 @@ class BadWrites:
         verdict = watch.verdict_on(step)
         if site and site.subject is Subject.WEIGHT and not (verdict.skipped or verdict.damaged):
             has_begun = step.count or step.updated_at or step.has_backward
-            is_late = bool(watch.numbers.count) and not has_begun  # It is of the step before.
+            # Where the job does not say when a step ends, what follows its update is a part of it.
+            is_late = watch.options.by_flags and bool(watch.numbers.count) and not has_begun
             order = step.first_order - 1 if is_late else _native.next_order()
             self._first = target, site, watch.next_step - is_late, order
 

@@ -177,9 +177,9 @@ class Layers:
             named = [(name, x) for name, x in named if not _is_known(step, x)]
         devices = self._model.devices
         rng = shared.recorded.rng if shared.recorded and not devices else None
-        shared.inputs = Inputs(
-            named, _native.next_order(), rng or evidence.generator_states(devices)
-        )
+        entry = shared.recorded.entry if shared.recorded else None
+        order = _native.next_order() if entry is None else entry.order
+        shared.inputs = Inputs(named, order, rng or evidence.generator_states(devices))
         if shared.recorded is not None and devices:
             shared.recorded.use_generators(shared.inputs.rng)
         self._check_inputs(step, named)

@@ -36,7 +36,7 @@ class Leads:
     def __init__(self, watch: Watch, model: Model, checker: Checker) -> None:
         self._watch, self.guard, self._checker = watch, watch.guard, checker
         self.recorder = recorder.thread.recorder
-        self.writes = BadWrites(watch, model, self.pin)
+        self._model, self.writes = model, BadWrites(watch, model, self.pin)
         self._sees_calls = False  # The last step called the model as a module.
         self._calls: list[int] = []
         self._looks_left = _MAX_LOOKS_AHEAD
@@ -133,8 +133,11 @@ class Leads:
 
     def _end_backward(self) -> None:
         self.has_backward, self._backward_at = True, _native.next_order()
-        if not self._checker.has_optimizer:  # Whatever comes next may write to the weights.
+        # With no optimizer, whatever comes next may write to the weights.
+        if not (self._checker.has_optimizer or self._model.in_capture()):
             self._watch.examine_now()
+            if self._watch.options.by_flags and not self._watch.step.bad:
+                self.roots.clear()  # Only a next step shows that this one is over.
 
     @guarded(FINDING)
     def after_bad_write(self, function: Any, target: Tensor, operands: list[Tensor]) -> None:

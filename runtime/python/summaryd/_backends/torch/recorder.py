@@ -416,7 +416,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 self.loss_places.update(map(taping.place_of, taping.needed_by([entry])))
             for follower in self.followers:
                 follower.before_backward(entry)
-            finish = functools.partial(self._finish_backward, entry, call)
+            finish = functools.partial(self._finish_backward, entry, call, list(self.followers))
         elif about.is_in_place or kwargs.get("inplace") or kwargs.get("out") is not None:
             if not (write := Write(tape, self.stand_ins, call)).is_of_floats:
                 return None
@@ -434,11 +434,12 @@ class Recorder(torch.overrides.TorchFunctionMode):
         return after
 
     @guarded(RECORDING)
-    def _finish_backward(self, entry: Entry, call: Any, result: Any) -> None:
+    def _finish_backward(self, entry: Entry, call: Any, told: list[Follower], result: Any) -> None:
         _, args, kwargs = call
         self.tape.has_read_gradient = False
         for follower in self.followers:
-            follower.before_backward(entry)  # Its watch may have opened meanwhile.
+            if follower not in told:  # Its watch has opened meanwhile.
+                follower.before_backward(entry)
             follower.after_backward(entry, args[0] if args else kwargs.get("tensors"))
 
     @guarded(RECORDING)

@@ -18,7 +18,7 @@ from summaryd._backends.torch.reupdate import origin_in_update
 from summaryd._backends.torch.step import TorchStep
 from summaryd._backends.torch.tape import Entry
 from summaryd._watch.backend import Finder, NotSeen, Question
-from summaryd._watch.checks import Check, Phase, Replay, Subject
+from summaryd._watch.checks import Check, Phase, Replay, Site, Subject
 from summaryd._watch.origins import Origin, Place
 from summaryd._watch.watch import Watch
 
@@ -86,7 +86,7 @@ class ReplayFinder(Finder):
         if step.updated_at and any(check.site.subject is Subject.WEIGHT for check in checks):
             raise NotSeen("the update has spoiled the weights. Give the watch the optimizer")
         recorded = leads.recorder
-        pins = list(self._pins_of_gradients(question))
+        pins = dict(self._pins_of_gradients(question))
         roots = [*leads.roots, *pins]
         # A module may have been handed a value through an attribute, and not as an argument.
         others = [result.entry for result in recorded.tape.results()] + list(recorded.escaped)
@@ -115,12 +115,12 @@ class ReplayFinder(Finder):
         origin = self._follow(step, [pin], question._replace(subject=pin, crashed=False))
         return origin if origin is not None and origin.place.op else None
 
-    def _pins_of_gradients(self, question: Question) -> Iterator[Entry]:
+    def _pins_of_gradients(self, question: Question) -> Iterator[tuple[Entry, Site]]:
         """The job may have computed a gradient itself, or changed one after the backward pass."""
-        for _, weight in self._model.all_weights() if question.counts(Subject.GRADIENT) else ():
+        for own, weight in self._model.all_weights() if question.counts(Subject.GRADIENT) else ():
             gradient = weight.grad if weight.is_leaf else None
             if gradient is not None and (entry := self._leads.pin(gradient)):
-                yield entry
+                yield entry, own.gradient
 
     def _follow(self, step: TorchStep, pins: list[Entry], question: Question) -> Origin | None:
         """Runs only what the pinned tensors need."""

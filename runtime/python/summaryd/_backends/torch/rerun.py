@@ -83,7 +83,7 @@ class Rerun(Isolated):
         self._latest: Origin | None = None
         self._escaped: Origin | None = None  # Of a bad value that NumPy or another rank was given.
         self._came_earlier: set[int] = set()  # The values that had come in by then.
-        self.gradient_pins: list[Entry] = []
+        self.gradient_pins: dict[Entry, Site] = {}
         self.gap = ""  # Why a replay that stays finite proves nothing.
 
     # What the mode asks.
@@ -216,8 +216,9 @@ class Rerun(Isolated):
                     self._escaped, self._came_earlier = made, self._arrivals.so_far()
             elif function is None:
                 origin = self._origin_of(args) if is_current else None
-                if origin and not origin.place.op and entry in self.gradient_pins:
-                    origin = None  # A gradient does not come in. The replay has not met its origin.
+                if origin and entry in self.gradient_pins:
+                    origin.site = self.gradient_pins[entry]
+                    origin = origin if origin.place.op else None  # A gradient does not come in.
             elif entry.call is None and functions.describe(function).is_backward:
                 with _autocast(entry.autocast):
                     origin = self.differentiate(args, kwargs) if is_current else None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from summaryd import _native
-from summaryd._backends.torch import functions, internals, tensors
+from summaryd._backends.torch import device, functions, internals, tensors
 from summaryd._backends.torch import tape as taping
 from summaryd._backends.torch.stand_ins import StandIns
 from summaryd._backends.torch.tape import Grade
@@ -44,7 +44,7 @@ class Write:
         if self._known[id(target)] or target.requires_grad:
             return False
         if torch.is_grad_enabled() and self._tape.takes(self._args[1:]):
-            return True
+            return target.is_cpu or not device.in_capture(target.device)
         if not target.is_cpu or self._about.is_partial:
             return False
         size = target.numel()
