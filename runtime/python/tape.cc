@@ -43,7 +43,7 @@ struct Entry {
   Entry& operator=(const Entry&) = delete;
   // An entry keeps those before it alive, so a chain is freed in a loop and not by recursion.
   ~Entry() {
-    static auto& unfreed = *new std::vector<nb::object>;  // The GIL guards both.
+    static std::vector<nb::object> unfreed;  // The GIL guards both.
     static bool is_freeing = false;
     --*count;
     unfreed.push_back(std::move(arguments));
@@ -177,18 +177,18 @@ class Tape {
   // From now on the tensor stands for the entry's result of that number.
   void Note(nb::handle entry, size_t number, nb::handle tensor, Grade grade) {
     const nb::object reference = nb::weakref(tensor, on_death_);
-    Slot slot = {.result = nb::cast(Result{.entry = nb::borrow(entry),
-                                           .tensor = reference,
-                                           .number = number,
-                                           .version = VersionOf(tensor),
-                                           .grade = grade}),
-                 .reference = reference.ptr(),
-                 .order = nb::cast<const Entry&>(entry).order,
-                 .is_bad = grade == Grade::kBad,
-                 .tied = {}};
     Forget(tensor);
+    const nb::object result = nb::cast(Result{.entry = nb::borrow(entry),
+                                              .tensor = reference,
+                                              .number = number,
+                                              .version = VersionOf(tensor),
+                                              .grade = grade});
     table_->tensors[reference.ptr()] = tensor.ptr();
-    table_->slots.emplace(tensor.ptr(), std::move(slot));
+    table_->slots[tensor.ptr()] = {.result = result,
+                                   .reference = reference.ptr(),
+                                   .order = nb::cast<const Entry&>(entry).order,
+                                   .is_bad = grade == Grade::kBad,
+                                   .tied = {}};
   }
 
   nb::object ResultOf(nb::handle tensor) const {
@@ -274,9 +274,9 @@ class Tape {
  private:
   struct Slot {
     nb::object result;
-    PyObject* reference;
-    uint64_t order;
-    bool is_bad;
+    PyObject* reference = nullptr;
+    uint64_t order = 0;
+    bool is_bad = false;
     std::vector<nb::object> tied;
   };
   struct Table {

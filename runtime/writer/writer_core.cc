@@ -318,9 +318,10 @@ absl::Status WriterCore::Store(const Call& call, const Reading& reading, std::st
     outlet_.NoteStep(
         point.step, tag->steps,
         std::max(tag->health.last_finite.unix_seconds, tag->health.last_bad_unix_seconds));
+    if (call.checked && reading.scalar && !tag->health.steps.first)
+      watches_->NoteScalarTag(point.tag);
     if (call.checked) {
       if (call.has_step) logged_step_ = point.step;
-      if (reading.scalar && !tag->health.steps.first) watches_->NoteScalarTag(point.tag);
       const bool has_gone_bad = reading.counts.nonfinite() > 0 && tag->health.occurrences == 0;
       if (has_gone_bad && root_->ask_ && watches_->any_open()) {
         const auto loss =
