@@ -6,6 +6,7 @@ from pathlib import Path
 FOLDER = Path(__file__).resolve().parent / "programs"
 NOTHING_TO_WATCH = "--watch found nothing to watch"
 NO_OP_TO_CHECK = "--ops checked nothing"
+CANNOT_SKIP = "a watch cannot stop an update that no torch.optim optimizer makes"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,14 +30,14 @@ _SHAPES = [
     Program("actor_threads", planted_updates=0),  # Its threads wait for one that has crashed.
     Program("autocast_and_checkpoints", planted_updates=0),  # Its scaler drops bad gradients.
     Program("auxiliary_loss"),
-    Program("bare_tensors"),
+    Program("bare_tensors", true_notices=(CANNOT_SKIP,)),
     Program("compiled_attention", is_compiled=True),
     Program("compiled_model", is_compiled=True),
     Program("compiled_step", is_compiled=True),
     Program("compiled_whole_step", is_compiled=True),
     Program("custom_functions"),
     Program("frozen_teacher"),
-    Program("functional_gradients"),
+    Program("functional_gradients", true_notices=(CANNOT_SKIP,)),
     Program("gan"),
     Program("interrupted_fit", ("keras", "jax"), true_notices=(NO_OP_TO_CHECK,), planted_updates=0),
     Program("lbfgs"),
@@ -61,7 +62,7 @@ _LIBRARIES = [
     Program("deepxde_poisson", ("deepxde",)),
     Program("diffusers_ddpm", ("diffusers",)),
     Program("fabric_language_model", ("lightning",)),
-    Program("fastai_tabular", ("fastai",)),
+    Program("fastai_tabular", ("fastai",), true_notices=(CANNOT_SKIP,)),
     Program("flax_classifier", ("flax",), true_notices=(NO_OP_TO_CHECK,), planted_updates=0),
     Program("geometric_graphs", ("torch-geometric",)),
     Program("gpytorch_regression", ("gpytorch",)),
