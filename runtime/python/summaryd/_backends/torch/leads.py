@@ -56,8 +56,7 @@ class Leads:
         self._first_module = self._backward_at = self._updated_at = 0
 
     def close(self) -> None:
-        own = self.recorder
-        own.followers = [other for other in own.followers if other is not self]
+        self.recorder.unfollow(self)
 
     def forget(self) -> None:
         """Any thread may call it, at any time."""
@@ -67,7 +66,7 @@ class Leads:
     def follow_this_thread(self) -> None:
         own, self.recorder = self.recorder, recorder.thread.recorder
         if own is not self.recorder:
-            own.followers = [other for other in own.followers if other is not self]
+            own.unfollow(self)
         self.recorder.follow(self)
 
     def note_update(self) -> None:
@@ -83,7 +82,7 @@ class Leads:
         order = _native.next_order() if entry is None else entry.order
         # The parts of a model may be called one by one, so only the first begins a micro-batch.
         self._first_module = self._first_module or id(module)
-        follows_backward = self._backward_at > max(self._calls[-1:], default=0)
+        follows_backward = self._backward_at > self._last_call()
         if self._first_module == id(module) or follows_backward:
             self._starts.append(self._backward_at + 1 if follows_backward else order)
             self._calls.append(order)
@@ -98,13 +97,16 @@ class Leads:
     def place_of(self, entry: Entry) -> tuple[int, Phase]:
         """The number of the entry's micro-batch, and its phase if it runs outside the model."""
         batch = max(bisect.bisect_right(self._starts, entry.order) - 1, 0)
-        if max(self._calls[-1:], default=0) < self._backward_at < entry.order:
+        if self._last_call() < self._backward_at < entry.order:
             return batch, Phase.BACKWARD
         is_after_call = bool(self._calls) and self._calls[batch] <= entry.order
         return batch, Phase.LOSS if is_after_call else Phase.FORWARD
 
+    def _last_call(self) -> int:
+        return self._calls[-1] if self._calls else 0
+
     def awaits_backward(self) -> bool:
-        return max(self._calls[-1:], default=0) > self._backward_at
+        return self._last_call() > self._backward_at
 
     def _is_own(self) -> bool:
         """Whether a backward pass may be this watch's. Some models show no call, as bare ones."""
@@ -206,7 +208,7 @@ class Leads:
         """A metric may have a gradient too. A loss comes from where earlier losses came from."""
         places, makers = self.recorder.loss_places, taping.parents_of(pin)
         is_usual = any(taping.place_of(x) in places for x in makers)
-        is_current = self._is_own() and pin.order > max(self._calls[-1:], default=0)
+        is_current = self._is_own() and pin.order > self._last_call()
         return is_current and (is_usual if places else self._checker.has_optimizer)
 
     def take_unused_loss(self) -> Tensor | None:

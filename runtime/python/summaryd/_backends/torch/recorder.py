@@ -181,10 +181,13 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def follow(self, follower: Follower) -> None:
         if self.followers[-1:] != [follower]:
-            self.followers = [other for other in self.followers if other is not follower]
+            self.unfollow(follower)
             self.followers.append(follower)
             if len(self.followers) > _MAX_FOLLOWERS:
                 self.followers.pop(0).forget()
+
+    def unfollow(self, follower: Follower) -> None:
+        self.followers = [other for other in self.followers if other is not follower]
 
     # What it forgets.
 
