@@ -27,17 +27,10 @@ def folders_of(*packages: Any) -> tuple[str, ...]:
     return OURS, *(os.path.dirname(package.__file__) + os.sep for package in packages)
 
 
-def lines_of(frame: FrameType | None, stop: Any = None) -> Iterator[tuple[str, int]]:
-    """From the frame outwards, up to one that runs the code object `stop`."""
-    while frame is not None and frame.f_code is not stop:
-        yield frame.f_code.co_filename, frame.f_lineno
-        frame = frame.f_back
-
-
-def source_in(lines: Iterable[tuple[str, int]], never: tuple[str, ...]) -> tuple[str, int] | None:
+def source_in(outwards: Iterable[Frame], never: tuple[str, ...]) -> tuple[str, int] | None:
     """The first line of the user's own code, or else of any library outside the folders `never`."""
     in_library = None
-    for path, line in lines:
+    for path, line, _ in outwards:
         if not path.startswith(never):
             if not is_library(path):
                 return path, line
@@ -47,7 +40,7 @@ def source_in(lines: Iterable[tuple[str, int]], never: tuple[str, ...]) -> tuple
 
 
 def frames_of(frame: FrameType | None, stop: Any = None) -> Iterator[Frame]:
-    """Like `lines_of`, with the functions."""
+    """From the frame outwards, up to one that runs the code object `stop`."""
     while frame is not None and frame.f_code is not stop:
         yield frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
         frame = frame.f_back

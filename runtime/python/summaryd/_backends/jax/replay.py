@@ -219,7 +219,7 @@ class _Replay:
         return origin, origin in self._orphans or rules.may_be_in_rule(birth.frames)
 
     def _source_in(self, own: Sequence[Frame]) -> Frame | None:
-        source = frames.source_in((x[:2] for x in own), self._never_a_source)
+        source = frames.source_in((x[:3] for x in own), self._never_a_source)
         return next((x for x in own if x[:2] == source), None)
 
     def run(self, closed: Any, args: Sequence[Any], context: _Context) -> list[Any]:

@@ -97,7 +97,7 @@ class Recording:
             elif len(inner) < _INNER_FRAMES and not path.startswith(self._never_in_stack):
                 inner.append((path, frame.f_lineno, frame.f_code.co_name))
             frame = frame.f_back
-        source = frames.source_in(frames.lines_of(frame), never)
+        source = frames.source_in(frames.frames_of(frame), never)
         outer = itertools.islice(frames.frames_of(frame), _OUTER_FRAMES)
         stack = frames.short_stack([*inner, *outer], self._never_in_stack)
         place = Place(None, Phase.LOSS, op, source, stack=stack)

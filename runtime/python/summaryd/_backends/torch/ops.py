@@ -47,7 +47,7 @@ _MAX_OPS_OF_NODE = 8
 
 
 def source_of(frame: FrameType | None, stop: Any = None) -> tuple[str, int] | None:
-    return frames.source_in(frames.lines_of(frame, stop), _NEVER_A_SOURCE)
+    return frames.source_in(frames.frames_of(frame, stop), _NEVER_A_SOURCE)
 
 
 def locate(
@@ -55,9 +55,7 @@ def locate(
 ) -> tuple[tuple[str, int] | None, tuple[frames.Frame, ...]]:
     """An op's source and short stack. In a replay, `outer` stands for the frames past `stop`."""
     inner = list(frames.frames_of(frame, stop))
-    source = None
-    for part in (inner, outer):
-        source = source or frames.source_in((one[:2] for one in part), _NEVER_A_SOURCE)
+    source = frames.source_in(inner, _NEVER_A_SOURCE) or frames.source_in(outer, _NEVER_A_SOURCE)
     return source, frames.short_stack((*inner, *outer), _NEVER_A_SOURCE)
 
 

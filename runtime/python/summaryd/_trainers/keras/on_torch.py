@@ -33,6 +33,7 @@ from summaryd._watch.origins import Origin, Place
 from summaryd._watch.watch import Watch
 
 _NEVER_A_SOURCE = frames.folders_of(torch, keras)
+_NEVER_IN_STACK = frames.folders_of(torch)
 
 
 def _tensor_of(value: Any) -> Any:
@@ -94,8 +95,9 @@ class _Tracer(isolation.Isolated):
         self.layers, self._outside = calls.Listener([model]), Phase.LOSS
 
     def here(self, op: str) -> Place:
-        source = frames.source_in(frames.lines_of(sys._getframe(1)), _NEVER_A_SOURCE)
-        stack = frames.short_stack(frames.frames_of(sys._getframe(1)), frames.folders_of(torch))
+        outwards = list(frames.frames_of(sys._getframe(1)))
+        source = frames.source_in(outwards, _NEVER_A_SOURCE)
+        stack = frames.short_stack(outwards, _NEVER_IN_STACK)
         if internals.in_backward():
             self._outside = Phase.UPDATE
         layer = self.layers.running_layer()
