@@ -104,13 +104,10 @@ def test_one_host_with_no_server(box, network, wrap):
             )
             for a in box.alerts(f"runs/{case}")
         ]
-        place = (
-            ("summary", "loss")
-            if mode == "unwatched"
-            else ("input", "a number")
-            if fault == "late"
-            else (fault, "root")
-        )
+        # Only a replay can tell that the NaN in the loss was written as a number.
+        late = ("input", "a number") if wrap == "ddp" else ("loss", "loss")
+        place = late if fault == "late" else (fault, "root")
+        place = ("summary", "loss") if mode == "unwatched" else place
         assert found == ([] if fault == "none" else [(3, 1, *place)]), case
         if fault in ("forward", "backward") and mode != "unwatched":
             (alert,) = box.alerts(f"runs/{case}")
