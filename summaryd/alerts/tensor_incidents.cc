@@ -219,8 +219,11 @@ Incident* TensorIncidents::IncidentFor(const v1::StreamHeader& stream, const v1:
   if (holder != nullptr && holder->severity() == Incident::SEVERITY_INFO) holder = nullptr;
   if (holder != nullptr && (CanExplain(*holder, verdict.severity) || finding.inf_from_start()))
     return holder;
+  // Each copy of a spoiled model gets a watch from `summaryd run`, and so seems a new attempt.
+  const bool may_be_a_copy = finding.watched().by_flags() &&
+                             finding.watched().fault() == v1::Watched::FAULT_BAD_FROM_START;
   const auto of_this_attempt = [&](const Incident& other) {
-    return other.attempt() == finding.attempt() || !other.has_first();
+    return other.attempt() == finding.attempt() || !other.has_first() || may_be_a_copy;
   };
   Incident* cause = IncidentAlong(stream, KeyOf(record), tensor, [&](const Incident& other) {
     return of_this_attempt(other) && CanExplain(other, verdict.severity);
