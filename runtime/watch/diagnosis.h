@@ -24,7 +24,7 @@ Diagnosis Diagnose(std::span<const Check> checks, bool scaled,
                    absl::FunctionRef<unsigned(const Check&)> familiar);
 
 // Whether the value was there before the step's first op read it, and is of a weight or a buffer.
-// It was then bad when it was loaded or initialized.
+// Unless a check has seen it finite, it was bad when it was loaded or initialized.
 bool WasBadFromStart(const Check& check);
 
 }  // namespace summaryd

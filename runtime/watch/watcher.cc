@@ -349,7 +349,9 @@ void Watcher::DescribeCause(Check& cause, Harm harm, const Trace& trace, const S
   const bool came_in = watched.phase == Phase::kInput && (cause.blamed || watched.is_data);
   if (watched.op.empty() && !came_in && !cause.at_start)
     watched.note = by_flags_ ? AsFlags(step.note) : step.note;
-  if (WasBadFromStart(cause)) {
+  if (WasBadFromStart(cause) && sites_[cause.site].first_magnitude) {
+    watched.facts = "it was finite until a load, or a write that the watch did not see";
+  } else if (WasBadFromStart(cause)) {
     watched.phase = Phase::kInput;
     watched.fault = Fault::kBadFromStart;
     watched.facts = cause.at_start ? "it was not finite before the first step"

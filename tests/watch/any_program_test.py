@@ -31,6 +31,22 @@ class Case(NamedTuple):
     status: int = 0
 
 
+CODEBOOK = """
+    class Quantizer(nn.Linear):
+        def forward(self, x):
+            def use(): self.codes = self.book.detach().clone()
+            def update():
+                new = x.sum(0) / x.sum()  # guilty
+                {write}
+            for part in ({order}): part()
+            return (super().forward(x) - self.codes).square().mean()
+    model = Quantizer(4, 4); model.book = nn.Parameter(torch.rand(4))
+    optimizer = sgd(model.parameters())
+    #> watch = summaryd.watch(model, optimizer)
+    for step in range(5):
+        fit(optimizer, model(batch(step)))
+        #> watch.step()
+    """
 CASES = {
     "advantages": Case(
         """
@@ -496,6 +512,27 @@ CASES = {
         step=0,
         first={"name": "0.weight", "phase": "input"},
     ),
+    "a_checkpoint_that_is_loaded_later": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        saved = copy.deepcopy(model.state_dict()); saved["0.weight"].numpy()[0] = np.nan
+        for step in range(5):
+            fit(optimizer, model(batch(0)).mean())
+            step == 3 and model.load_state_dict(saved)
+            #> watch.step()
+        """,
+        None,
+        first={"name": "0.weight", "phase": "input"},
+    ),
+    **{
+        f"a_codebook_{name}": Case(CODEBOOK.format(write=write, order=order), "div")
+        for name, write, order in (
+            ("that_is_frozen", "self.book.requires_grad_(False).data.copy_(new)", "use, update"),
+            ("that_is_replaced", "self.book = nn.Parameter(new)", "use, update"),
+            ("that_is_used_at_once", "self.book.data.copy_(new)", "update, use"),
+        )
+    },
     "a_target_from_a_loader": Case(
         """
         labels = np.ones((30, 1), "f"); labels[20] = np.nan
@@ -653,3 +690,19 @@ for step in range(60, 66):
 """
     (incident,) = forked.run_each(box, {"late": script}, "--watch")["late"].incidents
     assert (incident["run"], incident["step"], incident["first"]["op"]) == ("logs", 64, "div")
+
+
+def test_the_copies_of_a_spoiled_model_are_one_incident(box):
+    script = f"""{HEAD}
+server = mlp()
+for turn in range(3):
+    states = []
+    for client in range(2):
+        model = copy.deepcopy(server); optimizer = sgd(model.parameters())
+        for step in range(4):
+            fit(optimizer, (model(batch(0)) / batch(step + client * 4).sum()).mean())
+        states.append(model.state_dict())
+    server.load_state_dict({{key: (x + states[1][key]) / 2 for key, x in states[0].items()}})
+"""
+    (incident,) = forked.run_each(box, {"fedavg": script}, "--watch")["fedavg"].incidents
+    assert (incident["step"], incident["first"]["op"]) == (3, "div")

@@ -312,7 +312,8 @@ class Checker(backend.Checker):
     def _check_what_is_stored(self, step: TorchStep, with_state: bool) -> list[Check]:
         """Returns the checks that may be bad."""
         checks, weights = self._check_buffers(step, math.inf), self._model.all_weights()
-        # A frozen base model is most of the memory, so it is read only if it changes.
+        # A large frozen base model is read only if its version changes. Other frozen weights are
+        # read each time, since a write through `.data`, as to a codebook, changes no version.
         due = [
             (weight, x)
             for weight, x in weights
@@ -320,8 +321,9 @@ class Checker(backend.Checker):
         ]
         flagged = step.check_many([x for _, x in due], [w.site for w, _ in due], Phase.UPDATE)
         bad = {index for index, check in flagged if check in step.bad}
+        may_settle = not all(x.requires_grad for _, x in due) and _is_mostly_frozen(weights)
         for index, (weight, x) in enumerate(due):
-            if not x.requires_grad and index not in bad and tensors.has_memory(x):
+            if may_settle and not x.requires_grad and index not in bad and tensors.has_memory(x):
                 self._settled[weight.site.number] = _identity(x)
             elif self._settled:
                 self._settled.pop(weight.site.number, None)
@@ -356,6 +358,12 @@ def _has_bad_gradient_or_loss(step: TorchStep) -> bool:
 
 def _all_have_gradients(weights: Weights) -> bool:
     return bool(weights) and all(x.is_leaf and x.grad is not None for _, x in weights)
+
+
+def _is_mostly_frozen(weights: Weights) -> bool:
+    sizes = [(x.requires_grad, x.numel()) for _, x in weights if tensors.has_memory(x)]
+    frozen = sum(size for is_trained, size in sizes if not is_trained)
+    return frozen > max(SMALL, sum(size for is_trained, size in sizes if is_trained))
 
 
 def _identity(tensor: Tensor) -> tuple[int, int | None]:

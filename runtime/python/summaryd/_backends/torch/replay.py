@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -98,7 +99,8 @@ class ReplayFinder(Finder):
         run.gradient_pins = pins
         origin = run.find_origin(roots, others, question)
         if origin is not None and not origin.place.op:
-            origin = self._earlier_write(step, run.jobs_storage(origin), question) or origin
+            earlier = self._earlier_write(step, run.jobs_storage(origin), question)
+            origin = earlier or self._write_in_call(step, origin.site) or origin
         gap = run.gap or recorded.stand_ins.gap
         if origin is None and (gap or step.updated_at or not leads.has_backward):
             raise NotSeen(gap or _NOT_RECORDED)
@@ -115,6 +117,17 @@ class ReplayFinder(Finder):
         origin = self._follow(step, [pin], question._replace(subject=pin, crashed=False))
         return origin if origin is not None and origin.place.op else None
 
+    def _write_in_call(self, step: TorchStep, site: Site | None) -> Origin | None:
+        """A module may update a weight or a buffer in its `forward`, as a codebook does."""
+        model, is_stored = self._model, site and site.subject in (Subject.WEIGHT, Subject.BUFFER)
+        stored = dict(model.buffers()) | {own.name: x for own, x in model.all_weights()}
+        if site is None or not is_stored or (spoiled := stored.get(site.name)) is None:
+            return None
+        run = Rerun(self._watch.sites, model, step, self._leads, spoiled=spoiled)
+        with contextlib.suppress(NotSeen):
+            return run.find_write(self._leads.roots, site, spoiled)
+        return None
+
     def _pins_of_gradients(self, question: Question) -> Iterator[tuple[Entry, Site]]:
         """The job may have computed a gradient itself, or changed one after the backward pass."""
         for own, weight in self._model.all_weights() if question.counts(Subject.GRADIENT) else ():
@@ -124,7 +137,7 @@ class ReplayFinder(Finder):
 
     def _follow(self, step: TorchStep, pins: list[Entry], question: Question) -> Origin | None:
         """Runs only what the pinned tensors need."""
-        run = Rerun(self._watch.sites, self._model, step, self._leads, None)
+        run = Rerun(self._watch.sites, self._model, step, self._leads)
         origin = run.find_origin(pins, [], question._replace(cause=None))
         if origin is None and run.gap:
             raise NotSeen(run.gap)
@@ -141,14 +154,16 @@ class ReplayFinder(Finder):
         for own, weight in self._model.all_weights():
             if own.name not in (name, name.rpartition(".")[0]):
                 continue
-            if (pin := self._leads.pin(weight)) is not None:  # The job itself has written to it.
-                if (origin := self._follow(step, [pin], question)) is not None:
-                    return origin
-            elif not weight.requires_grad and weight.grad is None:
-                return _as_it_came(weight, cause)
+            pin = self._leads.pin(weight)  # It has one if the job's own code has written to it.
+            if pin is not None and (origin := self._follow(step, [pin], question)):
+                return origin
             for update in step.updates_run.values():
                 if origin := origin_in_update(self._model, update, weight):
                     return origin
+            if not self._has_collectives and (origin := self._write_in_call(step, cause.site)):
+                return origin
+            if pin is None and not weight.requires_grad and weight.grad is None:
+                return _as_it_came(weight, cause)
         raise NotSeen("the values from before the update are gone")
 
     def reasons_to_stay_finite(self, step: TorchStep, question: Question) -> list[str]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from summaryd._backends.torch import calls, evidence, functions, internals, ops, tensors
 from summaryd._backends.torch import tape as taping
 from summaryd._backends.torch.arrivals import Arrivals
-from summaryd._backends.torch.isolation import Isolated
+from summaryd._backends.torch.isolation import Isolated, cleaned
 from summaryd._backends.torch.layers import named_inputs
 from summaryd._backends.torch.leads import Leads
 from summaryd._backends.torch.model import Layer, Model
@@ -26,7 +26,7 @@ from summaryd._backends.torch.tape import Entry
 from summaryd._process import frames, guard, patches
 from summaryd._watch import nested, variables
 from summaryd._watch.backend import NotSeen, Question
-from summaryd._watch.checks import Check, Phase, Replay, Site, Sites, Subject
+from summaryd._watch.checks import Phase, Replay, Site, Sites, Subject
 from summaryd._watch.origins import Origin, Place, likeliest
 
 # A crash is put down to a bad value only if one of the job's last few calls took or gave it.
@@ -66,9 +66,13 @@ class Rerun(Isolated):
         model: Model,
         step: TorchStep,
         leads: Leads,
-        recount: LayerRecount | None,
+        recount: LayerRecount | None = None,
+        spoiled: Tensor | None = None,
     ) -> None:
-        self._playback = Playback(leads.recorder.tape, step.buffers_with_old_values(model))
+        """`spoiled` is a weight or a buffer whose bad values are replaced before the replay."""
+        old = step.buffers_with_old_values(model)
+        old += [] if spoiled is None else [(spoiled, cleaned(spoiled))]
+        self._playback = Playback(leads.recorder.tape, old)
         super().__init__(self._site_of, self._playback.copier)
         self._sites, self._model, self._step = sites, model, step
         self._leads, self._recount = leads, recount
@@ -187,6 +191,23 @@ class Rerun(Isolated):
             self._arrivals.describe(origin, self._sites, is_number)
             return origin
 
+    def find_write(self, roots: list[Entry], site: Site, spoiled: Tensor) -> Origin | None:
+        """Returns the origin of what a module's call has written to a weight or a buffer.
+
+        The old values are gone. So an op is blamed only if it spoils no other place than the job's.
+        """
+        with self._on_copies():
+            for entry, played in self._playback.play(taping.needed_by(roots)):
+                if isinstance(played, Gone) or played[0] is None or _is_backward(entry):
+                    continue
+                self._move_to(entry)
+                self._call(entry, *played)
+                if origin := self._origin_at(site):
+                    left = self._stored_at(site).isfinite()
+                    is_alike = left.shape == spoiled.shape and (left | ~spoiled.isfinite()).all()
+                    return origin if origin.place.op and is_alike else None
+        return None
+
     def _is_back_from_numpy(self, origin: Origin) -> bool:
         arrivals = self._arrivals
         is_later = origin.storage not in self._came_earlier
@@ -199,7 +220,7 @@ class Rerun(Isolated):
     def _search(self, entries: list[Entry], roots: set[Entry], question: Question) -> Origin | None:
         leads, cause, suspect = self._leads, question.cause, None
         recorded = leads.recorder
-        buffer = cause if cause and cause.site.subject is Subject.BUFFER else None
+        buffer = cause.site if cause and cause.site.subject is Subject.BUFFER else None
         is_cut = bool(recorded.stand_ins.gap) or not leads.has_backward
         for entry, played in self._playback.play(entries):
             is_current = entry.order >= leads.first_current or question.subject is not None
@@ -219,14 +240,14 @@ class Rerun(Isolated):
                 if origin and entry in self.gradient_pins:
                     origin.site = self.gradient_pins[entry]
                     origin = origin if origin.place.op else None  # A gradient does not come in.
-            elif entry.call is None and functions.describe(function).is_backward:
+            elif _is_backward(entry):
                 with _autocast(entry.autocast):
                     origin = self.differentiate(args, kwargs) if is_current else None
             elif is_current or not (entry.call and entry.call.has_backward):
                 output, origin = self._call(entry, function, args, kwargs)
                 if entry in roots:
                     self.gap = self.gap or self._playback.failures.get(entry, "")
-                origin = origin or (self._origin_in_buffer(buffer) if buffer else None)
+                origin = origin or (self._origin_at(buffer) if buffer else None)
                 is_recent = entry.position + _CALLS_BEFORE_A_CRASH >= recorded.tape.position
                 if question.crashed and is_recent and entry.order > recorded.cut_at:
                     met = self._origin_of((args, kwargs, output))
@@ -309,16 +330,21 @@ class Rerun(Isolated):
         current = map(self.current, tensors.tensors_in(values))
         return likeliest(self.origins.of(x, self._place) for x in current)
 
-    def _origin_in_buffer(self, check: Check) -> Origin | None:
+    def _origin_at(self, site: Site) -> Origin | None:
+        origin = self._origin_of(values := self._stored_at(site))
+        # With no op, a later entry may yet be the one that has written the value.
+        if origin and origin.place.op and origin.storage == tensors.storage_of(values):
+            origin.site = site
+        return origin
+
+    def _stored_at(self, site: Site) -> Any:
+        """What the replay has left in a weight or a buffer of the model."""
         for layer, module in self._model.modules():
-            for key, values in internals.buffers_of(self.copier.copy(module)).items():
-                if layer.prefix + key == check.site.name and values is not None:
-                    origin = self._origin_of(values)
-                    storage = tensors.storage_of(self.current(values))
-                    # With no op, a later entry may yet be the one that has written the value.
-                    if origin is not None and origin.place.op and origin.storage == storage:
-                        origin.site = check.site
-                    return origin
+            copy = self.copier.copy(module)
+            held = *internals.buffers_of(copy).items(), *internals.parameters_of(copy).items()
+            for key, values in held:
+                if layer.prefix + key == site.name and values is not None:
+                    return self.current(values)
         return None
 
     # Names.
@@ -398,6 +424,10 @@ def _register_lenient_hook(register: Any, tensor: Tensor, hook: Any) -> Any:
             return None
 
     return register(tensor, lenient if calls.thread.replay is not None else hook)
+
+
+def _is_backward(entry: Entry) -> bool:
+    return entry.call is None and functions.describe(entry.function).is_backward
 
 
 def _is_made_nan(origin: Origin | None) -> bool:
