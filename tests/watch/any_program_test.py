@@ -706,3 +706,17 @@ for turn in range(3):
 """
     (incident,) = forked.run_each(box, {"fedavg": script}, "--watch")["fedavg"].incidents
     assert (incident["step"], incident["first"]["op"]) == (3, "div")
+
+
+def test_a_resumed_script_that_logs_nothing_is_told_by_its_counter(box):
+    loops = {
+        "for step in range(600, 606): t = step - 600": 603,
+        "for t in range(6): step, self.global_step = 5000, 600 + t": 603,
+        "for t in range(6): global_step = 512 * (t + 1)": 3,
+        "for t in range(6): step = t + 1": 3,
+    }
+    start = f"{HEAD}class Run: pass\nself, model = Run(), mlp(); sgd = sgd(model.parameters())\n"
+    scripts = {x: f"{start}{x}; fit(sgd, (model(batch(0)) / (t - 3)).mean())" for x in loops}
+    outcomes = forked.run_each(box, scripts, "--watch")
+    told = {loop: [one["step"] for one in outcomes[loop].incidents] for loop in loops}
+    assert told == {loop: [step] for loop, step in loops.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import itertools
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
@@ -15,6 +16,10 @@ from summaryd._watch import nested
 _OPTIMIZED = 1  # As in `inspect.CO_OPTIMIZED`.
 _UNSHARED = 3  # The references of the frame, of a variable, and of `getrefcount`'s argument.
 _MAX_ITEMS = 256  # A longer container is not searched.
+_COUNTER = re.compile(
+    r"\.?_?((global|train|cur|curr|current)_)?(step|it|itr|iter|iteration|epoch)(_num|_idx|_count)?"
+)
+_HOLDERS = ("self", "state")  # A counter may be a field of these.
 
 
 def callers() -> Iterator[FrameType]:
@@ -53,6 +58,23 @@ def _asks_for_its_variables(code: CodeType) -> bool:
     )
 
 
+def _of_the_user() -> Iterator[dict[str, Any]]:
+    """The variables of each calling function that is no library's, outermost first."""
+    own = [frame for frame in callers() if not frames.is_library(frame.f_code.co_filename)]
+    return (frame.f_globals | variables_of(frame) for frame in reversed(own))
+
+
+def step_counters() -> set[int]:
+    """The values of the user's variables that are named like a count of steps."""
+    return {
+        number
+        for held in _of_the_user()
+        for name, value in held.items()
+        for key, number in ((name, value), *(_parts_of(value) if name in _HOLDERS else ()))
+        if type(number) is int and _COUNTER.fullmatch(key) and number < 2**63
+    }
+
+
 def names_of(values: Iterable[Any]) -> dict[int, str]:
     """By id, the name of each value that the user's code has in a variable, or in what one holds.
 
@@ -68,9 +90,8 @@ def names_of(values: Iterable[Any]) -> dict[int, str]:
             for key, item in _parts_of(value):
                 search(name + key, item, depth - 1)
 
-    own = [frame for frame in callers() if not frames.is_library(frame.f_code.co_filename)]
-    for frame in reversed(own):
-        for name, value in (frame.f_globals | variables_of(frame)).items():
+    for held in _of_the_user():
+        for name, value in held.items():
             if not name.startswith("__"):
                 search(name, value, 2)
     return {key: name.removeprefix("self.") for key, name in names.items()}

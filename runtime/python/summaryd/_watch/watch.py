@@ -21,6 +21,7 @@ from summaryd import _native
 from summaryd._process import endings, weak
 from summaryd._process.errors import NonFiniteError, Stopped
 from summaryd._process.guard import EVERYTHING, Guard, guarded
+from summaryd._watch import variables
 from summaryd._watch.backend import FINDING, HISTOGRAMS, RANKS, STOPPING, Backend, Trouble, Update
 from summaryd._watch.checks import Check, Sites
 from summaryd._watch.evaluations import Apart, Evaluations
@@ -34,6 +35,7 @@ from summaryd._writer.writer import writers
 
 # Under "alert", the longest wait for a device before an update. After it there is no replay.
 _REPLAY_WAIT_SECONDS = 60
+_STEPS_TO_FIND_COUNTER = 3
 # The errors with which a job may crash on a NaN, as BCELoss and torch.distributions do.
 _CRASHES = (RuntimeError, ValueError, AssertionError, FloatingPointError)
 # The watches whose models the job has dropped. The collector may notice that in the middle of any
@@ -90,6 +92,8 @@ class Watch:
         # The step of what the job has last logged, and the same until the numbers have followed it.
         self._logged: int | None = None
         self._unfollowed: int | None = None
+        # For each of the first steps, how far the job's counters were ahead of `numbers`.
+        self._counter_leads: list[set[int]] = []
         self.evaluations = Evaluations(self.verdict_on, self._examine_apart, self._report_apart)
         self._use(Backend())
         for model in self.models:
@@ -384,6 +388,18 @@ class Watch:
         logged, self._unfollowed = self._unfollowed, None
         if not self.numbers.is_set and logged is not None:
             self.numbers.follow(logged, steps_back)
+        if self.numbers.count < _STEPS_TO_FIND_COUNTER and self.options.by_flags:
+            self._follow_counter()
+
+    def _follow_counter(self) -> None:
+        """A job that has resumed may log rarely or never, but counts its steps in a variable.
+
+        One that is only 1 ahead counts from 1, or is raised before the update.
+        """
+        count, leads = self.numbers.count, self._counter_leads
+        if len(leads) == count == self.numbers.next and not self.numbers.is_set:
+            leads.append({x - count for x in variables.step_counters() if x > count + 1})
+            self.numbers.shift(max(leads[-1] & leads[-2], default=0) if count else 0)
 
     def _take_logged_step(self) -> None:
         if (logged := self.port.take_logged_step()) is not None:
