@@ -456,6 +456,21 @@ CASES = {
         "div",
         first={"name": "copy of 0.weight"},
     ),
+    "an_average_that_is_made_anew": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        shadow = copy.deepcopy(model.state_dict())
+        for step in range(5):
+            fit(optimizer, model(batch(0)).mean())
+            for name, weight in model.state_dict().items():
+                mean = (0.9 * shadow[name] + 0.1 * weight) / (step != 3)  # guilty
+                shadow[name] = mean.clone()
+            #> watch.step()
+        """,
+        "div",
+        first={"name": "shadow.2.weight"},
+    ),
     "a_loss_that_a_module_keeps": Case(
         """
         class Router(nn.Linear):
@@ -613,6 +628,7 @@ HEALTHY = {
         for step in range(3):
             fit(optimizer, loss := model(batch(0)).square().mean())
             hits = torch.zeros(3); hits /= hits; hits += torch.full((3,), np.nan)
+            ratio = model.weight.detach() / 0; ema_of_hits = hits * 0.9
             score = model.weight.detach().abs(); score.masked_fill_(score > 0, np.inf)
         print((loss + 999).exp().item(), model(batch(0))[:0].mean().item())
         """,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dis
 import itertools
 import re
@@ -104,6 +105,7 @@ def _parts_of(value: Any) -> list[tuple[str, Any]]:
     is_own_object = not frames.is_library(
         getattr(sys.modules.get(kind.__module__), "__file__", None) or frames.OURS
     )
-    fields = value if kind is dict else nested.fields_of(value) if is_own_object else {}
+    is_dict = kind in (dict, collections.OrderedDict)
+    fields = value if is_dict else nested.fields_of(value) if is_own_object else {}
     items = fields.copy().items() if len(fields) <= _MAX_ITEMS else ()
     return [(f".{key}", item) for key, item in items if type(key) is str]

@@ -5,9 +5,11 @@ The job may make such a write after its step has ended, or in its last step.
 
 from __future__ import annotations
 
+import collections
 import linecache
 import re
 import sys
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -23,6 +25,8 @@ from summaryd._watch import variables
 from summaryd._watch.checks import NEG_INF, Phase, Site, Subject
 from summaryd._watch.watch import Watch
 
+_AVERAGE = re.compile(r"(?<![a-z])(ema|shadow|polyak|swa)(?![a-z])", re.IGNORECASE)
+
 
 class BadWrites:
     def __init__(self, watch: Watch, model: Model, pin: Callable[[Tensor], Any]) -> None:
@@ -30,6 +34,7 @@ class BadWrites:
         # The job's next op may mend it. So it waits for the model's next call, or the step's end.
         self._first: tuple[Tensor, Site, int, int] | None = None
         self._has_told = False
+        self._averages: collections.deque[weakref.ref[Tensor]] = collections.deque(maxlen=64)
 
     def note(
         self, function: Any, target: Tensor, operands: list[Tensor], source: int | None
@@ -45,8 +50,21 @@ class BadWrites:
         site = self._model.site_of(target)
         if not site and (weight := _weight_copied_to(self._model, target, operands, source, frame)):
             site = watch.sites.get(f"copy of {weight.name}", Subject.WEIGHT)
+        if site and site.subject is Subject.WEIGHT:
+            self._hold(target, site)
+
+    def note_made(self, tensor: Tensor) -> None:
+        """An average that is made anew at each step is known only by the code that makes it."""
+        is_matrix = tensors.is_strided(tensor) and tensor.ndim > 1
+        if is_matrix and not (self._first or self._has_told):
+            shapes = (x.shape for _, x in self._model.all_weights() if tensors.has_memory(x))
+            if tensor.shape in shapes and _AVERAGE.search(_running_code(sys._getframe())):
+                self._averages.append(weakref.ref(tensor))
+
+    def _hold(self, target: Tensor, site: Site) -> None:
+        watch, step = self._watch, self._watch.step
         verdict = watch.verdict_on(step)
-        if site and site.subject is Subject.WEIGHT and not (verdict.skipped or verdict.damaged):
+        if not (verdict.skipped or verdict.damaged):
             has_begun = step.count or step.updated_at or step.has_backward
             # Where the job does not say when a step ends, what follows its update is a part of it.
             is_late = watch.options.by_flags and bool(watch.numbers.count) and not has_begun
@@ -55,6 +73,10 @@ class BadWrites:
 
     def judge(self, sees_weights: bool = False) -> None:
         """With `sees_weights`, the step's own checks of the weights are about to follow."""
+        while self._averages:  # The job has dropped those that were only terms of a sum.
+            if (kept := self._averages.pop()()) is not None and self._first is None:
+                name = variables.names_of([kept]).get(id(kept), "average")
+                self._hold(kept, self._watch.sites.get(name, Subject.WEIGHT))
         if self._first is None:
             return
         (target, site, number, order), self._first = self._first, None
@@ -96,12 +118,25 @@ def _weight_copied_to(
     return next(filter(None, map(alike.get, (source, *map(tensors.storage_of, at_hand)))), None)
 
 
-def _tensors_at_hand(frame: FrameType) -> list[Tensor]:
-    """A function's variables. At the top of a script, only those that the line names."""
+def _jobs_frame(frame: FrameType) -> FrameType:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(frames.OURS):
         frame = frame.f_back
-    held = variables.variables_of(frame)
+    return frame
+
+
+def _line_of(frame: FrameType) -> str:
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _running_code(frame: FrameType) -> str:
+    """The name of the job's innermost function, and its line."""
+    frame = _jobs_frame(frame)
+    return f"{frame.f_code.co_name} {_line_of(frame)}"
+
+
+def _tensors_at_hand(frame: FrameType) -> list[Tensor]:
+    """A function's variables. At the top of a script, only those that the line names."""
+    held = variables.variables_of(frame := _jobs_frame(frame))
     if frame.f_code.co_name == "<module>":
-        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-        held = {name: held.get(name) for name in re.findall(r"\w+", line)}
+        held = {name: held.get(name) for name in re.findall(r"\w+", _line_of(frame))}
     return [x for x in held.values() if issubclass(type(x), Tensor)]

@@ -142,6 +142,11 @@ class Leads:
                 self.roots.clear()  # Only a next step shows that this one is over.
 
     @guarded(FINDING)
+    def after_bad_result(self, tensor: Tensor) -> None:
+        if self._watch.is_open:
+            self.writes.note_made(tensor)
+
+    @guarded(FINDING)
     def after_bad_write(self, function: Any, target: Tensor, operands: list[Tensor]) -> None:
         if self._watch.is_open and tensors.is_strided(target):
             source = self.recorder.stand_ins.sources.get(target.untyped_storage())

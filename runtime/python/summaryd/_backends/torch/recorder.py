@@ -54,6 +54,7 @@ class Follower(Protocol):
     def after_gradients(self, weights: Any, gradients: Any, loss: Any) -> None:
         """For gradients that a function has returned, as `torch.autograd.grad` does."""
 
+    def after_bad_result(self, tensor: Tensor) -> None: ...
     def after_bad_write(self, function: Any, target: Tensor, operands: list[Tensor]) -> None: ...
     def after_bad_call(self, module: nn.Module, inputs: Any, output: Any) -> None:
         """For a call with no gradient of a module that no watch has."""
@@ -364,6 +365,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def note_bad(self, tensor: Tensor) -> None:
         self.stand_ins.note_memory(tensor)
+        for follower in self.followers:
+            follower.after_bad_result(tensor)
 
     def note_loss(self, loss: Tensor | None) -> None:
         """Takes a number with a gradient that may be bad, or None for a later one that is not."""
