@@ -269,6 +269,18 @@ CASES = {
         """,
         "div",
     ),
+    "writes_through_views": Case(
+        """
+        model = nn.Sequential(nn.Linear(4, 4), nn.Flatten(0)); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            y = model(batch(0)).mul_(2).reshape(6, 4).exp().clone()
+            y.diagonal().mul_(step != 3)
+            fit(optimizer, y[:, 2:].log().mean())  # guilty
+            #> watch.step()
+        """,
+        "log",
+    ),
     "a_number_that_is_counted_down": Case(
         """
         model = mlp(); optimizer = sgd(model.parameters()); left = torch.tensor(4.0)
