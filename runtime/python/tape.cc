@@ -223,8 +223,9 @@ class Tape {
     return results;
   }
 
-  // With `reads_views`, a view with no gradient is read too. Otherwise its base answers for it.
-  Grade GradeOf(nb::handle mode, nb::handle tensor, bool reads_views) const {
+  // `args` are those of the function that has returned the tensor, if one has. A view of one of
+  // them that has no gradient is not read, since its base answers for it.
+  Grade GradeOf(nb::handle mode, nb::handle tensor, nb::handle args = {}) const {
     const auto& reader = nb::cast<const TorchReader&>(torch_.reader);
     const auto ask = [&] {
       return static_cast<Grade>(nb::cast<int>(UnlessExiting(mode.attr("grade"), tensor)));
@@ -235,11 +236,11 @@ class Tape {
     const bool is_here = Is(tensor, torch_.is_cpu);
     if (!is_here && Is(tensor, torch_.is_meta)) return Grade::kFinite;
     if (HasHistory(tensor)) return Grade::kHasGradient;
-    if (!reads_views && !tensor.attr(torch_.base).is_none()) return Grade::kFinite;
+    if (args && IsViewOfOne(tensor, args)) return Grade::kFinite;
     if (!is_here) return Grade::kUnread;
     // Memory that a file has lent may be far larger than what the job will ever read of it.
     const bool is_large = nb::cast<int64_t>(tensor.attr(torch_.numel)()) > kLargeElements;
-    if (is_large && !reads_views && UnlessExiting(mode.attr("is_lent"), tensor).is(Py_True))
+    if (is_large && args && UnlessExiting(mode.attr("is_lent"), tensor).is(Py_True))
       return Grade::kFinite;
     const std::optional<Stats> stats = reader.PlainStatsOf(tensor, /*with_squares=*/false);
     if (!stats) return ask();
@@ -303,6 +304,16 @@ class Tape {
             HasHistory(tensor));
   }
 
+  // A function such as einsum returns a view of a tensor that it has made itself.
+  bool IsViewOfOne(nb::handle tensor, nb::handle args) const {
+    const nb::object base = tensor.attr(torch_.base);
+    if (base.is_none() || !base.attr(torch_.dtype).is(tensor.attr(torch_.dtype))) return false;
+    const auto& reader = nb::cast<const TorchReader&>(torch_.reader);
+    return std::ranges::any_of(nb::borrow<nb::tuple>(args), [&](nb::handle one) {
+      return one.is(base) || (reader.IsPlain(one) && one.attr(torch_.base).is(base));
+    });
+  }
+
   // Autograd refuses to say this of a view from no_grad whose base has since been written.
   bool HasHistory(nb::handle tensor) const {
     try {
@@ -356,7 +367,7 @@ class Tape {
       if (!IsTensor(tensor)) return false;
       const size_t own_number = number++;
       const bool is_argument = nb::len(args) > 0 && tensor.is(PyTuple_GetItem(args.ptr(), 0));
-      const Grade grade = is_argument ? Grade::kFinite : GradeOf(mode, tensor, false);
+      const Grade grade = is_argument ? Grade::kFinite : GradeOf(mode, tensor, args);
       // A device's constants and random numbers are given, like those in main memory.
       const bool is_given = grade == Grade::kUnread && (is_random || !HasTensor(args));
       if (grade == Grade::kFinite || is_given) return true;
@@ -465,7 +476,7 @@ void DefineTape(nb::module_& module) {
                       int grade) { tape.Note(entry, number, tensor, static_cast<Grade>(grade)); })
       .def("grade_of",
            [](const Tape& tape, nb::handle mode, nb::handle tensor) {
-             return static_cast<int>(tape.GradeOf(mode, tensor, /*reads_views=*/true));
+             return static_cast<int>(tape.GradeOf(mode, tensor));
            })
       .def("result_of", &Tape::ResultOf, nb::arg().none())
       .def("takes", [](const Tape& tape, nb::handle value) { return tape.Takes(value); })

@@ -13,7 +13,7 @@ _MAX_KNOWN = 4096
 # These compute nothing that a loss could depend on, or return memory that may hold any bytes.
 _IGNORED = re.compile(
     r"""
-    __(int|index|len|hash|repr|format|dir|reduce_ex|deepcopy|setstate|contains)__
+    __(int|index|len|hash|repr|format|dir|reduce_ex|setstate|contains)__
     | _?is_.* | .*empty.* | register_.* | retain_grad | record_stream | share_memory_
     | resize_ | set_
     | data_ptr | dim | ndimension | element_size | numel | nelement | size | stride | tolist
@@ -62,6 +62,7 @@ class Function(NamedTuple):
     has_domain: bool = False  # It can fail on its target's own values.
     is_backward: bool = False
     is_grad: bool = False  # It is `torch.autograd.grad`.
+    is_deep_copy: bool = False
     gives_numpy: bool = False
     is_collective: bool = False
 
@@ -86,6 +87,8 @@ def describe(function: Any) -> Function:
         return Function(Kind.SPECIAL, is_backward=name == "backward", is_grad=name == "grad")
     if name in ("item", "__bool__", "__float__"):
         return Function(Kind.QUESTION)
+    if name == "__deepcopy__":
+        return Function(Kind.SPECIAL, is_deep_copy=True)
     if name in ("numpy", "__array__"):
         return Function(Kind.SPECIAL_ON_TAPE, gives_numpy=True)
     is_random = bool(_RANDOM.search(name))

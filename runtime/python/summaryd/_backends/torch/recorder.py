@@ -416,6 +416,10 @@ class Recorder(torch.overrides.TorchFunctionMode):
             return None
         rng = evidence.generator_states() if about.is_random else None
         call = function, args, kwargs
+        if about.is_deep_copy:  # Its other argument holds all that has been copied so far.
+            if args[0].requires_grad or not self.stand_ins.known(args[0]):
+                return None
+            call = Tensor.clone, args[:1], {}
         if about.is_backward:  # A hook may update, and so end the step, before it returns.
             entry, self.last_loss = tape.add(self, *call), None
             if taping.place_of(entry) not in self.loss_places:
