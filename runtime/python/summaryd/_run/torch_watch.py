@@ -89,8 +89,8 @@ class _Births(recorder.Scout):
 def install() -> None:
     births = _Births()
     for kind, tell in (
-        (torch.nn.Module, births.of_module),
-        (torch.optim.Optimizer, births.of_optimizer),
+        (torch.nn.Module, internals.uncompiled_throughout(births.of_module)),
+        (torch.optim.Optimizer, internals.uncompiled_throughout(births.of_optimizer)),
     ):
 
         def make(original: Any, made: Any, /, *args: Any, _tell: Any = tell, **kwargs: Any) -> None:
@@ -98,16 +98,18 @@ def install() -> None:
             if not internals.is_being_compiled():
                 _tell(made)
 
-        internals.never_compile(tell, or_its_callees=True)
         for name in ("__init__", "__setstate__"):  # The second is for a copy, or one from a pickle.
             internals.wrap(kind, name, make)
+
+    before_backward = internals.uncompiled_throughout(births.before_backward)
+    after_gradients = internals.uncompiled_throughout(births.after_gradients)
 
     def backward(original: Any, *args: Any, **kwargs: Any) -> Any:
         if internals.is_being_compiled():
             return original(*args, **kwargs)
-        births.before_backward(loss := args[0] if args else kwargs.get("tensors"))
+        before_backward(loss := args[0] if args else kwargs.get("tensors"))
         result = original(*args, **kwargs)
-        births.after_gradients(None, loss)
+        after_gradients(None, loss)
         return result
 
     def compile_and_follow(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -115,8 +117,6 @@ def install() -> None:
             recording.with_compiler.__enter__()
         return original(*args, **kwargs)
 
-    for method in (births.before_backward, births.after_gradients):
-        internals.never_compile(method, or_its_callees=True)
     internals.wrap(torch.autograd, "backward", backward)
     patches.wrap(torch, "compile", compile_and_follow)
     recorder.Recorder.scout = births

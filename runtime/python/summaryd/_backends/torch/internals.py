@@ -159,6 +159,23 @@ for _function in (is_in_traced_code, _swap_compiler_callback, is_being_compiled)
     never_compile(_function)
 
 
+def uncompiled_throughout(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that may run after a graph break. Nothing that it calls is compiled."""
+    never_compile(function, or_its_callees=True)
+    if _CAN_SKIP_CALLEES:
+        return function
+
+    def eager(*args: Any, **kwargs: Any) -> Any:
+        callback = _frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _frames.set_eval_frame(callback)
+
+    never_compile(eager)
+    return eager
+
+
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function runs eagerly. In compiled code, its call is a graph break."""
     disabled: Callable[..., Any] = torch.compiler.disable(function)  # type: ignore[no-untyped-call]

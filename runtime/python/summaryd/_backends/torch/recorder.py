@@ -283,7 +283,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             self._note_results(functools.partial(self.entry_for, call), output)
         if call.entry is not None:
             call.entry.call.end_node = internals.next_node_number()
-            call.entry.call.was_finite = not has_failed and tensors.are_finite_on_host(output)
+            call.entry.call.was_finite = output is not None and tensors.are_finite_on_host(output)
             if call.args and isinstance(call.function, nn.Module):
                 # The job may drop the output, and use what its hooks have kept.
                 is_foreign = type(call.args[0]) is Tensor and not _is_light(call.function)

@@ -10,7 +10,7 @@ import functools
 import sys
 import time
 from collections.abc import Iterator
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -24,7 +24,11 @@ from summaryd._watch import nested
 
 
 def _as_one_entry(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    call = None if internals.is_being_compiled() else _enter(original, args, kwargs)
+    call = (
+        None
+        if internals.is_being_compiled()
+        else _enter(original, args, kwargs, id(sys._getframe()))
+    )
     if call is None:
         return original(*args, **kwargs)
     output, has_failed = None, True
@@ -35,14 +39,16 @@ def _as_one_entry(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         _leave(call, output, has_failed)
 
 
-def _enter(function: Any, args: Any, kwargs: Any) -> Call | None:
+@internals.uncompiled_throughout
+def _enter(function: Any, args: Any, kwargs: Any, frame: int) -> Call | None:
     own = thread.recorder
     if (call := own.enter(function, args, kwargs)) is not None:
-        call.frame = id(sys._getframe(1))
+        call.frame = frame
     own.note_transform(function, args)
     return call
 
 
+@internals.uncompiled_throughout
 def _leave(call: Call, output: Any, has_failed: bool) -> None:
     own = call.recorder
     try:
@@ -99,6 +105,7 @@ def _backward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+@internals.uncompiled_throughout
 def _after_backward(loss: Any) -> None:
     if thread.recorder.running and not (_native.is_replaying() or internals.in_backward()):
         thread.recorder.note_backward_inside(loss)
@@ -106,18 +113,23 @@ def _after_backward(loss: Any) -> None:
 
 def _turn_compiler(original: Any, callback: Any) -> Any:
     """A compiled function calls this on its way in and out, whenever that function was made."""
-    frame, own = sys._getframe(2), thread.recorder
     try:
-        if own.running is not None and own.running.frame == id(frame):
-            _leave_compiled(own.running, frame.f_locals)
-        elif callback:
-            found = internals.compiled_call_in(frame) if own.tape.is_listening else None
-            if found and (call := own.enter(*found)):
-                call.frame = id(frame)
-            own.note_compiled()
+        _note_turn(sys._getframe(2), bool(callback))
     finally:
         previous = original(callback)
     return previous
+
+
+@internals.uncompiled_throughout
+def _note_turn(frame: FrameType, is_on: bool) -> None:
+    own = thread.recorder
+    if own.running is not None and own.running.frame == id(frame):
+        _leave_compiled(own.running, frame.f_locals)
+    elif is_on:
+        found = internals.compiled_call_in(frame) if own.tape.is_listening else None
+        if found and (call := own.enter(*found)):
+            call.frame = id(frame)
+        own.note_compiled()
 
 
 def _leave_compiled(call: Call, variables: Any) -> None:
@@ -137,6 +149,7 @@ def _next_batch(original: Any, /, *args: Any) -> Any:
     return batch
 
 
+@internals.uncompiled_throughout
 def _note_batch(batch: Any) -> None:
     for name, tensor in nested.leaves(batch, "batch", Tensor, objects=True):
         if isinstance(tensor, Tensor):
@@ -155,8 +168,7 @@ def _swap(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _unrecorded(original, *args, **kwargs)
 
 
-for _function in (_enter, _leave, _after_backward, _note_batch, _apply):
-    internals.never_compile(_function, or_its_callees=_function is not _apply)
+internals.never_compile(_apply)
 
 
 def _stop_all() -> None:
