@@ -6,6 +6,7 @@ It runs those that its arguments name, and prints a digest of what each returns.
 import copy
 import functools
 import hashlib
+import pickle
 import sys
 
 import equinox as eqx
@@ -150,6 +151,8 @@ def attributes():
     assert isinstance(step, jax.stages.Wrapped) and step.__wrapped__ is descend
     assert step.__name__ == "descend" and "summaryd" not in repr(step)
     assert copy.deepcopy(step).lower
+    for patched in (jax.jit, jax.pmap, jax.vmap, jax.grad, jax.value_and_grad, jax.lax.scan):
+        assert pickle.loads(pickle.dumps(patched)) is patched
     exported = jax.export.export(step)(W, BATCHES[0])
     return [step.lower(W, BATCHES[0]).compile()(W, BATCHES[0]), exported.call(W, BATCHES[0])]
 

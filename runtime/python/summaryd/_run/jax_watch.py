@@ -30,10 +30,16 @@ _guard = port.guard_for()
 def install() -> None:
     source_info_util.register_exclusion(frames.OURS)  # JAX's own messages keep the script's lines.
     for name in ("jit", "pmap"):
-        patches.wrap(jax, name, _compile)
+        _patch(jax, name, _compile)
     for name in ("vmap", "grad", "value_and_grad"):
-        patches.wrap(jax, name, _transform)
-    patches.wrap(jax.lax, "scan", _scan)
+        _patch(jax, name, _transform)
+    _patch(jax.lax, "scan", _scan)
+
+
+def _patch(module: types.ModuleType, name: str, around: Callable[..., Any]) -> None:
+    patches.wrap(module, name, around)
+    # A pickle refers to a function by its module, and the private one still has the original.
+    getattr(module, name).__module__ = module.__name__
 
 
 def install_for(*kinds: type) -> None:
