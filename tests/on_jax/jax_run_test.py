@@ -11,7 +11,7 @@ GUILTY = 1 + next(i for i, x in enumerate(SCRIPTS.read_text().splitlines()) if "
 FAULTY = """
     donated jitted_at_each_step method_that_also_evaluates resumed_and_only_state update_outside
     made_by_an_earlier_function grad_of_jit two_steps scan_outside_jit vmap_of_jit with_nnx
-    with_equinox watched_by_hand
+    made_from_a_reused_buffer with_equinox watched_by_hand
 """.split()  # noqa: SIM905
 
 
@@ -30,7 +30,8 @@ def test_it_finds_the_step_and_changes_nothing(box):
         (x["run"], x["step"], x["first"]["phase"], x["first"]["op"], x["first"]["source"])
         for x in box.alerts()
     ]
-    steps, phases = {"resumed_and_only_state": 103}, {"made_by_an_earlier_function": "forward"}
+    steps = {"resumed_and_only_state": 103}
+    phases = {name: "forward" for name in FAULTY if name.startswith("made_")}
     assert sorted(found) == [
         (name, steps.get(name, 3), phases.get(name, "loss"), "div", f"{SCRIPTS}:{GUILTY}")
         for name in sorted(FAULTY)

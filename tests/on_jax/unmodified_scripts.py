@@ -87,6 +87,19 @@ def made_by_an_earlier_function():
     return loop(lambda w, x: [step(w, halve(prepare(x)))])
 
 
+def made_from_a_reused_buffer():
+    prepare, buffer = jax.jit(lambda x: jnp.sqrt(unit(x))), np.empty_like(BATCHES[0])
+    step = jax.jit(lambda w, x: w - 0.1 * jax.grad(lambda w: jnp.square(x @ w).mean())(w))
+
+    def prefetch(x):
+        buffer[:] = x
+        batch = prepare(buffer).block_until_ready()
+        buffer[:] = [-1, 1, 1, 1]  # This would fail in the root.
+        return batch
+
+    return loop(lambda w, x: [step(w, prefetch(x))])
+
+
 def grad_of_jit():
     slope_of = jax.grad(jax.jit(lambda w, x: loss_of(w, x)))
     return loop(lambda w, x: [w - 0.1 * slope_of(w, x)])

@@ -42,9 +42,13 @@ class Tape:
         leaves, structure = jax.tree.flatten((args, kwargs))
         if not self._cap or len(leaves) > _MAX_LEAVES:
             return None
-        sizes = list(map(_size_of, leaves))
-        size = sum(sizes) if sum(sizes) <= self._cap else 0
-        kept = [x if size and n else _weakly(x) for x, n in zip(leaves, sizes, strict=True)]
+        size = sum([x.nbytes for x in leaves if isinstance(x, np.ndarray)])
+        if size > self._cap:
+            return None
+        on_devices = sum([x.nbytes for x in leaves if isinstance(x, jax.Array)])
+        holds_all = size + on_devices <= self._cap
+        size += on_devices * holds_all
+        kept = [_keep(x, holds_all) for x in leaves]
 
         def record(result: Any) -> None:
             outputs = [
@@ -71,11 +75,9 @@ class Tape:
         return None
 
 
-def _size_of(leaf: Any) -> int:
-    if isinstance(leaf, np.ndarray):  # A view keeps all of its base alive.
-        return int(leaf.base.nbytes if isinstance(leaf.base, np.ndarray) else leaf.nbytes)
-    return leaf.nbytes if isinstance(leaf, jax.Array) else 0
-
-
-def _weakly(leaf: Any) -> Any:
+def _keep(leaf: Any, holds_arrays: bool) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return np.array(leaf)  # The job may fill its buffer with the next batch.
+    if holds_arrays and isinstance(leaf, jax.Array):
+        return leaf
     return weakref.ref(leaf) if type(leaf).__weakrefoffset__ else leaf
