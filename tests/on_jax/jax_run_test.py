@@ -11,7 +11,8 @@ GUILTY = 1 + next(i for i, x in enumerate(SCRIPTS.read_text().splitlines()) if "
 FAULTY = """
     donated jitted_at_each_step method_that_also_evaluates resumed_and_only_state update_outside
     made_by_an_earlier_function grad_of_jit two_steps scan_outside_jit vmap_of_jit with_nnx
-    made_from_a_reused_buffer with_equinox watched_by_hand
+    made_from_a_reused_buffer static_number_of_updates static_config
+    with_equinox watched_by_hand
 """.split()  # noqa: SIM905
 
 

@@ -4,6 +4,7 @@ It runs those that its arguments name, and prints a digest of what each returns.
 """
 
 import copy
+import dataclasses
 import functools
 import hashlib
 import pickle
@@ -65,6 +66,26 @@ def method_that_also_evaluates():
 
     trainer = Trainer()
     return loop(lambda w, x: trainer.run(trainer.run(w, x + 1, train=False)[0], x, train=True))
+
+
+def static_number_of_updates():
+    @functools.partial(jax.jit, static_argnums=2)
+    def run(w, x, updates):
+        return descend(w, x) if updates else (w, loss_of(w, x))
+
+    return loop(lambda w, x: run(run(w, x + 1, 0)[0], x, 1))
+
+
+def static_config():
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        trains: bool
+
+    @functools.partial(jax.jit, static_argnames="config")
+    def run(w, x, config):
+        return descend(w, x) if config.trains else (w, loss_of(w, x))
+
+    return loop(lambda w, x: run(run(w, x, Config(True))[0], x + 1, Config(False)))
 
 
 def resumed_and_only_state():

@@ -7,13 +7,13 @@ import enum
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 
 from summaryd import _native
-from summaryd._backends.jax import backend, calls, internals
+from summaryd._backends.jax import backend, calls, internals, sums
 from summaryd._backends.jax.tape import Tape
 from summaryd._process import guard, patches, weak
 from summaryd._watch.options import Options
@@ -21,7 +21,7 @@ from summaryd._watch.watch import watch_of
 from summaryd._writer.writer import SummaryWriter
 
 _TAPING = "a bad value is no longer followed into the functions that ran before the step"
-_MAX_PROBES = 16  # An argument such as a name may be new at every call.
+_MAX_PROBES = 16  # An argument such as a name or a count may be new at every call.
 _SWITCHES = (bool, str, enum.Enum)
 
 
@@ -29,7 +29,8 @@ _SWITCHES = (bool, str, enum.Enum)
 class _Known:
     """What is known of one function. It holds nothing of the job's."""
 
-    takes_gradient: dict[int, bool] = dataclasses.field(default_factory=dict)  # By `_form_of`.
+    # By `_form_of`, and then by `_setting_of` the arguments.
+    takes_gradient: dict[int, dict[int, bool]] = dataclasses.field(default_factory=dict)
     traits: calls.Traits = dataclasses.field(default_factory=calls.Traits)
     runner: backend.Runner | None = None
 
@@ -101,16 +102,28 @@ def _form_of(args: Any, kwargs: Any) -> int:
     return hash((*kwargs, *[x if isinstance(x, _SWITCHES) else x is None for x in values]))
 
 
+def _setting_of(value: Any) -> int:
+    """A hash of what may be static, such as a config or a number of updates."""
+    if type(value) is tuple:
+        return hash(tuple(map(_setting_of, value)))
+    is_traced = isinstance(value, float) or sums.is_array(value)
+    is_plain = not is_traced and isinstance(value, Hashable) and jax.tree_util.all_leaves([value])
+    return hash(value) if is_plain else 0
+
+
 def _is_step(known: _Known, jitted: Any, args: Any, kwargs: Any) -> bool:
-    form, answers = _form_of(args, kwargs), known.takes_gradient
-    if (answer := answers.get(form)) is not None:
+    forms, form = known.takes_gradient, _form_of(args, kwargs)
+    if form not in forms and len(forms) >= _MAX_PROBES:
+        return any(any(answers.values()) for answers in list(forms.values()))
+    answers, setting = forms.setdefault(form, {}), _setting_of((*args, *kwargs.values()))
+    if (answer := answers.get(setting)) is not None:
         return answer
     if len(answers) >= _MAX_PROBES:
         return any(answers.values())
     if jax.config.jax_disable_jit:  # To trace the function would show its code tracers.
         return False
-    answers[form] = _takes_gradient(jitted, args, kwargs)
-    return answers[form]
+    answers[setting] = _takes_gradient(jitted, args, kwargs)
+    return answers[setting]
 
 
 def _takes_gradient(jitted: Any, args: Any, kwargs: Any) -> bool:
