@@ -12,7 +12,8 @@ FAULTY = """
     donated jitted_at_each_step method_that_also_evaluates resumed_and_only_state update_outside
     made_by_an_earlier_function grad_of_jit two_steps scan_outside_jit vmap_of_jit with_nnx
     made_from_a_reused_buffer static_number_of_updates static_config
-    with_equinox watched_by_hand
+    built_at_each_step body_built_at_each_step second_phase second_trial with_equinox
+    watched_by_hand
 """.split()  # noqa: SIM905
 
 

@@ -40,10 +40,11 @@ def descend(w, x):
     return w - 0.1 * slope, loss
 
 
-def loop(step, w=W, batches=BATCHES):
+def loop(step, w=W, batches=BATCHES, keeps=False):
+    """With `keeps`, a step takes the very array that the last one returned."""
     history = [jnp.array(w)]
     for x in batches:
-        history.append(step(history[-1] + 0, x)[0])
+        history.append(step(history[-1] if keeps else history[-1] + 0, x)[0])
     return history
 
 
@@ -56,6 +57,28 @@ def jitted_at_each_step():
         return descend(w, x)
 
     return loop(lambda w, x: jax.jit(step)(w, x))
+
+
+def built_at_each_step():
+    return loop(lambda w, x: jax.jit(functools.partial(descend))(w, x), keeps=True)
+
+
+def body_built_at_each_step():
+    def epoch(w, x):
+        return jax.lax.scan(lambda w, x: descend(w, x), w, x[None])
+
+    return loop(epoch, keeps=True)
+
+
+def second_phase():
+    first, second = jax.jit(lambda w, x: descend(w, x)), jax.jit(lambda w, x: descend(w, x))
+    steps = iter([first] * 4 + [second])
+    return loop(lambda w, x: next(steps)(w, x), keeps=True)
+
+
+def second_trial():
+    history = loop(jax.jit(lambda w, x: descend(w, x)), batches=BATCHES[:2], keeps=True)
+    return history + loop(jax.jit(lambda w, x: descend(w, x)), keeps=True)
 
 
 def method_that_also_evaluates():

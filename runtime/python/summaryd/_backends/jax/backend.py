@@ -6,6 +6,7 @@ import functools
 import math
 import threading
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from summaryd._process import guard, patches
 from summaryd._process.errors import warn_once
 from summaryd._process.guard import EVERYTHING, guarded
 from summaryd._watch.backend import Backend, Finder
+from summaryd._watch.checks import Subject
 from summaryd._watch.options import Options
 from summaryd._watch.watch import Watch
 from summaryd._writer import arrays
@@ -106,6 +108,11 @@ class Runner:
         self._lock = threading.RLock()  # Several threads may call the function at once.
         # How many bytes of donated arguments are kept.
         self.cap = math.inf if options.stops_damage else options.evidence_bytes * options.replay
+        self._weights: list[weakref.ref[Any]] = []  # Those that the last call returned.
+
+    def last_weights(self) -> list[Any]:
+        """Those that the job still has."""
+        return [x for reference in self._weights if (x := reference()) is not None]
 
     @guarded(EVERYTHING)
     def wrap(self, function: Callable[..., Any]) -> calls.Function:
@@ -178,12 +185,20 @@ class Runner:
                 self.watch.begin(call)
                 self.watch.end()
                 result = call.returned
+                self._note_weights(call)
             finally:
                 if self.watch.step is call:
                     self.watch.begin()
                 call.forget_the_job()
         self.watch.port.raise_stop()
         return result
+
+    @guarded(EVERYTHING)
+    def _note_weights(self, call: calls.Call) -> None:
+        if call.function.is_found and call.plan:
+            sites = call.plan.sites.items()
+            weights = [call.new[i] for i, site in sites if site.subject is Subject.WEIGHT]
+            self._weights = [weakref.ref(x) for x in weights if type(x).__weakrefoffset__]
 
     @guarded(EVERYTHING)
     def _take_result(self, call: calls.Call, result: Any, summed: Any) -> bool:

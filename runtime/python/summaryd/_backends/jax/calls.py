@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import itertools
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
@@ -38,6 +39,7 @@ def is_jitted(function: Any) -> bool:
 class Traits:
     """What has been learned of a function. It holds nothing of the job's."""
 
+    serial: int = dataclasses.field(default_factory=itertools.count().__next__)
     names: list[str] | None = None  # Of its positional parameters.
     # What it donates: indexes in `Call.old`, by the form of the call.
     donated: dict[int, set[int]] = dataclasses.field(default_factory=dict)
@@ -73,7 +75,7 @@ class Function:
         traits = traits or Traits()
         if traits.names is None:
             traits.names = _names_of(original)
-        self._names, self.donated = traits.names, traits.donated
+        self._names, self.donated, self.serial = traits.names, traits.donated, traits.serial
 
         # The function with its sums, by whether it donates what the job's function does.
         self.with_sums: dict[bool, Any] = {}
@@ -141,7 +143,7 @@ class Call(Step):
         self.given = self.old.copy()  # In `old`, a copy takes the place of what is donated.
         self.variable_count = len(variables)
         # Equal structures have equal hashes. Unlike a structure, a hash holds nothing of the job's.
-        self.form = hash((*self.names, self._structure, self._variables_structure))
+        self.form = hash((function.serial, *self.names, self._structure, self._variables_structure))
         self._kept: dict[int, Any] = {}  # Copies of what the function may donate.
         self.bad_at_start: dict[int, tuple[Check, Any]] = {}  # By the index in `old`.
 

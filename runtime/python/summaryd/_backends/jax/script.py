@@ -7,6 +7,7 @@ import enum
 import functools
 import inspect
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -47,6 +48,8 @@ class Script:
         self._options, self._writer_for, self._note_own = options, writer_for, note_own
         self._guard, self._tape = own_guard, Tape(options.evidence_bytes * options.replay)
         self._known: weak.WeakMap[dict[int, _Known]] = weak.WeakMap()
+        # The functions that each open watch serves, as `_identity_of` gives them.
+        self._owners: dict[backend.Runner, list[weakref.ref[Any]]] = {}
         self._lock = threading.RLock()
 
     def runner_for(self, jitted: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
@@ -67,14 +70,34 @@ class Script:
             return None
         with self._lock:
             if known.runner is None or not known.runner.watch.is_open:
-                named = getattr(jitted, "_summaryd_body", jitted)
-                name = getattr(named, "__name__", type(named).__name__)
-                known.runner = backend.Runner(
-                    [], dataclasses.replace(self._options, writer=self._writer_for(name))
+                known.runner = self._runner_to_go_on_with(jitted, args, kwargs) or self._open(
+                    jitted
                 )
-                known.runner.watch.ends_with([owner])
+                self._owners.setdefault(known.runner, []).append(weakref.ref(owner))
         function = calls.Function(jitted, known.runner.cap, None, known.traits, self._tape)
         return functools.partial(known.runner.run, function)
+
+    def _runner_to_go_on_with(self, jitted: Any, args: Any, kwargs: Any) -> backend.Runner | None:
+        """A script may build its step anew, as for each epoch. The new one takes the old weights.
+
+        Two steps that the script uses side by side share a watch only if the weights are bad, so
+        that the damage is told once. This also closes the watches that nothing can go on with.
+        """
+        given, found = set(map(id, calls.Call(calls.Function(jitted, 0), args, kwargs).old)), None
+        for runner, owners in list(self._owners.items()):
+            owners[:] = [owner for owner in owners if owner() is not None]
+            weights = runner.last_weights()
+            if not (runner.watch.is_open and (owners or weights)):
+                del self._owners[runner]
+                runner.watch.close()
+            elif not given.isdisjoint(map(id, weights)):
+                found = runner if runner.watch.has_bad_state or not owners else found
+        return found
+
+    def _open(self, jitted: Any) -> backend.Runner:
+        named = getattr(jitted, "_summaryd_body", jitted)
+        writer = self._writer_for(getattr(named, "__name__", type(named).__name__))
+        return backend.Runner([], dataclasses.replace(self._options, writer=writer))
 
     @patches.unseen
     def _run_and_record(self, record: Any, run: Any, args: Any, kwargs: Any) -> Any:
