@@ -209,6 +209,21 @@ def test_the_op_inside_a_custom_derivative(box, writer, function, phase):
     assert first["facts"].startswith("log of ") and "below 0" in first["facts"]
 
 
+@pytest.mark.parametrize(
+    ("last", "total", "phase", "facts"),
+    [
+        (jnp.sqrt, 0, "backward", "the slope of sqrt is infinite"),
+        (jnp.sqrt, -1, "loss", "sqrt of 1 value below 0"),
+        (jnp.exp, 100, "loss", "exp of"),
+    ],
+)
+def test_the_last_op_of_a_loss_that_is_not_returned(box, writer, last, total, phase, facts):
+    slope_of = jax.grad(lambda w: last(w.sum() - 3 + total))
+    first = first_after(box, writer, lambda w: w - slope_of(w), ONES)
+    assert (first["op"], first["phase"]) == (last.__name__, phase)
+    assert first["facts"].startswith(facts)
+
+
 def test_of_two_ops_on_a_line_the_one_with_the_bad_slope(box, writer):
     slope_of = jax.grad(lambda w: jnp.exp(jnp.sqrt(w - 1)).sum())
     assert first_after(box, writer, lambda w: w - slope_of(w), ONES)["op"] == "sqrt"

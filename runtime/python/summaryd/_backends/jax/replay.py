@@ -334,9 +334,12 @@ class _Replay:
         op, key = place.op, (place.module, context.source)
         forward = self._forward.get(key) or ForwardOp(place)
         is_backward = internals.has_transform(context.stack, "transpose")
-        is_for_backward = is_backward or (bool(results) and all(context.for_backward))
-        # The op of a custom derivative is the job's own, unless the rule differentiates it in turn.
         in_rule = rules.after_rule(context.stack)
+        # The last op of a loss that is not returned has no reader but its own slope, which follows.
+        is_slope = bool(results) and all(context.for_backward)
+        is_first_op = key not in self._forward and not rules.may_be_in_rule(context.frames)
+        is_for_backward = is_backward or (is_slope and not (is_first_op and in_rule is None))
+        # The op of a custom derivative is the job's own, unless the rule differentiates it in turn.
         is_written_out = in_rule is not None and not internals.has_transform(in_rule, "jvp")
         is_derivative = is_for_backward and not is_written_out
         if is_derivative:
