@@ -123,6 +123,11 @@ def test_only_an_array_of_numpy_is_surely_data(box, writer, convert):
     assert (first.get("is_data", False), first["sample"]) == (convert is np.array, 5)
 
 
+def test_a_python_number_goes_by_its_argument(box, writer):
+    first = first_after(box, writer, descend, start(), ONES, float("nan"))
+    assert (first["name"], first["phase"]) == ("rate", "input")
+
+
 def test_an_update_in_a_long_loop_goes_by_the_weight_that_it_wrote(box, writer):
     def iteration(params, index):
         params, loss = descend(params, ONES)

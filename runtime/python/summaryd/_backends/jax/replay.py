@@ -58,7 +58,7 @@ class Replayer(Finder):
                 "the step donates its arguments, and to keep them would double their memory. With "
                 'on_nonfinite="skip" or "raise", or an evidence_mb above their size, they are kept'
             )
-        plan, indexes = call.plan, call.array_indexes()
+        plan, indexes = call.plan, _replayed_indexes(call)
         sites = [
             plan.state.get(i) or self._sites.get(plan.input_names[i], Subject.INPUT)
             for i in indexes
@@ -77,7 +77,11 @@ class Replayer(Finder):
             if index in plan.state and index not in call.bad_at_start:
                 if index not in plan.weights:  # The checker has added those.
                     sums.add_exact(
-                        call, origin.site, Phase.INPUT, call.old[index], call.first_order
+                        call,
+                        origin.site,
+                        Phase.INPUT,
+                        jnp.asarray(call.old[index]),
+                        call.first_order,
                     )
                 raise NotSeen(
                     f'"{origin.site.name}" was already not finite when the step took it. Look at '
@@ -95,7 +99,7 @@ class Replayer(Finder):
             call = Call(Function(earlier.function, 0), earlier.args, earlier.kwargs)
             if any(map(sums.is_deleted, call.old)):
                 return None
-            names, indexes = call.input_names(), call.array_indexes()
+            names, indexes = call.input_names(), _replayed_indexes(call)
             sites = [self._sites.get(names[i], Subject.INPUT) for i in indexes]
             asked = question._replace(groups=[(site.subject,)])
             origin = _replay(call, sites, asked, {earlier.output: site}, is_whole_step=False)
@@ -113,6 +117,11 @@ class Replayer(Finder):
         return None
 
 
+def _replayed_indexes(call: Call) -> list[int]:
+    """Only of `jax.jit` is it known which Python numbers it traces."""
+    return call.array_indexes(with_numbers=call.function.jit_options is not None)
+
+
 def _replay(
     call: Call,
     sites: Sequence[Site],
@@ -121,7 +130,7 @@ def _replay(
     is_whole_step: bool = True,
 ) -> Origin | None:
     # The job's Python code runs again only if its modules must be heard to be named.
-    function, indexes = call.function, call.array_indexes()
+    function, indexes = call.function, _replayed_indexes(call)
     run = function.uncompiled() if modules.may_have_unnamed_modules() else function.original
     with modules.hearing_calls(modules.in_scope), quietly():
         step, arrays = call.as_pure(run, indexes), [call.old[i] for i in indexes]
