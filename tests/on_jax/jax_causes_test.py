@@ -128,6 +128,12 @@ def test_a_python_number_goes_by_its_argument(box, writer):
     assert (first["name"], first["phase"]) == ("rate", "input")
 
 
+def test_a_gradient_of_integers_is_no_trouble(box, writer):
+    slope_of = jax.grad(lambda w, n: jnp.log(w * n).sum(), (0, 1), allow_int=True)
+    slope, _ = summaryd.jax.watch(jax.jit(slope_of))(ONES, np.ones(3, np.int32))
+    assert slope.tolist() == [1, 1, 1] and incidents(box, writer) == []
+
+
 def test_an_update_in_a_long_loop_goes_by_the_weight_that_it_wrote(box, writer):
     def iteration(params, index):
         params, loss = descend(params, ONES)

@@ -99,9 +99,8 @@ class Flows:
         def read(atom: Any) -> Flow:
             if not isinstance(atom, core.Literal):
                 return known.get(atom, _UNKNOWN)
-            is_real = not atom.aval.shape and not jnp.issubdtype(
-                atom.aval.dtype, np.complexfloating
-            )
+            reals = (np.bool_, np.integer, np.floating)
+            is_real = not atom.aval.shape and any(jnp.issubdtype(atom.aval.dtype, x) for x in reals)
             return (
                 Flow(known=float(np.asarray(atom.val)), is_constant=True) if is_real else _UNKNOWN
             )
