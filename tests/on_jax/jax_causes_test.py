@@ -134,6 +134,13 @@ def test_a_gradient_of_integers_is_no_trouble(box, writer):
     assert slope.tolist() == [1, 1, 1] and incidents(box, writer) == []
 
 
+def test_a_job_that_forbids_transfers_gets_its_replay(box, writer):
+    params, x = start(), jnp.full(3, -1.0)
+    with jax.transfer_guard("disallow"):
+        first = first_after(box, writer, lambda params, x: descend(params, jnp.log(x)), params, x)
+    assert first["op"] == "log"
+
+
 def test_an_update_in_a_long_loop_goes_by_the_weight_that_it_wrote(box, writer):
     def iteration(params, index):
         params, loss = descend(params, ONES)

@@ -159,9 +159,10 @@ class Runner:
             return None
         watch.follow_writer(steps_back=1)
         if not watch.numbers.count:
-            call.bad_at_start = checker.bad_among(call.old, watch.step.first_order)
-            if not watch.next_step:
-                watch.numbers.shift(counts.count_in(call))
+            with jax.transfer_guard("allow"):
+                call.bad_at_start = checker.bad_among(call.old, watch.step.first_order)
+                if not watch.next_step:
+                    watch.numbers.shift(counts.count_in(call))
         return call, call.keep_arguments()
 
     def may_run_alone(self, call: calls.Call, error: Exception, lower: Callable[[], Any]) -> bool:
@@ -180,7 +181,7 @@ class Runner:
         """Returns what the job gets."""
         if not self._take_result(call, result, summed):
             return result
-        with self._lock:
+        with self._lock, jax.transfer_guard("allow"):
             try:
                 self.watch.begin(call)
                 self.watch.end()
@@ -203,7 +204,8 @@ class Runner:
     @guarded(EVERYTHING)
     def _take_result(self, call: calls.Call, result: Any, summed: Any) -> bool:
         try:
-            call.take_result(result, summed)
+            with jax.transfer_guard("allow"):  # The job's setting is for its own transfers.
+                call.take_result(result, summed)
             jax.effects_barrier()  # The step's taps belong to it.
         except jax.errors.JaxRuntimeError:
             if _has_failed(call.new):
