@@ -158,7 +158,7 @@ def scan_outside_jit():
     def body(w, x):
         return descend(w, x)
 
-    return loop(lambda w, x: jax.lax.scan(body, w, xs=x), batches=BATCHES.reshape(5, 2, 4, 4))
+    return loop(lambda w, x: jax.lax.scan(body, init=w, xs=x), batches=BATCHES.reshape(5, 2, 4, 4))
 
 
 def vmap_of_jit():

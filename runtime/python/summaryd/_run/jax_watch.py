@@ -71,16 +71,16 @@ def _transform(transform: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _scan(scan: Any, /, *args: Any, **kwargs: Any) -> Any:
     """JAX compiles a scan that is outside any jit, too."""
-    if len(args) < 2 or _is_left_alone():
+    options = dict(zip(("f", "init", "xs"), args, strict=False)) | kwargs
+    if not {"f", "init"} <= options.keys() or _is_left_alone():
         return scan(*args, **kwargs)
-    body, rest = args[0], args[3:]
-    options = {name: value for name, value in kwargs.items() if name != "xs"}
+    body, rest = options.pop("f"), args[3:]
+    given = options.pop("init"), options.pop("xs", None)
 
     def loop(carry: Any, xs: Any) -> Any:
         return scan(body, carry, xs, *rest, **options)
 
     vars(loop).update(lower=None, _summaryd_body=body)  # It counts as jitted.
-    given = args[1], args[2] if len(args) > 2 else kwargs.get("xs")
     return _call(loop, lambda *_: scan(*args, **kwargs), given, {})
 
 
