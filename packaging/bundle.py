@@ -27,7 +27,14 @@ class Bundle:
             source = self._environment / "lib" / name
             if source.exists() and name not in (*self._from_host, *also_from_host):
                 _patchelf("--replace-needed", name, self._copy(source).name, binary)
-        _patchelf("--set-rpath", f"$ORIGIN/{self._folder.relative_to(binary.parent)}", binary)
+        # With a RUNPATH the loader would pass over Python's own RPATH. Under conda it would then
+        # load the system's libstdc++, which is too old for conda's PyTorch.
+        _patchelf(
+            "--force-rpath",
+            "--set-rpath",
+            f"$ORIGIN/{self._folder.relative_to(binary.parent)}",
+            binary,
+        )
 
     def _copy(self, source: Path) -> Path:
         copy = self._folder / f"summaryd-{source.name}"

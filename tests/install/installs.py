@@ -83,7 +83,8 @@ def test_a_wheel_needs_nothing_that_rhel_8_lacks(tmp_path, tag):
     assert len(binaries) > 10
     for binary in binaries:
         dynamic = run("readelf", "--dynamic", binary)
-        (folder,) = re.findall(r"runpath: \[\$ORIGIN/(.*)\]", dynamic)
+        assert "RUNPATH" not in dynamic  # It would hide the libstdc++ of conda's Python.
+        (folder,) = re.findall(r"rpath: \[\$ORIGIN/(.*)\]", dynamic)
         for name in re.findall(r"Shared library: \[(.*)\]", dynamic):
             assert name in ON_THE_HOST or (binary.parent / folder / name).exists(), binary
         for needs in run("readelf", "--version-info", binary).split("File: ")[1:]:
