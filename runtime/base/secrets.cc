@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "runtime/base/command_line.h"
@@ -215,17 +217,18 @@ bool IsSecretName(std::string_view name) {
   std::string plain = absl::AsciiStrToLower(std::string(name));
   std::erase_if(plain, [](char c) { return !absl::ascii_isalpha(c); });
   if (plain.ends_with("token")) {
-    return !EndsInAny(plain, {"padtoken", "eostoken", "bostoken", "unktoken", "septoken",
-                              "clstoken", "masktoken", "nexttoken", "pertoken", "unexpectedtoken"});
+    return !EndsInAny(
+        plain, {"padtoken", "eostoken", "bostoken", "unktoken", "septoken", "clstoken", "masktoken",
+                "nexttoken", "pertoken", "unexpectedtoken", "maxtoken", "newtoken"});
   }
   const bool is_variable = name.ends_with("_KEY") || name.ends_with("_PASS");
   return is_variable || plain == "pw" || plain == "sig" ||
-         EndsInAny(plain, {"password",        "passwd",         "passphrase",  "pwd",
-                           "secret",          "credential",     "credentials", "auth",
-                           "authorization",   "authenticate",   "login",       "cookie",
-                           "webhook",         "apikey",         "accesskey",   "secretkey",
-                           "privatekey",      "accountkey",     "authkey",     "licensekey",
-                           "subscriptionkey", "accesssignature"});
+         EndsInAny(plain, {"password",        "passwd",          "passphrase",  "pwd",
+                           "secret",          "credential",      "credentials", "auth",
+                           "authorization",   "authenticate",    "login",       "cookie",
+                           "webhook",         "apikey",          "accesskey",   "secretkey",
+                           "privatekey",      "accountkey",      "authkey",     "licensekey",
+                           "subscriptionkey", "accesssignature", "apikeys",     "creds"});
 }
 
 bool IsUpperCaseName(std::string_view name) {
@@ -397,7 +400,8 @@ void AddSecretValues(const std::vector<std::string>& words,
   for (size_t i = 0; i < words.size(); ++i) {
     auto [name, value] =
         std::pair<std::string, std::string>(absl::StrSplit(words[i], absl::MaxSplits('=', 1)));
-    const bool takes_next = name.starts_with('-') || name == "Bearer" || words[i].ends_with('=');
+    const bool takes_next =
+        name.starts_with('-') || name == "Bearer" || words[i].ends_with('=') || IsSecretName(name);
     if (value.empty() && takes_next && i + 1 < words.size() && !words[i + 1].starts_with("--"))
       value = words[i + 1];
     if (IsSecretArgument(name == "Bearer" ? "token" : name, value))
@@ -432,6 +436,7 @@ std::string MaskArguments(std::string_view text, const std::vector<std::string>&
   std::vector<std::pair<std::string, std::string>> replacements;
   AddSecretValues(words, replacements);
   for (const std::string& word : words) {
+    AddSecretValues({word.substr(word.find('=') + 1)}, replacements);  // As in --env=HF_TOKEN=x.
     AddSecretValues(absl::StrSplit(word, absl::ByAnyChar(" \t\n;&|?'\""), absl::SkipEmpty()),
                     replacements);
   }
@@ -440,6 +445,21 @@ std::string MaskArguments(std::string_view text, const std::vector<std::string>&
 
 std::string MaskOwnSecrets(std::string_view text) {
   return MaskLines(text, /*is_all_source=*/false);
+}
+
+std::string MaskCommand(const std::vector<std::string>& words) {
+  // Nothing is escaped, since a secret is found by its spelling.
+  const auto append = [](std::string* out, const std::string& word) {
+    const size_t start = word.find('=') + 1;
+    const std::string value = word.substr(start);
+    const bool is_attached = word.starts_with("-p") && CouldBeAPassword(word.substr(2));
+    const bool is_key = !value.starts_with('-') && LooksRandom(value);
+    const char* quote = word.empty() || NextOf(word, 0, " \t\n") < word.size() ? "'" : "";
+    // An address may have a password and no scheme.
+    const std::string shown = is_key ? std::string(kMask) : MaskUserInfo("://" + value).substr(3);
+    absl::StrAppend(out, quote, is_attached ? "-p***" : word.substr(0, start) + shown, quote);
+  };
+  return MaskOwnSecrets(MaskArguments(absl::StrJoin(words, " ", append), words));
 }
 
 std::string MaskSourceLine(std::string_view line) {

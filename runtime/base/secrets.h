@@ -24,6 +24,9 @@ std::string MaskSourceLine(std::string_view line);
 // `--api-key x`. A word may be a whole command, as after `bash -c`.
 std::string MaskArguments(std::string_view text, const std::vector<std::string>& words);
 
+// Returns the words as one line. It also masks each word or value that looks random.
+std::string MaskCommand(const std::vector<std::string>& words);
+
 // Masks only the passwords and queries of URLs. A long user name with no password is a token.
 std::string MaskUrlPasswords(std::string_view text);
 

@@ -6,7 +6,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "runtime/base/command_line.h"
 #include "runtime/base/limits.h"
 #include "runtime/base/posix.h"
@@ -73,12 +72,7 @@ std::string GitCommitAt(const std::string& folder) {
 
 std::string RunInfo() {
   const std::vector<std::string> words = ReadWords("/proc/self/cmdline");
-  // Nothing is escaped, since a secret is found by its spelling.
-  std::string command = absl::StrJoin(words, " ", [](std::string* out, const std::string& word) {
-    const char* quote = word.empty() || word.find_first_of(" \t\n") != std::string::npos ? "'" : "";
-    absl::StrAppend(out, quote, word, quote);
-  });
-  command = MaskOwnSecrets(command);
+  std::string command = MaskCommand(words);
   std::ranges::replace(command, '\n', ' ');
   return Entry("Command", command) + Entry("Git commit", GitCommitOfCommand(words)) +
          Entry("Host", HostName());

@@ -1,6 +1,7 @@
 #include "runtime/base/secrets.h"
 
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "tests/support/testing.h"
 
 namespace summaryd {
@@ -97,6 +98,29 @@ TEST(SecretsTest, TakesALongTextWithManyMarks) {
     std::string text;
     while (text.size() < 100'000) text += piece;
     EXPECT_FALSE(MaskSourceLine(text).empty()) << piece;
+  }
+}
+
+TEST(MaskCommandTest, MasksKeysUnderAnyName) {
+  const std::vector<std::pair<std::vector<std::string>, std::string>> cases = {
+      {{"--wandb", "0123456789abcdef0123456789abcdef01234567"}, "--wandb ***"},
+      {{"--comet=Zq8Lm3Xv9Tb2Kd7Rw4Yh6Np1C"}, "--comet=***"},
+      {{"--dsn", "me:hunter@host/x"}, "--dsn me:***@host/x"},
+      {{"--env=FOO_TOKEN=letters"}, "--env=FOO_TOKEN=***"},
+      {{"--opts", "DB.PASSWORD", "hunter", "api_key", "letters"},
+       "--opts DB.PASSWORD *** api_key ***"},
+      {{"--creds", "me:hunter"}, "--creds ***"},
+      {{"-pHunter22"}, "-p***"},
+      {{"--header", "X-Api-Key: letters"}, "--header 'X-Api-Key: ***'"}};
+  for (const auto& [words, masked] : cases) EXPECT_EQ(MaskCommand(words), masked);
+}
+
+TEST(MaskCommandTest, LeavesSettings) {
+  for (const char* line :
+       {"train.py --max_token 1024 --seq 1024 -profile", "--device cuda:0 --lr=3e-4 me@host:/data",
+        "--model meta-llama/Llama-3.1-8B-Instruct --out runs/2026-01-02_sweep",
+        "--rdzv_endpoint=node1:29500 --split train[:10%] --layer0_dim_x2_v1"}) {
+    EXPECT_EQ(MaskCommand(absl::StrSplit(line, ' ')), line);
   }
 }
 
