@@ -67,8 +67,8 @@ std::optional<Growth> Divergence(const std::vector<Past>& pasts) {
       largest_recent = std::max(largest_recent, recent.front().value);
     }
     if (largest == nullptr || largest_first == 0) continue;
-    // A policy's loss, or the output of a layer that begins at 0, starts as a rounding error.
-    if (subject != Subject::kWeight) largest_first = std::max(largest_first, 1.0);
+    // A policy's loss, or a weight that begins at 0, grows by any factor in a healthy run.
+    largest_first = std::max(largest_first, subject == Subject::kWeight ? 0.1 : 1.0);
     const std::vector<Sample>& recent = largest->growth.recent;
     const Sample latest = recent.back();
     // An output or a loss also moves with its batch, so it must have grown further, step by step.
