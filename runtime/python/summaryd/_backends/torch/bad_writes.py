@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor
 
 from summaryd import _native
-from summaryd._backends.torch import functions, tensors
+from summaryd._backends.torch import functions, internals, tensors
 from summaryd._backends.torch.model import Model, Weight
 from summaryd._backends.torch.step import TorchStep
 from summaryd._process import frames
@@ -74,7 +74,9 @@ class BadWrites:
     def judge(self, sees_weights: bool = False) -> None:
         """With `sees_weights`, the step's own checks of the weights are about to follow."""
         while self._averages:  # The job has dropped those that were only terms of a sum.
-            if (kept := self._averages.pop()()) is not None and self._first is None:
+            if (
+                kept := internals.tensor_at(self._averages.pop())
+            ) is not None and self._first is None:
                 name = variables.names_of([kept]).get(id(kept), "average")
                 self._hold(kept, self._watch.sites.get(name, Subject.WEIGHT))
         if self._first is None:

@@ -235,6 +235,17 @@ def has_history(tensor: Tensor) -> bool:
         return False
 
 
+def tensor_at(reference: Callable[[], Any]) -> Any:
+    """Follows a weak reference, for a caller that goes on to hold the value.
+
+    If only C++ owns a tensor, an older PyTorch frees it under its new holder unless it is told.
+    """
+    value = reference()
+    if isinstance(value, Tensor):
+        value._fix_weakref()  # type: ignore[attr-defined]
+    return value
+
+
 def base_of(view: Tensor) -> Tensor | None:
     return view._base
 

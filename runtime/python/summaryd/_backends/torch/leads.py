@@ -96,10 +96,12 @@ class Leads:
 
     def place_of(self, entry: Entry) -> tuple[int, Phase]:
         """The number of the entry's micro-batch, and its phase if it runs outside the model."""
-        batch = max(bisect.bisect_right(self._starts, entry.order) - 1, 0)
+        index = max(bisect.bisect_right(self._starts, entry.order) - 1, 0)
+        # A step may have several updates, and each counts its own micro-batches.
+        batch = max(index - bisect.bisect_left(self._calls, self.first_current), 0)
         if self._last_call() < self._backward_at < entry.order:
             return batch, Phase.BACKWARD
-        is_after_call = bool(self._calls) and self._calls[batch] <= entry.order
+        is_after_call = bool(self._calls) and self._calls[index] <= entry.order
         return batch, Phase.LOSS if is_after_call else Phase.FORWARD
 
     def _last_call(self) -> int:
@@ -181,7 +183,7 @@ class Leads:
     def bad_results(self) -> list[Tensor]:
         """Those since the last backward pass that the job still has."""
         late = (x for x in self.recorder.tape.results() if x.entry.order > self._backward_at > 0)
-        alive = (x.tensor() for x in late if x.grade == Grade.BAD)
+        alive = (internals.tensor_at(x.tensor) for x in late if x.grade == Grade.BAD)
         return [x for x in alive if x is not None]
 
     def is_in_own_code(self) -> bool:
@@ -194,7 +196,7 @@ class Leads:
         """Takes the latest result that is one bad number with a gradient for the step's loss."""
         count = len(self.roots)
         known = sorted(self.recorder.tape.results(), key=lambda result: -result.entry.order)
-        loss = next(filter(_is_bad_loss, (result.tensor() for result in known)), None)
+        loss = next(filter(_is_bad_loss, (internals.tensor_at(x.tensor) for x in known)), None)
         try:
             if loss is not None:
                 self.add_suspect(loss)
