@@ -125,7 +125,7 @@ class Playback:
         if isinstance(one, Hidden):
             made = self._hidden[one.entry, one.node]
             if one.entry.call.is_compiled:  # Its nodes differ, so only its results can be told.
-                made = self._results.get(one.entry, [])
+                made = self._attribute_like(one) or self._results.get(one.entry, [])
             for tensor in made[one.output : one.output + 1] + made:
                 if tensor.grad_fn is not None and tensors.shape_of(tensor) == one.shape:
                     return tensor
@@ -135,9 +135,22 @@ class Playback:
         value = self._result(one) if isinstance(one, Result) else self._of_given(one)
         if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
             is_result = isinstance(one, Result)
-            jobs_own = one.tensor() if is_result else one.original and one.original()
+            reference = one.tensor if is_result else one.original
+            jobs_own = reference and internals.tensor_at(reference)
             self.taken.append(Taken(value, jobs_own, one.field, not is_result and one.is_data))
         return value
+
+    def _attribute_like(self, hidden: Hidden) -> list[Tensor]:
+        """What the call has left in a module's copy, where the job's module holds the tensor."""
+        function, tensor = hidden.entry.function, hidden.original()
+        called = function.kept.get() if isinstance(function, Given) else None
+        for module in called.modules() if isinstance(called, nn.Module) else ():
+            for name, value in vars(module).items():
+                held = tensors.tensors_in(value)[::-1]  # The copy of a list may have grown.
+                if places := [index for index, x in enumerate(held) if x is tensor]:
+                    made = tensors.tensors_in(vars(self.copier.copy(module)).get(name))[::-1]
+                    return made[places[0] : places[0] + 1]
+        return []
 
     def _result(self, result: Result) -> Tensor:
         results = self._results.get(result.entry, ())
@@ -147,7 +160,10 @@ class Playback:
                 self._own[id(made)] = made
             return made
         # The job's own tensor will do, unless the bad value turns out to be in it.
-        why, tensor = self.failures.get(result.entry, _NOT_AS_BEFORE), result.tensor()
+        why, tensor = (
+            self.failures.get(result.entry, _NOT_AS_BEFORE),
+            internals.tensor_at(result.tensor),
+        )
         if tensor is None or result.version != taping.version_of(tensor):
             raise Gone(why)
         copy: Tensor = self.copier.copy(tensor)
@@ -161,11 +177,11 @@ class Playback:
         offset += int(base.storage_offset()) - view.base_layout.offset
         if offset < 0:
             raise Gone(_NOT_AS_BEFORE)
-        with torch.set_grad_enabled(view.needs_gradient):
-            made = (base if view.needs_gradient else base.detach()).as_strided(
-                shape, stride, offset
-            )
-        jobs_own = view.original()
+        # A write may yet give a gradient to a base that has none.
+        is_tracked = view.needs_gradient or not base.requires_grad
+        with torch.set_grad_enabled(is_tracked):
+            made = (base if is_tracked else base.detach()).as_strided(shape, stride, offset)
+        jobs_own = internals.tensor_at(view.original)
         self.taken.append(Taken(made, jobs_own, None, False))
         return made
 
@@ -182,7 +198,7 @@ class Playback:
         return made
 
     def _of_given(self, given: Given) -> Any:
-        value = given.kept.get()
+        value = internals.tensor_at(given.kept.get)
         if value is None:
             raise Gone(taping.TOO_LARGE)
         if not isinstance(value, Tensor):

@@ -183,8 +183,8 @@ class StandIns:
             if call.first_node <= node < call.end_node:
                 self._open_from_now_on(call, module and module())
                 if entry() is not None:
-                    shape = tensors.shape_of(tensor)
-                    return Hidden(entry(), node - call.first_node, tensor.output_nr, shape)
+                    place = node - call.first_node, tensor.output_nr
+                    return Hidden(entry(), *place, tensors.shape_of(tensor), weakref.ref(tensor))
         if node >= self._first_node:
             self.gap = UNRECORDED
         return None

@@ -87,6 +87,7 @@ class Hidden(NamedTuple):
     node: int  # Counted from the call's first.
     output: int
     shape: tuple[int, ...]
+    original: weakref.ref[Tensor]
 
 
 class Target(NamedTuple):
