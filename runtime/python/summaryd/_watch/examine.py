@@ -195,7 +195,11 @@ def blame(step: Step, sites: Sites, origin: Origin, cause: Check | None) -> None
     check.op_inputs, check.stack = origin.inputs, place.stack
     check.is_data, check.sample = origin.is_data, origin.sample
     check.evaluating = cause is not None and cause.evaluating
+    stats = origin.stats
+    if place.op and cause is not None and site is cause.site and not cause.uncounted:
+        # The op's own result may be a scratch tensor, which the name does not describe.
+        check.dtype, check.shape, stats = cause.dtype, cause.shape, step.bad.get(cause, stats)
     if place.source is not None:
         check.source = f"{place.source[0][-500:]}:{place.source[1]}"
         check.code = linecache.getline(*place.source).strip()
-    step.add(check, origin.stats)
+    step.add(check, stats)
