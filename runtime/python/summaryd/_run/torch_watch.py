@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import weakref
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class _Births(recorder.Scout):
     def __init__(self) -> None:
         self.guard, self._modules = port.guard_for(), Modules()
         self._calls = 0  # Of modules, while the script has no watch and no optimizer.
+        self._last_model: weakref.ref[Any] | None = None
 
     @functools.cached_property
     def _script(self) -> Any:
@@ -67,10 +69,10 @@ class _Births(recorder.Scout):
     @guarded(_FINDING_MODELS)
     def after_call(self, module: Any, output: Any) -> None:
         """A script that may yet train, or open its writer, gets no watch for a preview."""
-        if ("_script" in vars(self) and self._script.trains) or not internals.is_made(module):
+        if not self._may_be_inference(module):
             return
-        if settings.OPTIONS.get("ops"):  # That finds whatever goes bad in inference.
-            return
+        if internals.parameters_of(module) or internals.has_children(module):
+            self._last_model = weakref.ref(module)
         settings.note_found()
         self._calls += 1
         outputs = tensors.tensors_in(output)
@@ -84,6 +86,22 @@ class _Births(recorder.Scout):
             module
         ):
             self._script.watch_inference(module)
+
+    @guarded(_FINDING_MODELS)
+    def after_failure(self, function: Any, args: Any) -> None:
+        """A script may crash on a NaN that it has made from its model's output, as in sampling."""
+        is_module = isinstance(function, torch.nn.Module)
+        model = function if is_module else self._last_model and self._last_model()
+        may_be_nan = is_module or tensors.kinds_in(
+            [x for x in tensors.tensors_in(args) if x.is_cpu]
+        )
+        if may_be_nan and model is not None and self._may_be_inference(model):
+            self._script.watch_inference(model)
+
+    def _may_be_inference(self, module: Any) -> bool:
+        """`--ops` finds by itself whatever goes bad in inference."""
+        trains = "_script" in vars(self) and self._script.trains
+        return not (trains or settings.OPTIONS.get("ops")) and internals.is_made(module)
 
 
 def install() -> None:

@@ -78,6 +78,9 @@ class Scout:
     def after_call(self, module: nn.Module, output: Any) -> None:
         """For an outermost call of a module that no watch has."""
 
+    def after_failure(self, function: Any, args: Any) -> None:
+        """For a recorded call that has raised, on a thread that no watch follows."""
+
 
 class Call:
     """A whole call that is running, or has just returned."""
@@ -276,7 +279,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
         tape = self.tape
         tape.position += 1
         if has_failed:  # The closure of any other function may hold the model.
-            self.failed = self.entry_for(call) if isinstance(call.function, nn.Module) else None
+            self.failed = None
+            if isinstance(call.function, nn.Module):
+                self._keep_failed(self.entry_for(call), call.function, call.args)
         elif self.is_on and (
             type(output) is not Tensor or output.requires_grad or tape.grade_of(self, output)
         ):
@@ -386,7 +391,12 @@ class Recorder(torch.overrides.TorchFunctionMode):
     @guarded(RECORDING)
     def note_failure(self, function: Any, args: Any, kwargs: Any) -> None:
         if self.tape.takes((args, kwargs)):
-            self.failed = self.tape.add(self, function, args, kwargs)
+            self._keep_failed(self.tape.add(self, function, args, kwargs), function, args)
+
+    def _keep_failed(self, entry: Entry, function: Any, args: Any) -> None:
+        self.failed = entry
+        if self.scout is not None and not self.followers:
+            self.scout.after_failure(function, args)
 
     @guarded(RECORDING)
     def fail(self, error: BaseException) -> None:
