@@ -5,8 +5,10 @@ import textwrap
 from typing import NamedTuple
 
 import pytest
+import torch
 from torch import nn
 
+import summaryd
 from support import events, forked
 from support.training import BAD, data, incidents, net, train
 
@@ -268,6 +270,48 @@ CASES = {
             #> watch.step()
         """,
         "div",
+    ),
+    "copies_and_views_with_no_gradient": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            x = batch(step).log()  # guilty
+            x = copy.deepcopy(torch.einsum("ij,jk->ik", x, torch.ones(4, 4)))
+            x = torch.view_as_real(torch.fft.fft(x))[..., 0].clone()
+            x[:, 1] += model(batch(0))[:, 0]
+            fit(optimizer, x.square().mean())
+            #> watch.step()
+        """,
+        "log",
+    ),
+    "a_loss_that_a_compiled_module_keeps": Case(
+        """
+        class Router(nn.Linear):
+            def forward(self, x):
+                y = super().forward(x)
+                self.balance = x.log().mean() * y.mean()  # guilty
+                return y
+        model = Router(4, 1); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        compiled = torch.compile(model, backend="eager")
+        for step in range(5):
+            fit(optimizer, compiled(batch(step)).mean() + model.balance)
+            #> watch.step()
+        """,
+        "log",
+    ),
+    "sampling_that_crashes": Case(
+        """
+        model = nn.Linear(4, 4).eval().requires_grad_(False)
+        #> watch = summaryd.watch(model)
+        for temperature in (1, 0.5, 0):
+            logits = model(batch(0)) / temperature  # guilty
+            torch.multinomial(logits.softmax(-1), 1)
+        """,
+        "div",
+        step=0,
+        status=1,
     ),
     "writes_through_views": Case(
         """
@@ -640,7 +684,8 @@ HEALTHY = {
         for step in range(3):
             fit(optimizer, loss := model(batch(0)).square().mean())
             hits = torch.zeros(3); hits /= hits; hits += torch.full((3,), np.nan)
-            ratio = model.weight.detach() / 0; ema_of_hits = hits * 0.9
+            ratio = model.weight.detach() / 0
+            ema_of_hits = hits * 0.9
             score = model.weight.detach().abs(); score.masked_fill_(score > 0, np.inf)
         print((loss + 999).exp().item(), model(batch(0))[:0].mean().item())
         """,
@@ -748,3 +793,43 @@ def test_a_resumed_script_that_logs_nothing_is_told_by_its_counter(box):
     outcomes = forked.run_each(box, scripts, "--watch")
     told = {loop: [one["step"] for one in outcomes[loop].incidents] for loop in loops}
     assert told == {loop: [step] for loop, step in loops.items()}
+
+
+def test_each_update_of_a_step_counts_its_own_micro_batches(box, writer):
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with summaryd.watch(model, optimizer) as watch:
+        for gain in (1, 1, 0):
+            (model(data()[0]) * gain).square().sqrt().mean().backward()
+            optimizer.step()
+        watch.step()
+    (incident,) = incidents(box, writer)
+    assert (incident["first"]["op"], incident["first"]["batch"]) == ("sqrt", 0)
+
+
+def test_a_weight_has_its_own_counts_and_not_those_of_its_optimizers_op(box, writer):
+    class Lars(torch.optim.Optimizer):
+        def step(self):
+            for x in self.param_groups[0]["params"]:
+                x.data -= x.grad * (x.data.norm() / x.grad.norm())
+
+    model = nn.Linear(4, 1, bias=False)
+    with summaryd.watch(model, optimizer := Lars(model.parameters(), {})) as watch:
+        model(torch.zeros(4)).sum().backward()
+        optimizer.step()
+        watch.step()
+    (first,) = (one["first"] for one in incidents(box, writer))
+    assert (first["op"], first["name"], first["nan"], first["size"]) == ("div", "weight", 4, 4)
+
+
+def test_what_grows_from_a_rounding_error_has_not_diverged(box, writer):
+    model = nn.Linear(4, 1, bias=False)
+    nn.init.constant_(model.weight, 1e-9)
+    with summaryd.watch(model, optimizer := torch.optim.SGD(model.parameters(), 1e-3)) as watch:
+        for step in range(13):
+            loss = -model(torch.ones(4) / (step < 12)).sum()
+            loss.backward()
+            optimizer.step()
+            watch.step(loss)
+    (incident,) = incidents(box, writer)
+    assert "Training diverged" not in box.cli("explain", incident["id"], "--logdir", ".").stdout
