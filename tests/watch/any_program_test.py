@@ -301,6 +301,20 @@ CASES = {
         """,
         "log",
     ),
+    "a_weight_that_a_module_finds_in_a_global": Case(
+        """
+        class Scaled(nn.Linear):
+            def forward(self, x):
+                return super().forward(x) * (gain * x.sum()).sqrt()  # guilty
+        model, gain = Scaled(4, 1), nn.Parameter(torch.ones(()))
+        optimizer = sgd([gain, *model.parameters()])
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            fit(optimizer, model(batch(step)).mean())
+            #> watch.step()
+        """,
+        "sqrt",
+    ),
     "sampling_that_crashes": Case(
         """
         model = nn.Linear(4, 4).eval().requires_grad_(False)

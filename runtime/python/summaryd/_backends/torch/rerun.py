@@ -42,7 +42,7 @@ class _Left(BaseException):
 
 
 class _WholeStep(torch.overrides.TorchFunctionMode):
-    """For a call that may reach the job's weights by any route, and run a backward pass."""
+    """A whole call may reach the job's weights through a global, and may run a backward pass."""
 
     def __init__(self, run: Rerun) -> None:
         super().__init__()
@@ -272,14 +272,13 @@ class Rerun(Isolated):
     def _call(self, entry: Entry, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Returns the entry's output, and the origin of any damage that it has found inside."""
         evidence.set_rng_states(entry.rng or {})
-        if is_module := isinstance(function, nn.Module):
+        if isinstance(function, nn.Module):
             self._name_other_modules(entry, function)
-        is_open = entry.call is not None and (entry.call.has_backward or not is_module)
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(torch.set_grad_enabled(entry.grad_enabled))
                 stack.enter_context(_autocast(entry.autocast))
-                if is_open and entry.grad_enabled:
+                if entry.call is not None and entry.grad_enabled:
                     stack.enter_context(_WholeStep(self))
                 output = self._traced(_as_recorded(function), *args, **kwargs)
         except _Left as left:
