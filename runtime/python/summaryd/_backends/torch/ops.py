@@ -266,8 +266,8 @@ def _operands(arguments: dict[str, Any], index: int | None) -> list[Any]:
             operands += [x for x in items if isinstance(x, (Tensor, float))]
         elif isinstance(value, Tensor) or (isinstance(value, (int, float)) and name in _NUMBERS):
             operands.append(value)
-        elif name == "value" and isinstance(value, float) and not math.isfinite(value):
-            operands.append(value)  # A fill value. A finite one only scales a term.
+        elif name in ("value", "alpha") and isinstance(value, float) and not math.isfinite(value):
+            operands.append(value)  # A finite one only fills, or scales a term.
     return operands
 
 

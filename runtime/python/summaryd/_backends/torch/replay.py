@@ -158,7 +158,7 @@ class ReplayFinder(Finder):
             if pin is not None and (origin := self._follow(step, [pin], question)):
                 return origin
             for update in step.updates_run.values():
-                if origin := origin_in_update(self._model, update, weight):
+                if origin := origin_in_update(self._watch.sites, self._model, update, weight):
                     return origin
             if not self._has_collectives and (origin := self._write_in_call(step, cause.site)):
                 return origin

@@ -16,7 +16,7 @@ from summaryd._backends.torch.model import Model
 from summaryd._backends.torch.step import UpdateRun
 from summaryd._process import frames
 from summaryd._watch import nested
-from summaryd._watch.checks import Phase
+from summaryd._watch.checks import Phase, Sites, Subject
 from summaryd._watch.origins import Origin, Place, likeliest
 
 
@@ -41,7 +41,9 @@ class _Tracer(Isolated):
             self.is_tracing = False
 
 
-def origin_in_update(model: Model, update: UpdateRun, weight: Tensor) -> Origin | None:
+def origin_in_update(
+    sites: Sites, model: Model, update: UpdateRun, weight: Tensor
+) -> Origin | None:
     """The old values are gone, so the update runs on copies in which each bad value is replaced.
 
     An op that divides by 0 or overflows does so with these too. It is blamed only if it spoils the
@@ -54,6 +56,11 @@ def origin_in_update(model: Model, update: UpdateRun, weight: Tensor) -> Origin 
     if not groups:
         return None
     tracer = _Tracer(model, update.frames)
+    rate = groups[0].get("lr")
+    if isinstance(rate, (float, Tensor)) and (stats := _native.stats("lr", float(rate))).kinds:
+        source, stack = ops.locate(None, None, update.frames)
+        place = tracer.place._replace(source=source, stack=stack)
+        return Origin(place, stats, "float64", (), 0, site=sites.get("lr", Subject.INPUT))
     copy = internals.unhooked_copy(optimizer)
     stand_in = internals.like(weight, cleaned(weight), weight.requires_grad)
     stand_in.grad = cleaned(gradient, 0) if not gradient.is_sparse else gradient.clone()
