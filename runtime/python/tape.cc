@@ -110,7 +110,8 @@ class Tape {
   nb::object Run(nb::handle mode, nb::handle function, nb::handle args, nb::handle kwargs) {
     const nb::handle named = kwargs.is_none() ? nb::handle() : kwargs;
     Kind kind = KindOf(function);
-    if (kind == Kind::kIgnored || (kind == Kind::kQuestion && !tells_of_questions))
+    if (kind == Kind::kIgnored ||
+        (kind == Kind::kQuestion && !tells_of_questions && !IsBad(args[0])))
       return Call(function, args, named);
     const bool records = is_listening && !is_in_function && std::this_thread::get_id() == thread_ &&
                          nb::cast<int>(torch_.guard_thread.attr(torch_.depth)) == 0 &&
@@ -294,6 +295,11 @@ class Tape {
 
   static bool Is(nb::handle value, nb::handle attribute) {
     return value.attr(attribute).is(Py_True);
+  }
+
+  bool IsBad(nb::handle tensor) const {
+    const auto found = table_->slots.find(tensor.ptr());
+    return found != table_->slots.end() && found->second.is_bad;
   }
 
   // Whether the tensor is a result or a view of one, or has a gradient that a whole call made.

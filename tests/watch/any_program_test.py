@@ -315,6 +315,32 @@ CASES = {
         """,
         "sqrt",
     ),
+    **{
+        f"through_{way}": Case(
+            f"""
+            model = mlp(); optimizer = sgd(model.parameters())
+            #> watch = summaryd.watch(model, optimizer)
+            for step in range(5):
+                share = batch(step).sum() / batch(step).sum()  # guilty
+                fit(optimizer, (model(batch(0)) * {value}).mean())
+                #> watch.step()
+            """,
+            "div",
+        )
+        for way, value in (("a_number", "share.item()"), ("a_list", "torch.tensor(share.tolist())"))
+    },
+    "a_learning_rate": Case(
+        """
+        model = mlp(); optimizer = torch.optim.Adam(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            optimizer.param_groups[0]["lr"] = float(np.sqrt(2.5 - step))
+            fit(optimizer, model(batch(0)).mean())
+            #> watch.step()
+        """,
+        None,
+        first={"name": "lr", "phase": "input"},
+    ),
     "sampling_that_crashes": Case(
         """
         model = nn.Linear(4, 4).eval().requires_grad_(False)

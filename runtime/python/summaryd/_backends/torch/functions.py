@@ -16,7 +16,7 @@ _IGNORED = re.compile(
     __(int|index|len|hash|repr|format|dir|reduce_ex|setstate|contains)__
     | _?is_.* | .*empty.* | register_.* | retain_grad | record_stream | share_memory_
     | resize_ | set_
-    | data_ptr | dim | ndimension | element_size | numel | nelement | size | stride | tolist
+    | data_ptr | dim | ndimension | element_size | numel | nelement | size | stride
     | storage.* | untyped_storage | get_device | equal | allclose | _set_.* | _record_function.*
     """,
     re.VERBOSE,
@@ -63,7 +63,7 @@ class Function(NamedTuple):
     is_backward: bool = False
     is_grad: bool = False  # It is `torch.autograd.grad`.
     is_deep_copy: bool = False
-    gives_numpy: bool = False
+    hands_out: bool = False  # It gives its values to NumPy or to Python.
     is_collective: bool = False
 
 
@@ -86,11 +86,11 @@ def describe(function: Any) -> Function:
     if module in ("torch._tensor", "torch.autograd") and name in ("backward", "grad"):
         return Function(Kind.SPECIAL, is_backward=name == "backward", is_grad=name == "grad")
     if name in ("item", "__bool__", "__float__"):
-        return Function(Kind.QUESTION)
+        return Function(Kind.QUESTION, hands_out=name != "__bool__")
     if name == "__deepcopy__":
         return Function(Kind.SPECIAL, is_deep_copy=True)
-    if name in ("numpy", "__array__"):
-        return Function(Kind.SPECIAL_ON_TAPE, gives_numpy=True)
+    if name in ("numpy", "__array__", "tolist"):
+        return Function(Kind.SPECIAL_ON_TAPE, hands_out=True)
     is_random = bool(_RANDOM.search(name))
     if _IN_PLACE.fullmatch(name) and not is_random and not _KEEPS_VALUES.fullmatch(name):
         overwrites, is_partial, has_domain = (

@@ -126,7 +126,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self.running: Call | None = None
         self.cut_at = 0  # The order of the last cut.
         self.data_seconds: float | None = None  # Spent in loaders since a watch last took it.
-        # Since the last cut: the last call that raised, and what NumPy or other ranks were given.
+        # Since the last cut: the last call that raised, and what has left PyTorch or this rank.
         self.failed: Entry | None = None
         self.escaped: collections.deque[Entry] = collections.deque(maxlen=_MAX_ESCAPED)
         self._harmless: set[int] = set()  # The places at which earlier steps have done that too.
@@ -413,8 +413,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
         about, tape = functions.describe(function), self.tape
         if about.kind is functions.Kind.QUESTION:
             self._note_question(args[0])
-            return None
-        if about.gives_numpy or about.is_collective:
+            if not (about.hands_out and args[0].is_cpu):
+                return None
+        if about.hands_out or about.is_collective:
             for tensor in tensors.tensors_in((args, kwargs)):
                 known = self.stand_ins.known(tensor)
                 if known is not None and (about.is_collective or tensors.bad_stats(tensor)):

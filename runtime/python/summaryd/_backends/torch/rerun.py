@@ -85,8 +85,9 @@ class Rerun(Isolated):
         self._is_tracing = self._counts_gradients = False
         self._arrivals = Arrivals()
         self._latest: Origin | None = None
-        self._escaped: Origin | None = None  # Of a bad value that NumPy or another rank was given.
+        self._escaped: Origin | None = None  # Of a bad value that has left PyTorch or this rank.
         self._came_earlier: set[int] = set()  # The values that had come in by then.
+        self._from_lists: set[int] = set()  # The bad tensors that were made of Python's numbers.
         self.gradient_pins: dict[Entry, Site] = {}
         self.gap = ""  # Why a replay that stays finite proves nothing.
 
@@ -183,7 +184,7 @@ class Rerun(Isolated):
                 self.gap = reason
                 return None
             is_received = self.jobs_storage(origin) in self._leads.recorder.stand_ins.exchanged
-            if self._escaped is not None and (is_received or self._is_back_from_numpy(origin)):
+            if self._escaped is not None and (is_received or self._has_come_back(origin)):
                 return self._escaped
             if is_received:
                 raise NotSeen("this rank only received the value from another", Replay.RECEIVED)
@@ -208,10 +209,12 @@ class Rerun(Isolated):
                     return origin if origin.place.op and is_alike else None
         return None
 
-    def _is_back_from_numpy(self, origin: Origin) -> bool:
-        arrivals = self._arrivals
-        is_later = origin.storage not in self._came_earlier
-        return is_later and arrivals.is_data(origin) and not arrivals.is_loaded(origin)
+    def _has_come_back(self, origin: Origin) -> bool:
+        """Whether NumPy or Python has given the value, after it was given a bad one."""
+        arrivals, storage = self._arrivals, origin.storage
+        is_from_outside = arrivals.is_data(origin) or storage in self._made | self._from_lists
+        is_later = storage not in self._came_earlier
+        return is_later and is_from_outside and not arrivals.is_loaded(origin)
 
     def jobs_storage(self, origin: Origin) -> int:
         jobs_own = self.copier.cloned.get(origin.storage)
@@ -295,10 +298,13 @@ class Rerun(Isolated):
         self._playback.finish(entry, output)
         if entry in self._playback.failures:
             return None, None
-        if any(isinstance(x, taping.Given) and x.is_data for x in taping.stand_ins_of(entry)):
-            for tensor in tensors.tensors_in(output) if not tensors.tensors_in(args) else ():
-                if (origin := self._origin_of(tensor)) and not origin.place.op:
+        for tensor in tensors.tensors_in(output) if not tensors.tensors_in(args) else ():
+            if (origin := self._origin_of(tensor)) and not origin.place.op:
+                given = taping.stand_ins_of(entry)
+                if any(isinstance(x, taping.Given) and x.is_data for x in given):
                     self._arrivals.note_data(origin)  # It has turned an array into a tensor.
+                elif not given:
+                    self._from_lists.add(origin.storage)
         return output, None
 
     def differentiate(self, args: Any, kwargs: Any, is_inner: bool = False) -> Origin | None:
