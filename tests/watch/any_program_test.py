@@ -329,6 +329,21 @@ CASES = {
         )
         for way, value in (("a_number", "share.item()"), ("a_list", "torch.tensor(share.tolist())"))
     },
+    "what_a_hook_takes_from_a_teacher": Case(
+        """
+        class Share(nn.Module):
+            def forward(self, x): return x / x.sum()  # guilty
+        model = mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        teacher, taken = nn.Sequential(Share(), nn.Linear(4, 1)), {}
+        teacher[0].register_forward_hook(lambda module, args, y: taken.update(y=y))
+        for step in range(5):
+            with torch.no_grad(): teacher(batch(step))
+            fit(optimizer, (model(batch(0)) - taken["y"]).square().mean())
+            #> watch.step()
+        """,
+        "div",
+    ),
     "a_learning_rate": Case(
         """
         model = mlp(); optimizer = torch.optim.Adam(model.parameters())

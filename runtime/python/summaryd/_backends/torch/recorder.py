@@ -380,6 +380,14 @@ class Recorder(torch.overrides.TorchFunctionMode):
         if loss is not None:
             self.last_loss = self.tape.add(self, None, (loss,), None), loss.detach()
 
+    def note_escape(self, tensor: Tensor, always: bool = False) -> None:
+        """The tensor's values may come back by a way that the tape cannot follow."""
+        known = self.stand_ins.known(tensor)
+        if known is not None and (always or tensors.bad_stats(tensor)):
+            entry = self.tape.add(self, None, (known,), None)
+            if always or taping.place_of(entry) not in self._harmless:
+                self.escaped.append(entry)
+
     def _note_question(self, asked: Tensor) -> None:
         """The job may be about to give up on a bad loss, and to drop its model before the exit."""
         last = self.last_loss
@@ -417,11 +425,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 return None
         if about.hands_out or about.is_collective:
             for tensor in tensors.tensors_in((args, kwargs)):
-                known = self.stand_ins.known(tensor)
-                if known is not None and (about.is_collective or tensors.bad_stats(tensor)):
-                    entry = tape.add(self, None, (known,), None)
-                    if about.is_collective or taping.place_of(entry) not in self._harmless:
-                        self.escaped.append(entry)
+                self.note_escape(tensor, always=about.is_collective)
                 if about.is_collective:
                     self.stand_ins.note_exchanged(tensor)
             return None

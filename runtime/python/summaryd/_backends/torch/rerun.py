@@ -87,6 +87,7 @@ class Rerun(Isolated):
         self._latest: Origin | None = None
         self._escaped: Origin | None = None  # Of a bad value that has left PyTorch or this rank.
         self._came_earlier: set[int] = set()  # The values that had come in by then.
+        self._left_by_hook = False  # A module returned that value, so its hooks had others.
         self._from_lists: set[int] = set()  # The bad tensors that were made of Python's numbers.
         self.gradient_pins: dict[Entry, Site] = {}
         self.gap = ""  # Why a replay that stays finite proves nothing.
@@ -210,9 +211,10 @@ class Rerun(Isolated):
         return None
 
     def _has_come_back(self, origin: Origin) -> bool:
-        """Whether NumPy or Python has given the value, after it was given a bad one."""
+        """Whether NumPy, Python or a hook has given the value, after it was given a bad one."""
         arrivals, storage = self._arrivals, origin.storage
         is_from_outside = arrivals.is_data(origin) or storage in self._made | self._from_lists
+        is_from_outside |= self._left_by_hook and origin.site is None
         is_later = storage not in self._came_earlier
         return is_later and is_from_outside and not arrivals.is_loaded(origin)
 
@@ -238,6 +240,7 @@ class Rerun(Isolated):
                 made = self._origin_of(args)
                 if self._escaped is None and _is_made_nan(made):
                     self._escaped, self._came_earlier = made, self._arrivals.so_far()
+                    self._left_by_hook = any(x.call for x in taping.parents_of(entry))
             elif function is None:
                 origin = self._origin_of(args) if is_current else None
                 if origin and entry in self.gradient_pins:
