@@ -13,6 +13,7 @@ import sys
 import equinox as eqx
 import flax
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import optax

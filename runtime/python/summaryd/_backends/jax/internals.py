@@ -182,6 +182,11 @@ def is_backward(eqn: Any) -> bool:
     return has_transform(stack_of(eqn), "transpose")
 
 
+def is_recomputed(eqn: Any) -> bool:
+    """Whether it is a forward op that `remat` runs again in the backward pass."""
+    return any(x.name == "rematted_computation" for x in stack_of(eqn))
+
+
 def is_differentiated(eqn: Any) -> bool:
     return has_transform(stack_of(eqn), "jvp")
 

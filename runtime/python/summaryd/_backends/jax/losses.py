@@ -48,7 +48,8 @@ class _Search:
 
     def note_derivatives(self, closed: Any, calls: tuple[Any, ...], is_backward: bool) -> None:
         for eqn in internals.opened(closed)[0].eqns:
-            if is_backward or internals.holds_backward(eqn):
+            # JAX 0.6 also recomputes parts of a metric, which no gradient goes through.
+            if (is_backward and not internals.is_recomputed(eqn)) or internals.holds_backward(eqn):
                 own = internals.calls_of(eqn) + calls
                 if is_derivative := is_backward or internals.is_backward(eqn):
                     self._derived.add(own)
