@@ -129,9 +129,11 @@ def test_a_python_number_goes_by_its_argument(box, writer):
 
 
 def test_a_gradient_of_integers_is_no_trouble(box, writer):
-    slope_of = jax.grad(lambda w, n: jnp.log(w * n).sum(), (0, 1), allow_int=True)
+    slope_of = jax.grad(lambda w, n: jnp.log(w * n).sum(), (0, 1), allow_int=True)  # log
     slope, _ = summaryd.jax.watch(jax.jit(slope_of))(ONES, np.ones(3, np.int32))
     assert slope.tolist() == [1, 1, 1] and incidents(box, writer) == []
+    first = first_after(box, writer, slope_of, ONES, np.zeros(3, np.int32))
+    assert place_of(first)[2:] == ("log", "log")
 
 
 def test_a_job_that_forbids_transfers_gets_its_replay(box, writer):

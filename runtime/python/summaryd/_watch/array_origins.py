@@ -19,7 +19,8 @@ _MAX_WRITTEN = 200_000
 
 def is_inexact(array: Any) -> bool:
     kind = str(getattr(array, "dtype", ""))
-    return "float" in kind or "complex" in kind
+    # JAX gives the gradient of an integer the type float0, which holds no values.
+    return ("float" in kind and "float0" not in kind) or "complex" in kind
 
 
 def _values(array: Any) -> Any:
