@@ -126,6 +126,69 @@ def update_outside():
     return loop(lambda w, x: [update(w, slope_of(w, x))])
 
 
+def vanishing_slope(w, x):
+    """It is 0 at step 3."""
+    return jax.grad(lambda w: jnp.square(sum(jax.tree.leaves(w)) * x[2]).sum())(w)
+
+
+def own_update_is_last():
+    step = jax.jit(lambda w, x: vanishing_slope(w, x))
+    update = jax.jit(lambda w, slope: w - 0.1 * unit(slope), donate_argnums=0)
+    weights = jnp.array(W)
+    for x in BATCHES[:4]:
+        weights = update(weights, step(weights, x))
+    return weights
+
+
+def own_update_that_rescales():
+    step = jax.jit(lambda w, x: vanishing_slope(w, x))
+    update = jax.jit(lambda w, slope: (w - 0.1 * slope) * unit(slope).sum())
+    return loop(lambda w, x: [update(w, step(w, x))], keeps=True)
+
+
+def own_update_of_a_state():
+    step = jax.jit(lambda state, x: vanishing_slope(state.params, x))
+    clip = jax.jit(lambda slopes: jax.tree.map(unit, slopes))
+    update = jax.jit(lambda state, slopes: state.apply_gradients(grads=slopes))
+    state = TrainState.create(apply_fn=None, params={"a": W, "b": W + 1}, tx=optax.adam(0.1))
+    return [(state := update(state, clip(step(state, x)))).params for x in BATCHES]
+
+
+def own_update_beside_metrics():
+    """Its metrics are NaN at nearly every step, and a part of its state is from the start."""
+    step = jax.jit(lambda w, x: vanishing_slope(w, x))
+    ratios = jax.jit(lambda w, slope: jnp.log(-slope / (w + slope)))
+    add_up = jax.jit(lambda total, w, slope: total + jnp.log(-w @ slope))
+
+    @jax.jit
+    def update(state, slope):
+        new = {"w": state["w"] - 0.1 * unit(slope), "best": state["best"] - slope.sum()}
+        return new, jnp.log(-slope.sum())
+
+    state, total, history = {"w": W, "best": np.float32("nan")}, jnp.zeros(()), []
+    for x in BATCHES:
+        slope = step(state["w"], x)
+        total = add_up(total, state["w"], slope)
+        history.append(ratios(state["w"], slope))
+        state, _ = update(state, slope)
+    return history, total, state
+
+
+def own_update_with_nnx():
+    model = nnx.Linear(4, 1, use_bias=False, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.01), wrt=nnx.Param)
+    step = nnx.jit(nnx.grad(lambda model, x: jnp.square(model(x[2])).sum()))
+
+    @nnx.jit
+    def update(model, optimizer, grads):
+        grads = jax.tree.map(lambda x: unit(x.ravel()).reshape(x.shape), grads)
+        optimizer.update(*(model, grads)[flax.__version__.startswith("0.10.") :])
+
+    for x in BATCHES:
+        update(model, optimizer, step(model, x))
+    return nnx.state(model)
+
+
 def made_by_an_earlier_function():
     prepare, halve = jax.jit(lambda x: {"x": unit(x)}), jax.jit(lambda batch: batch["x"] / 2)
     step = jax.jit(lambda w, x: w - 0.1 * jax.grad(lambda w: jnp.square(x @ w).mean())(w))

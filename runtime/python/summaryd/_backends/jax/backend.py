@@ -15,6 +15,7 @@ import jax
 from summaryd._backends.jax import calls, checker, counts, sums
 from summaryd._backends.jax.replay import Replayer
 from summaryd._backends.jax.snapshot import Snapshot
+from summaryd._backends.jax.updates import Updates
 from summaryd._process import guard, patches
 from summaryd._process.errors import warn_once
 from summaryd._process.guard import EVERYTHING, guarded
@@ -109,6 +110,7 @@ class Runner:
         # How many bytes of donated arguments are kept.
         self.cap = math.inf if options.stops_damage else options.evidence_bytes * options.replay
         self._weights: list[weakref.ref[Any]] = []  # Those that the last call returned.
+        self.updates = Updates(self.watch)
 
     def last_weights(self) -> list[Any]:
         """Those that the job still has."""
@@ -186,7 +188,7 @@ class Runner:
                 self.watch.begin(call)
                 self.watch.end()
                 result = call.returned
-                self._note_weights(call)
+                self._note_outputs(call)
             finally:
                 if self.watch.step is call:
                     self.watch.begin()
@@ -195,29 +197,13 @@ class Runner:
         return result
 
     @guarded(EVERYTHING)
-    def _note_weights(self, call: calls.Call) -> None:
+    def _note_outputs(self, call: calls.Call) -> None:
         if call.function.is_found and call.plan:
             sites = call.plan.sites.items()
             weights = [call.new[i] for i, site in sites if site.subject is Subject.WEIGHT]
             self._weights = [weakref.ref(x) for x in weights if type(x).__weakrefoffset__]
+            self.updates.note_step(call)
 
     @guarded(EVERYTHING)
     def _take_result(self, call: calls.Call, result: Any, summed: Any) -> bool:
-        try:
-            with jax.transfer_guard("allow"):  # The job's setting is for its own transfers.
-                call.take_result(result, summed)
-            jax.effects_barrier()  # The step's taps belong to it.
-        except jax.errors.JaxRuntimeError:
-            if _has_failed(call.new):
-                return False  # The job learns of its own error when it reads a result.
-            raise
-        return True
-
-
-def _has_failed(outputs: list[Any]) -> bool:
-    try:
-        jax.block_until_ready([x for x in outputs if isinstance(x, jax.Array)])
-        jax.effects_barrier()
-    except jax.errors.JaxRuntimeError:
-        return True
-    return False
+        return call.take_result(result, summed)

@@ -181,7 +181,19 @@ class Call(Step):
         """State may begin as a number or a NumPy array, and be donated only from the next call."""
         return hash((self.form, *map(type, self.given)))
 
-    def take_result(self, result: Any, summed: Any) -> None:
+    def take_result(self, result: Any, summed: Any) -> bool:
+        """False if the job's program has failed. The job learns of that when it reads a result."""
+        try:
+            with jax.transfer_guard("allow"):  # The job's setting is for its own transfers.
+                self._take_result(result, summed)
+            jax.effects_barrier()  # The step's taps belong to it.
+        except jax.errors.JaxRuntimeError:
+            if _has_failed(self.new):
+                return False
+            raise
+        return True
+
+    def _take_result(self, result: Any, summed: Any) -> None:
         self.returned = result
         self.new, self.new_structure = self._flatten_outputs(result, self._nodes, self.variables)
         if not self.function.with_sums:
@@ -298,6 +310,15 @@ def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
     cache[key] = value
     if len(cache) > _MAX_FORMS:
         cache.pop(next(iter(cache)), None)
+
+
+def _has_failed(outputs: list[Any]) -> bool:
+    try:
+        jax.block_until_ready([x for x in outputs if isinstance(x, jax.Array)])
+        jax.effects_barrier()
+    except jax.errors.JaxRuntimeError:
+        return True
+    return False
 
 
 def _unwrapped(leaf: Any) -> Any:

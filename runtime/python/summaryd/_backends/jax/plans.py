@@ -12,7 +12,7 @@ import numpy as np
 
 from summaryd import _native
 from summaryd._backends.jax import calls, carries, internals, losses, modules, pairs, stages, sums
-from summaryd._backends.jax.flow import Flows, Pass
+from summaryd._backends.jax.flow import Flow, Flows, Pass
 from summaryd._backends.jax.stages import Stage
 from summaryd._process import guard
 from summaryd._process.errors import Refused
@@ -36,6 +36,7 @@ class Plan:
         self.is_provisional = layout.is_provisional  # The step has not been traced for it.
         # From each output to the argument that a skipped step returns in its place.
         self.restored = layout.restored
+        self.replaced = layout.old  # The same, with guesses where the flow leaves a doubt.
         self.loose = layout.loose  # The outputs that are state if the job passes them back in.
         self.floats = [i for i, leaf in enumerate(call.new) if sums.is_float(leaf)]
         roles = layout.roles_of(self.floats)
@@ -143,6 +144,23 @@ class Planner:
         return Plan(call, watch.sites, layout, settings)
 
 
+def of_update(
+    call: calls.Call, sites: Sites, weights: Sequence[int], gradients: Sequence[int]
+) -> tuple[Plan, dict[int, bool]]:
+    """Also returns the outputs that may be those weights after an update with those gradients.
+
+    Each has True if the flow leaves no doubt, since the output is the weight plus something.
+    """
+    layout, mask = _Layout(call), sum(1 << i for i in gradients)
+    layout.follow_flow("alert", {})
+    updated = {}
+    for output, flow in enumerate(layout.flows):
+        if (index := layout.old.get(output, -1)) in weights and flow.reads & mask:
+            share = flow.shares.get(index) if output in layout.restored else None
+            updated[output] = share is not None and share.is_linear and share.is_mixed
+    return Plan(call, sites, layout, 0), updated
+
+
 def _variables_of(call: calls.Call) -> dict[int, int]:
     """Each NNX variable replaces itself."""
     count = call.variable_count
@@ -166,7 +184,8 @@ class _Layout:
         self.old = pairs.guess(self._inputs, self._outputs, self.variables)
         self.restored: dict[int, int] = {}
         self.loose: list[int] = []
-        self._passes: Sequence[Pass] = ()  # For each output, once the flow is known.
+        self.flows: Sequence[Flow] = ()  # For each output, once the flow is known.
+        self._passes: Sequence[Pass] = ()  # The same.
         self._stages: Sequence[Stage] = ()  # The same.
         self._differentiated: list[int] | None = None  # Of the outputs. None if that is unknown.
         self.weights: list[int] = []  # The arguments of which the step returns only the gradients.
@@ -203,7 +222,7 @@ class _Layout:
             if sums.is_float(self._call.old[i])
         ]
         self.restored = {o: i for o, i in pairing.old.items() if o not in keys}
-        self.old, self._passes = guessed | pairing.old, passes
+        self.old, self.flows, self._passes = guessed | pairing.old, flows.outputs, passes
         self.loose, added = pairing.loose(), pairing.completed_by(carried)
         self.restored |= added
         # A loss that the next call takes is put back, and is still the loss.

@@ -51,6 +51,12 @@ class Replayer(Finder):
         self._sites = sites
 
     def find(self, call: Any, question: Question) -> Origin | None:
+        origin = self._find(call, question)
+        if origin and origin.place.op and question.subject:  # The call is an update by itself.
+            origin.place, origin.site = origin.place._replace(module=None, phase=Phase.UPDATE), None
+        return origin
+
+    def _find(self, call: Any, question: Question) -> Origin | None:
         if not isinstance(call, Call) or call.plan is None:
             raise NotSeen("the step did not return")
         if any(map(sums.is_deleted, call.old)):

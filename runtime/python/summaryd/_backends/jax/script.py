@@ -64,8 +64,7 @@ class Script:
             self._known[owner] = {}
         known = self._known[owner].get(key) or self._known[owner].setdefault(key, _Known())
         if not _is_step(known, jitted, args, kwargs):
-            record = self._guard.run(_TAPING, self._tape.recorder, jitted, args, kwargs)
-            return record and functools.partial(self._run_and_record, record)
+            return self._runner_beside_steps(jitted, known.traits, args, kwargs)
         if watch_of(jitted):
             return None
         with self._lock:
@@ -76,6 +75,18 @@ class Script:
                 self._owners.setdefault(known.runner, []).append(weakref.ref(owner))
         function = calls.Function(jitted, known.runner.cap, None, known.traits, self._tape)
         return functools.partial(known.runner.run, function)
+
+    def _runner_beside_steps(
+        self, jitted: Any, traits: calls.Traits, args: Any, kwargs: Any
+    ) -> Callable[..., Any] | None:
+        """For a function that takes no gradient. It may feed a step, or be its update."""
+        record = self._guard.run(_TAPING, self._tape.recorder, jitted, args, kwargs)
+        check = None
+        for runner in list(self._owners):
+            if check is None and runner.updates.has_gradients:
+                function = calls.Function(jitted, runner.cap, None, traits, self._tape)
+                check = runner.updates.before(calls.Call(function, args, kwargs))
+        return (record or check) and functools.partial(self._run_and_record, record, check)
 
     def _runner_to_go_on_with(self, jitted: Any, args: Any, kwargs: Any) -> backend.Runner | None:
         """A script may build its step anew, as for each epoch. The new one takes the old weights.
@@ -100,9 +111,12 @@ class Script:
         return backend.Runner([], dataclasses.replace(self._options, writer=writer))
 
     @patches.unseen
-    def _run_and_record(self, record: Any, run: Any, args: Any, kwargs: Any) -> Any:
+    def _run_and_record(self, record: Any, check: Any, run: Any, args: Any, kwargs: Any) -> Any:
         result = run(*args, **kwargs)
-        self._guard.run(_TAPING, record, result)
+        if record:
+            self._guard.run(_TAPING, record, result)
+        if check:
+            check(result)
         return result
 
 
