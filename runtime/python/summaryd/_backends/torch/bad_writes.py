@@ -25,7 +25,7 @@ from summaryd._watch import variables
 from summaryd._watch.checks import NEG_INF, Phase, Site, Subject
 from summaryd._watch.watch import Watch
 
-_AVERAGE = re.compile(r"(?<![a-z])(ema|shadow|polyak|swa)(?![a-z])", re.IGNORECASE)
+_AVERAGE = re.compile(r"(?<![a-z])(ema|shadow|polyak)(?![a-z])", re.IGNORECASE)
 
 
 class BadWrites:
@@ -55,10 +55,11 @@ class BadWrites:
 
     def note_made(self, tensor: Tensor) -> None:
         """An average that is made anew at each step is known only by the code that makes it."""
-        is_matrix = tensors.is_strided(tensor) and tensor.ndim > 1
-        if is_matrix and not (self._first or self._has_told):
+        if self._first or self._has_told or not (tensors.is_strided(tensor) and tensor.ndim > 1):
+            return
+        if _AVERAGE.search(_running_code(sys._getframe())) and tensors.kinds_in(tensor) & ~NEG_INF:
             shapes = (x.shape for _, x in self._model.all_weights() if tensors.has_memory(x))
-            if tensor.shape in shapes and _AVERAGE.search(_running_code(sys._getframe())):
+            if tensor.shape in shapes:
                 self._averages.append(weakref.ref(tensor))
 
     def _hold(self, target: Tensor, site: Site) -> None:
