@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from summaryd._backends.torch.tape import Way
+
 _MAX_KNOWN = 4096
 # These compute nothing that a loss could depend on, or return memory that may hold any bytes.
 _IGNORED = re.compile(
@@ -63,8 +65,7 @@ class Function(NamedTuple):
     is_backward: bool = False
     is_grad: bool = False  # It is `torch.autograd.grad`.
     is_deep_copy: bool = False
-    hands_out: bool = False  # It gives its values to NumPy or to Python.
-    is_collective: bool = False
+    way_out: Way | None = None  # Where it hands its values to.
 
 
 @functools.lru_cache(_MAX_KNOWN)
@@ -80,17 +81,17 @@ def describe(function: Any) -> Function:
         return Function(Kind.ALIAS)
     name = name.partition(".")[0]  # An op's overload follows its name.
     if module.startswith("torch.distributed") or "c10d" in module:
-        return Function(Kind.SPECIAL, is_collective=True)
+        return Function(Kind.SPECIAL, way_out=Way.RANKS)
     if _IGNORED.fullmatch(name):
         return Function(Kind.IGNORED)
     if module in ("torch._tensor", "torch.autograd") and name in ("backward", "grad"):
         return Function(Kind.SPECIAL, is_backward=name == "backward", is_grad=name == "grad")
     if name in ("item", "__bool__", "__float__"):
-        return Function(Kind.QUESTION, hands_out=name != "__bool__")
+        return Function(Kind.QUESTION, way_out=None if name == "__bool__" else Way.PYTHON)
     if name == "__deepcopy__":
         return Function(Kind.SPECIAL, is_deep_copy=True)
     if name in ("numpy", "__array__", "tolist"):
-        return Function(Kind.SPECIAL_ON_TAPE, hands_out=True)
+        return Function(Kind.SPECIAL_ON_TAPE, way_out=Way.PYTHON if name == "tolist" else Way.NUMPY)
     is_random = bool(_RANDOM.search(name))
     if _IN_PLACE.fullmatch(name) and not is_random and not _KEEPS_VALUES.fullmatch(name):
         overwrites, is_partial, has_domain = (

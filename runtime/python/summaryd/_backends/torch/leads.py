@@ -164,7 +164,7 @@ class Leads:
             and internals.parameter_ids(module)
             and not tensors.kinds_in(inputs) & NAN
         ):
-            self.recorder.note_escape(bad)  # A hook may have kept one of the call's inner values.
+            self.recorder.note_escape(bad, taping.Way.HOOK)
             own = TorchStep(reads_at_once=True, is_apart=True)
             site = self._watch.sites.get(type(module).__name__, Subject.OUTPUT)
             self._watch.end_evaluation(own, own.check(bad, site, Phase.FORWARD), self.pin(bad))

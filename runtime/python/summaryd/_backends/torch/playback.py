@@ -188,7 +188,7 @@ class Playback:
     def _target(self, target: Target) -> Tensor:
         place = target.place
         base = self._value_of(place.base if isinstance(place, View) else place)
-        # A result may be a view too, and the entry's own result is the whole that it views.
+        # The entry's result is the target's base, also where the target is another entry's view.
         self._targets.append(taping.base_of(base) if isinstance(place, Result) else base)
         made = self._view(place, base) if isinstance(place, View) else base
         if target.old is not None and (old := target.old.kept.get()) is not None:

@@ -24,7 +24,7 @@ from summaryd import _native
 from summaryd._backends.torch import evidence, functions, internals, modes, tensors
 from summaryd._backends.torch import tape as taping
 from summaryd._backends.torch.stand_ins import StandIns
-from summaryd._backends.torch.tape import Entry, Grade, Whole
+from summaryd._backends.torch.tape import Entry, Grade, Way, Whole
 from summaryd._backends.torch.writes import Write
 from summaryd._process import guard
 from summaryd._process.guard import guarded
@@ -380,13 +380,15 @@ class Recorder(torch.overrides.TorchFunctionMode):
         if loss is not None:
             self.last_loss = self.tape.add(self, None, (loss,), None), loss.detach()
 
-    def note_escape(self, tensor: Tensor, always: bool = False) -> None:
+    def note_escape(self, tensor: Tensor, way: Way) -> None:
         """The tensor's values may come back by a way that the tape cannot follow."""
-        known = self.stand_ins.known(tensor)
-        if known is not None and (always or tensors.bad_stats(tensor)):
-            entry = self.tape.add(self, None, (known,), None)
-            if always or taping.place_of(entry) not in self._harmless:
+        known, is_exchanged = self.stand_ins.known(tensor), way is Way.RANKS
+        if known is not None and (is_exchanged or tensors.bad_stats(tensor)):
+            entry = self.tape.add(self, None, (known,), {"way": way})
+            if is_exchanged or taping.place_of(entry) not in self._harmless:
                 self.escaped.append(entry)
+        if is_exchanged:
+            self.stand_ins.note_exchanged(tensor)
 
     def _note_question(self, asked: Tensor) -> None:
         """The job may be about to give up on a bad loss, and to drop its model before the exit."""
@@ -421,13 +423,11 @@ class Recorder(torch.overrides.TorchFunctionMode):
         about, tape = functions.describe(function), self.tape
         if about.kind is functions.Kind.QUESTION:
             self._note_question(args[0])
-            if not (about.hands_out and args[0].is_cpu):
+            if not (about.way_out and args[0].is_cpu):
                 return None
-        if about.hands_out or about.is_collective:
+        if about.way_out:
             for tensor in tensors.tensors_in((args, kwargs)):
-                self.note_escape(tensor, always=about.is_collective)
-                if about.is_collective:
-                    self.stand_ins.note_exchanged(tensor)
+                self.note_escape(tensor, about.way_out)
             return None
         rng = evidence.generator_states() if about.is_random else None
         call = function, args, kwargs

@@ -123,6 +123,8 @@ class ReplayFinder(Finder):
         stored = dict(model.buffers()) | {own.name: x for own, x in model.all_weights()}
         if site is None or not is_stored or (spoiled := stored.get(site.name)) is None:
             return None
+        if not tensors.is_strided(spoiled):
+            return None
         run = Rerun(self._watch.sites, model, step, self._leads, spoiled=spoiled)
         with contextlib.suppress(NotSeen):
             return run.find_write(self._leads.roots, site, spoiled)

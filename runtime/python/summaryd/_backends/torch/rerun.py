@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from summaryd._backends.torch import calls, evidence, functions, internals, ops, tensors
 from summaryd._backends.torch import tape as taping
 from summaryd._backends.torch.arrivals import Arrivals
-from summaryd._backends.torch.isolation import Isolated, cleaned
+from summaryd._backends.torch.isolation import Isolated
 from summaryd._backends.torch.layers import named_inputs
 from summaryd._backends.torch.leads import Leads
 from summaryd._backends.torch.model import Layer, Model
 from summaryd._backends.torch.playback import Gone, Playback
 from summaryd._backends.torch.recount import LayerRecount
 from summaryd._backends.torch.step import TorchStep
-from summaryd._backends.torch.tape import Entry
+from summaryd._backends.torch.tape import Entry, Way
 from summaryd._process import frames, guard, patches
 from summaryd._watch import nested, variables
 from summaryd._watch.backend import NotSeen, Question
@@ -71,7 +71,7 @@ class Rerun(Isolated):
     ) -> None:
         """`spoiled` is a weight or a buffer whose bad values are replaced before the replay."""
         old = step.buffers_with_old_values(model)
-        old += [] if spoiled is None else [(spoiled, cleaned(spoiled))]
+        old += [] if spoiled is None else [(spoiled, _mended(spoiled))]
         self._playback = Playback(leads.recorder.tape, old)
         super().__init__(self._site_of, self._playback.copier)
         self._sites, self._model, self._step = sites, model, step
@@ -85,9 +85,8 @@ class Rerun(Isolated):
         self._is_tracing = self._counts_gradients = False
         self._arrivals = Arrivals()
         self._latest: Origin | None = None
-        self._escaped: Origin | None = None  # Of a bad value that has left PyTorch or this rank.
-        self._came_earlier: set[int] = set()  # The values that had come in by then.
-        self._left_by_hook = False  # A module returned that value, so its hooks had others.
+        # The bad values that have left the tape, each with those that had come in by then.
+        self._escaped: list[tuple[Origin, Way, set[int]]] = []
         self._from_lists: set[int] = set()  # The bad tensors that were made of Python's numbers.
         self.gradient_pins: dict[Entry, Site] = {}
         self.gap = ""  # Why a replay that stays finite proves nothing.
@@ -185,8 +184,10 @@ class Rerun(Isolated):
                 self.gap = reason
                 return None
             is_received = self.jobs_storage(origin) in self._leads.recorder.stand_ins.exchanged
-            if self._escaped is not None and (is_received or self._has_come_back(origin)):
-                return self._escaped
+            for made, way, earlier in self._escaped:
+                is_later = origin.storage not in earlier and self._may_come_back(made, way, origin)
+                if is_received if way is Way.RANKS else is_later:
+                    return made
             if is_received:
                 raise NotSeen("this rank only received the value from another", Replay.RECEIVED)
             is_number = origin.storage in self._made and not self._arrivals.is_data(origin)
@@ -196,7 +197,8 @@ class Rerun(Isolated):
     def find_write(self, roots: list[Entry], site: Site, spoiled: Tensor) -> Origin | None:
         """Returns the origin of what a module's call has written to a weight or a buffer.
 
-        The old values are gone. So an op is blamed only if it spoils no other place than the job's.
+        The old values are gone, so an op is blamed only if each element that it spoils is bad in
+        the job's tensor too.
         """
         with self._on_copies():
             for entry, played in self._playback.play(taping.needed_by(roots)):
@@ -210,13 +212,14 @@ class Rerun(Isolated):
                     return origin if origin.place.op and is_alike else None
         return None
 
-    def _has_come_back(self, origin: Origin) -> bool:
-        """Whether NumPy, Python or a hook has given the value, after it was given a bad one."""
-        arrivals, storage = self._arrivals, origin.storage
-        is_from_outside = arrivals.is_data(origin) or storage in self._made | self._from_lists
-        is_from_outside |= self._left_by_hook and origin.site is None
-        is_later = storage not in self._came_earlier
-        return is_later and is_from_outside and not arrivals.is_loaded(origin)
+    def _may_come_back(self, made: Origin, way: Way, arrival: Origin) -> bool:
+        """Whether a value that came in may be the one that `made` describes, back by that way."""
+        if self._arrivals.is_data(arrival):
+            return way is Way.NUMPY and not self._arrivals.is_loaded(arrival)
+        if way is Way.HOOK:  # The call's later layers may have turned an infinity into NaN.
+            return arrival.site is None
+        is_from_python = arrival.storage in self._made | self._from_lists
+        return way is Way.PYTHON and is_from_python and bool(made.stats.kinds & arrival.stats.kinds)
 
     def jobs_storage(self, origin: Origin) -> int:
         jobs_own = self.copier.cloned.get(origin.storage)
@@ -238,9 +241,8 @@ class Rerun(Isolated):
             origin = None
             if entry in recorded.escaped:
                 made = self._origin_of(args)
-                if self._escaped is None and _is_made_nan(made):
-                    self._escaped, self._came_earlier = made, self._arrivals.so_far()
-                    self._left_by_hook = any(x.call for x in taping.parents_of(entry))
+                if made and _is_made_nan(made):
+                    self._escaped.append((made, kwargs["way"], self._arrivals.so_far()))
             elif function is None:
                 origin = self._origin_of(args) if is_current else None
                 if origin and entry in self.gradient_pins:
@@ -432,6 +434,13 @@ def _register_lenient_hook(register: Any, tensor: Tensor, hook: Any) -> Any:
             return None
 
     return register(tensor, lenient if calls.thread.replay is not None else hook)
+
+
+def _mended(tensor: Tensor) -> Tensor:
+    """A copy with unequal values in place of the bad ones. Equal ones would have no variance."""
+    values = tensor.detach()
+    ramp = torch.arange(values.numel(), device=values.device).reshape(values.shape) % 97
+    return values.where(values.isfinite(), (0.01 + ramp / 1000).to(values.dtype))
 
 
 def _is_backward(entry: Entry) -> bool:

@@ -36,6 +36,15 @@ class Grade(enum.IntEnum):
     BAD = 3
 
 
+class Way(enum.IntEnum):
+    """How a tensor's values may leave the tape, and later come back."""
+
+    NUMPY = 1
+    PYTHON = 2  # As a number or a list.
+    HOOK = 3  # A hook may have kept an inner value of the call that returned the tensor.
+    RANKS = 4
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Whole:
     """More about an entry that is a whole call, as of a module, a Function or compiled code."""
