@@ -65,10 +65,10 @@ def _of_the_user() -> Iterator[dict[str, Any]]:
     return (frame.f_globals | variables_of(frame) for frame in reversed(own))
 
 
-def step_counters() -> set[int]:
-    """The values of the user's variables that are named like a count of steps."""
+def step_counters() -> set[tuple[str, int]]:
+    """The user's variables that are named like a count of steps, with their values."""
     return {
-        number
+        (key, number)
         for held in _of_the_user()
         for name, value in held.items()
         for key, number in ((name, value), *(_parts_of(value) if name in _HOLDERS else ()))

@@ -93,7 +93,7 @@ class Watch:
         self._logged: int | None = None
         self._unfollowed: int | None = None
         # For each of the first steps, how far the job's counters were ahead of `numbers`.
-        self._counter_leads: list[set[int]] = []
+        self._counter_leads: list[set[tuple[str, int]]] = []
         self.evaluations = Evaluations(self.verdict_on, self._examine_apart, self._report_apart)
         self._use(Backend())
         for model in self.models:
@@ -394,12 +394,14 @@ class Watch:
     def _follow_counter(self) -> None:
         """A job that has resumed may log rarely or never, but counts its steps in a variable.
 
-        One that is only 1 ahead counts from 1, or is raised before the update.
+        The variable must lead our count by the same number at two steps. A lead of 1 is ignored,
+        since that job only counts from 1.
         """
         count, leads = self.numbers.count, self._counter_leads
         if len(leads) == count == self.numbers.next and not self.numbers.is_set:
-            leads.append({x - count for x in variables.step_counters() if x > count + 1})
-            self.numbers.shift(max(leads[-1] & leads[-2], default=0) if count else 0)
+            leads.append({(name, x - count) for name, x in variables.step_counters()})
+            steady = leads[-1] & leads[-2] if count else ()
+            self.numbers.shift(max((lead for _, lead in steady if lead > 1), default=0))
 
     def _take_logged_step(self) -> None:
         if (logged := self.port.take_logged_step()) is not None:
