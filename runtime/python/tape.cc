@@ -224,8 +224,8 @@ class Tape {
     return results;
   }
 
-  // `args` are those of the function that has returned the tensor, if one has. A view of one of
-  // them that has no gradient is not read, since its base answers for it.
+  // For a function's result, `args` are that function's. If the result has no gradient and is a
+  // view of an argument, it is not read, since its base answers for it.
   Grade GradeOf(nb::handle mode, nb::handle tensor, nb::handle args = {}) const {
     const auto& reader = nb::cast<const TorchReader&>(torch_.reader);
     const auto ask = [&] {
@@ -313,11 +313,13 @@ class Tape {
   // A function such as einsum returns a view of a tensor that it has made itself.
   bool IsViewOfOne(nb::handle tensor, nb::handle args) const {
     const nb::object base = tensor.attr(torch_.base);
-    if (base.is_none() || !base.attr(torch_.dtype).is(tensor.attr(torch_.dtype))) return false;
+    if (base.is_none()) return false;
     const auto& reader = nb::cast<const TorchReader&>(torch_.reader);
-    return std::ranges::any_of(nb::borrow<nb::tuple>(args), [&](nb::handle one) {
-      return one.is(base) || (reader.IsPlain(one) && one.attr(torch_.base).is(base));
-    });
+    const auto is_viewed = [&](nb::handle one) {
+      return reader.IsPlain(one) && (one.is(base) || one.attr(torch_.base).is(base)) &&
+             one.attr(torch_.dtype).is(tensor.attr(torch_.dtype));
+    };
+    return nb::len(args) == 0 || std::ranges::any_of(nb::borrow<nb::tuple>(args), is_viewed);
   }
 
   // Autograd refuses to say this of a view from no_grad whose base has since been written.
