@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
+import re
+import sys
 import weakref
 from typing import Any
 
@@ -24,6 +26,7 @@ from summaryd._writer.writer import SummaryWriter
 
 _FOLDER_KEY = "summaryd/run/folder"
 _PREVIEWS = 20  # Until then, a device is waited for after each call of a model with no watch.
+_ABOUT_NAN = re.compile(r"\b(nan|inf|finite|constraint)\b|between 0 and 1", re.IGNORECASE)
 _FINDING_MODELS = "new models and optimizers are no longer found, so they are not watched"
 
 
@@ -92,9 +95,10 @@ class _Births(recorder.Scout):
         """A script may crash on a NaN that it has made from its model's output, as in sampling."""
         is_module = isinstance(function, torch.nn.Module)
         model = function if is_module else self._last_model and self._last_model()
-        may_be_nan = is_module or tensors.kinds_in(
-            [x for x in tensors.tensors_in(args) if x.is_cpu]
-        )
+        if is_module:
+            may_be_nan = bool(_ABOUT_NAN.search(str(sys.exc_info()[1])))
+        else:
+            may_be_nan = bool(tensors.kinds_in([x for x in tensors.tensors_in(args) if x.is_cpu]))
         if may_be_nan and model is not None and self._may_be_inference(model):
             self._script.watch_inference(model)
 
