@@ -217,9 +217,8 @@ bool IsSecretName(std::string_view name) {
   std::string plain = absl::AsciiStrToLower(std::string(name));
   std::erase_if(plain, [](char c) { return !absl::ascii_isalpha(c); });
   if (plain.ends_with("token")) {
-    return !EndsInAny(
-        plain, {"padtoken", "eostoken", "bostoken", "unktoken", "septoken", "clstoken", "masktoken",
-                "nexttoken", "pertoken", "unexpectedtoken", "maxtoken", "newtoken"});
+    return !EndsInAny(plain, {"padtoken", "eostoken", "bostoken", "unktoken", "septoken",
+                              "clstoken", "masktoken", "nexttoken", "pertoken", "unexpectedtoken"});
   }
   const bool is_variable = name.ends_with("_KEY") || name.ends_with("_PASS");
   return is_variable || plain == "pw" || plain == "sig" ||
@@ -400,13 +399,27 @@ void AddSecretValues(const std::vector<std::string>& words,
   for (size_t i = 0; i < words.size(); ++i) {
     auto [name, value] =
         std::pair<std::string, std::string>(absl::StrSplit(words[i], absl::MaxSplits('=', 1)));
+    // A config's key and a header's name have no dash, as in `--opts DB.PASSWORD x`.
+    const bool is_key = EndOfWord(name, 0, "_.-:") == name.size() &&
+                        NextOf(name, 0, "_.:") < name.size() && IsSecretName(name);
     const bool takes_next =
-        name.starts_with('-') || name == "Bearer" || words[i].ends_with('=') || IsSecretName(name);
+        name.starts_with('-') || name == "Bearer" || words[i].ends_with('=') || is_key;
     if (value.empty() && takes_next && i + 1 < words.size() && !words[i + 1].starts_with("--"))
       value = words[i + 1];
     if (IsSecretArgument(name == "Bearer" ? "token" : name, value))
       replacements.emplace_back(value, "***");
   }
+}
+
+// For one word of a command: a key under any name, `-pPASSWORD`, and `user:password@host`.
+std::string MaskUnnamedSecret(const std::string& word) {
+  // An "=" at the end is the padding of Base64.
+  const size_t start = word.substr(0, word.find_last_not_of('=') + 1).find('=') + 1;
+  const std::string value = word.substr(start);
+  if (start == 0 && word.starts_with("-p") && CouldBeAPassword(word.substr(2))) return "-p***";
+  const bool is_key = !value.starts_with('-') && LooksRandom(value) && HasLongRun(value);
+  const std::string shown = is_key ? std::string(kMask) : MaskUserInfo("://" + value).substr(3);
+  return word.substr(0, start) + shown;
 }
 
 std::string MaskLines(std::string_view text, bool is_all_source) {
@@ -449,17 +462,11 @@ std::string MaskOwnSecrets(std::string_view text) {
 
 std::string MaskCommand(const std::vector<std::string>& words) {
   // Nothing is escaped, since a secret is found by its spelling.
-  const auto append = [](std::string* out, const std::string& word) {
-    const size_t start = word.find('=') + 1;
-    const std::string value = word.substr(start);
-    const bool is_attached = word.starts_with("-p") && CouldBeAPassword(word.substr(2));
-    const bool is_key = !value.starts_with('-') && LooksRandom(value);
-    const char* quote = word.empty() || NextOf(word, 0, " \t\n") < word.size() ? "'" : "";
-    // An address may have a password and no scheme.
-    const std::string shown = is_key ? std::string(kMask) : MaskUserInfo("://" + value).substr(3);
-    absl::StrAppend(out, quote, is_attached ? "-p***" : word.substr(0, start) + shown, quote);
+  const auto append = [&](std::string* out, const std::string& given) {
+    const char* quote = given.empty() || NextOf(given, 0, " \t\n") < given.size() ? "'" : "";
+    absl::StrAppend(out, quote, MaskUnnamedSecret(MaskArguments(given, words)), quote);
   };
-  return MaskOwnSecrets(MaskArguments(absl::StrJoin(words, " ", append), words));
+  return MaskOwnSecrets(absl::StrJoin(words, " ", append));
 }
 
 std::string MaskSourceLine(std::string_view line) {

@@ -110,16 +110,18 @@ TEST(MaskCommandTest, MasksKeysUnderAnyName) {
       {{"--opts", "DB.PASSWORD", "hunter", "api_key", "letters"},
        "--opts DB.PASSWORD *** api_key ***"},
       {{"--creds", "me:hunter"}, "--creds ***"},
+      {{"--db_pass", "P4ss:w0rd@2024x"}, "--db_pass ***"},
+      {{"--id", "Zq8Lm3Xv9Tb2Kd7Rw4Yh6Q=="}, "--id ***"},
       {{"-pHunter22"}, "-p***"},
       {{"--header", "X-Api-Key: letters"}, "--header 'X-Api-Key: ***'"}};
   for (const auto& [words, masked] : cases) EXPECT_EQ(MaskCommand(words), masked);
 }
 
 TEST(MaskCommandTest, LeavesSettings) {
-  for (const char* line :
-       {"train.py --max_token 1024 --seq 1024 -profile", "--device cuda:0 --lr=3e-4 me@host:/data",
-        "--model meta-llama/Llama-3.1-8B-Instruct --out runs/2026-01-02_sweep",
-        "--rdzv_endpoint=node1:29500 --split train[:10%] --layer0_dim_x2_v1"}) {
+  for (const char* line : {"--pool token train.yaml -patch_size=16 --name r50_1x_b8_e12_lr1e-4",
+                           "--device cuda:0 --lr=3e-4 me@host:/data",
+                           "--model meta-llama/Llama-3.1-8B-Instruct --out runs/2026-01-02_sweep",
+                           "--rdzv_endpoint=node1:29500 --split train[:10%] --layer0_dim_x2_v1"}) {
     EXPECT_EQ(MaskCommand(absl::StrSplit(line, ' ')), line);
   }
 }
