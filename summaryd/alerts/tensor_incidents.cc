@@ -223,7 +223,12 @@ Incident* TensorIncidents::IncidentFor(const v1::StreamHeader& stream, const v1:
   const bool may_be_a_copy = finding.watched().by_flags() &&
                              finding.watched().fault() == v1::Watched::FAULT_BAD_FROM_START;
   const auto of_this_attempt = [&](const Incident& other) {
-    return other.attempt() == finding.attempt() || !other.has_first() || may_be_a_copy;
+    const auto has_its_name = [&](const Incident::Tensor& one) {
+      return one.name() == tensor.name();
+    };
+    return other.attempt() == finding.attempt() || !other.has_first() ||
+           (may_be_a_copy &&
+            (has_its_name(other.first()) || std::ranges::any_of(other.followed(), has_its_name)));
   };
   Incident* cause = IncidentAlong(stream, KeyOf(record), tensor, [&](const Incident& other) {
     return of_this_attempt(other) && CanExplain(other, verdict.severity);
