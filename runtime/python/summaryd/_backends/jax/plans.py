@@ -147,7 +147,7 @@ class Planner:
 def of_update(
     call: calls.Call, sites: Sites, weights: Sequence[int], gradients: Sequence[int]
 ) -> tuple[Plan, dict[int, bool]]:
-    """Also returns the outputs that may be those weights after an update with those gradients.
+    """Returns the plan, and the outputs that may be `weights` after an update with `gradients`.
 
     Each has True if the flow leaves no doubt, since the output is the weight plus something.
     """

@@ -350,7 +350,7 @@ class _Replay:
         forward = self._forward.get(key) or ForwardOp(place)
         is_backward = internals.has_transform(context.stack, "transpose")
         in_rule = rules.after_rule(context.stack)
-        # The last op of a loss that is not returned has no reader but its own slope, which follows.
+        # If the loss is not returned, only the derivative of its last op reads that op's result.
         is_slope = bool(results) and all(context.for_backward)
         is_first_op = key not in self._forward and not rules.may_be_in_rule(context.frames)
         is_for_backward = is_backward or (is_slope and not (is_first_op and in_rule is None))

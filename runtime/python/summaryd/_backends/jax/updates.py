@@ -47,7 +47,7 @@ class Updates:
         # The rest is by the form of a call.
         self._plans: dict[int, plans.Plan] = {}
         self._is_update: dict[int, bool] = {}
-        # What may be new weights. They are if the next step takes them.
+        # Outputs that count as new weights once the next step takes them.
         self._doubtful: dict[int, _Arrays] = {}
         self._bad_at_start: dict[int, set[int]] = {}  # Such as a best loss that begins as Inf.
         self._was_bad: dict[int, bool] = {}  # At the last call.
@@ -131,7 +131,7 @@ class Updates:
 
 
 def _check_state(call: calls.Call, ignored: set[int]) -> dict[int, Check]:
-    """The bad outputs that replace an argument other than those. The weights come last."""
+    """The bad outputs that replace an argument which is not `ignored`. The weights come last."""
     plan = call.plan
     outputs = [plan.floats[n] for n in np.flatnonzero(~np.isfinite(call.sums))]
     state = [o for o in outputs if o in plan.replaced and plan.replaced[o] not in ignored]
