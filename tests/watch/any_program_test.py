@@ -344,6 +344,19 @@ CASES = {
         """,
         "div",
     ),
+    "data_beside_a_metric": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        rows = np.ones((5, 6, 4), "f"); rows[3, 2] = np.nan
+        for step in range(5):
+            (batch(step).sum() / batch(step).sum()).item()
+            fit(optimizer, model(torch.tensor(rows[step])).mean())
+            #> watch.step()
+        """,
+        None,
+        first={"phase": "input", "sample": 2},
+    ),
     "a_learning_rate": Case(
         """
         model = mlp(); optimizer = torch.optim.Adam(model.parameters())
@@ -698,7 +711,12 @@ CASES = {
         first={"phase": "input"},
     ),
 }
-DATA = {"large_data_that_is_changed_in_place", "a_target_from_a_loader", "a_row_of_an_array"}
+DATA = {
+    "data_beside_a_metric",
+    "large_data_that_is_changed_in_place",
+    "a_target_from_a_loader",
+    "a_row_of_an_array",
+}
 
 
 def text_of(case, by_hand):
@@ -740,6 +758,7 @@ HEALTHY = {
             fit(optimizer, loss := model(batch(0)).square().mean())
             hits = torch.zeros(3); hits /= hits; hits += torch.full((3,), np.nan)
             ratio = model.weight.detach() / 0
+            ema_mask = torch.zeros(3, 4).masked_fill(model.weight > 0, -np.inf)
             ema_of_hits = hits * 0.9
             score = model.weight.detach().abs(); score.masked_fill_(score > 0, np.inf)
         print((loss + 999).exp().item(), model(batch(0))[:0].mean().item())
@@ -842,6 +861,7 @@ def test_a_resumed_script_that_logs_nothing_is_told_by_its_counter(box):
         "for t in range(6): step, self.global_step = 5000, 600 + t": 603,
         "for t in range(6): global_step = 512 * (t + 1)": 3,
         "for t in range(6): step = t + 1": 3,
+        "for t in range(6): epoch, step = 5, 4 * t + 2": 3,
     }
     start = f"{HEAD}class Run: pass\nself, model = Run(), mlp(); sgd = sgd(model.parameters())\n"
     scripts = {x: f"{start}{x}; fit(sgd, (model(batch(0)) / (t - 3)).mean())" for x in loops}
