@@ -36,6 +36,11 @@ class BadWrites:
         self._has_told = False
         self._averages: collections.deque[weakref.ref[Tensor]] = collections.deque(maxlen=64)
 
+    @property
+    def has_one(self) -> bool:
+        """It tells only of the first."""
+        return self._first is not None or self._has_told
+
     def note(
         self, function: Any, target: Tensor, operands: list[Tensor], source: int | None
     ) -> None:
@@ -44,28 +49,28 @@ class BadWrites:
         step.gradients = _native.SeenGradients()  # A write through `.data` changes no version.
         about = functions.describe(function)
         masks = NEG_INF * (about.is_partial or about.overwrites)
-        if self._first or self._has_told or not tensors.kinds_in(target) & ~masks:
+        if self.has_one or not tensors.kinds_in(target) & ~masks:
             return
         frame = sys._getframe() if functions.may_average(function) else None
         site = self._model.site_of(target)
         if not site and (weight := _weight_copied_to(self._model, target, operands, source, frame)):
             site = watch.sites.get(f"copy of {weight.name}", Subject.WEIGHT)
         if site and site.subject is Subject.WEIGHT:
-            self._hold(target, site)
+            self.hold(target, site)
 
     def note_made(self, tensor: Tensor) -> None:
         """An average that is made anew at each step is known only by the code that makes it."""
-        if self._first or self._has_told or not (tensors.is_strided(tensor) and tensor.ndim > 1):
+        if not (tensors.is_strided(tensor) and tensor.ndim > 1):
             return
         if _AVERAGE.search(_running_code(sys._getframe())) and tensors.kinds_in(tensor) & ~NEG_INF:
             shapes = (x.shape for _, x in self._model.all_weights() if tensors.has_memory(x))
             if tensor.shape in shapes:
                 self._averages.append(weakref.ref(tensor))
 
-    def _hold(self, target: Tensor, site: Site) -> None:
+    def hold(self, target: Tensor, site: Site) -> None:
         watch, step = self._watch, self._watch.step
         verdict = watch.verdict_on(step)
-        if not (verdict.skipped or verdict.damaged):
+        if not (self.has_one or verdict.skipped or verdict.damaged):
             has_begun = step.count or step.updated_at or step.has_backward
             # Where the job does not say when a step ends, what follows its update is a part of it.
             is_late = watch.options.by_flags and bool(watch.numbers.count) and not has_begun
@@ -75,11 +80,10 @@ class BadWrites:
     def judge(self, sees_weights: bool = False) -> None:
         """With `sees_weights`, the step's own checks of the weights are about to follow."""
         while self._averages:  # The job has dropped those that were only terms of a sum.
-            if (
-                kept := internals.tensor_at(self._averages.pop())
-            ) is not None and self._first is None:
+            kept = internals.tensor_at(self._averages.pop())
+            if kept is not None and not self.has_one:
                 name = variables.names_of([kept]).get(id(kept), "average")
-                self._hold(kept, self._watch.sites.get(name, Subject.WEIGHT))
+                self.hold(kept, self._watch.sites.get(name, Subject.WEIGHT))
         if self._first is None:
             return
         (target, site, number, order), self._first = self._first, None

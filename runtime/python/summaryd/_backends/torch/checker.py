@@ -217,12 +217,11 @@ class Checker(backend.Checker):
     def check_state(self, step: TorchStep) -> None:
         watch, model = self._watch, self._model
         if step.tape is not None:
+            step.tape.take_new_weights()
             step.tape.writes.judge(sees_weights=True)
             recorded = step.tape.recorder
             step.data_seconds, recorded.data_seconds = recorded.data_seconds, None
         step.updates = bool(step.updated_at) or not self.has_optimizer
-        if step.tape is not None and not self.has_optimizer:
-            model.replace_dropped(step.tape.bad_results())
         if not step.updated_at:
             weights = model.all_weights()
             self._check_gradients(step, weights, again=model.has_graphs)
@@ -235,7 +234,9 @@ class Checker(backend.Checker):
             model.devices and not step.is_vetted
         )
         state_was_bad = any(check.site.subject is Subject.STATE for check in list(self._bad_before))
+        # Any optimizer but PyTorch's own may spoil its state, and leave the weights finite.
         is_due = watch.numbers.count % _native.STATE_EVERY == 0
+        is_due = is_due or not all(map(is_plain, model.optimizers()))
         checks = self._check_what_is_stored(step, step.is_risky or state_was_bad or is_due)
         self._bad_before = step.bad
         if any(check in step.bad for check in checks if check.site.subject is not Subject.BUFFER):
@@ -250,6 +251,7 @@ class Checker(backend.Checker):
 
     def check_unfinished(self, step: TorchStep, crashed: bool) -> None:
         if step.tape is not None:
+            step.tape.take_new_weights()
             step.tape.writes.judge()
         if step.tape is not None and (loss := step.tape.take_unused_loss()) is not None:
             self.check_losses(step, loss)

@@ -145,8 +145,10 @@ class Leads:
 
     @guarded(FINDING)
     def after_bad_result(self, tensor: Tensor) -> None:
-        if self._watch.is_open:
+        if self._watch.is_open and not self.writes.has_one:
             self.writes.note_made(tensor)
+            if not (self._watch.step.bad or self._watch.has_bad_state):
+                self.take_new_weights()
 
     @guarded(FINDING)
     def after_bad_write(self, function: Any, target: Tensor, operands: list[Tensor]) -> None:
@@ -181,11 +183,14 @@ class Leads:
         if (entry := self.pin(tensor)) is not None:
             self.roots.append(entry)
 
-    def bad_results(self) -> list[Tensor]:
-        """Those since the last backward pass that the job still has."""
-        late = (x for x in self.recorder.tape.results() if x.entry.order > self._backward_at > 0)
-        alive = (internals.tensor_at(x.tensor) for x in late if x.grade == Grade.BAD)
-        return [x for x in alive if x is not None]
+    def take_new_weights(self) -> None:
+        """An update by hand may make new tensors. A bad one is held, in case no step follows."""
+        if self.has_backward and not self._checker.has_optimizer:
+            late = (x for x in self.recorder.tape.results() if x.entry.order > self._backward_at)
+            bad = (internals.tensor_at(x.tensor) for x in late if x.grade == Grade.BAD)
+            made = [x for x in bad if x is not None and not self._model.weight_of(x)]
+            for weight, tensor in self._model.replace_dropped(made):
+                self.writes.hold(tensor, weight.site)
 
     def is_in_own_code(self) -> bool:
         """Whether this is the recorded thread, and between two of its calls."""

@@ -130,14 +130,17 @@ class Model:
         self._bare_shapes = [x.shape for _, x in named]
         self.survey()
 
-    def replace_dropped(self, made: list[Tensor]) -> None:
+    def replace_dropped(self, made: list[Tensor]) -> Weights:
         """An update may make new tensors. One of `made` succeeds a dropped weight of its shape."""
+        new = []
         for tensor in made:
             for index, weight in enumerate(self._bare):
                 if weight.look_up() is None and self._bare_shapes[index] == tensor.shape:
                     self._bare[index] = Weight(self._sites, weight.name, tensor, lambda same: same)
+                    new.append((self._bare[index], tensor))
                     self.survey()
                     break
+        return new
 
     def find_devices(self) -> None:
         found = (weight.look_up() for weight in self.weights)
