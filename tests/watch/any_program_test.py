@@ -357,6 +357,35 @@ CASES = {
         None,
         first={"phase": "input", "sample": 2},
     ),
+    "a_last_update_that_makes_new_tensors": Case(
+        """
+        def main():
+            weights = {"w": torch.rand(4), "b": torch.rand(1)}
+            #> watch = summaryd.watch(weights)
+            loss_of = lambda weights: (batch(0) @ weights["w"] + weights["b"]).mean()
+            for step in range(4):
+                #> step and watch.step()
+                for name, gradient in torch.func.grad(loss_of)(weights).items():
+                    weights[name] = weights[name] - gradient / (3 - step)  # guilty
+        main()
+        """,
+        "div",
+    ),
+    "state_that_leaves_the_weights_finite": Case(
+        """
+        class Lion(torch.optim.Optimizer):
+            def step(self):
+                for x in self.param_groups[0]["params"]:
+                    self.state[x]["mean"] = x.grad / x.grad.norm()  # guilty
+                    x.data -= 0.01 * self.state[x]["mean"].sign()
+        model = mlp(); optimizer = Lion(model.parameters(), {})
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            fit(optimizer, model(batch(0)).mean() * (step != 3))
+            #> watch.step()
+        """,
+        "div",
+    ),
     "a_learning_rate": Case(
         """
         model = mlp(); optimizer = torch.optim.Adam(model.parameters())
