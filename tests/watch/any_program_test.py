@@ -386,6 +386,22 @@ CASES = {
         """,
         "div",
     ),
+    "a_buffer_that_an_earlier_update_saw": Case(
+        """
+        class Annealed(nn.Linear):
+            def forward(self, x):
+                self.left -= 1
+                return super().forward(x) / self.left  # guilty
+        critic, actor = Annealed(4, 1), mlp(); critic.register_buffer("left", torch.tensor(2.0))
+        both = [sgd(actor.parameters()), sgd(critic.parameters())]
+        #> watch = summaryd.watch(nn.ModuleDict({"actor": actor, "critic": critic}), both)
+        for optimizer in both:
+            fit(optimizer, critic(batch(0) + actor(batch(0))).mean())
+        #> watch.step()
+        """,
+        "div",
+        step=0,
+    ),
     "a_learning_rate": Case(
         """
         model = mlp(); optimizer = torch.optim.Adam(model.parameters())

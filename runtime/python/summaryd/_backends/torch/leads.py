@@ -78,7 +78,8 @@ class Leads:
         """For an outermost call of the model with gradients."""
         self.follow_this_thread()
         self.writes.judge()
-        self._drop_old_roots()
+        if self._drop_old_roots():  # The next replay begins here, so it needs this call's buffers.
+            self._watch.step.old_buffers = None
         order = _native.next_order() if entry is None else entry.order
         # The parts of a model may be called one by one, so only the first begins a micro-batch.
         self._first_module = self._first_module or id(module)
@@ -87,12 +88,13 @@ class Leads:
             self._starts.append(self._backward_at + 1 if follows_backward else order)
             self._calls.append(order)
 
-    def _drop_old_roots(self) -> None:
-        """A troubled step keeps the batches of its earlier updates."""
-        if self._updated_at > self.first_current:
-            self.first_current = self._updated_at
-            if not self._watch.step.is_troubled:
-                self.forget()
+    def _drop_old_roots(self) -> bool:
+        """Returns whether it has. A troubled step keeps the batches of its earlier updates."""
+        is_due = self._updated_at > self.first_current and not self._watch.step.is_troubled
+        self.first_current = max(self.first_current, self._updated_at)
+        if is_due:
+            self.forget()
+        return is_due
 
     def place_of(self, entry: Entry) -> tuple[int, Phase]:
         """The number of the entry's micro-batch, and its phase if it runs outside the model."""
