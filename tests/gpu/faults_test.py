@@ -78,8 +78,8 @@ def test_a_bad_learning_rate_is_found_in_its_update(box, writer, gpu):
     optimizer = torch.optim.SGD(model.parameters())
     schedule = lambda: optimizer.param_groups[0].update(lr=next(rates))  # noqa: E731
     train(model, data().to(gpu.device), optimizer=optimizer, after_backward=schedule)
-    assert cause(box, writer) == ("critical", BAD, "update", "fc.weight")
-    assert incidents(box, writer)[0]["first"]["op"] == "add"
+    assert cause(box, writer) == ("critical", BAD, "input", "lr")
+    assert incidents(box, writer)[0]["answer"] == "came_in_here"
 
 
 def test_a_bad_loss_with_finite_gradients_is_replayed(box, writer, gpu):
