@@ -26,6 +26,10 @@ def job():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
     scaler, criterion = torch.amp.GradScaler("cpu", enabled=how != "skip"), nn.MSELoss()
+    try:
+        model(torch.ones(5))
+    except RuntimeError:
+        pass
     optimizers = [torch.optim.Adam(part.parameters()) for part in (model[:2], model[2])]
     options = json.loads(os.environ.get("OPTIONS", "null"))
     watch = options is not None and summaryd.watch(model, optimizers, log_every=1, **options)
