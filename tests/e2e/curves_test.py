@@ -105,7 +105,9 @@ def test_a_bound_applies_to_a_curve_only_if_it_names_it(box, writer, monkeypatch
 
 
 def test_run_says_while_the_command_computes_that_it_has_nothing_to_watch(box):
-    job = box.start("while True: pass", launcher=[SUMMARYD, "run", "--watch", "--"])
+    # A shell has its background jobs ignore SIGINT.
+    code = "import signal; signal.signal(2, signal.default_int_handler)\nwhile True: pass"
+    job = box.start(code, launcher=[SUMMARYD, "run", "--watch", "--"])
     job.wait_for_stderr("--watch found nothing to watch so far")
     job.signal(signal.SIGINT)
     assert job.finish(expect=None).stderr.count("nothing to watch") == 1
