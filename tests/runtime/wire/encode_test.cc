@@ -68,12 +68,16 @@ TEST(EncodeTest, Finding) {
       .evidence = "e",
       .lead_up = {{.name = "n", .subject = Subject::kFlow, .recent = {{.step = 1, .value = 2}}}},
       .with_loss = true,
+      .sample = 0,
+      .framework = "jax",
       .facts = "f",
       .fault = Fault::kInfiniteSlope,
       .code = "c",
       .batch = 0,
       .replay = Replay::kReceived,
-      .note = "n"};
+      .note = "n",
+      .stack = {{.path = "p", .line = 3, .function = "f"}},
+      .divergence = Growth{.name = "w", .subject = Subject::kWeight, .recent = {}}};
   ExpectRecord(
       EncodeFinding(
           kPoint,
@@ -106,7 +110,8 @@ TEST(EncodeTest, Finding) {
       "phase: PHASE_BACKWARD subject: SUBJECT_STATE dtype: 'd' shape: [2, 3] op: 'o' source: 's' "
       "made: true uncounted: true evidence: 'e' "
       "with_loss: true facts: 'f' fault: FAULT_INFINITE_SLOPE code: 'c' batch: 0 "
-      "replay: REPLAY_RECEIVED note: 'n' "
+      "replay: REPLAY_RECEIVED note: 'n' sample: 0 framework: 'jax' "
+      "stack { path: 'p' line: 3 function: 'f' } divergence { name: 'w' subject: SUBJECT_WEIGHT } "
       "lead_up { name: 'n' subject: SUBJECT_FLOW recent { step: 1 value: 2 } } } }");
   Finding recovery;
   recovery.recovered = true;
