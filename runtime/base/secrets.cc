@@ -399,7 +399,7 @@ void AddSecretValues(const std::vector<std::string>& words,
   for (size_t i = 0; i < words.size(); ++i) {
     auto [name, value] =
         std::pair<std::string, std::string>(absl::StrSplit(words[i], absl::MaxSplits('=', 1)));
-    // A config's key and a header's name have no dash, as in `--opts DB.PASSWORD x`.
+    // A config's key and a header's name start with no dash, as in `--opts DB.PASSWORD x`.
     const bool is_key = EndOfWord(name, 0, "_.-:") == name.size() &&
                         NextOf(name, 0, "_.:") < name.size() && IsSecretName(name);
     const bool takes_next =
@@ -409,6 +409,19 @@ void AddSecretValues(const std::vector<std::string>& words,
     if (IsSecretArgument(name == "Bearer" ? "token" : name, value))
       replacements.emplace_back(value, "***");
   }
+}
+
+// Each value has the mask that replaces it.
+std::vector<std::pair<std::string, std::string>> SecretValuesIn(
+    const std::vector<std::string>& words) {
+  std::vector<std::pair<std::string, std::string>> replacements;
+  AddSecretValues(words, replacements);
+  for (const std::string& word : words) {
+    AddSecretValues({word.substr(word.find('=') + 1)}, replacements);  // As in --env=HF_TOKEN=x.
+    AddSecretValues(absl::StrSplit(word, absl::ByAnyChar(" \t\n;&|?'\""), absl::SkipEmpty()),
+                    replacements);
+  }
+  return replacements;
 }
 
 // For one word of a command: a key under any name, `-pPASSWORD`, and `user:password@host`.
@@ -446,14 +459,7 @@ std::string MaskLines(std::string_view text, bool is_all_source) {
 }  // namespace
 
 std::string MaskArguments(std::string_view text, const std::vector<std::string>& words) {
-  std::vector<std::pair<std::string, std::string>> replacements;
-  AddSecretValues(words, replacements);
-  for (const std::string& word : words) {
-    AddSecretValues({word.substr(word.find('=') + 1)}, replacements);  // As in --env=HF_TOKEN=x.
-    AddSecretValues(absl::StrSplit(word, absl::ByAnyChar(" \t\n;&|?'\""), absl::SkipEmpty()),
-                    replacements);
-  }
-  return absl::StrReplaceAll(std::string(text), replacements);
+  return absl::StrReplaceAll(std::string(text), SecretValuesIn(words));
 }
 
 std::string MaskOwnSecrets(std::string_view text) {
@@ -461,10 +467,11 @@ std::string MaskOwnSecrets(std::string_view text) {
 }
 
 std::string MaskCommand(const std::vector<std::string>& words) {
+  const auto secrets = SecretValuesIn(words);
   // Nothing is escaped, since a secret is found by its spelling.
   const auto append = [&](std::string* out, const std::string& given) {
     const char* quote = given.empty() || NextOf(given, 0, " \t\n") < given.size() ? "'" : "";
-    absl::StrAppend(out, quote, MaskUnnamedSecret(MaskArguments(given, words)), quote);
+    absl::StrAppend(out, quote, MaskUnnamedSecret(absl::StrReplaceAll(given, secrets)), quote);
   };
   return MaskOwnSecrets(absl::StrJoin(words, " ", append));
 }
