@@ -229,9 +229,11 @@ class Watch:
         if step.has_agreed and not agreed.damaged:
             self._unraised = cause  # To raise alone would leave the other ranks in a collective.
         elif agreed.other_rank is not None:
-            self._raise(f"a tensor on rank {agreed.other_rank} is not finite at step {number}")
+            self.raise_nonfinite(
+                f"a tensor on rank {agreed.other_rank} is not finite at step {number}"
+            )
         elif agreed.damaged or cause:
-            self._raise(cause)
+            self.raise_nonfinite(cause)
 
     @guarded(EVERYTHING)
     def _judge_and_begin(self, step: Step) -> str:
@@ -365,7 +367,7 @@ class Watch:
         self.skipped += 1
         step.dropped[for_spike] += 1
 
-    def _raise(self, cause: str) -> None:
+    def raise_nonfinite(self, cause: str) -> None:
         self.port.writer.flush(10)  # The incident is recorded first.
         raise NonFiniteError(cause)
 
@@ -469,7 +471,7 @@ class Watch:
     def raise_late_error(self) -> None:
         """For a watch that has closed, and so has no next step in which to raise."""
         if self._unraised:
-            self._raise(self._unraised)
+            self.raise_nonfinite(self._unraised)
 
     def close(self) -> None:
         """Reports what it has seen since the last step, and removes every hook."""

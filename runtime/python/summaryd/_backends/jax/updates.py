@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from summaryd._backends.jax import calls, checker, plans, sums
-from summaryd._process.errors import NonFiniteError
 from summaryd._process.guard import guarded
 from summaryd._watch.checks import Check, Phase, Subject
 from summaryd._watch.watch import Watch
@@ -124,10 +123,9 @@ class Updates:
         watch.report_write(call, cause, call if is_news else None, number)
         watch.has_bad_state = True
         if watch.options.on_nonfinite == "raise":
-            watch.port.writer.flush(10)  # The incident is recorded first.
             cause = next((x for x in call.bad if x.op), cause)
             place = f", from {cause.op} at {cause.source}" if cause.op else ""
-            raise NonFiniteError(f'"{cause.site.name}" is not finite at step {number}{place}')
+            watch.raise_nonfinite(f'"{cause.site.name}" is not finite at step {number}{place}')
 
 
 def _check_state(call: calls.Call, ignored: set[int]) -> dict[int, Check]:
