@@ -160,10 +160,8 @@ class Playback:
                 self._own[id(made)] = made
             return made
         # The job's own tensor will do, unless the bad value turns out to be in it.
-        why, tensor = (
-            self.failures.get(result.entry, _NOT_AS_BEFORE),
-            internals.tensor_at(result.tensor),
-        )
+        why = self.failures.get(result.entry, _NOT_AS_BEFORE)
+        tensor = internals.tensor_at(result.tensor)
         if tensor is None or result.version != taping.version_of(tensor):
             raise Gone(why)
         copy: Tensor = self.copier.copy(tensor)

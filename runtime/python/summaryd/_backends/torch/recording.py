@@ -24,11 +24,9 @@ from summaryd._watch import nested
 
 
 def _as_one_entry(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    call = (
-        None
-        if internals.is_being_compiled()
-        else _enter(original, args, kwargs, id(sys._getframe()))
-    )
+    if internals.is_being_compiled():
+        return original(*args, **kwargs)
+    call = _enter(original, args, kwargs, id(sys._getframe()))
     if call is None:
         return original(*args, **kwargs)
     output, has_failed = None, True

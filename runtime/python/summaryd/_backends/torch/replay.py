@@ -119,11 +119,12 @@ class ReplayFinder(Finder):
 
     def _write_in_call(self, step: TorchStep, site: Site | None) -> Origin | None:
         """A module may update a weight or a buffer in its `forward`, as a codebook does."""
-        model, is_stored = self._model, site and site.subject in (Subject.WEIGHT, Subject.BUFFER)
-        stored = dict(model.buffers()) | {own.name: x for own, x in model.all_weights()}
-        if site is None or not is_stored or (spoiled := stored.get(site.name)) is None:
+        if site is None or site.subject not in (Subject.WEIGHT, Subject.BUFFER):
             return None
-        if not tensors.is_strided(spoiled):
+        model = self._model
+        stored = dict(model.buffers()) | {own.name: x for own, x in model.all_weights()}
+        spoiled = stored.get(site.name)
+        if spoiled is None or not tensors.is_strided(spoiled):
             return None
         run = Rerun(self._watch.sites, model, step, self._leads, spoiled=spoiled)
         with contextlib.suppress(NotSeen):
