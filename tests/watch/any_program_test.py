@@ -45,7 +45,61 @@ CODEBOOK = """
         fit(optimizer, model(batch(step)))
         #> watch.step()
     """
+ROUND_TRIP = """
+    import pickle
+    class Model(nn.Linear):
+        def forward(self, x):
+            z = x.clone(); z /= x.sum()  # guilty
+            y = super().forward(x) * {}
+            self.logged = x[x > 5].mean().item()
+            return y
+    model = Model(4, 4); optimizer = sgd(model.parameters())
+    #> watch = summaryd.watch(model, optimizer)
+    for step in range(5):
+        fit(optimizer, model(batch(step)).mean())
+        #> watch.step()
+    """
+LOGGED_NAN = """
+    class Model(nn.Linear):
+        def forward(self, x):
+            self.logged = x[x > 5].mean().item(), (x / 0).numpy()
+            number = 1.0 if x.any() else np.nan
+            return super().forward(x) * {}  # guilty
+    model = Model(4, 4); optimizer = sgd(model.parameters())
+    #> watch = summaryd.watch(model, optimizer)
+    for step in range(5):
+        fit(optimizer, model(batch(step)).mean())
+        #> watch.step()
+    """
+WAYS_BACK = {
+    "deepcopy": "copy.deepcopy(z)",
+    "pickle": "pickle.loads(pickle.dumps(z))",
+    "numpy": "torch.from_numpy(z.numpy().mean(0))",
+    "a_list": "torch.tensor(z[0].tolist())",
+    "item": "z.mean().item()",
+    "a_number_of_numpy": "float(z.numpy().mean())",
+}
 CASES = {
+    **{f"a_modules_{name}": Case(ROUND_TRIP.format(x), "div") for name, x in WAYS_BACK.items()},
+    "a_derivative_that_numpy_passes_on": Case(
+        """
+        class Twice(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x): return x * 2
+            @staticmethod
+            def backward(ctx, gradient): return torch.from_numpy(gradient.numpy() * 2)
+        model = nn.Linear(4, 4, bias=False); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        for step in range(5):
+            fit(optimizer, Twice.apply(model(batch(step))).square().sqrt().mean())  # guilty
+            #> watch.step()
+        """,
+        "sqrt",
+    ),
+    **{
+        f"{name[2:]}_after_a_logged_nan": Case(LOGGED_NAN.format(x), None, first={"name": name})
+        for name, x in (("a tensor", "torch.tensor(number)"), ("a number", "number"))
+    },
     "advantages": Case(
         """
         policy, critic = mlp(), mlp(); optimizer = sgd([*policy.parameters(), *critic.parameters()])

@@ -59,6 +59,11 @@ def likeliest(origins: Iterable[Origin | None]) -> Origin | None:
     return min(known, key=lambda o: (o.intended, not o.place.op, o.serial), default=None)
 
 
+def is_made(origin: Origin | None) -> bool:
+    """Whether an op made the value, and not as a mask."""
+    return origin is not None and bool(origin.place.op) and not origin.intended
+
+
 class ForwardOp(NamedTuple):
     """An op of the forward pass, to which its derivative's bad values are put down."""
 
@@ -156,9 +161,8 @@ class Origins:
                 if not constant.intended:  # No op made it. It came in as a number.
                     constant.place = place._replace(op="")
                 unexplained = None
-                parents[NAN if math.isnan(operand) else NEG_INF if operand < 0 else POS_INF].append(
-                    constant
-                )
+                own = NAN if math.isnan(operand) else NEG_INF if operand < 0 else POS_INF
+                parents[own].append(self.known(operand, original, own) or constant)
 
         def made(at: Any, took_mask: bool = False) -> Origin:
             origin = self._origin_in(result, stats, place)
@@ -197,8 +201,14 @@ class Origins:
             return origin
         return parent
 
+    def known(self, operand: Any, original: Any, kind: int) -> Origin | None:
+        """The origin of an array's or a number's values of that kind, if an op has written them."""
+        if _is_number(operand):
+            return None
+        return self._written.get(self.storage_of(original), {}).get(kind)
+
     def _parent(self, operand: Any, original: Any, kind: int, place: Place) -> Origin:
-        origin = self._written.get(self.storage_of(original), {}).get(kind)
+        origin = self.known(operand, original, kind)
         if origin is None:
             stats = self.stats_of(operand)
             origin = self._origin_in(original, stats, place._replace(op=""))

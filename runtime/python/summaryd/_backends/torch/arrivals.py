@@ -9,7 +9,7 @@ from torch import Tensor
 
 from summaryd._backends.torch import tensors
 from summaryd._watch import variables
-from summaryd._watch.checks import Sites, Subject
+from summaryd._watch.checks import Phase, Sites, Subject
 from summaryd._watch.origins import Origin
 
 
@@ -66,8 +66,9 @@ class Arrivals:
         named = [(x.argument, x) for x in holders] + [(x.field, x) for x in holders]
         named += [(names.get(id(x.jobs_own)), x) for x in holders if x.values.ndim]
         name, holder = next((pair for pair in named if pair[0]), (None, None))
+        unnamed = "target" if origin.place.phase is Phase.LOSS else "a tensor"
         origin.site = origin.site or sites.get(
-            name or ("a number" if is_number else "target"), Subject.INPUT
+            name or ("a number" if is_number else unnamed), Subject.INPUT
         )
         holder = holder or next(iter(holders), None)
         if holder is not None and (stats := tensors.bad_stats(values := holder.values)):

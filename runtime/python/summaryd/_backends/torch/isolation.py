@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from summaryd._backends.torch import evidence, internals, modes, ops, tensors
+from summaryd._backends.torch.marks import MarkingOrigins
 from summaryd._watch import copies, nested, quiet
 from summaryd._watch.backend import NotSeen
 from summaryd._watch.checks import SMALL, Site
@@ -67,6 +68,8 @@ class Isolated(ops.OpTracer):
 
     Later ops get the copy in its place.
     """
+
+    origins_class = MarkingOrigins
 
     def __init__(self, site_of: Callable[[Tensor], Site | None], copier: Copier) -> None:
         super().__init__(lambda tensor: site_of(self._jobs_own(tensor)))

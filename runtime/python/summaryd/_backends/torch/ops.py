@@ -125,9 +125,11 @@ def describe(func: Any) -> Op:
 class OpTracer(modes.DispatchMode):
     """A subclass says where each op runs."""
 
+    origins_class: type[TorchOrigins] = TorchOrigins
+
     def __init__(self, site_of: Callable[[Tensor], Site | None]) -> None:
         super().__init__()
-        self.origins = TorchOrigins(site_of)
+        self.origins = self.origins_class(site_of)
         # For each autograd node: its number, and the ops that may be its forward op.
         self._nodes: list[tuple[int, list[ForwardOp]]] = []
         self._outer_node = internals.running_node()  # A hook may update during the backward pass.

@@ -27,7 +27,7 @@ from summaryd._process import frames, guard, patches
 from summaryd._watch import nested, variables
 from summaryd._watch.backend import NotSeen, Question
 from summaryd._watch.checks import Phase, Replay, Site, Sites, Subject
-from summaryd._watch.origins import Origin, Place, likeliest
+from summaryd._watch.origins import Origin, Place, is_made, likeliest
 
 # A crash is put down to a bad value only if one of the job's last few calls took or gave it.
 _CALLS_BEFORE_A_CRASH = 40
@@ -241,7 +241,7 @@ class Rerun(Isolated):
             origin = None
             if entry in recorded.escaped:
                 made = self._origin_of(args)
-                if made and _is_made_nan(made):
+                if made and is_made(made):
                     self._escaped.append((made, kwargs["way"], self._arrivals.so_far()))
             elif function is None:
                 origin = self._origin_of(args) if is_current else None
@@ -264,7 +264,7 @@ class Rerun(Isolated):
                 elif is_cut and is_current and entry.call and entry.grad_enabled and not suspect:
                     # Where the loss cannot be followed, a NaN that the model gave is the best lead.
                     made = self._origin_of(output) if id(function) in self._layers else None
-                    suspect = made if _is_made_nan(made) else None
+                    suspect = made if is_made(made) else None
             if origin is not None:
                 return origin
         return suspect
@@ -445,10 +445,6 @@ def _mended(tensor: Tensor) -> Tensor:
 
 def _is_backward(entry: Entry) -> bool:
     return entry.call is None and functions.describe(entry.function).is_backward
-
-
-def _is_made_nan(origin: Origin | None) -> bool:
-    return origin is not None and bool(origin.place.op) and not origin.intended
 
 
 def _as_recorded(function: Any) -> Any:
