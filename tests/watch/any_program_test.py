@@ -738,8 +738,8 @@ CASES = {
         #> watch = summaryd.watch(model, optimizer)
         saved = copy.deepcopy(model.state_dict()); saved["0.weight"].numpy()[3] = np.nan
         model.load_state_dict(saved)
-        for step in range(3, 5):
-            fit(optimizer, model(torch.tensor([step])).mean())
+        for step in range(2):
+            fit(optimizer, model(torch.tensor([step + 3])).mean())
             #> watch.step()
         """,
         None,
@@ -925,6 +925,30 @@ for turn in range(3):
 """
     (incident,) = forked.run_each(box, {"fedavg": script}, "--watch")["fedavg"].incidents
     assert (incident["step"], incident["first"]["op"]) == (3, "div")
+
+
+def test_damage_in_the_first_step_is_told_by_the_counter_of_the_running_loop(box):
+    loops = {
+        "for step in range(600, 606): train()": 600,
+        "for step, x in enumerate('ab', 600): train()": 600,
+        "for step in range(600, 606):\n  if (model(batch(0)) / 0).mean().isinf(): sys.exit()": 600,
+        "while run.step < 602:\n  with torch.no_grad(): pass\n  train(); run.step += 1": 600,
+        "it = 599\nwhile it < 602:\n  it += 1\n  if it % 2: continue\n  train()": 600,
+        "for epoch in range(7, 9):\n  for step in range(3): train()": 0,
+        "for step in range(1, 4): train()": 0,
+        "for step in range(1, 9):\n  model(batch(0))\n  if step % 4 == 0: train()": 0,
+        "for step in range(50): pass\nfor _ in 'ab': train()": 0,
+        "for _ in 'ab':\n  for step in range(128): pass\n  train()": 0,
+        "for _ in 'ab': step = 50; run.step += 512; train()": 0,
+    }
+    start = f"""{HEAD}
+class Run: pass
+run, model = Run(), mlp(); run.step, optimizer = 600, sgd(model.parameters())
+def train(): fit(optimizer, (model(batch(0)) / 0).mean())
+"""
+    outcomes = forked.run_each(box, {loop: start + loop for loop in loops}, "--watch")
+    told = {loop: [one["step"] for one in outcomes[loop].incidents] for loop in loops}
+    assert told == {loop: [step] for loop, step in loops.items()}
 
 
 def test_a_resumed_script_that_logs_nothing_is_told_by_its_counter(box):

@@ -44,6 +44,7 @@ class Step:
         self._copies: collections.deque[tuple[Copy, Callable[[Any], object]]] = collections.deque()
 
         # How far the step has come.
+        self.forward_ends: list[int] = []  # The order at which each outermost call returned.
         self.updated_at = 0  # The order at which its last update ended, if the watch saw that.
         self.updates = True  # False for an evaluation, and while gradients only accumulate.
         self.is_vetted = False  # Its results had all arrived before its last update.

@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from summaryd._process import frames
-from summaryd._watch import nested
+from summaryd._watch import loops, nested
 
 _OPTIMIZED = 1  # As in `inspect.CO_OPTIMIZED`.
 _UNSHARED = 3  # The references of the frame, of a variable, and of `getrefcount`'s argument.
@@ -59,10 +59,13 @@ def _asks_for_its_variables(code: CodeType) -> bool:
     )
 
 
+def _users_frames() -> list[FrameType]:
+    return [frame for frame in callers() if not frames.is_library(frame.f_code.co_filename)]
+
+
 def _of_the_user() -> Iterator[dict[str, Any]]:
     """The variables of each calling function that is no library's, outermost first."""
-    own = [frame for frame in callers() if not frames.is_library(frame.f_code.co_filename)]
-    return (frame.f_globals | variables_of(frame) for frame in reversed(own))
+    return (frame.f_globals | variables_of(frame) for frame in reversed(_users_frames()))
 
 
 def step_counters() -> set[tuple[str, int]]:
@@ -72,8 +75,27 @@ def step_counters() -> set[tuple[str, int]]:
         for held in _of_the_user()
         for name, value in held.items()
         for key, number in ((name, value), *(_parts_of(value) if name in _HOLDERS else ()))
-        if type(number) is int and _COUNTER.fullmatch(key) and number < 2**63
+        if _is_counter(key, number)
     }
+
+
+def loop_counters() -> set[int]:
+    """The values of the step counters that the running loops advance. Epochs are left out."""
+    found = set()
+    for frame in _users_frames():
+        held = frame.f_globals | variables_of(frame)
+        for counter in loops.counters_at(frame.f_code.co_filename, frame.f_lineno or 0):
+            name, *fields = counter.split(".")
+            number: Any = held.get(name)
+            for name in fields:
+                number = dict(_parts_of(number)).get(f".{name}")
+            if _is_counter(name, number) and "epoch" not in name:
+                found.add(number)
+    return found
+
+
+def _is_counter(name: str, value: Any) -> bool:
+    return type(value) is int and value < 2**63 and bool(_COUNTER.fullmatch(name))
 
 
 def names_of(values: Iterable[Any]) -> dict[int, str]:

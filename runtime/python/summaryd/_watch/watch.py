@@ -303,6 +303,7 @@ class Watch:
     def origin_of(self, subject: Any) -> Origin | None:
         """Replays what the backend has kept of one bad tensor, and reports nothing."""
         with self._lock:
+            self._number_first_step()  # The job may be about to leave its loop.
             return None if self.has_bad_state else self._examiner.origin_of(self.step, subject)
 
     @guarded(FINDING)
@@ -340,6 +341,8 @@ class Watch:
     def _examine(self, step: Step, is_last_chance: bool = True, crashed: bool = False) -> None:
         if (step.bad or crashed) and not step.is_examined:
             verdict = self.verdict_on(step)
+            if verdict.damaged:
+                self._number_first_step()
             self._examiner.examine(step, verdict, self.is_scaled, is_last_chance, crashed)
 
     def verdict_on(self, step: Step) -> _native.Verdict:
@@ -404,6 +407,15 @@ class Watch:
             leads.append({(name, x - count) for name, x in variables.step_counters()})
             steady = leads[-1] & leads[-2] if count else ()
             self.numbers.shift(max((lead for _, lead in steady if lead > 1), default=0))
+
+    def _number_first_step(self) -> None:
+        """Numbers a bad first step by the loop's counter, since `_follow_counter` needs two."""
+        numbers = self.numbers
+        if self.options.by_flags and not (numbers.is_set or numbers.count or numbers.next):
+            # A job that has not resumed may count from 1, and may count its micro-batches.
+            fresh = max(1, len(self.step.forward_ends))
+            resumed = [number for number in variables.loop_counters() if number > fresh]
+            numbers.shift(resumed[0] if len(resumed) == 1 else 0)
 
     def _take_logged_step(self) -> None:
         if (logged := self.port.take_logged_step()) is not None:

@@ -73,7 +73,6 @@ class TorchStep(Step):
 
         # What has run.
         self.phase = Phase.INPUT  # Of the code that runs outside the model's modules.
-        self.forward_ends: list[int] = []  # The order at which each outermost call returned.
         self.inner_calls = 0
         self.is_partial = False  # Its forward pass ran before it began.
         # By id: a tensor that was checked, its version then, and its check if it may be bad.
