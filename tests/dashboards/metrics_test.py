@@ -55,9 +55,8 @@ def test_prometheus_scrapes_the_daemon_and_every_panel_has_data(box, webhook):
     trainer.log(range(100))
     trainer.do("w.add_scalar('loss', nan, 100)")
     wait_for(lambda: query("summaryd_notifications_delivered_total") == [1])
-    assert query("summaryd_records_written_total") == [101] and query("summaryd_open_streams") == [
-        1
-    ]
+    wait_for(lambda: query("summaryd_records_written_total") == [101])
+    assert query("summaryd_open_streams") == [1]
     assert query('summaryd_incidents_total{reason="nonfinite",severity="critical"}') == [1]
 
     dashboard = json.loads((GRAFANA / "dashboard.json").read_text())

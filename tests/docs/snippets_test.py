@@ -162,7 +162,7 @@ def test_shell(box, network, desk, section):
             child.wait_for_stderr("http://localhost")
     if any(line.startswith("SUMMARYD_CREDENTIALS=job") or " attach " in line for line in lines):
         wait_for(lambda: [alert["step"] for alert in box.alerts("logs")] == [2])
-        assert events.steps(next(box.logdir.rglob("exp1"))) == [0, 1, 2]
+        assert events.steps_up_to(2, next(box.logdir.rglob("exp1"))) == [0, 1, 2]
 
 
 def test_the_systemd_unit(box, desk, network):

@@ -70,7 +70,7 @@ def test_attach_through_sshd_survives_a_dropped_link_and_fetches_only_new_bytes(
     wait_for(lambda: len(network.posts()) == 3, what=attach.stderr)
     (alert,) = [post for post in network.posts() if post["reason"] == "nonfinite"]
     assert (alert["run"], alert["step"]) == ("-a b", 100_001)
-    assert events.steps(mirror) == list(range(100_002))
+    assert events.steps_up_to(100_001, mirror) == list(range(100_002))
     assert received() - before < file.stat().st_size / 20
     assert [path for path in source.rglob("*") if path.is_file()] == [file]
     assert not list(box.path.rglob("hacked"))

@@ -12,6 +12,8 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event
 
+from support.waiting import wait_for
+
 
 def _masked_crc(data):
     crc = crc32c.crc32c(data)
@@ -54,6 +56,12 @@ def scalars(folder, tag="loss"):
 
 def steps(folder, tag="loss"):
     return [step for step, _ in values(folder, tag)]
+
+
+def steps_up_to(last, folder):
+    """Waits for that step. An alert is no sign of it, since findings travel ahead of data."""
+    wait_for(lambda: last in steps(folder), what=f"step {last} in {folder}")
+    return steps(folder)
 
 
 def pixels(image):
