@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import sys
 
@@ -13,6 +14,17 @@ from support.webhook import Webhook
 
 # In this process and in the jobs that it starts, an error inside the watch fails the test.
 os.environ["_SUMMARYD_STRICT"], guard.is_strict = "1", True
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spares the garbage collector from scanning the frameworks' modules, which never die."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

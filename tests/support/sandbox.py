@@ -11,6 +11,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+from summaryd._writer import program
 from support.waiting import wait_for
 
 REPO = Path(__file__).resolve().parents[2]
@@ -180,11 +181,15 @@ class Sandbox:
     def cli(self, *arguments, expect=0, env=None):
         return Child(self, [SUMMARYD, *arguments], env).finish(expect)
 
+    def _ask(self, *arguments, expect=0):
+        """Tests poll this, so it leaves out the command's Python, which takes most of the time."""
+        return json.loads(Child(self, [program.PATH, *arguments, "--json"]).finish(expect).stdout)
+
     def alerts(self, logdir=".", *filters):
-        return json.loads(self.cli("alerts", "--logdir", logdir, "--json", *filters).stdout)
+        return self._ask("alerts", "--logdir", logdir, *filters)
 
     def status(self):
-        return json.loads(self.cli("status", "--json", expect=None).stdout)
+        return self._ask("status", expect=None)
 
     def helpers(self):
         """The ids of the helpers that work on this sandbox's spool."""
