@@ -7,6 +7,9 @@ the op that made it, and knows that NaN again by the mark.
 
 from __future__ import annotations
 
+import math
+import struct
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,12 +21,8 @@ from summaryd._backends.torch.origins import TorchOrigins
 from summaryd._watch.checks import NAN, Site
 from summaryd._watch.origins import Origin, is_made, likeliest
 
-# A mark is the 16 bits below the quiet bit, which a cast between these types keeps. For each type:
-# the integer of its size, a quiet NaN's bits, and the number of bits below the mark.
-_LAYOUTS = {
-    torch.float32: (torch.int32, 0x7FC0_0000, 6),
-    torch.float64: (torch.int64, 0x7FF8_0000_0000_0000, 35),
-}
+# A mark is the 16 bits below a double's quiet bit. A cast to float32 and back keeps them.
+_QUIET_NAN, _SHIFT = 0x7FF8 << 48, 35
 _MARKS = range(0x5A00, 0xA500)  # Far from the all-0 and all-1 bits that other NaNs have.
 
 
@@ -32,48 +31,48 @@ class MarkingOrigins(TorchOrigins):
 
     def __init__(self, site_of: Callable[[Tensor], Site | None]) -> None:
         super().__init__(site_of)
-        self._marks: dict[Origin, int] = {}
+        self._nans: dict[Origin, float] = {}
         self._by_mark: dict[int, Origin] = {}
-        self._marked: set[int] = set()  # The storages whose last bad result was marked.
+        # By address, the storages that hold marks. A new array may take a dead one's place.
+        self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
     def note(self, result: Tensor, *args: Any) -> list[Origin]:
-        found = super().note(result, *args)
-        origin, storage = super().known(result, result, NAN), self.storage_of(result)
-        self._marked.discard(storage)
-        if origin and is_made(origin) and self._mark(result, origin):
-            self._marked.add(storage)
+        found, address = super().note(result, *args), self.storage_of(result)
+        self._storages.pop(address, None)
+        if _has_spare_bits(result) and 0 not in result.stride():
+            origin = super().known(result, result, NAN)
+            if origin and is_made(origin):
+                result.detach().nan_to_num_(self._nan_of(origin), math.inf, -math.inf)
+                self._storages[address] = weakref.ref(result.untyped_storage())
         return found
 
-    def _mark(self, result: Tensor, origin: Origin) -> bool:
-        has_room = origin in self._marks or len(self._marks) < len(_MARKS)
-        if not (has_room and _has_spare_bits(result)) or 0 in result.stride():
-            return False
-        if origin not in self._marks:
-            self._marks[origin] = _MARKS[len(self._marks)]
-            self._by_mark[self._marks[origin]] = origin
-        integer, quiet, shift = _LAYOUTS[result.dtype]
-        values = result.detach()
-        values.view(integer).masked_fill_(values.isnan(), quiet | self._marks[origin] << shift)
-        return True
+    def _nan_of(self, origin: Origin) -> float:
+        if origin not in self._nans and len(self._nans) < len(_MARKS):
+            mark = _MARKS[len(self._nans)]
+            (self._nans[origin],) = struct.unpack(
+                "d", struct.pack("Q", _QUIET_NAN | mark << _SHIFT)
+            )
+            self._by_mark[mark] = origin
+        return self._nans.get(origin, math.nan)
 
     def known(self, operand: Any, original: Any, kind: int) -> Origin | None:
-        """Marks go before addresses, since a new array may have been given a bad one's memory."""
         by_address = super().known(operand, original, kind)
-        if kind != NAN or not self._marks:
+        if kind != NAN or not self._nans:
             return by_address
         if not isinstance(operand, Tensor):
             return self._read_marks(torch.tensor(operand, dtype=torch.float64, device="cpu"))
-        has_unmarked_record = by_address and self.storage_of(original) not in self._marked
-        if has_unmarked_record or not _has_spare_bits(operand):
+        if not _has_spare_bits(original):
             return by_address
-        return self._read_marks(operand.detach())
+        marked = self._storages.get(self.storage_of(original))
+        is_other_array = marked is not None and marked() is not original.untyped_storage()
+        return by_address if by_address and not is_other_array else self._read_marks(operand)
 
     def _read_marks(self, values: Tensor) -> Origin | None:
-        integer, _, shift = _LAYOUTS[values.dtype]
-        marks = values[values.isnan()].view(integer) >> shift & 0xFFFF
+        marks = values.detach()[values.isnan()].double().view(torch.int64) >> _SHIFT & 0xFFFF
         return likeliest(map(self._by_mark.get, marks.bincount().nonzero().flatten().tolist()))
 
 
 def _has_spare_bits(tensor: Tensor) -> bool:
     is_plain = type(tensor) in tensors.PLAIN and not internals.is_transformed(tensor)
-    return is_plain and tensors.is_strided(tensor) and tensor.is_cpu and tensor.dtype in _LAYOUTS
+    is_wide = tensor.dtype in (torch.float32, torch.float64)
+    return is_plain and is_wide and tensors.is_strided(tensor) and tensor.is_cpu
