@@ -911,6 +911,21 @@ for step in range(60, 66):
     assert (incident["run"], incident["step"], incident["first"]["op"]) == ("logs", 64, "div")
 
 
+def test_a_watch_outlives_a_dropped_wrapper_of_modules_that_train_on(box):
+    script = f"""{HEAD}
+encoder, head = nn.Linear(4, 4), mlp()
+optimizer = sgd([*encoder.parameters(), *head.parameters()])
+for step in range(5):
+    both = nn.Sequential(encoder, head) if step in (0, 3) else both
+    x = batch(step)
+    F.binary_cross_entropy(both(x / x.sum()).sigmoid(), torch.ones(6, 1)).backward()  # guilty
+    optimizer.step()
+"""
+    (incident,) = forked.run_each(box, {"job": script}, "--watch")["job"].incidents
+    step, _, op, line = forked.place_of(incident)
+    assert (step, op, [line]) == (3, "div", forked.guilty_lines(script))
+
+
 def test_the_copies_of_a_spoiled_model_are_one_incident(box):
     script = f"""{HEAD}
 server = mlp()

@@ -63,6 +63,13 @@ def trained_by(optimizers: Iterable[Any]) -> set[int]:
     return {id(x) for optimizer in optimizers for x in parameters_in(optimizer)}
 
 
+def owners_in(model: nn.Module, optimizers: Iterable[Any]) -> list[nn.Module]:
+    """The modules whose own parameters the optimizers train."""
+    trained = trained_by(optimizers)
+    own = ((module, internals.parameters_of(module).values()) for module in model.modules())
+    return [module for module, held in own if not trained.isdisjoint(map(id, held))]
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     inner = calls.unwrapped(module)
     if isinstance(inner, nn.parallel.DistributedDataParallel):

@@ -271,7 +271,8 @@ class Script:
             self._by_optimizer.update((one, None) for one in optimizers)
             return None
         try:
-            loop.watch.ends_with(models or optimizers)
+            # The script may drop a wrapper, such as a loss module, and train on what it held.
+            loop.watch.ends_with(models or optimizers, torch_models.owners_in(model, optimizers))
             earlier = [self._next_steps[x] for x in (*models, *optimizers) if x in self._next_steps]
             loop.watch.numbers.shift(max(earlier) if earlier else _updates_so_far(optimizers))
             loop.updates.turns = turns = Turns(loop.watch, loop.updates, trainer)

@@ -86,7 +86,7 @@ class Watch:
         self.skipped = 0  # How many updates it has dropped.
         self.is_scaled = False  # A loss scaler discards the updates whose gradients are not finite.
         self._lock, self._pid = threading.RLock(), os.getpid()
-        self._lives: list[set[weakref.ref[Any]]] = []
+        self._lives: list[list[weakref.ref[Any]]] = []
         self._unraised = ""  # A cause that came too late to be raised in its own step.
         self.has_bad_state = False
         # The step of what the job has last logged, and the same until the numbers have followed it.
@@ -462,18 +462,20 @@ class Watch:
     def models(self) -> list[Any]:
         return [model for reference in self._models if (model := reference()) is not None]
 
-    def ends_with(self, objects: Iterable[Any]) -> None:
-        """Ends the watch once the job has dropped all of these."""
-        alive: set[weakref.ref[Any]] = set()
+    def ends_with(self, objects: Iterable[Any], parts: Iterable[Any] = ()) -> None:
+        """Ends the watch once the job has dropped all of `objects`, and one of any `parts`."""
 
-        def note_death(reference: weakref.ref[Any]) -> None:
-            alive.discard(reference)
-            if not alive and self.is_open:
+        def note_death(_: weakref.ref[Any]) -> None:
+            is_in_use = any(x() is not None for x in wholes) or (
+                pieces and all(x() is not None for x in pieces)
+            )
+            if not is_in_use and self.is_open and self not in dropped:
                 self.step.let_go()
                 dropped.append(self)
 
-        alive.update(_Life(one, weak.callback(note_death)) for one in objects)
-        self._lives.append(alive)
+        callback = weak.callback(note_death)
+        wholes, pieces = ([weakref.ref(x, callback) for x in one] for one in (objects, parts))
+        self._lives += wholes, pieces
 
     def _tell_of_failure(self, part: str, why: str) -> None:
         _native.report_unchecked(self.port.writer, part, why, self.numbers.next)
@@ -540,10 +542,3 @@ class Watch:
 
     def _remove_hooks(self) -> None:
         self.guard.attempt(EVERYTHING, self.undo.close)
-
-
-class _Life(weakref.ref[Any]):
-    """It is hashed by its own identity, since a model's class may define equality."""
-
-    __slots__ = ()
-    __hash__, __eq__ = object.__hash__, object.__eq__
