@@ -1,12 +1,11 @@
 """Full, deleted and damaged storage."""
 
 import re
-import shutil
 
 import pytest
 
 from support import events
-from support.sandbox import fill_disk
+from support.sandbox import delete_in_use, fill_disk
 from support.waiting import wait_for
 
 
@@ -47,7 +46,7 @@ def test_a_deleted_logdir_is_reported_and_writing_resumes(box, folder, webhook):
     trainer = box.trainer()
     trainer.log(range(100))
     flushed(trainer)
-    shutil.rmtree(box.logdir if folder.parent == box.logdir else folder)
+    delete_in_use(box.logdir if folder.parent == box.logdir else folder)
     trainer.log(range(100, 200))
     trainer.do("w.add_scalar('loss', nan, 200)")
     flushed(trainer)
@@ -141,7 +140,7 @@ def test_a_deleted_spool_is_made_again(box):
     trainer = box.trainer()
     trainer.log(range(10))
     flushed(trainer)
-    shutil.rmtree(box.spool)
+    delete_in_use(box.spool)
     flushed(trainer)
     trainer.log(range(10, 20))
     trainer.finish()
@@ -225,7 +224,7 @@ def test_deleting_the_folder_does_not_double_a_firing_incident(box, folder, webh
     trainer.do("w.add_scalar('loss', nan, 0)")
     wait_for(lambda: webhook.posts)
     flushed(trainer)
-    shutil.rmtree(folder.rename(box.path / "moved"))
+    delete_in_use(folder.rename(box.path / "moved"))
     trainer.do("for step in range(1, 20): w.add_scalar('loss', nan, step)")
     trainer.finish()
     assert [alert["id"] for alert in box.alerts(folder)] == [post["id"] for post in webhook.posts]

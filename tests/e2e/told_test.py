@@ -1,12 +1,12 @@
 """Under default settings, someone hears of each cause and of each failure."""
 
-import shutil
 import signal
 import time
 
 import pytest
 
 from support import events
+from support.sandbox import delete_in_use
 from support.waiting import wait_for
 
 BY_EPOCH = """
@@ -162,7 +162,7 @@ def test_a_restarted_daemon_misses_a_dead_job_and_not_a_live_one(box, webhook, n
     assert dead.do("w.add_scalar('loss', nan, 7) or w.flush(60)")
     box.kill_helpers()
     dead.kill()
-    shutil.rmtree(box.spool)
+    delete_in_use(box.spool)
     box.trainer("'ended'").finish()
     live = box.trainer("'live'")
     assert live.do("w.flush(60)")

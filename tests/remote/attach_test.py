@@ -1,7 +1,6 @@
 import json
 import os
 import random
-import shutil
 import signal
 import subprocess
 import time
@@ -11,7 +10,7 @@ import pytest
 from support import events
 from support.board import LOADERS, Board
 from support.events import append, scalar_frames
-from support.sandbox import SUMMARYD, Child
+from support.sandbox import SUMMARYD, Child, delete_in_use
 from support.waiting import wait_for
 
 NAN = float("nan")
@@ -320,7 +319,7 @@ def test_a_deleted_mirror_is_made_anew_in_order(box, webhook, stopped, whole_fol
         stop(attach)
     if whole_folder:
         mirror.rename(box.path / "moved")
-        shutil.rmtree(box.path / "moved")
+        delete_in_use(box.path / "moved")
     else:
         for file in mirror.glob("events.*"):
             file.unlink()

@@ -1,6 +1,7 @@
 """Real trainers and daemons, with a spool and a loopback address of their own."""
 
 import contextlib
+import errno
 import json
 import os
 import random
@@ -249,6 +250,22 @@ class Sandbox:
                 with contextlib.suppress(OSError):
                     pipe.close()
         self.kill_helpers()
+
+
+def delete_in_use(folder):
+    """A running daemon or helper may add a file to a folder just as that is being emptied."""
+
+    def try_to_delete():
+        try:
+            shutil.rmtree(folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.ENOENT):
+                raise
+            return not folder.exists()
+        return True
+
+    assert folder.exists()
+    wait_for(try_to_delete, what=f"the deletion of {folder}")
 
 
 def fill_disk(folder):
