@@ -59,6 +59,26 @@ ROUND_TRIP = """
         fit(optimizer, model(batch(step)).mean())
         #> watch.step()
     """
+BY_TRANSFORM = """
+    from torch.func import jacrev, vjp, vmap
+    model = mlp(); params = {{name: p.detach() for name, p in model.named_parameters()}}
+    #> watch = summaryd.watch(params)
+    def errors(params, x):
+        y = F.dropout(torch.func.functional_call(model, params, (x,)), 0.1)
+        return ((y.square() + 1) * x.sum()).sqrt()  # guilty
+    def loss_of(params, x): return errors(params, x).mean()
+    for step in range(5):
+        x = batch(step)
+        grads = {}
+        params = {{name: p - 0.01 * grads[name].sum_to_size(p.shape) for name, p in params.items()}}
+        #> watch.step()
+    """
+TRANSFORMS = {
+    "vjp": "vjp(lambda p: loss_of(p, x), params)[1](torch.ones(()))[0]",
+    "vjp_of_a_vector": "vjp(lambda p: errors(p, x), params)[1](torch.ones(6, 1))[0]",
+    "jacrev": "jacrev(errors)(params, x)",
+    "jacrev_for_each_sample": "vmap(jacrev(loss_of), (None, 0), randomness='same')(params, x)",
+}
 LOGGED_NAN = """
     class Model(nn.Linear):
         def forward(self, x):
@@ -527,6 +547,21 @@ CASES = {
             #> watch.step()
         """,
         "sqrt",
+    ),
+    **{name: Case(BY_TRANSFORM.format(call), "sqrt") for name, call in TRANSFORMS.items()},
+    "a_jacobian_by_the_input_in_the_loss": Case(
+        """
+        model = mlp()
+        #> watch = summaryd.watch(model)
+        for step in range(5):
+            x = batch(step)
+            x = x / x.sum()  # guilty
+            model.zero_grad()
+            (model(batch(0)).mean() + torch.func.jacrev(model)(x).square().mean()).backward()
+            for p in model.parameters(): p.data -= 0.01 * p.grad
+            #> watch.step()
+        """,
+        "div",
     ),
     "an_optimizer_of_no_library": Case(
         """

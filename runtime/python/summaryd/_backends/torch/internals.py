@@ -12,12 +12,12 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from types import CellType, FrameType, FunctionType
+from types import CellType, FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._functorch import apis, eager_transforms
+from torch._functorch import apis, eager_transforms, pyfunctorch
 from torch.utils import _python_dispatch, _pytree
 from torch.utils.data import _utils, dataloader
 
@@ -33,6 +33,7 @@ next_node_number = torch._C._autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
 is_jit_tracing = torch._C._get_tracing_state
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+outside_transforms: Any = pyfunctorch.temporarily_clear_interpreter_stack
 _graph_task_id = torch._C._current_graph_task_id
 _is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
@@ -50,17 +51,16 @@ OUTSIDE_GRAPHS: dict[str, Any] = (
     else {}
 )
 
-_GRAD = "grad_and_value_impl"
-# Each is a function's owner and its name. A tape takes the first kind as one entry. The second kind
-# has tensors of its own inside, or computes nothing.
+GRAD, VMAP = "grad_and_value_impl", "vmap_impl"
+# Each is a function's owner and its name. A tape takes a call of it as one entry.
 WHOLE_CALLS: tuple[tuple[Any, str], ...] = (
-    (eager_transforms, _GRAD),
+    (eager_transforms, GRAD),
     (eager_transforms, "_jvp_with_argnums"),
-    (apis, "vmap_impl"),
+    (apis, VMAP),
     (nn.utils.stateless, "_functional_call"),
     (torch.jit.ScriptFunction, "__call__"),
 )
-UNRECORDED_CALLS = ((eager_transforms, "_vjp_with_argnums"), (torch.optim.Optimizer, "zero_grad"))
+VJP = eager_transforms, "_vjp_with_argnums"
 NEXT_BATCH = dataloader._BaseDataLoaderIter, "__next__"
 WORKER_LOOP = _utils.worker, "_worker_loop"
 # `Function.apply` hands over to this class, even if the job bound that method long ago.
@@ -73,27 +73,18 @@ def apply_of(kind: Any) -> Any:
     return super(FUNCTION_BASE, kind).apply
 
 
-def is_transform(function: Any) -> bool:
-    return type(function) is FunctionType and function.__name__ in (_GRAD, "vmap_impl")
+def arguments_of_grad(args: Any) -> tuple[Any, Any]:
+    """Of a call of `GRAD`: those for the job's function, and `argnums`."""
+    return args[3], args[1]
 
 
-def weights_given_to(function: Any, args: Any) -> tuple[Any] | None:
-    """What a call of `torch.func.grad` differentiates by. None for any other call."""
-    if getattr(function, "__name__", "") != _GRAD:
-        return None
-    _, numbers, _, given, _ = args
-    try:
-        weights = given[numbers] if isinstance(numbers, int) else tuple(given[n] for n in numbers)
-    except (IndexError, TypeError):  # PyTorch is about to refuse the call.
-        return None
-    return None if _pytree.tree_any_only(Tensor, is_transformed, weights) else (weights,)
-
-
-def gradients_in(transform: Any, args: Any, output: Any) -> tuple[Any, Any]:
-    """The gradients in a transform's output, and the loss if that is known."""
-    if transform.__name__ != _GRAD:
-        return output, None
+def results_of_grad(args: Any, output: Any) -> tuple[Any, Any]:
+    """The gradients and the loss."""
     return output[0], output[1][0] if args[2] else output[1]
+
+
+def holds_transformed(value: Any) -> bool:
+    return _pytree.tree_any_only(Tensor, is_transformed, value)
 
 
 def compiler_switch() -> tuple[Any, str]:

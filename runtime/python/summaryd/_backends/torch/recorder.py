@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from summaryd import _native
-from summaryd._backends.torch import evidence, functions, internals, modes, tensors
+from summaryd._backends.torch import evidence, functions, internals, modes, tensors, transforms
 from summaryd._backends.torch import tape as taping
 from summaryd._backends.torch.stand_ins import StandIns
 from summaryd._backends.torch.tape import Entry, Grade, Way, Whole
@@ -313,8 +313,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
     @guarded(RECORDING)
     def note_transform(self, function: Any, args: Any) -> None:
         """Gradients that are taken under `vmap` are that call's output."""
-        if (outer := self.running) and internals.is_transform(outer.function):
-            outer.weights = outer.weights or internals.weights_given_to(function, args)
+        if (outer := self.running) and transforms.is_transform(outer.function):
+            outer.weights = outer.weights or transforms.weights_given_to(function, args)
 
     @guarded(RECORDING)
     def note_backward_inside(self, loss: Any) -> None:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from summaryd import _native
-from summaryd._backends.torch import calls, internals, recorder
+from summaryd._backends.torch import calls, internals, recorder, transforms
 from summaryd._backends.torch.recorder import RECORDING, Call, thread
 from summaryd._process import patches
 from summaryd._watch import nested
@@ -53,10 +53,23 @@ def _leave(call: Call, output: Any, has_failed: bool) -> None:
         own.note_output(call, output, has_failed)
         if call.weights and not has_failed:
             own.note_gradients(
-                call.weights[0], *internals.gradients_in(call.function, call.args, output)
+                call.weights[0], *transforms.gradients_in(call.function, call.args, output)
             )
     finally:
         own.leave(call)
+
+
+def _vjp(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if internals.is_being_compiled() or _native.is_replaying():
+        return original(*args, **kwargs)
+    pullback = _guarded(transforms.Pullback, _as_one_entry, original, args, kwargs)
+    value, function, *rest = _as_one_entry(original, *args, **kwargs)
+    return value, (pullback and _guarded(pullback.finish, value, function)) or function, *rest
+
+
+@internals.uncompiled_throughout
+def _guarded(function: Any, *args: Any) -> Any:
+    return thread.recorder.guard.run(RECORDING, function, *args)
 
 
 def _unrecorded(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -186,8 +199,8 @@ def _make_patches() -> Iterator[contextlib.AbstractContextManager[Any]]:
     for kind in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention):
         if not internals.has_compiled():
             _keep_fast_path(kind)
-    for owner, name in internals.UNRECORDED_CALLS:
-        yield internals.wrap(owner, name, _unrecorded)
+    yield internals.wrap(*internals.VJP, _vjp)
+    yield internals.wrap(torch.optim.Optimizer, "zero_grad", _unrecorded)
     yield patches.Patch(internals.FUNCTION_BASE, "apply", classmethod(patches.unseen(_apply)))  # type: ignore[arg-type]
     yield internals.wrap(torch.autograd, "backward", _backward)
     yield internals.wrap(torch.utils, "swap_tensors", _swap)
