@@ -106,6 +106,19 @@ def test_a_value_that_does_not_come_back_is_told_as_that(box, writer):
     assert found(box, writer) == (BAD, "flaky", None, "not_reproduced")
 
 
+def test_a_gradient_that_does_not_come_back_is_not_put_down_to_a_hook_alone(box, writer):
+    factors = iter([1] * BAD + [math.nan] + [1] * STEPS)
+
+    class Flaky(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, gradient: gradient * next(factors))
+
+    train(net(flaky=Flaky.apply), data())
+    assert found(box, writer)[2:] == (None, "not_reproduced")
+    told = box.cli("explain", "--logdir", writer.log_dir).stdout
+    assert "or something that it reads has changed" in told
+
+
 def test_an_error_in_a_replay_never_reaches_the_job(box, writer):
     once_each = iter(range(BAD + 1))
     train(net(count=lambda x: x + 0 * next(once_each), unit=unit), data(0.0)[: BAD + 1])

@@ -21,6 +21,7 @@ from summaryd._watch.step import Step
 _LONGEST_SECONDS = 60
 _TOO_LATE = "the device showed the value only after its step had ended."
 _NO_ANSWER = "the device did not answer in time for a replay."
+_MAY_ALWAYS_DIFFER = "something that it reads has changed, or a kernel is not deterministic"
 _DEVICE_FAILED = (
     "after a device-side assert nothing more runs. To find the op, run the step with ops=True, or "
     "on the CPU."
@@ -117,10 +118,7 @@ class Examiner:
         if origin is not None:
             self._answer(step, origin, question.cause)
         elif not finder.is_live:
-            reasons = finder.reasons_to_stay_finite(step, question)
-            reasons = reasons or [
-                "something that it reads has changed, or a kernel is not deterministic"
-            ]
+            reasons = [*finder.reasons_to_stay_finite(step, question), _MAY_ALWAYS_DIFFER]
             step.note = f"the step stayed finite when it ran again. So {', or '.join(reasons)}."
 
     def _answer(self, step: Step, origin: Origin, cause: Check | None) -> None:
