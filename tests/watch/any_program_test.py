@@ -91,6 +91,19 @@ LOGGED_NAN = """
         fit(optimizer, model(batch(step)).mean())
         #> watch.step()
     """
+SAME_ADDRESS = """
+    class Model(nn.Linear):
+        def forward(self, x):
+            values = [1.0 if x.any() else np.{}] * 4
+            freed = [z.data_ptr() for z in [(torch.arange(4) / 0).half() for _ in range(50)]]
+            new = [torch.tensor(values, dtype=torch.half) for _ in range(50)]
+            return super().forward(x) * max(new, key=lambda z: z.data_ptr() in freed)  # guilty
+    model = Model(4, 4); optimizer = sgd(model.parameters())
+    #> watch = summaryd.watch(model, optimizer)
+    for step in range(5):
+        fit(optimizer, model(batch(step)).mean())
+        #> watch.step()
+    """
 WAYS_BACK = {
     "deepcopy": "copy.deepcopy(z)",
     "pickle": "pickle.loads(pickle.dumps(z))",
@@ -119,6 +132,12 @@ CASES = {
     **{
         f"{name[2:]}_after_a_logged_nan": Case(LOGGED_NAN.format(x), None, first={"name": name})
         for name, x in (("a tensor", "torch.tensor(number)"), ("a number", "number"))
+    },
+    **{
+        f"{value}_at_the_address_of_a_freed_one": Case(
+            SAME_ADDRESS.format(value), None, first={"name": "a tensor"}
+        )
+        for value in ("inf", "nan")
     },
     "advantages": Case(
         """

@@ -84,8 +84,8 @@ class _Origins(TorchOrigins):
         super().__init__(lambda tensor: None)
         self.results: list[tuple[Tensor, _native.Stats, list[Origin]]] = []
 
-    def note(self, result: Any, stats: _native.Stats, *args: Any, **kwargs: Any) -> list[Origin]:
-        found = super().note(result, stats, *args, **kwargs)
+    def note(self, result: Any, stats: _native.Stats, *args: Any) -> list[Origin]:
+        found = super().note(result, stats, *args)
         self.results.append((result, stats, found))
         return found
 

@@ -49,6 +49,7 @@ class Origin:
     intended: bool = False  # It is the infinity of a mask.
     inputs: Sequence[Any] = ()  # Those of the op, for the evidence.
     is_data: bool = False  # With no op: it came from a loader, a file or NumPy.
+    is_number: bool = False  # With no op: an op was given it as a Python number.
     sample: int | None = None  # With no op: the index in the batch of the first bad sample.
     serial: int = dataclasses.field(default_factory=_serials.__next__)
 
@@ -159,7 +160,7 @@ class Origins:
                 constant = self._origin_in(result, stats, place)
                 constant.intended = not (math.isnan(operand) or place.op in _ARITHMETIC)
                 if not constant.intended:  # No op made it. It came in as a number.
-                    constant.place = place._replace(op="")
+                    constant.place, constant.is_number = place._replace(op=""), True
                 unexplained = None
                 own = NAN if math.isnan(operand) else NEG_INF if operand < 0 else POS_INF
                 parents[own].append(self.known(operand, original, own) or constant)

@@ -56,7 +56,7 @@ class Arrivals:
     def so_far(self) -> set[int]:
         return {*self._holders, *self._data}
 
-    def describe(self, origin: Origin, sites: Sites, is_number: bool) -> None:
+    def describe(self, origin: Origin, sites: Sites) -> None:
         """Of the holders that have a name, the last is nearest to what the user calls the batch."""
         if origin.site is not None and origin.site.subject is not Subject.INPUT:
             return
@@ -67,6 +67,7 @@ class Arrivals:
         named += [(names.get(id(x.jobs_own)), x) for x in holders if x.values.ndim]
         name, holder = next((pair for pair in named if pair[0]), (None, None))
         unnamed = "target" if origin.place.phase is Phase.LOSS else "a tensor"
+        is_number = origin.is_number and not origin.is_data
         origin.site = origin.site or sites.get(
             name or ("a number" if is_number else unnamed), Subject.INPUT
         )

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 import struct
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -33,17 +32,13 @@ class MarkingOrigins(TorchOrigins):
         super().__init__(site_of)
         self._nans: dict[Origin, float] = {}
         self._by_mark: dict[int, Origin] = {}
-        # By address, the storages that hold marks. A new array may take a dead one's place.
-        self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
     def note(self, result: Tensor, *args: Any) -> list[Origin]:
-        found, address = super().note(result, *args), self.storage_of(result)
-        self._storages.pop(address, None)
+        found = super().note(result, *args)
         if _has_spare_bits(result) and 0 not in result.stride():
             origin = super().known(result, result, NAN)
             if origin and is_made(origin):
                 result.detach().nan_to_num_(self._nan_of(origin), math.inf, -math.inf)
-                self._storages[address] = weakref.ref(result.untyped_storage())
         return found
 
     def _nan_of(self, origin: Origin) -> float:
@@ -57,15 +52,11 @@ class MarkingOrigins(TorchOrigins):
 
     def known(self, operand: Any, original: Any, kind: int) -> Origin | None:
         by_address = super().known(operand, original, kind)
-        if kind != NAN or not self._nans:
+        if by_address or kind != NAN or not self._nans:
             return by_address
         if not isinstance(operand, Tensor):
             return self._read_marks(torch.tensor(operand, dtype=torch.float64, device="cpu"))
-        if not _has_spare_bits(original):
-            return by_address
-        marked = self._storages.get(self.storage_of(original))
-        is_other_array = marked is not None and marked() is not original.untyped_storage()
-        return by_address if by_address and not is_other_array else self._read_marks(operand)
+        return self._read_marks(operand) if _has_spare_bits(original) else None
 
     def _read_marks(self, values: Tensor) -> Origin | None:
         marks = values.detach()[values.isnan()].double().view(torch.int64) >> _SHIFT & 0xFFFF

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from torch import Tensor
 from summaryd import _native
 from summaryd._backends.torch import device, tensors
 from summaryd._watch.checks import NAN, NEG_INF, POS_INF, Site
-from summaryd._watch.origins import Origins
+from summaryd._watch.origins import Origin, Origins
 
 _TESTS = {NAN: torch.isnan, POS_INF: torch.isposinf, NEG_INF: torch.isneginf}
 
@@ -21,6 +23,31 @@ class TorchOrigins(Origins):
     def __init__(self, site_of: Callable[[Tensor], Site | None]) -> None:
         super().__init__()
         self._site_of = site_of
+        self._owners: dict[int, weakref.ref[torch.UntypedStorage]] = {}  # By address.
+
+    def forget(self, array: Tensor | None = None) -> None:
+        super().forget(array)
+        if array is None:
+            self._owners.clear()
+        elif self._owners:
+            self._owners.pop(self.storage_of(array), None)
+
+    def note(self, result: Tensor, *args: Any) -> list[Origin]:
+        self._forget_if_freed(result)
+        if tensors.is_strided(result):
+            self._owners.setdefault(self.storage_of(result), weakref.ref(result.untyped_storage()))
+        return super().note(result, *args)
+
+    def known(self, operand: Any, original: Any, kind: int) -> Origin | None:
+        if isinstance(original, Tensor):
+            self._forget_if_freed(original)
+        return super().known(operand, original, kind)
+
+    def _forget_if_freed(self, tensor: Tensor) -> None:
+        """A tensor that no op has made, as from a list or NumPy, may have a freed one's address."""
+        address = self.storage_of(tensor)
+        if address in self._owners and self._owners[address]() is None:
+            self.forget(tensor)
 
     def storage_of(self, array: Tensor) -> int:
         return tensors.storage_of(array)

@@ -88,6 +88,7 @@ class Rerun(Isolated):
         # The bad values that have left the tape, each with those that had come in by then.
         self._escaped: list[tuple[Origin, Way, set[int]]] = []
         self._from_lists: set[int] = set()  # The bad tensors that were made of Python's numbers.
+        self._held: list[Tensor] = []  # Those that are known by an address, so that none is reused.
         self.gradient_pins: dict[Entry, Site] = {}
         self.gap = ""  # Why a replay that stays finite proves nothing.
 
@@ -190,8 +191,7 @@ class Rerun(Isolated):
                     return made
             if is_received:
                 raise NotSeen("this rank only received the value from another", Replay.RECEIVED)
-            is_number = origin.storage in self._made and not self._arrivals.is_data(origin)
-            self._arrivals.describe(origin, self._sites, is_number)
+            self._arrivals.describe(origin, self._sites)
             return origin
 
     def find_write(self, roots: list[Entry], site: Site, spoiled: Tensor) -> Origin | None:
@@ -218,7 +218,7 @@ class Rerun(Isolated):
             return way is Way.NUMPY and not self._arrivals.is_loaded(arrival)
         if way is Way.HOOK:  # The call's later layers may have turned an infinity into NaN.
             return arrival.site is None
-        is_from_python = arrival.storage in self._made | self._from_lists
+        is_from_python = arrival.is_number or arrival.storage in self._from_lists
         return way is Way.PYTHON and is_from_python and bool(made.stats.kinds & arrival.stats.kinds)
 
     def jobs_storage(self, origin: Origin) -> int:
@@ -305,6 +305,7 @@ class Rerun(Isolated):
             return None, None
         for tensor in tensors.tensors_in(output) if not tensors.tensors_in(args) else ():
             if (origin := self._origin_of(tensor)) and not origin.place.op:
+                self._held.append(tensor)
                 given = taping.stand_ins_of(entry)
                 if any(isinstance(x, taping.Given) and x.is_data for x in given):
                     self._arrivals.note_data(origin)  # It has turned an array into a tensor.
