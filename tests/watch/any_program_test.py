@@ -60,24 +60,30 @@ ROUND_TRIP = """
         #> watch.step()
     """
 BY_TRANSFORM = """
-    from torch.func import jacrev, vjp, vmap
+    from torch.func import grad, jacrev, vjp, vmap
     model = mlp(); params = {{name: p.detach() for name, p in model.named_parameters()}}
     #> watch = summaryd.watch(params)
+    calls, one = [], torch.ones(())
     def errors(params, x):
-        y = F.dropout(torch.func.functional_call(model, params, (x,)), 0.1)
-        return ((y.square() + 1) * x.sum()).sqrt()  # guilty
+        calls.append(t)
+        y = F.dropout(torch.func.functional_call(model, params, (x,)), 0.1).float()
+        return {}  # guilty
     def loss_of(params, x): return errors(params, x).mean()
-    for step in range(5):
-        x = batch(step)
-        grads = {}
+    for t in range(5):
+        x = batch(t)
+        {}
         params = {{name: p - 0.01 * grads[name].sum_to_size(p.shape) for name, p in params.items()}}
         #> watch.step()
+    assert calls.count(3) == calls.count(2)
     """
+FAULTS = {"sqrt": "((y.square() + 1) * x.sum()).sqrt()", "div": "y / x.sum()"}
 TRANSFORMS = {
-    "vjp": "vjp(lambda p: loss_of(p, x), params)[1](torch.ones(()))[0]",
-    "vjp_of_a_vector": "vjp(lambda p: errors(p, x), params)[1](torch.ones(6, 1))[0]",
-    "jacrev": "jacrev(errors)(params, x)",
-    "jacrev_for_each_sample": "vmap(jacrev(loss_of), (None, 0), randomness='same')(params, x)",
+    "vjp": "grads, _ = vjp(loss_of, params, x)[1](one)",
+    "vjp_of_a_vector": "(grads,) = vjp(lambda p: errors(p, x), params)[1](torch.ones(6, 1))",
+    "jacrev": "grads = jacrev(errors)(params, x)",
+    "jacrev_in_chunks": "grads = jacrev(errors, chunk_size=2)(params, x)",
+    "jacrev_by_sample": "grads = vmap(jacrev(loss_of), (None, 0), randomness='same')(params, x)",
+    "grad_beside_jacrev": "grads = grad(loss_of)(params, x); jacrev(torch.sin)(x)",
 }
 LOGGED_NAN = """
     class Model(nn.Linear):
@@ -567,7 +573,25 @@ CASES = {
         """,
         "sqrt",
     ),
-    **{name: Case(BY_TRANSFORM.format(call), "sqrt") for name, call in TRANSFORMS.items()},
+    **{
+        f"{op}_under_{name}": Case(BY_TRANSFORM.format(fault, call), op)
+        for op, fault in FAULTS.items()
+        for name, call in TRANSFORMS.items()
+    },
+    "vjp_under_autocast": Case(
+        """
+        weights = {"w": torch.rand(4, 1)}
+        #> watch = summaryd.watch(weights)
+        def loss_of(weights):
+            y = (batch(0) @ weights["w"]).float()  # guilty
+            return y.mean() * (1e7 if step == 3 else 1)
+        for step in range(5):
+            with torch.autocast("cpu", torch.float16): loss, pull = torch.func.vjp(loss_of, weights)
+            weights = {"w": weights["w"] - 0.01 * pull(torch.ones(()))[0]["w"]}
+            #> watch.step()
+        """,
+        "_to_copy",
+    ),
     "a_jacobian_by_the_input_in_the_loss": Case(
         """
         model = mlp()
@@ -911,6 +935,11 @@ HEALTHY = {
             ema_of_hits = hits * 0.9
             score = model.weight.detach().abs(); score.masked_fill_(score > 0, np.inf)
         print((loss + 999).exp().item(), model(batch(0))[:0].mean().item())
+        """,
+    "derivatives_by_an_input": """
+        torch.func.jacrev(torch.sqrt)(batch(3)).nan_to_num(0, 0, 0)
+        loss_of = lambda weights, x: (x.sqrt() @ weights["w"]).mean()
+        torch.func.vjp(loss_of, {"w": torch.rand(4)}, batch(3))[1](torch.ones(()))
         """,
     "a_weight_that_is_mended": """
         model = nn.Linear(4, 3); optimizer = sgd(model.parameters())

@@ -74,7 +74,7 @@ def apply_of(kind: Any) -> Any:
 
 
 def arguments_of_grad(args: Any) -> tuple[Any, Any]:
-    """Of a call of `GRAD`: those for the job's function, and `argnums`."""
+    """Takes those of `GRAD`. Returns the arguments of the job's function, and `argnums`."""
     return args[3], args[1]
 
 

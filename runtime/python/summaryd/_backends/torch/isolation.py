@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from summaryd._backends.torch import evidence, internals, modes, ops, tensors
+from summaryd._backends.torch import evidence, internals, modes, ops, tensors, transforms
 from summaryd._backends.torch.marks import MarkingOrigins
 from summaryd._watch import copies, nested, quiet
 from summaryd._watch.backend import NotSeen
@@ -35,6 +35,8 @@ class Copier(copies.Copier):
             return self.stand_in(value, value.requires_grad)
         if issubclass(kind, torch.Generator):
             return torch.Generator(value.device).set_state(value.get_state())
+        if kind is transforms.Pullback:
+            return value.for_replay(self.copy)
         if internals.is_script(kind):
             return internals.copy_script(value, self.copy)
         if issubclass(kind, nn.Module):

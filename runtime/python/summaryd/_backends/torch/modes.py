@@ -5,8 +5,9 @@ A mode's callback is in C++, so no frame of ours lies between the job and its op
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -67,3 +68,20 @@ def _code_at(path: str, line: int | None, name: str) -> CodeType:
     code = _CALL.replace(co_filename=path, co_firstlineno=line or 0, co_name=name)
     internals.never_compile(code)
     return code
+
+
+def autocast_dtypes() -> dict[str, torch.dtype]:
+    kinds = (kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
+    return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+
+
+@contextlib.contextmanager
+def autocast(recorded: dict[str, torch.dtype] | None) -> Iterator[None]:
+    dtypes = recorded or {}
+    with contextlib.ExitStack() as stack:
+        for kind in ("cpu", "cuda"):
+            if kind in dtypes or torch.is_autocast_enabled(kind):
+                stack.enter_context(
+                    torch.autocast(kind, dtypes.get(kind), kind in dtypes, cache_enabled=False)
+                )
+        yield

@@ -244,7 +244,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             and torch.is_grad_enabled()
         ):
             return None
-        if tape.tells_of_gradients and torch.is_grad_enabled():
+        if tape.tells_of_gradients and torch.is_grad_enabled() and not transforms.is_pullback(args):
             self.before_gradient((function, *args))
         call = self.running = Call(self, function, args, kwargs)
         call.frame = id(sys._getframe(2))
@@ -356,10 +356,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         return Grade.BAD if any(map(tensors.bad_stats, parts)) else Grade.FINITE
 
     is_lent = staticmethod(tensors.is_lent)
-
-    def autocast(self) -> dict[str, torch.dtype]:
-        kinds = (kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
-        return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+    autocast = staticmethod(modes.autocast_dtypes)
 
     def overflow(self) -> None:
         self.forget(taping.TOO_LARGE)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from summaryd._backends.torch import calls, evidence, functions, internals, ops, tensors
+from summaryd._backends.torch import calls, evidence, functions, internals, modes, ops, tensors
 from summaryd._backends.torch import tape as taping
 from summaryd._backends.torch.arrivals import Arrivals
 from summaryd._backends.torch.isolation import Isolated
@@ -249,7 +249,7 @@ class Rerun(Isolated):
                     origin.site = self.gradient_pins[entry]
                     origin = origin if origin.place.op else None  # A gradient does not come in.
             elif _is_backward(entry):
-                with _autocast(entry.autocast):
+                with modes.autocast(entry.autocast):
                     origin = self.differentiate(args, kwargs) if is_current else None
             elif is_current or not (entry.call and entry.call.has_backward):
                 output, origin = self._call(entry, function, args, kwargs)
@@ -285,7 +285,7 @@ class Rerun(Isolated):
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(torch.set_grad_enabled(entry.grad_enabled))
-                stack.enter_context(_autocast(entry.autocast))
+                stack.enter_context(modes.autocast(entry.autocast))
                 if entry.call is not None and entry.grad_enabled:
                     stack.enter_context(_WholeStep(self))
                 output = self._traced(_as_recorded(function), *args, **kwargs)
@@ -474,15 +474,3 @@ def _share_by_share(parallel: Any, /, *args: Any, **kwargs: Any) -> Any:
     return (
         parallel.gather(outputs, parallel.output_device) if parallel.device_ids[1:] else outputs[0]
     )
-
-
-@contextlib.contextmanager
-def _autocast(recorded: dict[str, torch.dtype] | None) -> Iterator[None]:
-    dtypes = recorded or {}
-    with contextlib.ExitStack() as stack:
-        for kind in ("cpu", "cuda"):
-            if kind in dtypes or torch.is_autocast_enabled(kind):
-                stack.enter_context(
-                    torch.autocast(kind, dtypes.get(kind), kind in dtypes, cache_enabled=False)
-                )
-        yield
