@@ -995,18 +995,35 @@ for step in range(60, 66):
 
 
 def test_a_watch_outlives_a_dropped_wrapper_of_modules_that_train_on(box):
-    script = f"""{HEAD}
-encoder, head = nn.Linear(4, 4), mlp()
-optimizer = sgd([*encoder.parameters(), *head.parameters()])
-for step in range(5):
-    both = nn.Sequential(encoder, head) if step in (0, 3) else both
-    x = batch(step)
+    def script(start, update):
+        return f"""{HEAD}
+encoder, head = nn.Linear(4, 4), mlp(); weights = [*encoder.parameters(), *head.parameters()]
+{start}
+for t in range(5):
+    both = nn.Sequential(encoder, head) if t in (0, 3) else both
+    x = batch(t)
     F.binary_cross_entropy(both(x / x.sum()).sigmoid(), torch.ones(6, 1)).backward()  # guilty
-    optimizer.step()
+    {update}
 """
-    (incident,) = forked.run_each(box, {"job": script}, "--watch")["job"].incidents
-    step, _, op, line = forked.place_of(incident)
-    assert (step, op, [line]) == (3, "div", forked.guilty_lines(script))
+
+    scripts = {
+        "an optimizer": script("optimizer = sgd(weights)", "optimizer.step()"),
+        "by hand": script("", "for p in weights: p.data -= 0.01 * p.grad"),
+    }
+    for name, outcome in forked.run_each(box, scripts, "--watch").items():
+        ((step, _, op, line),) = map(forked.place_of, outcome.incidents)
+        assert (step, op, [line]) == (3, "div", forked.guilty_lines(scripts[name])), name
+
+
+def test_each_trial_that_wraps_one_module_anew_has_its_own_steps(box):
+    script = f"""{HEAD}
+core = nn.Linear(4, 4)
+for trial in range(2):
+    model = nn.Sequential(core, nn.Tanh()); optimizer = sgd(model.parameters())
+    for t in range(5): fit(optimizer, model(batch(0)).mean() / batch(t * trial).sum())
+"""
+    (incident,) = forked.run_each(box, {"sweep": script}, "--watch")["sweep"].incidents
+    assert (incident["step"], incident["first"]["op"]) == (3, "div")
 
 
 def test_the_copies_of_a_spoiled_model_are_one_incident(box):

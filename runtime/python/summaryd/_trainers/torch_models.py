@@ -64,8 +64,8 @@ def trained_by(optimizers: Iterable[Any]) -> set[int]:
 
 
 def owners_in(model: nn.Module, optimizers: Iterable[Any]) -> list[nn.Module]:
-    """The modules whose own parameters the optimizers train."""
-    trained = trained_by(optimizers)
+    """The modules whose own parameters the optimizers train, or with none, need a gradient."""
+    trained = trained_by(optimizers) or {id(x) for x in model.parameters() if x.requires_grad}
     own = ((module, internals.parameters_of(module).values()) for module in model.modules())
     return [module for module, held in own if not trained.isdisjoint(map(id, held))]
 

@@ -223,6 +223,9 @@ class Script:
                 self._by_optimizer[optimizer] = None
                 self._announce("", Options())
             return is_the_scripts
+        if placed.models and not placed.alive():  # The next trial has wrapped old parts anew.
+            placed.loop.watch.close()
+            return False
         rest = {id(x) for x in parameters_in(optimizer) if best.model.weight_of(x) is None}
         if rest and self._modules.holding(rest):  # It is a new model that shares a part.
             return False

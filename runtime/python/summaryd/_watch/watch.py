@@ -463,7 +463,7 @@ class Watch:
         return [model for reference in self._models if (model := reference()) is not None]
 
     def ends_with(self, objects: Iterable[Any], parts: Iterable[Any] = ()) -> None:
-        """Ends the watch once the job has dropped all of `objects`, and one of any `parts`."""
+        """Ends the watch once the job has dropped all `objects`, and one of `parts` if given."""
 
         def note_death(_: weakref.ref[Any]) -> None:
             is_in_use = any(x() is not None for x in wholes) or (
