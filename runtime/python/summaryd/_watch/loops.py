@@ -31,5 +31,5 @@ def _counters_in(block: ast.AST, line: int, is_in_loop: bool) -> Iterator[ast.AS
                 if isinstance(statement, ast.For):
                     yield from getattr(statement.target, "elts", [statement.target])
                 yield from _counters_in(statement, line, is_in_loop=True)
-        elif isinstance(statement, ast.stmt):
+        elif isinstance(statement, (ast.stmt, ast.ExceptHandler, ast.match_case)):
             yield from _counters_in(statement, line, is_in_loop)

@@ -63,6 +63,8 @@ def close_dropped() -> None:
 class Watch:
     """Any thread may call it. It holds the job's models weakly, and so must its backend."""
 
+    _any_has_stepped = False  # A later model is one of a sweep, whose loop counts no steps.
+
     def __init__(
         self, models: Iterable[Any], options: Options, make_backend: Callable[[Watch], Backend]
     ) -> None:
@@ -256,6 +258,8 @@ class Watch:
         self.evaluations.catch_up(may_hold=True, may_replay=False)
         self.evaluations.release(is_told)
         number, ended = self.numbers.end(), time.time()
+        if not Watch._any_has_stepped:
+            Watch._any_has_stepped = True
         step.last_order = step.last_order or _native.next_order()
         self.begin()
         self.stepped_at = _native.next_order()
@@ -411,11 +415,11 @@ class Watch:
     def _number_first_step(self) -> None:
         """Numbers a bad first step by the loop's counter, since `_follow_counter` needs two."""
         numbers = self.numbers
-        if self.options.by_flags and not (numbers.is_set or numbers.count or numbers.next):
+        if self.options.by_flags and not (numbers.is_set or Watch._any_has_stepped or numbers.next):
             # A job that has not resumed may count from 1, and may count its micro-batches.
             fresh = max(1, len(self.step.forward_ends))
             resumed = [number for number in variables.loop_counters() if number > fresh]
-            numbers.shift(resumed[0] if len(resumed) == 1 else 0)
+            numbers.shift(max(resumed, default=0))
 
     def _take_logged_step(self) -> None:
         if (logged := self.port.take_logged_step()) is not None:
