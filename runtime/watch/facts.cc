@@ -98,7 +98,7 @@ Facts FactsOf(const FailedOp& op) {
                                       Plural(op.made.nonfinite(), "place"))};
     }
   } else if (op.name == "div" && op.ends_in_count && only_nan && op.made.size == 1) {
-    return {.fault = kNoTargets, .text = "a sum over no targets is divided by their count, 0"};
+    return {.fault = kNoTargets, .text = "0 divided by a count of 0, as in a mean over no targets"};
   } else if (const std::optional<Facts> facts = OfDomain(op)) {
     return *facts;
   } else if (only_nan && op.name == "gather") {

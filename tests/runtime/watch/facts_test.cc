@@ -72,7 +72,7 @@ TEST(FactsTest, SaysWhatTheOperandsWere) {
        .made = {.nan = 1, .size = 1},
        .ranges = {{0, 0}, {0, 0}},
        .fault = kNoTargets,
-       .text = "a sum over no targets is divided by their count, 0",
+       .text = "0 divided by a count of 0, as in a mean over no targets",
        .ends_in_count = true},
       {.op = "lgamma",
        .made = nan,
