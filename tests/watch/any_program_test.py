@@ -85,6 +85,25 @@ TRANSFORMS = {
     "jacrev_by_sample": "grads = vmap(jacrev(loss_of), (None, 0), randomness='same')(params, x)",
     "grad_beside_jacrev": "grads = grad(loss_of)(params, x); jacrev(torch.sin)(x)",
 }
+INTO_GRAD = """
+    from torch.func import grad, vjp, vmap
+    w = nn.Parameter(torch.ones(4)); optimizer = sgd([w])
+    #> watch = summaryd.watch([w], optimizer)
+    def loss_of(weights, x):
+        y = weights["w"] * x
+        y = y.sqrt()  # guilty
+        return (y * 2).mean()
+    for t in range(6):
+        x = batch(t)
+        w.grad = ({})["w"].detach().sum_to_size(4)
+        optimizer.step()
+        #> watch.step()
+    """
+CALLS_INTO_GRAD = {
+    "grad": "grad(loss_of)({'w': w}, x)",
+    "grad_by_sample": "vmap(grad(loss_of), (None, 0))({'w': w}, x)",
+    "vjp": "vjp(loss_of, {'w': w}, x)[1](torch.ones(()))[0]",
+}
 LOGGED_NAN = """
     class Model(nn.Linear):
         def forward(self, x):
@@ -577,6 +596,10 @@ CASES = {
         f"{op}_under_{name}": Case(BY_TRANSFORM.format(fault, call), op)
         for op, fault in FAULTS.items()
         for name, call in TRANSFORMS.items()
+    },
+    **{
+        f"an_optimizer_that_takes_{name}": Case(INTO_GRAD.format(call), "sqrt")
+        for name, call in CALLS_INTO_GRAD.items()
     },
     "vjp_under_autocast": Case(
         """

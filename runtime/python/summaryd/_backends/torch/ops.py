@@ -42,6 +42,8 @@ _OVERWRITING = frozenset(
 _ELEMENTWISE = frozenset(["_to_copy", "copy", "fill", "masked_fill", "addcdiv", "addcmul"])
 # The arguments that are operands if they are numbers. Other numbers are settings, such as eps.
 _NUMBERS = frozenset(["self", "other", "exponent", "scalar", "s", "fill_value"])
+# The nodes of a write through a view.
+_MADE_AFTER_THEIR_OP = ("copyslices", "asstrided")
 _MAX_NODES = 400_000
 _MAX_OPS_OF_NODE = 8
 
@@ -132,6 +134,7 @@ class OpTracer(modes.DispatchMode):
         self.origins = self.origins_class(site_of)
         # For each autograd node: its number, and the ops that may be its forward op.
         self._nodes: list[tuple[int, list[ForwardOp]]] = []
+        self._first_node = internals.next_node_number()  # The ops of earlier ones are not known.
         self._outer_node = internals.running_node()  # A hook may update during the backward pass.
 
     def running_node(self) -> Any:
@@ -141,7 +144,7 @@ class OpTracer(modes.DispatchMode):
 
     def reset(self) -> None:
         self.origins.forget()
-        self._nodes = []
+        self._nodes, self._first_node = [], internals.next_node_number()
 
     def is_paused(self) -> bool:
         return False
@@ -233,10 +236,22 @@ class OpTracer(modes.DispatchMode):
         return forward.place_of_derivative(op=name, order=place.order), forward
 
     def _forward_op_of(self, node: Any) -> ForwardOp | None:
-        """It is the first op after the node was made. Under `vmap`, a few others come first."""
-        index = bisect.bisect_right(self._nodes, internals.number_of(node), key=lambda x: x[0]) - 1
-        ops = self._nodes[index][1] if index >= 0 else []
-        name = node.name().partition("Backward")[0].lower()
+        """It is the first op after the node was made. Under `vmap`, a few others come first.
+
+        Each level of `torch.func` makes a node for the op, and only the last one's number is noted.
+        """
+        number, name = internals.number_of(node), node.name().partition("Backward")[0].lower()
+        index = bisect.bisect_left(self._nodes, number, key=lambda x: x[0])
+        later = self._nodes[index : index + _MAX_OPS_OF_NODE]
+        if later and later[0][0] == number:
+            ops = later[0][1]
+        elif not later or name.endswith(_MADE_AFTER_THEIR_OP):
+            ops = self._nodes[index - 1][1] if index else []
+        elif number >= self._first_node:
+            stack = later[0][1][0].place.stack
+            ops = [one for _, own in later for one in own if one.place.stack == stack]
+        else:
+            return None
         named = (one for one in ops if one.place.op.replace("_", "") == name)
         return next(named, None) or next(iter(ops), None)
 
@@ -249,6 +264,7 @@ class OpTracer(modes.DispatchMode):
         if not self._nodes or number > self._nodes[-1][0]:
             if len(self._nodes) == _MAX_NODES:  # No step has ended for long, if there are steps.
                 del self._nodes[: _MAX_NODES // 2]
+                self._first_node = self._nodes[0][0]
             self._nodes.append((number, []))
         ops = self._nodes[-1][1]
         if len(ops) < _MAX_OPS_OF_NODE and (not ops or ops[0].place.stack == place.stack):
