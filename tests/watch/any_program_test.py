@@ -103,6 +103,7 @@ CALLS_INTO_GRAD = {
     "grad": "grad(loss_of)({'w': w}, x)",
     "grad_by_sample": "vmap(grad(loss_of), (None, 0))({'w': w}, x)",
     "vjp": "vjp(loss_of, {'w': w}, x)[1](torch.ones(()))[0]",
+    "grad_by_detached_weights": "grad(loss_of)({'w': w.detach()}, x)",
 }
 LOGGED_NAN = """
     class Model(nn.Linear):
@@ -963,6 +964,13 @@ HEALTHY = {
         torch.func.jacrev(torch.sqrt)(batch(3)).nan_to_num(0, 0, 0)
         loss_of = lambda weights, x: (x.sqrt() @ weights["w"]).mean()
         torch.func.vjp(loss_of, {"w": torch.rand(4)}, batch(3))[1](torch.ones(()))
+        """,
+    "a_jacobian_for_a_report": """
+        model = mlp(); optimizer = sgd(model.parameters())
+        def roots(weights): return (torch.func.functional_call(model, weights, batch(0)) * 0).sqrt()
+        for step in range(3):
+            torch.func.jacrev(roots)({name: x.detach() for name, x in model.named_parameters()})
+            fit(optimizer, model(batch(0)).mean())
         """,
     "a_weight_that_is_mended": """
         model = nn.Linear(4, 3); optimizer = sgd(model.parameters())

@@ -130,14 +130,19 @@ class Script:
         if not (weights is None and thread.by_hand and thread.by_hand.has_gradients()):
             reached = tensors.tensors_in(weights) or internals.leaves_of(tensors.tensors_in(loss))
             with self._lock:
-                ids = set(map(id, reached))
-                if used := [one for one, own in self._new.items() if not ids.isdisjoint(own)]:
+                if used := self._new_optimizers_of(reached):
                     self._place(used, [], is_late=True)
                     self.note_losses(loss, again=True)
                 elif not is_driven and self._watch_by_hand(reached, weights is None):
                     self.note_losses(loss if weights is None else None, again=True)
         if thread.by_hand is not None and thread.by_hand.is_active:
             thread.by_hand.after_gradients()
+
+    def _new_optimizers_of(self, weights: list[Tensor]) -> list[Any]:
+        """`torch.func` is often given detached weights, which have the same memory."""
+        own = set(map(tensors.storage_of, weights))
+        trained = ((one, map(tensors.storage_of, parameters_in(one))) for one in self._new)
+        return [one for one, storages in trained if not own.isdisjoint(storages)]
 
     def _watch_by_hand(self, reached: list[Tensor], are_leaves: bool) -> bool:
         """Returns whether it has opened a watch."""
