@@ -602,6 +602,22 @@ CASES = {
         f"an_optimizer_that_takes_{name}": Case(INTO_GRAD.format(call), "sqrt")
         for name, call in CALLS_INTO_GRAD.items()
     },
+    "a_loss_inside_vjp_keeps_its_own_name": Case(
+        """
+        model = mlp(); optimizer = sgd(model.parameters())
+        #> watch = summaryd.watch(model, optimizer)
+        def loss_of(weights):
+            y = torch.func.functional_call(model, weights, batch(0))
+            return (y / batch(step).sum()).square().mean()  # guilty
+        for step in range(5):
+            (grads,) = torch.func.vjp(loss_of, dict(model.named_parameters()))[1](torch.ones(()))
+            for name, p in model.named_parameters(): p.grad = grads[name].detach()
+            optimizer.step()
+            #> watch.step()
+        """,
+        "div",
+        first={"name": "loss"},
+    ),
     "vjp_under_autocast": Case(
         """
         weights = {"w": torch.rand(4, 1)}

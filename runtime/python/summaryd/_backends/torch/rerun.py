@@ -246,7 +246,10 @@ class Rerun(Isolated):
             elif function is None:
                 origin = self._origin_of(args) if is_current else None
                 if origin and entry in self.gradient_pins:
-                    origin.site = self.gradient_pins[entry]
+                    site = self.gradient_pins[entry]
+                    is_cause = cause is not None and cause.site is site
+                    if is_cause or origin.shape == tensors.shape_of(args[0]):
+                        origin.site = site
                     origin = origin if origin.place.op else None  # A gradient does not come in.
             elif _is_backward(entry):
                 with modes.autocast(entry.autocast):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -27,6 +28,7 @@ class Pullback:
 
     def finish(self, value: Any, function: Any) -> Pullback:
         """Stores the output and the function that `vjp` has returned."""
+        functools.update_wrapper(self, function)
         self._function, self.weights = function, self._find_weights()
         self.loss = value if isinstance(value, Tensor) and value.numel() == 1 else None
         return self
