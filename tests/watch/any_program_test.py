@@ -1096,7 +1096,7 @@ def test_damage_in_the_first_step_is_told_by_the_counter_of_the_running_loop(box
         "for step in range(600, 606):\n  if (model(batch(0)) / 0).mean().isinf(): sys.exit()": 600,
         "while run.step < 602:\n  with torch.no_grad(): pass\n  train(); run.step += 1": 600,
         "it = 599\nwhile it < 602:\n  it += 1\n  if it % 2: continue\n  train()": 600,
-        "for step in range(40, 43): train(); run.step += 1": 600,
+        "for step in range(40, 43): train(); run.step += 1": 0,
         "try: 1 / 0\nexcept Exception:\n  for step in range(600, 606): train()": 600,
         "for iteration in range(6):\n  model = mlp(); optimizer = sgd(model.parameters())\n"
         "  fit(optimizer, model(batch(0)).mean() / (5 - iteration))": 0,

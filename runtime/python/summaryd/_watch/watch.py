@@ -419,7 +419,7 @@ class Watch:
             # A job that has not resumed may count from 1, and may count its micro-batches.
             fresh = max(1, len(self.step.forward_ends))
             resumed = [number for number in variables.loop_counters() if number > fresh]
-            numbers.shift(max(resumed, default=0))
+            numbers.shift(resumed[0] if len(resumed) == 1 else 0)  # Of two, either may be right.
 
     def _take_logged_step(self) -> None:
         if (logged := self.port.take_logged_step()) is not None:
