@@ -988,6 +988,12 @@ HEALTHY = {
             torch.func.jacrev(roots)({name: x.detach() for name, x in model.named_parameters()})
             fit(optimizer, model(batch(0)).mean())
         """,
+    "a_lazy_model_that_trains_later": """
+        model, later = mlp(), nn.LazyLinear(1)
+        optimizer, waiting = sgd(model.parameters()), sgd(later.parameters())
+        w = torch.ones(2, requires_grad=True); w.sum().backward()
+        fit(optimizer, model(batch(0)).mean()); fit(waiting, later(batch(0)).mean())
+        """,
     "a_weight_that_is_mended": """
         model = nn.Linear(4, 3); optimizer = sgd(model.parameters())
         for step in range(3):

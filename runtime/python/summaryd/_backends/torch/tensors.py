@@ -126,7 +126,7 @@ def storage_of(tensor: Tensor) -> int:
     """The same number for all views of a tensor."""
     try:
         return tensor.untyped_storage().data_ptr() or id(tensor)
-    except (RuntimeError, NotImplementedError):
+    except (RuntimeError, NotImplementedError, ValueError):
         return id(tensor)
 
 
