@@ -130,7 +130,7 @@ class Script:
         if not (weights is None and thread.by_hand and thread.by_hand.has_gradients()):
             reached = tensors.tensors_in(weights) or internals.leaves_of(tensors.tensors_in(loss))
             with self._lock:
-                if used := self._new_optimizers_of(reached):
+                if self._new and (used := self._new_optimizers_of(reached)):
                     self._place(used, [], is_late=True)
                     self.note_losses(loss, again=True)
                 elif not is_driven and self._watch_by_hand(reached, weights is None):
