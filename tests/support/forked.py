@@ -34,6 +34,15 @@ ranks = [multiprocessing.get_context("fork").Process(target=run, args=rank) for 
 [rank.start() for rank in ranks], [rank.join() for rank in ranks]
 sys.exit(any(rank.exitcode for rank in ranks))
 """
+# The start of a small PyTorch script. The batch of step 3 is all zeros.
+HEAD = """
+import copy, sys, numpy as np, torch, torch.nn.functional as F
+from torch import nn
+def mlp(): return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+def sgd(weights): return torch.optim.SGD(weights, 0.01)
+def fit(optimizer, loss): optimizer.zero_grad(); loss.backward(); optimizer.step()
+def batch(step): return torch.rand(6, 4) * (step != 3) + 0.5 * (step != 3)
+"""
 FORKED_RANKS = sys.executable, "-c", _RANKS
 TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
 
