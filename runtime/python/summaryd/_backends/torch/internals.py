@@ -299,10 +299,10 @@ def is_transformed(tensor: Tensor) -> bool:
     return _is_wrapped(tensor) or _is_batched(tensor)
 
 
-def bytes_of(state: Tensor) -> bytes:
-    """Of a generator's state. A transform or a mode of the job's would take over `numpy()`."""
+def bytes_of(tensor: Tensor) -> bytes:
+    """Of a tensor of our own. A transform or a mode of the job's would take over `numpy()`."""
     with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
-        return state.numpy().tobytes()
+        return tensor.numpy().tobytes()
 
 
 def is_script(kind: type) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from summaryd._backends.torch import evidence, internals, modes, ops, tensors, transforms
 from summaryd._backends.torch.marks import MarkingOrigins
+from summaryd._backends.torch.seals import Seal
 from summaryd._watch import copies, nested, quiet
 from summaryd._watch.backend import NotSeen
 from summaryd._watch.checks import SMALL, Site
@@ -79,6 +80,7 @@ class Isolated(ops.OpTracer):
         self._made: set[int] = set()  # The storages that the replay's ops have made.
         # By the job's storage: a tensor that keeps it alive, and the copy of it.
         self._private: dict[int, tuple[Tensor, Tensor]] = {}
+        self._seals: dict[int, Seal] = {}  # For those of them that NumPy has lent.
         self._undo = contextlib.ExitStack()
 
     def _jobs_own(self, tensor: Tensor) -> Tensor:
@@ -110,6 +112,8 @@ class Isolated(ops.OpTracer):
         bound = op.bind(args, kwargs)
         if any(x.numel() and not tensors.has_memory(x) for x in tensors.tensors_in(bound)):
             raise NotSeen("the job has freed the memory of a tensor that the step used")
+        if self._seals and any(map(self._is_out_of_date, tensors.tensors_in(bound))):
+            raise NotSeen("both PyTorch and NumPy write to one array in the step")
         if isinstance(generator := bound.get("generator"), torch.Generator):
             self._undo.callback(generator.set_state, generator.get_state())
         if op.changes_shape:  # It must run on the very tensor, which is a stand-in or a result.
@@ -129,6 +133,11 @@ class Isolated(ops.OpTracer):
         storage = tensors.storage_of(tensor)
         return not any(storage in own for own in (self._made, self.copier.cloned, self._private))
 
+    def _is_out_of_date(self, tensor: Tensor) -> bool:
+        """NumPy's writes miss the copy, which may so keep a bad value that the job has not."""
+        seal = self._seals.get(tensors.storage_of(tensor))
+        return bool(seal and seal.is_broken(tensor) and tensors.bad_stats(self.current(tensor)))
+
     def _make_private(self, tensor: Tensor) -> None:
         if not tensor.numel():
             return
@@ -138,6 +147,9 @@ class Isolated(ops.OpTracer):
         copy = tensor.detach().as_strided((length,), (1,), 0).clone()
         self._private[tensors.storage_of(tensor)] = tensor, copy
         self.copier.cloned[tensors.storage_of(copy)] = tensor
+        # Another process may write to shared memory, and that is no part of the step.
+        if tensors.is_lent(tensor) and not tensor.untyped_storage().is_shared():
+            self._seals[tensors.storage_of(tensor)] = Seal(tensor)
 
     @contextlib.contextmanager
     def running(self, devices: Iterable[torch.device] = ()) -> Iterator[None]:

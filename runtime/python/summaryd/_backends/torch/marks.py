@@ -39,6 +39,7 @@ class MarkingOrigins(TorchOrigins):
             origin = super().known(result, result, NAN)
             if origin and is_made(origin):
                 result.detach().nan_to_num_(self._nan_of(origin), math.inf, -math.inf)
+                self.note_write(result)
         return found
 
     def _nan_of(self, origin: Origin) -> float:

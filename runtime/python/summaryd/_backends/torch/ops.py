@@ -173,6 +173,7 @@ class OpTracer(modes.DispatchMode):
             self._note_node(place, None)
             return kernel, args, kwargs, None
         bound = op.bind(args, kwargs)
+        self.origins.before_op(bound)
         read = {name: value for name, value in bound.items() if name not in op.unread}
         old = {
             name: nested.replace(_clone, value, Tensor) if name in op.written else value
@@ -196,6 +197,8 @@ class OpTracer(modes.DispatchMode):
         if error is not None:
             return None
         written = op.written_in(bound)
+        for tensor in written:
+            self.origins.note_write(tensor)
         new = [x for x in tensors.tensors_in(result) if not any(x is one for one in written)]
         for tensor in new:
             self.origins.forget(tensor)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from summaryd import _native
 from summaryd._backends.torch import device, tensors
+from summaryd._backends.torch.seals import Seal
 from summaryd._watch.checks import NAN, NEG_INF, POS_INF, Site
 from summaryd._watch.origins import Origin, Origins
 
@@ -23,31 +23,49 @@ class TorchOrigins(Origins):
     def __init__(self, site_of: Callable[[Tensor], Site | None]) -> None:
         super().__init__()
         self._site_of = site_of
-        self._owners: dict[int, weakref.ref[torch.UntypedStorage]] = {}  # By address.
+        self._seals: dict[int, Seal] = {}  # By address.
 
     def forget(self, array: Tensor | None = None) -> None:
         super().forget(array)
         if array is None:
-            self._owners.clear()
-        elif self._owners:
-            self._owners.pop(self.storage_of(array), None)
+            self._seals.clear()
+        elif self._seals:
+            self._seals.pop(self.storage_of(array), None)
 
     def note(self, result: Tensor, *args: Any) -> list[Origin]:
-        self._forget_if_freed(result)
+        self._forget_if_stale(result)
         if tensors.is_strided(result):
-            self._owners.setdefault(self.storage_of(result), weakref.ref(result.untyped_storage()))
+            self._seals[self.storage_of(result)] = Seal(result)
         return super().note(result, *args)
 
     def known(self, operand: Any, original: Any, kind: int) -> Origin | None:
         if isinstance(original, Tensor):
-            self._forget_if_freed(original)
+            self._forget_if_stale(original)
         return super().known(operand, original, kind)
 
-    def _forget_if_freed(self, tensor: Tensor) -> None:
-        """A tensor that no op has made, as from a list or NumPy, may have a freed one's address."""
-        address = self.storage_of(tensor)
-        if address in self._owners and self._owners[address]() is None:
+    def before_op(self, arguments: Any) -> None:
+        for tensor in tensors.tensors_in(arguments) if self._seals else ():
+            self._forget_if_stale(tensor)
+
+    def _forget_if_stale(self, tensor: Tensor) -> None:
+        """NumPy may have written to it. Or no op has made it, and it has a freed one's address."""
+        seal = self._seal_of(tensor)
+        if seal and seal.is_freed:
             self.forget(tensor)
+        elif seal and seal.is_broken(tensor):
+            self.forget(tensor)
+            self.after_overwrite(tensor)
+
+    def after_overwrite(self, tensor: Tensor) -> None:
+        """NumPy has written to a tensor in which an op had left a bad value."""
+
+    def note_write(self, tensor: Tensor) -> None:
+        if seal := self._seal_of(tensor):
+            seal.renew(tensor)
+
+    def _seal_of(self, tensor: Tensor) -> Seal | None:
+        may_have = self._seals and tensors.is_strided(tensor)
+        return self._seals.get(self.storage_of(tensor)) if may_have else None
 
     def storage_of(self, array: Tensor) -> int:
         return tensors.storage_of(array)
