@@ -214,6 +214,13 @@ class Fates:
                 for suspect in carrier.suspects.values():
                     suspect.is_dropped = True
 
+    def overwrite(self, holder: Any) -> None:
+        """The script has replaced the values outside the framework, which drops them."""
+        with self._lock:
+            self.read(holder, is_bad=False)
+            for carrier in self._carriers_of([holder]):
+                self._end(carrier)
+
     def train_on(self, loss: Any) -> None:
         with self._lock:
             suspects = _suspects_in(self._carriers_of([loss]))

@@ -80,8 +80,9 @@ class _Job:
 class _Origins(TorchOrigins):
     """Keeps the bad results of the running op."""
 
-    def __init__(self) -> None:
+    def __init__(self, fates: Fates) -> None:
         super().__init__(lambda tensor: None)
+        self._fates = fates
         self.results: list[tuple[Tensor, _native.Stats, list[Origin]]] = []
 
     def note(self, result: Any, stats: _native.Stats, *args: Any) -> list[Origin]:
@@ -89,12 +90,15 @@ class _Origins(TorchOrigins):
         self.results.append((result, stats, found))
         return found
 
+    def after_overwrite(self, tensor: Tensor) -> None:
+        self._fates.overwrite(_holder_of(tensor))
+
 
 class _Tracer(ops.GuardedTracer):
     def __init__(self, job: _Job) -> None:
         super().__init__(lambda tensor: None, job.guard, _OPS)
         self._job = job
-        self.origins = self._origins = _Origins()
+        self.origins = self._origins = _Origins(job.fates)
 
     def is_paused(self) -> bool:
         return super().is_paused() or _native.is_replaying()
