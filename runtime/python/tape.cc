@@ -415,7 +415,8 @@ class Tape {
     });
   }
 
-  // Returns a copy of the value with a stand-in for each tensor. `keep` makes all but a Result.
+  // Returns a copy of the value with a stand-in for each tensor. `keep` makes each, except for a
+  // result that is not bad. NumPy may have written over a bad one.
   nb::object Refer(nb::handle keep, nb::handle value, bool copies, int nesting) const {
     PyObject* const x = value.ptr();
     if (x == Py_None || x == Py_Ellipsis || PyLong_Check(x) || PyFloat_Check(x) ||
@@ -423,7 +424,8 @@ class Tape {
       return nb::borrow(value);
     }
     if (const nb::object result = ResultOf(value); !result.is_none()) {
-      if (nb::cast<const Result&>(result).version == VersionOf(value)) return result;
+      const auto& known = nb::cast<const Result&>(result);
+      if (known.grade != Grade::kBad && known.version == VersionOf(value)) return result;
     }
     if (PyDict_CheckExact(x) && nesting == 0) {
       nb::dict items;

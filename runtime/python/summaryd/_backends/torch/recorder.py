@@ -367,6 +367,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def note_bad(self, tensor: Tensor) -> None:
         self.stand_ins.note_memory(tensor)
+        self.stand_ins.reseal(tensor, is_bad=True)
         for follower in self.followers:
             follower.after_bad_result(tensor)
 
@@ -384,6 +385,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
             entry = self.tape.add(self, None, (known,), {"way": way})
             if is_exchanged or taping.place_of(entry) not in self._harmless:
                 self.escaped.append(entry)
+            if way is Way.NUMPY:
+                self.stand_ins.seal(tensor)
         if is_exchanged:
             self.stand_ins.note_exchanged(tensor)
 
@@ -480,6 +483,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def _finish_write(self, write: Write, call: Any, rng: Any, result: Any) -> None:
         function, args, kwargs = call
         grades = write.grades(functools.partial(self.tape.grade_of, self))
+        for number, target in enumerate(write.targets):
+            self.stand_ins.reseal(target, is_bad=grades is not None and grades[number] == Grade.BAD)
         if len(args) > 1 and len(write.targets) == 1 and functions.may_average(function):
             self.stand_ins.note_source(write.targets[0], args[1])
         if grades is None:

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from summaryd import _native
 from summaryd._backends.torch import internals, keeping, tensors
+from summaryd._backends.torch.seals import Seal
 from summaryd._backends.torch.tape import (
     Entry,
     Given,
+    Grade,
     Hidden,
     Layout,
     Result,
@@ -44,6 +46,7 @@ class StandIns:
         self._fields: WeakMap[str] = WeakMap()  # The tensors that loaders have given.
         self.sources: WeakMap[int] = WeakMap()  # By storage, the first that was added to it.
         self.open_modules: WeakMap[None] = WeakMap()  # A call of these is no single entry.
+        self._seals: dict[int, Seal] = {}  # By storage, for bad values that NumPy can reach.
         # The last whole calls with gradients. The references are to the entry and to its module.
         self._wholes: collections.deque[tuple[Whole, Any, Any]] = collections.deque(
             maxlen=_MAX_WHOLES
@@ -53,6 +56,7 @@ class StandIns:
     def begin(self) -> None:
         self.gap = ""  # Why the entries since then may not be all that has run.
         self._first_node = internals.next_node_number()
+        self._seals = {at: seal for at, seal in self._seals.copy().items() if not seal.is_freed}
         self.exchanged: set[int] = set()  # The storages that collectives have had.
         # By storage, the last entry that may have left a bad value there.
         self._writes: WeakMap[tuple[Result, Layout, torch.dtype]] = WeakMap()
@@ -84,6 +88,36 @@ class StandIns:
         if result and tensors.is_strided(tensor) and not internals.has_history(tensor):
             self._writes[tensor.untyped_storage()] = result, Layout.of(tensor), tensor.dtype
 
+    def seal(self, tensor: Tensor) -> None:
+        """For a bad tensor whose memory NumPy shares, or is about to."""
+        seal = self._seals.get(storage := tensors.storage_of(tensor))
+        if tensors.is_strided(tensor) and (seal is None or seal.is_freed):
+            self._seals[storage] = Seal(tensor)
+
+    def reseal(self, tensor: Tensor, is_bad: bool) -> None:
+        """For a tensor that PyTorch has just written."""
+        if self._is_overwritten(tensor):
+            del self._seals[tensors.storage_of(tensor)]
+        if is_bad and tensors.is_lent(tensor):
+            self.seal(tensor)
+
+    def _is_overwritten(self, tensor: Tensor) -> bool:
+        may_have = self._seals and tensors.is_lent(tensor)
+        seal = self._seals.get(tensors.storage_of(tensor)) if may_have else None
+        return seal is not None and not seal.is_freed and seal.is_broken(tensor)
+
+    def forget_if_overwritten(self, tensor: Tensor) -> None:
+        """Memory that NumPy has written over is given to the entries that take it from now on."""
+        if not self._is_overwritten(tensor):
+            return
+        del self._seals[storage := tensors.storage_of(tensor)]
+        for written in [x for x in self._writes if x.data_ptr() == storage]:
+            del self._writes[written]
+        for result in self._tape.results():
+            alias = internals.tensor_at(result.tensor) if result.grade == Grade.BAD else None
+            if alias is not None and tensors.storage_of(alias) == storage:
+                self._tape.forget(alias)
+
     def last_write_to(self, storage: int) -> Result | None:
         return next((self._writes[x][0] for x in self._writes if x.data_ptr() == storage), None)
 
@@ -114,9 +148,11 @@ class StandIns:
             return Given(Kept(weakref.ref(value)), version_of(value), value.requires_grad)
         if isinstance(value, np.ndarray):
             return Given(keeping.keep(value, self._shelf_now()), is_data=True)
+        self.forget_if_overwritten(value)
         is_weight = value.requires_grad and not internals.has_history(value)
         known = self._tape.result_of(value) if is_weight else self.known(value)
-        if known and not value.requires_grad and tensors.are_finite_on_host(value):
+        is_as_made = isinstance(known, Result) and known.version == version_of(value)
+        if known and not (is_as_made or value.requires_grad) and tensors.are_finite_on_host(value):
             known = None  # It is a good part of a bad tensor, or has been written over.
         return (
             known

@@ -33,6 +33,8 @@ class Write:
         self._overwrites = self._about.overwrites or self._has_out
         self._known, self._old = {}, None
         if self.is_of_floats:
+            for target in self.targets:
+                stand_ins.forget_if_overwritten(target)
             self._known = {id(x): stand_ins.known(x) for x in self.targets}
             self._old = self.targets[0].clone() if self._needs_copy() else None
 
