@@ -150,7 +150,7 @@ def test_a_deleted_spool_is_made_again(box):
 
 def abandoned_stream(box):
     box.abandon_job(range(5000))
-    (stream,) = box.spool.glob("job-*/stream-*")
+    (stream,) = box.spooled("job-*/stream-*")
     return stream
 
 

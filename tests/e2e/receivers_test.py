@@ -1,9 +1,11 @@
 """Each kind of receiver, and what happens when one is down."""
 
+import contextlib
 import hashlib
 import hmac
 import html
 import json
+import os
 import re
 import signal
 import subprocess
@@ -301,10 +303,12 @@ def test_secrets_reach_no_log(box, configure, serving):
     explain = ("explain", box.alerts()[0]["id"])
     wait_for(lambda: all(w in box.cli(*explain).stdout for w in ("404", "password", "status 1")))
     # The job's owner-only spool folder holds its receivers' settings while a message waits.
-    private = {*box.spool.glob("job-*/receivers-*"), box.path / "alerts.toml"}
-    wait_for(lambda: not box.helpers() or list(box.spool.glob("job-*/stream-*")))
+    private = {*box.spooled("job-*/receivers-*"), box.path / "alerts.toml"}
+    wait_for(lambda: not box.helpers() or box.spooled("job-*/stream-*"))
     texts = [box.cli(*explain).stdout.encode(), box.cli("status", "--json").stdout.encode()]
-    texts += [p.read_bytes() for p in box.path.rglob("*") if p.is_file() and p not in private]
+    for path in (Path(top, name) for top, _, names in os.walk(box.path) for name in names):
+        with contextlib.suppress(FileNotFoundError):  # The helper may be clearing the spool.
+            texts += [path.read_bytes()] if path.is_file() and path not in private else []
     assert not [text for text in texts if re.search(b"s3cr3t|secret-token", text)]
 
 

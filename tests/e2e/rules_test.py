@@ -1,7 +1,9 @@
 """Rules, and how a config file is taken in."""
 
+import os
 import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -197,7 +199,7 @@ def test_stop_raises_once_on_every_rank_and_loses_nothing(box, configure, webhoo
         in trainer.stderr
     )
     assert (alert["severity"], alert["stop"], len(webhook.posts)) == ("warning", True, 1)
-    (folder,) = box.path.glob("**/run")
+    (folder,) = [Path(top) for top, _, _ in os.walk(box.path) if top.endswith("/run")]
     assert events.steps(folder, last_tag) == events.steps(folder, "saved") == [2]
     other.finish()
     box.run(OPEN + "w.flush(30); w.add_scalar('loss', 1.0, 1)")

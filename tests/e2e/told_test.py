@@ -130,7 +130,7 @@ def test_no_removed_spool_file_turns_alerts_off(box, webhook, name, kill_helper)
     trainer = box.trainer()
     trainer.log(range(10))
     assert trainer.do("w.flush(60)")
-    for path in box.spool.glob(f"job-*/**/{name}"):
+    for path in box.spooled(f"job-*/**/{name}"):
         if not path.is_dir():
             path.unlink()
     if kill_helper:
@@ -149,7 +149,7 @@ def test_an_idle_job_whose_job_file_was_removed_still_has_its_death_told(box, we
     trainer = box.trainer(env={"SUMMARYD_WEBHOOK": webhook.url})
     assert trainer.do("w.flush(60)")
     old = box.helpers()
-    next(box.spool.glob("job-*/job")).unlink()
+    box.spooled("job-*/job")[0].unlink()
     wait_for(lambda: box.helpers() and not set(old) & set(box.helpers()))
     trainer.kill()
     assert wait_for(lambda: webhook.posts)[0]["reason"] == "died"
@@ -241,7 +241,7 @@ def abandon_job_with_its_own_url(box, webhook):
     assert trainer.do("w.flush(60)")
     box.kill_helpers()
     trainer.kill()
-    (settings,) = box.spool.glob("job-*/receivers-*")
+    (settings,) = box.spooled("job-*/receivers-*")
     return settings
 
 

@@ -26,7 +26,7 @@ def ended(request, box, webhook):
 def test_sync_fails_while_it_waits_and_then_sends_it_once(box, ended, webhook):
     box.kill_helpers()
     assert "waits for the webhook" in box.cli("sync", expect=1).stderr
-    assert not list(box.spool.glob("job-*/stream-*/data-*"))
+    assert not box.spooled("job-*/stream-*/data-*")
     webhook.refusals.clear()
     box.cli("sync")
     assert "Nothing is waiting" in box.cli("sync").stdout

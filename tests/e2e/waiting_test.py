@@ -185,5 +185,5 @@ def test_closed_writers_hold_no_descriptor_and_their_parked_backlog_is_delivered
     """)
     assert trainer.do(count) == before
     box.serve()
-    wait_for(lambda: len(list(box.spool.glob("job-*/stream-*"))) == 1)
+    wait_for(lambda: len(box.spooled("job-*/stream-*")) == 1)
     assert [events.steps(box.logdir / f"sweep/{n}") for n in range(50)] == [[n] for n in range(50)]

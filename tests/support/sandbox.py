@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import glob
 import json
 import os
 import random
@@ -220,8 +221,13 @@ class Sandbox:
         trainer.kill()
         self.kill_helpers()
 
+    def spooled(self, pattern):
+        """`Path.glob` raises if the helper deletes a folder meanwhile."""
+        found = glob.glob(pattern, root_dir=self.spool, recursive=True)
+        return [self.spool / path for path in found]
+
     def wait_until_delivered(self):
-        wait_for(lambda: not list(self.spool.glob("job-*/stream-*")), what="an empty spool")
+        wait_for(lambda: not self.spooled("job-*/stream-*"), what="an empty spool")
 
     def mount_small_disk(self, folder, size):
         """Gives later processes a small disk at `folder`. Returns its path as seen from here."""
